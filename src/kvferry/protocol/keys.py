@@ -1,0 +1,55 @@
+"""Keys name blocks by their contents, so they mean the same in every process."""
+
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import msgspec
+
+Key = bytes
+
+_KEY_BYTES = 24
+
+
+def fingerprint(*facts: object) -> str:
+    """Digest everything that decides a block's bytes. Peers exchange blocks only if it matches."""
+    return blake2b(msgspec.json.encode(facts), digest_size=16).hexdigest()
+
+
+def root_key(model_fingerprint: str, *salts: str | None) -> Key:
+    """The parent of a sequence's first block. Sequences with different roots share no block."""
+    facts = msgspec.json.encode((model_fingerprint, salts))
+    return blake2b(facts, digest_size=_KEY_BYTES, person=b"root").digest()
+
+
+def block_key(parent: Key, tokens: Sequence[int]) -> Key:
+    """The key of a block, full or not, that holds `tokens` and follows the block `parent`."""
+    packed = struct.pack(f"<{len(tokens)}I", *tokens)
+    return blake2b(parent + packed, digest_size=_KEY_BYTES).digest()
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
+class KeyChain:
+    """The keys of a growing list of tokens, each computed once and only when asked for."""
+
+    def __init__(self, root: Key, tokens: list[int], block_size: int) -> None:
+        self._keys = [root]
+        self._tokens = tokens
+        self._block_size = block_size
+
+    def full(self, index: int) -> Key:
+        """The key of the full block at `index`; the root at -1."""
+        keys, size = self._keys, self._block_size
+        while len(keys) <= index + 1:
+            end = len(keys) * size
+            keys.append(block_key(keys[-1], self._tokens[end - size : end]))
+        return keys[index + 1]
+
+    def ending_at(self, length: int) -> Key:
+        """The key of the last block of the first `length` tokens, which may be partly filled."""
+        whole, rest = divmod(length, self._block_size)
+        last_full = self.full(whole - 1)
+        return block_key(last_full, self._tokens[length - rest : length]) if rest else last_full

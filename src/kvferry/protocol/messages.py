@@ -1,0 +1,301 @@
+"""Everything that one role says to another.
+
+A request runs as a series of attempts. The scheduler names an attempt when it books room for it,
+and every message that follows from that booking carries the name.
+"""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.keys import Key
+
+VERSION = 1
+
+SCHEDULER = "scheduler"
+"""The scheduler's name on every link. Gateways and instances go by their ids."""
+
+Finish = Literal["stop", "length"]
+
+
+class Reason(StrEnum):
+    """Why an attempt was started."""
+
+    DISPATCH = "dispatch"
+    BALANCE = "balance"
+    PREEMPT = "preempt"
+    DRAIN = "drain"
+    CRASH = "crash"
+    MANUAL = "manual"
+
+
+class Phase(StrEnum):
+    """Where an attempt stands on its instance."""
+
+    ARRIVING = "arriving"
+    """It has its room, and its blocks are being fetched."""
+    WAITING = "waiting"
+    """It has no room yet."""
+    PREEMPTED = "preempted"
+    """It lost its room, and waits to get it back."""
+    RUNNING = "running"
+    STOPPED = "stopped"
+    """Its blocks are held for the next attempt to read."""
+
+
+class Record(Struct, frozen=True, array_like=True, gc=False):
+    """A part of a message."""
+
+
+class Sampling(Record, frozen=True):
+    """With the tokens so far, this decides the next token: sampling has no other state."""
+
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+class Capacity(Record, frozen=True):
+    blocks: int
+    block_size: int
+    block_bytes: int
+    max_sequences: int
+    max_step_tokens: int
+
+
+class InstanceInfo(Record, frozen=True):
+    capacity: Capacity
+    block_address: str
+
+
+class Context(Record, frozen=True):
+    """The tokens that an attempt starts from, and where their blocks may be read."""
+
+    request: str
+    attempt: int
+    root: Key
+    tokens: list[int]
+    priority: int
+    source: str | None
+
+
+class Delta(Record, frozen=True):
+    """One attempt's share of a step. `index` counts output tokens before these."""
+
+    request: str
+    attempt: int
+    index: int
+    tokens: list[int]
+    finish: Finish | None
+
+
+class Resident(Record, frozen=True):
+    """An attempt as the scheduler sees it: sizes, never tokens."""
+
+    request: str
+    attempt: int
+    gateway: str
+    phase: Phase
+    tokens: int
+    uncomputed_tokens: int
+    priority: int
+    alone: bool
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+# Between the two ends of any link.
+
+
+class Hello(Message, frozen=True):
+    """Opens a link. The first three fields keep their places in every version."""
+
+    version: int
+    fingerprint: str
+    name: str
+    instance: InstanceInfo | None = None
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class Closed(Message, frozen=True):
+    """Never sent: a role gets it, as the peer's last word, when their link has ended."""
+
+
+# Gateway to scheduler.
+
+
+class Reach(Message, frozen=True):
+    """The instances that this gateway has links to. Its requests can go nowhere else."""
+
+    instances: frozenset[str]
+
+
+class Submit(Message, frozen=True):
+    """Queue a request. It gives its age, not its arrival, because the two clocks may differ."""
+
+    request: str
+    tokens: int
+    priority: int
+    age_s: float
+    returning: bool = False
+    alone: bool = False
+
+
+class Withdraw(Message, frozen=True):
+    request: str
+
+
+class Migrate(Message, frozen=True):
+    """An operator wants this attempt's request elsewhere."""
+
+    request: str
+    attempt: int
+    source: str
+    tokens: int
+    to: str | None
+
+
+class Settled(Message, frozen=True):
+    """The gateway has finished with a `Place`: it started the attempt, or never will."""
+
+    attempt: int
+    started: bool
+
+
+# Scheduler to gateway.
+
+
+class Place(Message, frozen=True):
+    """Room is booked. If the attempt `replaces` one that is running, this is a migration."""
+
+    request: str
+    attempt: int
+    instance: str
+    stays: bool
+    replaces: int | None = None
+    reason: Reason = Reason.DISPATCH
+
+
+class Recall(Message, frozen=True):
+    """End this attempt and return its request to the queue."""
+
+    request: str
+    attempt: int
+    reason: Reason
+
+
+class Reject(Message, frozen=True):
+    request: str
+    failure: Failure
+
+
+class CannotMigrate(Message, frozen=True):
+    request: str
+    why: str
+
+
+# Gateway to instance.
+
+
+class Warm(Message, frozen=True):
+    """Reserve room for the whole context, and fetch its full blocks."""
+
+    context: Context
+    lease_s: float
+
+
+class Run(Message, frozen=True):
+    """Continue a request. One that `stays` waits here for room, and isn't handed back for it."""
+
+    context: Context
+    prompt_tokens: int
+    sampling: Sampling
+    age_s: float
+    stays: bool = False
+    alone: bool = False
+
+
+class Stop(Message, frozen=True):
+    """Produce no more tokens, and hold the blocks for the next attempt."""
+
+    attempt: int
+    lease_s: float
+
+
+class Release(Message, frozen=True):
+    """Forget an attempt, in whatever phase."""
+
+    attempt: int
+
+
+# Instance to gateway.
+
+
+class Warmed(Message, frozen=True):
+    request: str
+    attempt: int
+    tokens: int
+    failed: bool
+
+
+class Refused(Message, frozen=True):
+    """There is no room for this attempt, or no longer."""
+
+    request: str
+    attempt: int
+
+
+class Started(Message, frozen=True):
+    """The attempt is in its first step, and needs nothing more from its source."""
+
+    request: str
+    attempt: int
+    reused_tokens: int
+    fetched_bytes: int
+
+
+class Output(Message, frozen=True):
+    """One step's tokens, for all of one gateway's requests."""
+
+    deltas: list[Delta]
+
+
+class Stopped(Message, frozen=True):
+    request: str
+    attempt: int
+
+
+class Preempted(Message, frozen=True):
+    """The attempt lost its blocks. Unless it stays, it has ended."""
+
+    request: str
+    attempt: int
+
+
+# Instance to scheduler.
+
+
+class Load(Message, frozen=True):
+    """`counted` lists the attempts first heard of since the last report, refused ones included."""
+
+    blocks_held: int
+    blocks_cached: int
+    residents: list[Resident]
+    counted: list[int]
+
+
+class Drain(Message, frozen=True):
+    """The instance has been told to terminate, and wants its requests taken first."""
