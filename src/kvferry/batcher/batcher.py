@@ -1,0 +1,119 @@
+"""The batcher. A step is `make_room`, `schedule`, the engine's work, and `complete`."""
+
+from bisect import insort
+
+from kvferry.batcher.sequence import Sequence
+from kvferry.blocks.pool import BlockPool
+from kvferry.protocol.engine import Chunk
+from kvferry.protocol.messages import Capacity, Delta, Phase
+
+
+class Batcher:
+    def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
+        self._pool = pool
+        self._capacity = capacity
+        self.running: list[Sequence] = []  # by rank; each has room for its prompt
+        self.waiting: list[Sequence] = []  # by rank; each holds nothing
+        self._outgrown: list[Sequence] = []  # running, with no slot for the newest token
+        self._in_step: dict[Sequence, Chunk] = {}
+        self._pinned_for_step: list[int] = []
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._in_step)
+
+    @property
+    def shortfall(self) -> int:
+        """How many more blocks the running sequences need for their next step than are free."""
+        return len(self._outgrown) - self._pool.free
+
+    def add(self, sequence: Sequence) -> None:
+        has_room = bool(sequence.table.blocks)
+        sequence.phase = Phase.RUNNING if has_room else Phase.WAITING
+        insort(self.running if has_room else self.waiting, sequence, key=Sequence.rank)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Take a sequence out, with its blocks. Its share of a step in flight is discarded."""
+        for queue in (self.running, self.waiting, self._outgrown):
+            if sequence in queue:
+                queue.remove(sequence)
+        if chunk := self._in_step.get(sequence):
+            # The engine is still writing to these, so nobody else may be given them yet.
+            self._pool.pin(chunk.blocks)
+            self._pinned_for_step += chunk.blocks
+
+    def make_room(self) -> list[Sequence]:
+        """Preempt until the rest can take a step. Returns the victims."""
+        victims = []
+        while self.shortfall > 0:
+            victim = self.running[-1]
+            self.remove(victim)
+            victim.table.release()
+            victims.append(victim)
+            if victim.stays:
+                self.add(victim)
+                victim.phase = Phase.PREEMPTED
+        return victims
+
+    def schedule(self) -> dict[Sequence, Chunk]:
+        """Begin a step: a token for each decoding sequence, and what budget is left for prefill."""
+        self._outgrown = [sequence for sequence in self._outgrown if not sequence.table.grow()]
+        self._admit()
+        step = self._in_step
+        prefilling = []
+        for sequence in self.running[: self._capacity.max_sequences]:
+            table = sequence.table
+            if table.computed + 1 < len(table.tokens):
+                prefilling.append(sequence)
+            elif sequence not in self._outgrown:
+                step[sequence] = _chunk(sequence, 1)
+        budget = self._capacity.max_step_tokens - len(step)
+        for sequence in prefilling:
+            if budget <= 0:
+                break
+            table = sequence.table
+            if not sequence.started:
+                # A neighbour may have computed the same prefix since the room was reserved.
+                table.reuse_cached()
+            count = min(budget, len(table.tokens) - table.computed)
+            step[sequence] = _chunk(sequence, count)
+            budget -= count
+        return step
+
+    def complete(self, sampled: list[list[int]]) -> list[tuple[Sequence, Delta]]:
+        """End the step with each chunk's new tokens. The caller removes what has finished."""
+        step, self._in_step = self._in_step, {}
+        self._pool.unpin(self._pinned_for_step)
+        self._pinned_for_step = []
+        results = []
+        for (sequence, chunk), tokens in zip(step.items(), sampled, strict=True):
+            if sequence.phase is not Phase.RUNNING:
+                continue
+            table = sequence.table
+            table.advance(chunk.end)
+            if not tokens:
+                continue
+            index = len(table.tokens) - sequence.prompt_tokens
+            table.tokens += tokens
+            sequence.alone = False
+            if table.missing_blocks:
+                self._outgrown.append(sequence)
+            delta = Delta(sequence.request, sequence.attempt, index, tokens, sequence.finish())
+            results.append((sequence, delta))
+        return results
+
+    def _admit(self) -> None:
+        while (
+            self.waiting
+            and len(self.running) < self._capacity.max_sequences
+            and self.waiting[0].table.reserve()
+        ):
+            self.add(self.waiting.pop(0))
+
+
+def _chunk(sequence: Sequence, count: int) -> Chunk:
+    table = sequence.table
+    start = table.computed
+    return Chunk(
+        table.tokens, start, start + count, table.blocks, sequence.prompt_tokens, sequence.sampling
+    )

@@ -1,0 +1,1 @@
+"""Which blocks are in use, and what they hold. Blocks are integers; their bytes are elsewhere."""

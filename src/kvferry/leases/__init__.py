@@ -1,0 +1,1 @@
+"""An instance's decisions: what it holds, for whom, and until when."""

@@ -1,0 +1,333 @@
+"""One request: its tokens so far, and the one attempt that may add to them.
+
+Dispatch, migration, preemption and resuming after a crash are all the same thing here: an attempt
+is over, and the next starts from the tokens.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from kvferry.ledger.records import Advanced, Attempt, Ended, Migrated, Request
+from kvferry.ledger.settings import LedgerSettings
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.keys import Key
+from kvferry.protocol.messages import (
+    SCHEDULER,
+    Context,
+    Delta,
+    Finish,
+    InstanceInfo,
+    Migrate,
+    Place,
+    Reason,
+    Recall,
+    Release,
+    Run,
+    Settled,
+    Started,
+    Stop,
+    Submit,
+    Warm,
+    Warmed,
+    Withdraw,
+)
+from kvferry.protocol.roles import Action, Send
+
+_MAX_WARM_ROUNDS = 3
+_TAIL_BLOCKS = 2
+"""So few missing blocks are left for `Run` to fetch."""
+_NEXT_TOKEN_WAIT_S = 0.25
+_STOP_WAIT_S = 1.0
+_CRASHES_BEFORE_ALONE = 2
+
+
+class Stage(Enum):
+    WARMING = auto()
+    WARMED = auto()
+    """Waiting for the next token: stopping just after one wastes the least of a step."""
+    STOPPING = auto()
+
+
+@dataclass
+class Migration:
+    place: Place
+    deadline: float
+    stage: Stage = Stage.WARMING
+    rounds: int = 0
+
+
+class Ledger:
+    def __init__(
+        self,
+        request: Request,
+        root: Key,
+        instances: Mapping[str, InstanceInfo],
+        settings: LedgerSettings,
+        now: float,
+    ) -> None:
+        self.request = request
+        self.output: list[int] = []
+        self.end: Finish | Failure | None = None
+        self.attempts: list[Attempt] = []
+        self.current: Attempt | None = None
+        self.migration: Migration | None = None
+        self.preemptions = 0
+        self.arrival = now
+        self.queued_s = 0.0
+        self._root = root
+        self._instances = instances
+        self._settings = settings
+        self._stopped: Attempt | None = None  # its blocks are held until `current` has started
+        self._next_reason = Reason.DISPATCH
+        self._queued_at = now
+        self._last_token_at: float | None = None
+        self._starved_since = now
+        self._crashes = 0
+        self._operator_waits = False
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.output)
+
+    def submit(self, now: float, *, returning: bool = True) -> list[Action]:
+        request, age_s = self.request, now - self.arrival
+        submit = Submit(request.id, self.length, request.priority, age_s, returning, self._suspect)
+        return [Send(SCHEDULER, submit)]
+
+    def migrate(self, to: str | None) -> list[Action]:
+        if not self.current:
+            return [Migrated(self.request.id, "it is queued, and runs nowhere yet")]
+        if self.migration or self._operator_waits:
+            return [Migrated(self.request.id, "it is already migrating")]
+        self._operator_waits = True
+        ask = Migrate(self.request.id, self.current.id, self.current.instance, self.length, to)
+        return [Send(SCHEDULER, ask)]
+
+    def close(self, end: Finish | Failure) -> list[Action]:
+        self.end = end
+        actions = self._abandon("it ended first") + self._answer("it ended first")
+        if not self.current:
+            actions.append(Send(SCHEDULER, Withdraw(self.request.id)))
+        return [*actions, *self._release_stopped(), *self._write_off(), Ended(self.request.id)]
+
+    def on_place(self, place: Place, now: float) -> list[Action]:
+        expected = place.replaces == (self.current.id if self.current else None)
+        if expected and not self.migration and place.instance in self._instances:
+            if not self.current:
+                self.queued_s += now - self._queued_at
+                return self._run(place, self._next_reason, now)
+            self.migration = Migration(place, now + self._settings.migration_timeout_s)
+            return self._warm(self.migration)
+        actions: list[Action] = [Send(SCHEDULER, Settled(place.attempt, started=False))]
+        if place.reason is Reason.MANUAL:
+            actions += self._answer("it moved meanwhile, or its destination was lost")
+        if expected and not self.current:
+            actions += self.submit(now)
+        return actions
+
+    def on_cannot_migrate(self, why: str) -> list[Action]:
+        return [] if self.migration else self._answer(why)
+
+    def on_recall(self, recall: Recall, now: float) -> list[Action]:
+        if not self._is_current(recall.attempt):
+            return []
+        return self._write_off() + self._continue(recall.reason, now)
+
+    def on_warmed(self, warmed: Warmed, now: float) -> list[Action]:
+        migration = self._migration_to(warmed.attempt)
+        if not migration or migration.stage is not Stage.WARMING:
+            return []
+        if warmed.failed:
+            return self._warming_failed(migration, "copying its blocks failed", now)
+        block_size = self._instances[migration.place.instance].capacity.block_size
+        far_behind = self.length - warmed.tokens > _TAIL_BLOCKS * block_size
+        if far_behind and migration.rounds < _MAX_WARM_ROUNDS:
+            return self._warm(migration)
+        migration.stage, migration.deadline = Stage.WARMED, now + _NEXT_TOKEN_WAIT_S
+        return []
+
+    def on_refused(self, attempt: int, now: float) -> list[Action]:
+        if migration := self._migration_to(attempt):
+            return self._destination_lost(migration, "has no room for it", now)
+        if not self._is_current(attempt):
+            return []
+        self.current = None
+        return self._continue(self.attempts.pop().reason, now)
+
+    def on_started(self, started: Started) -> list[Action]:
+        attempt = self.current
+        if not attempt or attempt.id != started.attempt:
+            return []
+        attempt.reused_tokens = started.reused_tokens
+        attempt.computed_tokens = self.length - started.reused_tokens
+        attempt.fetched_bytes = started.fetched_bytes
+        return self._release_stopped()
+
+    def on_delta(self, delta: Delta, now: float) -> list[Action]:
+        """Take tokens from the current attempt, at the next index. Anything else is an echo."""
+        attempt = self.current
+        if not attempt or attempt.id != delta.attempt or delta.index != len(self.output):
+            return []
+        self.output += delta.tokens
+        actions: list[Action] = [Advanced(delta.request)]
+        if not attempt.delivered:
+            attempt.delivered, self._crashes = True, 0
+            if self._last_token_at is not None:
+                attempt.pause_s = now - self._last_token_at
+            if attempt.reason is Reason.MANUAL and not self.migration:
+                actions += self._answer(None)
+        self._last_token_at = now
+        if delta.finish:
+            return actions + self.close(delta.finish)
+        if self.migration and self.migration.stage is Stage.WARMED:
+            actions += self._stop(self.migration, now)
+        return actions
+
+    def on_stopped(self, attempt: int, now: float) -> list[Action]:
+        if not self._is_current(attempt) or not self.migration:
+            return []
+        actions = self._release_stopped()
+        self._stopped, self.current = self.current, None
+        return actions + self._continue(self.migration.place.reason, now)
+
+    def on_preempted(self, attempt: int, now: float) -> list[Action]:
+        if not self.current or self.current.id != attempt:
+            return []
+        self.preemptions += 1
+        if self.current.stays:
+            return []
+        self.current = None
+        return self._continue(Reason.PREEMPT, now)
+
+    def on_instance_lost(self, instance: str, now: float) -> list[Action]:
+        if self.migration and self.migration.place.instance == instance:
+            return self._destination_lost(self.migration, "was lost", now)
+        if not self.current or self.current.instance != instance:
+            return []
+        self._crashes += self.current.started and not self.current.delivered
+        self.current = None
+        if self._crashes > _CRASHES_BEFORE_ALONE:
+            why = (
+                f"{self._crashes} instances in a row died while starting on this request, "
+                "the last with no other work. It is not tried again."
+            )
+            return self.close(Failure("crashes_instances", why))
+        actions = self._abandon("its instance was lost") if self._suspect else []
+        return actions + self._continue(Reason.CRASH, now)
+
+    def tick(self, now: float) -> list[Action]:
+        if not self.current:
+            return self._check_queue_time(now)
+        migration = self.migration
+        if not migration or now < migration.deadline:
+            return []
+        match migration.stage:
+            case Stage.WARMING:
+                return self._warming_failed(migration, "copying its blocks took too long", now)
+            case Stage.WARMED:
+                return self._stop(migration, now)
+            case Stage.STOPPING:
+                return self._write_off() + self._continue(migration.place.reason, now)
+
+    @property
+    def _suspect(self) -> bool:
+        return self._crashes >= _CRASHES_BEFORE_ALONE
+
+    @property
+    def _lease_s(self) -> float:
+        """Longer than any migration lasts."""
+        return 2 * (self._settings.migration_timeout_s + _STOP_WAIT_S)
+
+    def _is_current(self, attempt: int) -> bool:
+        return self.current is not None and self.current.id == attempt
+
+    def _migration_to(self, attempt: int) -> Migration | None:
+        migration = self.migration
+        return migration if migration and migration.place.attempt == attempt else None
+
+    def _context(self, place: Place) -> Context:
+        # Even an attempt that ended without holding its blocks leaves them in that cache.
+        last = self.attempts[-1].instance if self.attempts else place.instance
+        source = self._instances.get(last) if last != place.instance else None
+        request = self.request
+        tokens = request.prompt + self.output
+        address = source.block_address if source else None
+        return Context(request.id, place.attempt, self._root, tokens, request.priority, address)
+
+    def _warm(self, migration: Migration) -> list[Action]:
+        migration.rounds += 1
+        return [Send(migration.place.instance, Warm(self._context(migration.place), self._lease_s))]
+
+    def _stop(self, migration: Migration, now: float) -> list[Action]:
+        assert self.current
+        migration.stage, migration.deadline = Stage.STOPPING, now + _STOP_WAIT_S
+        return [Send(self.current.instance, Stop(self.current.id, self._lease_s))]
+
+    def _run(self, place: Place, reason: Reason, now: float) -> list[Action]:
+        request, age_s = self.request, now - self.arrival
+        context = self._context(place)
+        run = Run(context, len(request.prompt), request.sampling, age_s, place.stays, self._suspect)
+        self.current = Attempt(place.attempt, place.instance, reason, len(self.output), place.stays)
+        self.attempts.append(self.current)
+        return [Send(place.instance, run), Send(SCHEDULER, Settled(place.attempt, started=True))]
+
+    def _continue(self, reason: Reason, now: float) -> list[Action]:
+        """The last attempt is over. Go where room is booked, or else back to the queue."""
+        migration, self.migration = self.migration, None
+        if migration:
+            actions = self._run(migration.place, reason, now)
+            if reason is not Reason.MANUAL:
+                actions += self._answer(f"it was moved meanwhile ({reason})")
+            return actions
+        self._next_reason = reason
+        self._queued_at = self._starved_since = now
+        return (
+            self._release_stopped() + self._answer("it went back to the queue") + self.submit(now)
+        )
+
+    def _warming_failed(self, migration: Migration, why: str, now: float) -> list[Action]:
+        forced = migration.place.reason is Reason.DRAIN
+        return self._stop(migration, now) if forced else self._abandon(why)
+
+    def _destination_lost(self, migration: Migration, why: str, now: float) -> list[Action]:
+        actions = self._abandon(f"{migration.place.instance} {why}")
+        if migration.stage is Stage.STOPPING:  # too late to stay
+            actions += self._write_off() + self._continue(migration.place.reason, now)
+        return actions
+
+    def _abandon(self, why: str) -> list[Action]:
+        if not self.migration:
+            return []
+        place, self.migration = self.migration.place, None
+        return [
+            Send(place.instance, Release(place.attempt)),
+            Send(SCHEDULER, Settled(place.attempt, started=False)),
+            *self._answer(why),
+        ]
+
+    def _write_off(self) -> list[Action]:
+        attempt, self.current = self.current, None
+        return _release(attempt)
+
+    def _release_stopped(self) -> list[Action]:
+        attempt, self._stopped = self._stopped, None
+        return _release(attempt)
+
+    def _answer(self, why_not: str | None) -> list[Action]:
+        waits, self._operator_waits = self._operator_waits, False
+        return [Migrated(self.request.id, why_not)] if waits else []
+
+    def _check_queue_time(self, now: float) -> list[Action]:
+        if self.output and self._instances:
+            self._starved_since = now
+        limit_s = self._settings.queue_timeout_s
+        if now - self._starved_since < limit_s:
+            return []
+        cause = "No instance had room" if self._instances else "No instance was ready"
+        why = f"{cause} for this request within {limit_s:g} s (--queue-timeout-s)."
+        return self.close(Failure("queue_timeout", why))
+
+
+def _release(attempt: Attempt | None) -> list[Action]:
+    return [Send(attempt.instance, Release(attempt.id))] if attempt else []

@@ -1,0 +1,132 @@
+"""The gateway's role: the ledgers of its live requests, and the instances that it can reach."""
+
+from kvferry.ledger.ledger import Ledger
+from kvferry.ledger.records import Migrated, Request
+from kvferry.ledger.settings import LedgerSettings
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.keys import root_key
+from kvferry.protocol.messages import (
+    SCHEDULER,
+    CannotMigrate,
+    Closed,
+    Finish,
+    Hello,
+    InstanceInfo,
+    Message,
+    Output,
+    Place,
+    Preempted,
+    Reach,
+    Recall,
+    Refused,
+    Reject,
+    Settled,
+    Started,
+    Stopped,
+    Warmed,
+)
+from kvferry.protocol.roles import Action, Send
+
+_NO_SCHEDULER = "the scheduler can't be reached"
+
+
+class Ledgers:
+    def __init__(self, fingerprint: str, settings: LedgerSettings) -> None:
+        self.live: dict[str, Ledger] = {}
+        self.instances: dict[str, InstanceInfo] = {}
+        self._fingerprint = fingerprint
+        self._settings = settings
+        self._has_scheduler = False
+
+    def open(self, request: Request, now: float) -> tuple[Ledger, list[Action]]:
+        # Without prefix caching a request still needs keys, to migrate. They just match no other's.
+        own_salt = None if self._settings.enable_prefix_caching else request.id
+        root = root_key(self._fingerprint, request.cache_salt, own_salt)
+        ledger = Ledger(request, root, self.instances, self._settings, now)
+        self.live[request.id] = ledger
+        return ledger, ledger.submit(now, returning=False)
+
+    def close(self, request: str, end: Finish | Failure) -> list[Action]:
+        ledger = self.live.pop(request, None)
+        return ledger.close(end) if ledger else []
+
+    def migrate(self, request: str, to: str | None) -> list[Action]:
+        if not self._has_scheduler:
+            return [Migrated(request, _NO_SCHEDULER)]
+        return self.live[request].migrate(to)
+
+    def handle(self, sender: str, message: Message, now: float) -> list[Action]:
+        match message:
+            case Output(deltas):
+                actions: list[Action] = []
+                for delta in deltas:
+                    if ledger := self.live.get(delta.request):
+                        actions += ledger.on_delta(delta, now)
+                        if ledger.end:
+                            del self.live[delta.request]
+                return actions
+            case Hello():
+                return self._on_hello(sender, message, now)
+            case Closed():
+                return self._on_closed(sender, now)
+            case Reject(request, failure):
+                return self.close(request, failure)
+            case Place(request, attempt) if request not in self.live:
+                return [Send(SCHEDULER, Settled(attempt, started=False))]
+        return self._route(message, now)
+
+    def tick(self, now: float) -> list[Action]:
+        unsettled = [
+            ledger for ledger in self.live.values() if ledger.migration or not ledger.current
+        ]
+        actions = [action for ledger in unsettled for action in ledger.tick(now)]
+        self._forget_ended(unsettled)
+        return actions
+
+    def _route(self, message: Message, now: float) -> list[Action]:
+        live = self.live
+        match message:
+            case Place(request):
+                return live[request].on_place(message, now)
+            case Recall(request) if request in live:
+                return live[request].on_recall(message, now)
+            case CannotMigrate(request, why) if request in live:
+                return live[request].on_cannot_migrate(why)
+            case Warmed(request) if request in live:
+                return live[request].on_warmed(message, now)
+            case Refused(request, attempt) if request in live:
+                return live[request].on_refused(attempt, now)
+            case Started(request) if request in live:
+                return live[request].on_started(message)
+            case Stopped(request, attempt) if request in live:
+                return live[request].on_stopped(attempt, now)
+            case Preempted(request, attempt) if request in live:
+                return live[request].on_preempted(attempt, now)
+        return []
+
+    def _on_hello(self, peer: str, hello: Hello, now: float) -> list[Action]:
+        if hello.instance:
+            self.instances[peer] = hello.instance
+            return self._reach()
+        # The scheduler's state is soft: tell it again who is waiting.
+        self._has_scheduler = True
+        queued = [ledger for ledger in self.live.values() if not ledger.current]
+        return self._reach() + [action for ledger in queued for action in ledger.submit(now)]
+
+    def _on_closed(self, peer: str, now: float) -> list[Action]:
+        ledgers = list(self.live.values())
+        if peer == SCHEDULER:
+            self._has_scheduler = False
+            return [a for ledger in ledgers for a in ledger.on_cannot_migrate(_NO_SCHEDULER)]
+        del self.instances[peer]
+        actions = self._reach() + [a for led in ledgers for a in led.on_instance_lost(peer, now)]
+        self._forget_ended(ledgers)
+        return actions
+
+    def _reach(self) -> list[Action]:
+        return [Send(SCHEDULER, Reach(frozenset(self.instances)))]
+
+    def _forget_ended(self, ledgers: list[Ledger]) -> None:
+        for ledger in ledgers:
+            if ledger.end:
+                del self.live[ledger.request.id]

@@ -1,0 +1,53 @@
+"""What a ledger starts from, what it writes down, and what it tells its host."""
+
+from dataclasses import dataclass
+
+from kvferry.protocol.messages import Reason, Sampling
+from kvferry.protocol.roles import Action
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+@dataclass(slots=True)
+class Attempt:
+    id: int
+    instance: str
+    reason: Reason
+    first_index: int
+    stays: bool
+    reused_tokens: int = 0
+    computed_tokens: int = 0
+    fetched_bytes: int = 0
+    pause_s: float | None = None
+    delivered: bool = False
+
+    @property
+    def started(self) -> bool:
+        """Whether it got as far as the engine."""
+        return self.computed_tokens > 0
+
+
+class Advanced(Action, frozen=True):
+    """The request's ledger has new tokens."""
+
+    request: str
+
+
+class Ended(Action, frozen=True):
+    """The request has finished or failed. It is said exactly once."""
+
+    request: str
+
+
+class Migrated(Action, frozen=True):
+    """The answer to `Ledgers.migrate`: the request runs on its new instance, or `why_not`."""
+
+    request: str
+    why_not: str | None

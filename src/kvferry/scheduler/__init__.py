@@ -1,0 +1,1 @@
+"""The scheduler's decisions: where each request runs, and when it moves."""

@@ -1,0 +1,96 @@
+"""The instance's decisions, as transcripts of messages."""
+
+import pytest
+
+from kvferry.leases.actions import AbortFetch, Fetch, Step
+from kvferry.leases.residents import Residents
+from kvferry.protocol.messages import (
+    Capacity,
+    Context,
+    Load,
+    Preempted,
+    Refused,
+    Release,
+    Run,
+    Sampling,
+    Stop,
+    Stopped,
+    Warm,
+    Warmed,
+)
+from kvferry.protocol.roles import Send
+
+
+@pytest.fixture
+def instance():
+    return Residents(Capacity(4, block_size=4, block_bytes=1, max_sequences=3, max_step_tokens=8))
+
+
+def context(attempt, tokens, source=None):
+    return Context(f"r{attempt}", attempt, b"root", [attempt] * tokens, 0, source)
+
+
+def run(attempt, tokens, **fields):
+    return Run(context(attempt, tokens), tokens, Sampling(max_tokens=99), 0, **fields)
+
+
+def told(actions):
+    return [action.message for action in actions if isinstance(action, Send) and action.to == "g"]
+
+
+def step(actions):
+    (batch,) = [action.batch for action in actions if isinstance(action, Step)]
+    return [(chunk.tokens[0], chunk.start, chunk.end) for chunk in batch]
+
+
+def test_decodes_go_first_and_a_prompt_gets_the_rest_of_the_budget(instance):
+    instance.handle("g", run(1, 2), 0)
+    instance.handle("g", run(2, 10), 0)
+    assert step(instance.stepped([[1]], 1)) == [(1, 2, 3), (2, 0, 7)]
+    assert step(instance.stepped([[1], []], 2)) == [(1, 3, 4), (2, 7, 10)]
+
+
+def test_the_instance_has_the_last_word_on_room_and_tells_the_scheduler(instance):
+    instance.handle("g", Warm(context(1, 12), 10), 0)
+    actions = instance.handle("g", Warm(context(2, 8), 10), 0)
+    assert told(actions) == [Refused("r2", 2)]
+    assert isinstance(load := actions[0].message, Load)
+    assert (load.blocks_held, load.counted) == (3, [2])
+
+
+def test_a_lease_that_nobody_ends_expires(instance):
+    assert told(instance.handle("g", Warm(context(1, 12), 10), 0)) == [Warmed("r1", 1, 0, False)]
+    assert told(instance.tick(9.9)) == []
+    assert told(instance.tick(10)) == [Refused("r1", 1)]
+    assert instance.pool.held == 0
+
+
+def test_stop_is_answered_in_the_middle_of_a_step_whose_token_is_then_dropped(instance):
+    instance.handle("g", run(1, 2), 0)
+    assert told(instance.handle("g", Stop(1, 10), 0)) == [Stopped("r1", 1)]
+    assert told(instance.stepped([[1]], 1)) == []
+
+
+def test_leased_blocks_are_taken_back_before_anyone_is_preempted(instance):
+    instance.handle("g", run(1, 4), 0)
+    instance.handle("g", Warm(context(2, 12), 10), 0)
+    actions = instance.stepped([[1]], 1)
+    assert told(actions)[1:] == [Refused("r2", 2)]
+    assert step(actions) == [(1, 4, 5)]
+
+
+def test_blocks_that_a_fetch_may_still_write_go_to_nobody_until_it_is_over(instance):
+    (fetch,) = instance.handle("g", Warm(context(1, 13, source="a"), 10), 0)[1:]
+    assert isinstance(fetch, Fetch)
+    assert AbortFetch(1) in instance.handle("g", Release(1), 0)
+    assert instance.pool.held == len(fetch.blocks) == 3
+    instance.fetched(1, count=3, failed=False, now=1)
+    assert (instance.pool.held, instance.pool.cached) == (0, 0)
+
+
+def test_an_attempt_that_stays_waits_for_room_and_is_preempted_in_place(instance):
+    instance.handle("g", run(1, 8, stays=True), 0)
+    instance.handle("g", run(2, 8, stays=True), 1)
+    assert told(instance.handle("g", run(3, 1, stays=True), 2)) == []
+    assert Preempted("r2", 2) in told(instance.stepped([[1]], 3))
+    assert [s.phase for s in instance.sequences.values()] == ["running", "preempted", "waiting"]
