@@ -1,0 +1,31 @@
+"""Planning and loading the sim engine."""
+
+from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.settings import EngineSettings
+from kvferry.engines.sim.engine import SimEngine
+from kvferry.engines.sim.profile import choose_profile
+from kvferry.models.model import Model
+from kvferry.protocol import keys
+from kvferry.protocol.errors import UsageError
+
+_DEFAULT_MAX_TOKENS = 256
+"""Made-up text has no natural end."""
+
+
+def plan(model: Model, settings: EngineSettings, instances: int | None, vocab_size: int) -> Plan:
+    if settings.device not in ("auto", "cpu") or settings.dtype != "auto":
+        raise UsageError("--device and --dtype are for --engine torch. sim takes a --profile.")
+    profile = choose_profile(settings)
+    max_model_len = settings.max_model_len or profile.kv_blocks * profile.block_size
+    seats = [Seat()] * (instances or 2)
+    return Plan(model, settings, seats, vocab_size, max_model_len, _DEFAULT_MAX_TOKENS, profile)
+
+
+def fingerprint(plan: Plan) -> str:
+    assert plan.profile
+    return keys.fingerprint("sim", plan.model.name, plan.vocab_size, plan.profile.block_size)
+
+
+def load(plan: Plan, seat: Seat) -> SimEngine:
+    assert plan.profile
+    return SimEngine(plan.profile, plan.vocab_size)

@@ -1,0 +1,29 @@
+"""Choosing a cost profile: built in or from a file, with the engine's settings on top."""
+
+from pathlib import Path
+
+import msgspec
+
+from kvferry.engines.settings import EngineSettings
+from kvferry.files.mapping import read_mapping
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.profiles import BUILT_IN, Profile
+
+_SIZES = ("block_size", "kv_blocks", "max_num_seqs", "max_num_batched_tokens")
+
+
+def choose_profile(settings: EngineSettings, default: str = "instant") -> Profile:
+    name = settings.profile or default
+    profile = BUILT_IN.get(name) or _read_profile(Path(name))
+    sizes = {size: value for size in _SIZES if (value := getattr(settings, size))}
+    return msgspec.structs.replace(profile, **sizes)
+
+
+def _read_profile(path: Path) -> Profile:
+    if not path.expanduser().exists():
+        raise UsageError(f"--profile {path} is neither a file nor one of {', '.join(BUILT_IN)}.")
+    types = {field.name: field.type for field in msgspec.structs.fields(Profile)}
+    values = read_mapping(path, types)
+    if not values:
+        raise UsageError(f"The profile {path} is empty.")
+    return Profile(**{name: value.parse(types[name]) for name, value in values.items()})

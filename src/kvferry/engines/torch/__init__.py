@@ -1,0 +1,1 @@
+"""The torch engine: transformers' own model code, with paged attention."""

@@ -1,0 +1,87 @@
+"""Planning and loading the torch engine."""
+
+from dataclasses import replace
+
+import torch
+
+from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.settings import EngineSettings
+from kvferry.engines.torch.engine import TorchEngine
+from kvferry.engines.torch.memory import KvMemory, block_bytes, block_shape
+from kvferry.engines.torch.seats import choose_seats
+from kvferry.engines.torch.support import supported_config
+from kvferry.engines.torch.weights import load_network
+from kvferry.models.model import Model
+from kvferry.protocol import keys
+from kvferry.protocol.engine import Chunk
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.messages import Capacity, Sampling
+
+_KV_LAYOUT = "block, layer, k/v, head, token, dimension"
+_DEFAULT_BLOCK_SIZE = 16
+_CPU_KV_BYTES = 1 << 30
+_GPU_SHARE = 0.85
+"""Of a GPU's memory, for weights and blocks. The rest is left for a step's activations."""
+
+
+def plan(model: Model, settings: EngineSettings, instances: int | None, vocab_size: int) -> Plan:
+    if settings.profile:
+        raise UsageError("--profile is for --engine sim.")
+    config = supported_config(model)
+    limit = config.max_position_embeddings
+    if (settings.max_model_len or 0) > limit:
+        raise UsageError(
+            f"--max-model-len is {settings.max_model_len}, but {model.name} takes {limit} at most."
+        )
+    seats = choose_seats(settings.device, instances)
+    if settings.dtype == "auto":
+        own = {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype)
+        dtype = own if own and seats[0].device != "cpu" else "float32"
+        settings = replace(settings, dtype=dtype)  # type: ignore[arg-type]
+    model.fetch_weights()
+    return Plan(model, settings, seats, config.vocab_size, settings.max_model_len or limit)
+
+
+def fingerprint(plan: Plan) -> str:
+    model, settings = plan.model, plan.settings
+    block_size = settings.block_size or _DEFAULT_BLOCK_SIZE
+    return keys.fingerprint(
+        "torch", model.weights_digest(), model.config, settings.dtype, _KV_LAYOUT, block_size
+    )
+
+
+def load(plan: Plan, seat: Seat) -> TorchEngine:
+    settings, config = plan.settings, supported_config(plan.model)
+    device, dtype = torch.device(seat.device), getattr(torch, settings.dtype)
+    on_cpu = device.type == "cpu"
+    network = load_network(plan.model, config, dtype, device)
+
+    block_size = settings.block_size or _DEFAULT_BLOCK_SIZE
+    shape = block_shape(config, block_size)
+    size = block_bytes(shape, dtype)
+    blocks = settings.kv_blocks or (_CPU_KV_BYTES if on_cpu else _gpu_kv_bytes(seat)) // size
+    if blocks < 1:
+        raise UsageError(f"{seat.device} has no room for a block. Try fewer --instances.")
+    try:
+        memory = KvMemory(blocks, shape, dtype, device)
+    except RuntimeError:
+        raise UsageError(
+            f"{blocks} blocks take {blocks * size / 1e9:.1f} GB, which {seat.device} doesn't have. "
+            "Lower --kv-blocks."
+        ) from None
+
+    # On a CPU a prompt token costs milliseconds, and the whole batch waits for it.
+    step_tokens = settings.max_num_batched_tokens or (256 if on_cpu else 2048)
+    sequences = min(settings.max_num_seqs or (64 if on_cpu else 256), step_tokens)
+    engine = TorchEngine(
+        network, memory, Capacity(blocks, block_size, size, sequences, step_tokens)
+    )
+    # The first step pages the weights in. Let no request wait for that.
+    engine.step([Chunk([0], 0, 1, [0], 1, Sampling(max_tokens=1))])
+    return engine
+
+
+def _gpu_kv_bytes(seat: Seat) -> int:
+    free, total = torch.cuda.mem_get_info(seat.device)
+    own_share = total * _GPU_SHARE / seat.sharers - torch.cuda.memory_reserved(seat.device)
+    return int(min(own_share, free - total * (1 - _GPU_SHARE)))

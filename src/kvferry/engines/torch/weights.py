@@ -1,0 +1,96 @@
+"""Loading a model so that all instances on a CPU share one copy of its weights.
+
+Processes share a mapped file only if it already has the wanted dtype. So the first instance
+converts the weights into a cache, and every instance maps that.
+"""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from filelock import FileLock
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM
+
+from kvferry.engines.torch.attention import ATTENTION
+from kvferry.models.model import Model
+from kvferry.protocol import keys
+from kvferry.protocol.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+def load_network(model: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    transformers.logging.disable_progress_bar()
+    if device.type != "cpu":
+        return _load_private(model, dtype).to(device)
+    try:
+        path = _converted(model, dtype)
+    except OSError as error:
+        log.warning("Keeping a private copy of the weights, as they can't be cached: %s", error)
+        return _load_private(model, dtype)
+    tensors = torch.load(path, mmap=True, weights_only=True)
+    with torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=ATTENTION
+        )
+    for name, empty in _tensors(network).items():
+        owner, _, attribute = name.rpartition(".")
+        is_parameter = isinstance(empty, torch.nn.Parameter)
+        tensor = torch.nn.Parameter(tensors[name], False) if is_parameter else tensors[name]
+        setattr(network.get_submodule(owner), attribute, tensor)
+    return network.eval()
+
+
+def _converted(model: Model, dtype: torch.dtype) -> Path:
+    name = keys.fingerprint(
+        model.weights_digest(), model.config, str(dtype), transformers.__version__
+    )
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvferry", "weights")
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{name}.pt"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            log.info("Converting the weights to %s, once, into %s", dtype, folder)
+            tensors = _tensors(_load_private(model, dtype))
+            partial = path.with_suffix(".partial")
+            try:
+                with partial.open("wb") as file:
+                    torch.save({name: tensor.data for name, tensor in tensors.items()}, file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            except RuntimeError as error:  # how torch reports a full disk
+                raise OSError(str(error)) from error
+            finally:
+                partial.unlink(missing_ok=True)
+    return path
+
+
+def _load_private(model: Model, dtype: torch.dtype) -> Any:
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            model.folder,
+            dtype=dtype,
+            attn_implementation=ATTENTION,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (SafetensorError, OSError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        raise UsageError(f"Can't load the weights of {model.name}: {cause}") from None
+    network, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"{model.name} lacks {len(missing)} weights, such as {missing[0]}.")
+    return network.eval()
+
+
+def _tensors(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Unlike `state_dict`, this includes the buffers that a model computes when it is built."""
+    return {
+        **dict(network.named_parameters(remove_duplicate=False)),
+        **dict(network.named_buffers(remove_duplicate=False)),
+    }

@@ -1,0 +1,1 @@
+"""Links between roles: they deliver in order, or break."""

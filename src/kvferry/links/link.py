@@ -1,0 +1,92 @@
+"""One link: length-prefixed messages on a stream socket, with a heartbeat."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import reduce
+from operator import or_
+
+import msgspec
+
+from kvferry.protocol.errors import PeerError
+from kvferry.protocol.messages import Heartbeat, Hello, Message
+
+_BEATS_PER_TIMEOUT = 5
+_MAX_HELLO_BYTES = 4096
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(reduce(or_, Message.__subclasses__())).decode
+
+
+class Link:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout_s: float
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._timeout_s = timeout_s
+        self._silent_beats = 0
+
+    async def open(self, ours: Hello) -> Hello:
+        """Exchange greetings. Raises `PeerError` at a mismatch, and `OSError` at silence."""
+        self.send(ours)
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                frame = await self._read_frame(_MAX_HELLO_BYTES)
+            # Only this much of a greeting can be read whatever its version.
+            _, version, fingerprint, name, *_ = msgspec.msgpack.decode(frame, type=list)
+        except EOFError:
+            raise ConnectionResetError from None
+        except (msgspec.DecodeError, ValueError):
+            raise PeerError("The peer doesn't speak kvferry's protocol.") from None
+        check_peer(ours, name, version, fingerprint)
+        return msgspec.msgpack.decode(frame, type=Hello)
+
+    def send(self, message: Message) -> None:
+        """Never blocks. What a stalled peer leaves unread is bounded by the heartbeat's timeout."""
+        if not self._writer.is_closing():
+            payload = _encode(message)
+            self._writer.write(len(payload).to_bytes(4) + payload)
+
+    async def messages(self) -> AsyncIterator[Message]:
+        """Ends when the link does."""
+        beating = asyncio.create_task(self._beat())
+        try:
+            while True:
+                message = _decode(await self._read_frame())
+                self._silent_beats = 0
+                if not isinstance(message, Heartbeat):
+                    yield message
+        except (OSError, EOFError):
+            return
+        finally:
+            beating.cancel()
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    async def _read_frame(self, limit: int = 2**32) -> bytes:
+        size = int.from_bytes(await self._reader.readexactly(4))
+        if size > limit:
+            raise ValueError(size)
+        return await self._reader.readexactly(size)
+
+    async def _beat(self) -> None:
+        # Beats are counted, not timed, so that a pause of our own isn't blamed on the peer.
+        while self._silent_beats <= _BEATS_PER_TIMEOUT:
+            self.send(Heartbeat())
+            self._silent_beats += 1
+            await asyncio.sleep(self._timeout_s / _BEATS_PER_TIMEOUT)
+        self.close()
+
+
+def check_peer(ours: Hello, name: str, version: int, fingerprint: str) -> None:
+    if version != ours.version:
+        raise PeerError(
+            f"{name} speaks protocol version {version}, and {ours.name} speaks {ours.version}. "
+            "Run the same kvferry everywhere."
+        )
+    if fingerprint != ours.fingerprint:
+        raise PeerError(
+            f"{name} has the model fingerprint {fingerprint}, and {ours.name} has "
+            f"{ours.fingerprint}: their weights, config, dtype or block size differ."
+        )

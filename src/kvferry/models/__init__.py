@@ -1,0 +1,1 @@
+"""A model's files: from the hub or a folder."""

@@ -1,0 +1,96 @@
+"""Finding a model's files, and reading the small ones."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from kvferry.files.text import read_text
+from kvferry.protocol.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+_WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    folder: str
+    on_hub: bool
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        ids = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
+        return frozenset([ids] if isinstance(ids, int) else ids or [])
+
+    def fetch_weights(self) -> None:
+        for pattern in _WEIGHT_PATTERNS:
+            if self.on_hub:
+                log.info("Fetching the weights of %s", self.name)
+                _download(self.name, Path(self.folder).name, [pattern])
+            if self._weight_files():
+                return
+        raise UsageError(f"{self.name} has no weights: no {' or '.join(_WEIGHT_PATTERNS)}.")
+
+    def weights_digest(self) -> str:
+        digest = blake3(max_threads=blake3.AUTO)
+        for file in self._weight_files():
+            if self.on_hub and file.is_symlink():
+                digest.update(file.readlink().name.encode())  # The hub names a file by its hash.
+            else:
+                digest.update_mmap(file)
+        return digest.hexdigest()
+
+    def _weight_files(self) -> list[Path]:
+        found = (sorted(Path(self.folder).glob(pattern)) for pattern in _WEIGHT_PATTERNS)
+        return next(filter(None, found), [])
+
+
+def find_model(name: str, revision: str | None = None, *, with_code: bool = False) -> Model:
+    """Get everything but the weights, so that a model can be refused before they are fetched."""
+    folder = Path(name).expanduser()
+    on_hub = not folder.is_dir()
+    if on_hub:
+        if folder.exists() or name.startswith((".", "/", "~")):
+            raise UsageError(f"{name} isn't a folder. Give a model's folder or Hugging Face name.")
+        log.info("Looking up %s", name)
+        folder = _download(name, revision, _SMALL_FILES + ["*.py"] * with_code)
+    elif revision:
+        raise UsageError(f"--revision is for models on the hub, and {name} is a local folder.")
+    config, generation = (_read_json(folder / f) for f in ("config.json", "generation_config.json"))
+    return Model(name, str(folder.absolute()), on_hub, config, generation)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    import huggingface_hub  # slow to import, and instances don't need it
+
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UsageError(
+            f"Can't get {name} from Hugging Face, and no folder has that name. Check its spelling, "
+            f"--revision, the network, and HF_TOKEN if it is gated. ({cause})"
+        ) from None
+    return Path(folder)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path} isn't valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold a JSON object.")
+    return {key: value for key, value in content.items() if value is not None}

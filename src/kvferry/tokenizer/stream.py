@@ -1,0 +1,62 @@
+"""Text from tokens as they come, without ever taking any back."""
+
+from collections.abc import Sequence
+
+from kvferry.tokenizer.tokenizer import Tokenizer
+
+_PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT_TOKENS = 4
+
+
+class Detokenizer:
+    """Decodes each token behind the last ones, since its spelling may depend on them."""
+
+    def __init__(self, tokenizer: Tokenizer, follows: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._pending: list[int] = []
+        self._remember([t for t in follows[-_CONTEXT_TOKENS:] if t not in tokenizer.special_ids])
+        if self._context_text.endswith(_PARTIAL_CHARACTER):
+            self._remember([])
+
+    def add(self, token: int) -> str:
+        if token in self._tokenizer.special_ids:
+            return ""
+        self._pending.append(token)
+        text = self.rest()
+        if not text or text.endswith(_PARTIAL_CHARACTER):
+            return ""
+        self._remember(self._pending)
+        self._pending = []
+        return text
+
+    def rest(self) -> str:
+        """The text held back because it ends mid-character."""
+        return self._tokenizer.decode(self._context + self._pending)[len(self._context_text) :]
+
+    def _remember(self, tokens: list[int]) -> None:
+        self._context = tokens
+        self._context_text = self._tokenizer.decode(tokens)
+
+
+class StopStrings:
+    """Cuts text at the first stop string, and holds back whatever may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = False
+        self.held = ""
+        self._stops = stops
+        self._longest = max(map(len, stops), default=0)
+
+    def add(self, new: str, *, armed: bool = True) -> str:
+        """The text that is safe to send. A stop string counts only if it ends while `armed`."""
+        text = self.held + new
+        if armed:
+            starts = (text.find(s, max(0, len(self.held) - len(s) + 1)) for s in self._stops)
+            if found := [start for start in starts if start >= 0]:
+                self.found, self.held = True, ""
+                return text[: min(found)]
+        cut = max(0, len(text) - self._longest + 1)
+        while cut < len(text) and not any(stop.startswith(text[cut:]) for stop in self._stops):
+            cut += 1
+        self.held = text[cut:]
+        return text[:cut]
