@@ -1,0 +1,3 @@
+from kvferry.cli.main import main
+
+main()

@@ -1,0 +1,151 @@
+"""The clients of the admin routes."""
+
+import argparse
+import json
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+from rich.console import Group, RenderableType
+from rich.live import Live
+
+from kvferry.cli.commands import Commands, add_command
+from kvferry.cli.tables import attempts_table, console, table
+from kvferry.gateway.settings import GatewaySettings
+from kvferry.protocol.errors import CommandError, UsageError
+
+_DEFAULT_URL = f"http://{GatewaySettings.host}:{GatewaySettings.port}"
+
+
+def register(commands: Commands) -> None:
+    def add(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        parser = add_command(commands, name, run)
+        parser.add_argument(
+            "--url",
+            default=os.environ.get("KVFERRY_URL", _DEFAULT_URL),
+            help=f"The server. (default: KVFERRY_URL, or {_DEFAULT_URL})",
+        )
+        parser.add_argument(
+            "--admin-key",
+            default=os.environ.get("KVFERRY_ADMIN_KEY"),
+            help="The server's admin key. (default: KVFERRY_ADMIN_KEY)",
+        )
+        parser.add_argument("--json", action="store_true", help="Print the route's JSON.")
+        return parser
+
+    add("status", status).add_argument("--watch", action="store_true", help="Refresh every second.")
+    add("events", events)
+    parser = add("migrate", migrate)
+    parser.add_argument("request", metavar="REQUEST", help="The id of its completion.")
+    parser.add_argument("--to", metavar="INSTANCE", help="By default, the scheduler chooses.")
+    add("cancel", cancel).add_argument(
+        "request", metavar="REQUEST", help="The id of its completion."
+    )
+    parser = add("drain", drain)
+    parser.add_argument("instance", metavar="INSTANCE")
+    parser.add_argument("--restart", action="store_true", help="Start a new instance in its place.")
+
+
+def status(args: argparse.Namespace) -> None:
+    """Show the instances and the live requests."""
+    if not args.watch:
+        _show(args, _call(args, "/instances"), lambda cluster: _status_tables(args, cluster))
+        return
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            cluster = _call(args, "/instances")
+            if args.json:
+                print(json.dumps(cluster), flush=True)
+            elif console.is_terminal:
+                live.update(_status_tables(args, cluster), refresh=True)
+            else:
+                console.print(_status_tables(args, cluster))
+            time.sleep(1)
+
+
+def events(args: argparse.Namespace) -> None:
+    """Show recent starts, drains and deaths."""
+    _show(args, _call(args, "/events"), lambda reply: "\n".join(_event_lines(reply["events"])))
+
+
+def migrate(args: argparse.Namespace) -> None:
+    """Move a running request to another instance."""
+    request = _call(args, f"/requests/{quote(args.request, safe='')}/migrate", {"to": args.to})
+    _show(args, request, attempts_table)
+
+
+def cancel(args: argparse.Namespace) -> None:
+    """End a request."""
+    request = _call(args, f"/requests/{quote(args.request, safe='')}/cancel", {})
+    _show(args, request, lambda _: f"Cancelled after {request['output_tokens']} tokens.")
+
+
+def drain(args: argparse.Namespace) -> None:
+    """Move all requests off an instance, then remove or restart it."""
+    path = f"/instances/{quote(args.instance, safe='')}/drain"
+    fate = "is being replaced" if args.restart else "removed"
+    reply = _call(args, path, {"restart": args.restart})
+    _show(args, reply, lambda _: f"{args.instance} is drained and {fate}.")
+
+
+def _call(args: argparse.Namespace, path: str, body: dict[str, Any] | None = None) -> Any:
+    url = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/").removesuffix("/v1")
+    try:
+        response = httpx.request(
+            "GET" if body is None else "POST",
+            f"{url}/admin{path}",
+            json=body,
+            headers={b"Authorization": f"Bearer {args.admin_key}".encode()}
+            if args.admin_key
+            else {},
+            # A drain or a migration answers when it is done.
+            timeout=httpx.Timeout(30) if body is None else httpx.Timeout(30, read=None),
+        )
+        content = response.json()
+        if response.is_success:
+            return content
+        message = content["error"]["message"]
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise UsageError(f"Can't reach a server at {url}: {error}. Check --url.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{url} doesn't answer as kvferry does. Check --url.") from None
+    raise (UsageError if response.is_client_error else CommandError)(message)
+
+
+def _show(args: argparse.Namespace, reply: Any, render: Callable[[Any], RenderableType]) -> None:
+    if args.json:
+        print(json.dumps(reply, indent=2))
+    else:
+        console.print(render(reply))
+
+
+def _status_tables(args: argparse.Namespace, cluster: Any) -> RenderableType:
+    instances = table(
+        ("instance", "state", "device", "pid", "running", "waiting", "held", "cached", "blocks"),
+        (
+            (
+                *(i["id"], i["state"], ",".join(i["devices"]), i["pid"], i["running"]),
+                *(i["waiting"], i["blocks_held"], i["blocks_cached"], i["blocks_total"]),
+            )
+            for i in cluster["instances"]
+        ),
+    )
+    live = _call(args, "/requests")["requests"]
+    requests = table(
+        ("request", "instance", "prompt", "output", "attempts"),
+        (
+            (r["id"], r["instance"], r["prompt_tokens"], r["output_tokens"], len(r["attempts"]))
+            for r in live
+        ),
+    )
+    counts = f"\n{len(live)} live requests, {cluster['queued']} of them queued"
+    return Group(instances, counts, *([requests] if live else []))
+
+
+def _event_lines(events: Iterable[Any]) -> Iterable[str]:
+    for event in events:
+        yield f"{event['time']}  {event['instance']}  {event['kind']:<5}  {event['reason']}"
+        yield from (f"    {line}" for line in event.get("last_lines", ()))

@@ -1,0 +1,146 @@
+"""`kvferry demo`. It uses the server as any client would, over HTTP."""
+
+import argparse
+import asyncio
+import json
+import os
+import signal
+import statistics
+import time
+from collections.abc import AsyncIterator
+from itertools import pairwise
+from typing import Any
+
+import httpx
+
+from kvferry.cli import options
+from kvferry.cli.commands import Commands, add_command
+from kvferry.cli.serve import make_server, run_server
+from kvferry.cli.tables import attempts_table, console
+from kvferry.protocol.errors import CommandError, UsageError
+from kvferry.runtime.settings import ServeSettings
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_QUESTION = "Tell me a story about a ferry that crosses a stormy sea."
+_TOKENS, _MIGRATE_AT, _KILL_AFTER = 120, 30, 40
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "demo", demo)
+    parser.usage = f"kvferry demo [MODEL] [flags of serve]\n\nMODEL is {_MODEL} by default."
+    options.add_flags(parser, ServeSettings)
+
+
+def demo(args: argparse.Namespace) -> None:
+    """Stream an answer, migrate it, kill its instance, and compare with an undisturbed run."""
+    settings = options.load(ServeSettings, args, os.environ, model=_MODEL, instances="2", port="0")
+    if settings.cluster.instances == 1:
+        raise UsageError("The demo needs at least 2 --instances.")
+    server = make_server(settings)
+
+    async def show() -> None:
+        def client(key: str | None) -> httpx.AsyncClient:
+            headers = {"Authorization": f"Bearer {key}"} if key else {}
+            return httpx.AsyncClient(
+                base_url=server.url, headers=headers, timeout=None, trust_env=False
+            )
+
+        async with (
+            client(settings.server.api_key) as api,
+            client(settings.server.admin_key) as admin,
+        ):
+            await _Demo(api, admin).run()
+        server.stop()
+
+    run_server(server, show)
+
+
+class _Demo:
+    def __init__(self, api: httpx.AsyncClient, admin: httpx.AsyncClient) -> None:
+        self._api = api
+        self._admin = admin
+        self._id = ""
+
+    async def run(self) -> None:
+        console.print(f"\n> {_QUESTION}\n\nFirst, undisturbed:\n", style="bold")
+        expected, times = "", []
+        async for text in self._stream("undisturbed"):
+            expected += text
+            times.append(time.monotonic())
+            _print(text, "dim")
+
+        console.print("\n\nNow with a migration and a kill:\n", style="bold")
+        actual = await self._disturbed()
+
+        console.print("\n")
+        console.print(attempts_table(await self._call(f"/admin/requests/{self._id}")))
+        gap_s = statistics.median(later - earlier for earlier, later in pairwise(times))
+        console.print(f"\nThe usual gap between tokens is {gap_s * 1000:.0f} ms.")
+        if actual != expected:
+            raise CommandError(
+                "The text differs from the undisturbed run's. That is to be expected in 16-bit "
+                "arithmetic, moved or not. Try --dtype float32."
+            )
+        console.print("The text equals the undisturbed run's.\n", style="bold green")
+
+    async def _disturbed(self) -> str:
+        pieces: list[str] = []
+        style, migration, kill_at = "cyan", None, None
+        async for text in self._stream("disturbed"):
+            pieces.append(text)
+            _print(text, style)
+            if len(pieces) == _MIGRATE_AT:
+                migrate = self._call(f"/admin/requests/{self._id}/migrate", {})
+                migration = asyncio.create_task(migrate)
+            elif migration and migration.done() and not kill_at:
+                _print(f" [migrated to {migration.result()['instance']}]", "bold yellow")
+                style, kill_at = "magenta", len(pieces) + _KILL_AFTER
+            elif migration and len(pieces) == kill_at:
+                _print(
+                    f" [SIGKILL to {await self._kill(migration.result()['instance'])}]", "bold red"
+                )
+                style = "cyan"
+        if not kill_at or kill_at >= len(pieces):
+            raise CommandError("The answer was over before it could be both migrated and killed.")
+        return "".join(pieces)
+
+    async def _kill(self, id: str) -> str:
+        for instance in (await self._call("/admin/instances"))["instances"]:
+            if instance["id"] == id:
+                os.kill(instance["pid"], signal.SIGKILL)
+        return id
+
+    async def _stream(self, salt: str) -> AsyncIterator[str]:
+        """Each token's text. The salt keeps one run from using the other's blocks."""
+        body = {
+            "messages": [{"role": "user", "content": _QUESTION}],
+            "temperature": 0,
+            "min_tokens": _TOKENS,
+            "max_tokens": _TOKENS,
+            "cache_salt": salt,
+            "return_token_ids": True,
+            "stream": True,
+        }
+        async with self._api.stream("POST", "/v1/chat/completions", json=body) as response:
+            if response.is_error:
+                _checked(json.loads(await response.aread()))
+            async for line in response.aiter_lines():
+                if line.startswith("data: {"):
+                    chunk = _checked(json.loads(line.removeprefix("data: ")))
+                    self._id = chunk["id"]
+                    if chunk["choices"][0]["token_ids"]:
+                        yield chunk["choices"][0]["delta"]["content"]
+
+    async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        response = await self._admin.request("GET" if body is None else "POST", path, json=body)
+        return _checked(response.json())
+
+
+def _checked(reply: Any) -> Any:
+    if isinstance(reply.get("error"), dict):
+        raise CommandError(reply["error"]["message"])
+    return reply
+
+
+def _print(text: str, style: str) -> None:
+    console.print(text, style=style, end="", soft_wrap=True)

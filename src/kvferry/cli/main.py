@@ -1,0 +1,53 @@
+"""The `kvferry` command."""
+
+import argparse
+import logging
+import os
+import sys
+from importlib.metadata import version
+from typing import NoReturn
+
+from kvferry.cli import admin, demo, serve
+from kvferry.protocol.errors import CommandError, UsageError
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: object) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="kvferry",
+        description="Many instances of a language model as one OpenAI-compatible server.",
+    )
+    parser.add_argument("--version", action="version", version=version("kvferry"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for module in (serve, demo, admin):
+        module.register(commands)
+    return parser
+
+
+def main() -> NoReturn:
+    try:
+        parser = make_parser()
+        args = parser.parse_args()
+        if "run" in args:
+            args.run(args)
+        else:
+            parser.print_help()
+        sys.stdout.flush()
+    except (UsageError, CommandError) as error:
+        print(f"kvferry: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        # A normal exit would wait for downloads that are still running.
+        logging.shutdown()
+        os._exit(getattr(args, "interrupted_exit_code", 130))
+    except BrokenPipeError:
+        os._exit(141)
+    sys.exit(0)

@@ -1,0 +1,113 @@
+"""Flags, environment and config file into one checked value.
+
+A command's settings are a dataclass of groups, each a dataclass of settings. A setting's flag,
+variable, key and help all come from its one declaration there.
+"""
+
+import argparse
+import ast
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, dataclass, fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from kvferry.files.mapping import read_mapping
+from kvferry.files.values import Value, closest
+from kvferry.protocol.errors import UsageError
+
+T = TypeVar("T")
+
+_PREFIX = "KVFERRY_"
+_POSITIONAL = "model"
+
+
+@dataclass(frozen=True)
+class Setting:
+    group: str
+    name: str
+    type: Any
+    default: Any
+    help: str
+
+    @property
+    def flag(self) -> str:
+        return "MODEL" if self.name == _POSITIONAL else "--" + self.name.replace("_", "-")
+
+
+def settings_of(shape: Any) -> Iterator[Setting]:
+    for group in fields(shape):
+        members: Any = group.type
+        helps = _docstrings(members)
+        for field in fields(members):
+            yield Setting(group.name, field.name, field.type, field.default, helps[field.name])
+
+
+def add_flags(parser: argparse.ArgumentParser, shape: type) -> None:
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, keyed as flags.")
+    parser.epilog = f"A flag beats {_PREFIX}* in the environment, which beats --config."
+    groups = {group.name: parser.add_argument_group(group.name) for group in fields(shape)}
+    for setting in settings_of(shape):
+        shown = "" if setting.default in (None, MISSING) else f" (default: {setting.default})"
+        help, add = (setting.help + shown).replace("%", "%%"), groups[setting.group].add_argument
+        if setting.name == _POSITIONAL:
+            add(setting.name, nargs="?", metavar=setting.flag, help=help)
+        elif setting.type is bool:
+            add(setting.flag, action=argparse.BooleanOptionalAction, help=help)
+        elif get_origin(setting.type) is Literal:
+            add(setting.flag, metavar="|".join(get_args(setting.type)), help=help)
+        else:
+            add(setting.flag, metavar=setting.name.rpartition("_")[2].upper(), help=help)
+
+
+def load(
+    shape: type[T], args: argparse.Namespace, environment: Mapping[str, str], **defaults: str
+) -> T:
+    """`defaults` are the command's own, in place of the declared ones."""
+    known = {setting.name: setting for setting in settings_of(shape)}
+    config = args.config or environment.get(f"{_PREFIX}CONFIG")
+    values = {name: Value(text, known[name].flag) for name, text in defaults.items()}
+    values |= read_mapping(Path(config), known) if config else {}
+    values |= _from_environment(environment, known)
+    for name, setting in known.items():
+        if (given := getattr(args, name)) is not None:
+            values[name] = Value(str(given), setting.flag)
+
+    groups: dict[str, dict[str, Any]] = {}
+    for name, setting in known.items():
+        members = groups.setdefault(setting.group, {})
+        if name in values:
+            members[name] = values[name].parse(setting.type)
+        elif setting.default is MISSING:
+            raise UsageError(f"{setting.flag} is missing. {setting.help}")
+    types: dict[str, Any] = {group.name: group.type for group in fields(shape)}  # type: ignore[arg-type]
+    return shape(**{group: types[group](**members) for group, members in groups.items()})
+
+
+def _from_environment(
+    environment: Mapping[str, str], known: dict[str, Setting]
+) -> dict[str, Value]:
+    values = {}
+    for variable, text in environment.items():
+        if not variable.startswith(_PREFIX):
+            continue
+        name = variable.removeprefix(_PREFIX).lower()
+        if name in known:
+            values[name] = Value(text, variable)
+        # Other commands and programs share the prefix, so only a near miss is a mistake.
+        elif near := closest(name, known, cutoff=0.85):
+            raise UsageError(f"{variable} isn't a setting. Did you mean {_PREFIX}{near.upper()}?")
+    return values
+
+
+def _docstrings(group: type) -> dict[str, str]:
+    """The string that stands under each field, which Python itself discards."""
+    (definition,) = ast.parse(inspect.getsource(group)).body
+    assert isinstance(definition, ast.ClassDef)
+    found = {}
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = " ".join(text.split())
+    return found

@@ -1,0 +1,101 @@
+"""The routes that operators use."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Protocol
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from kvferry.gateway.access import check_admin_access, parse, read_object
+from kvferry.gateway.errors import ApiError, JsonResponse
+from kvferry.gateway.gateway import Gateway
+from kvferry.gateway.settings import GatewaySettings
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.events import Event
+
+
+class Fleet(Protocol):
+    """What the runtime shows of the instances, and lets an operator do to them."""
+
+    @property
+    def queued(self) -> int: ...
+
+    @property
+    def events(self) -> Iterable[Event]: ...
+
+    def instances(self) -> list[dict[str, Any]]: ...
+
+    async def drain(self, instance: str, *, restart: bool) -> None: ...
+
+
+class _MigrateBody(Struct, forbid_unknown_fields=True):
+    to: str | None = None
+
+
+class _DrainBody(Struct, forbid_unknown_fields=True):
+    restart: bool = False
+
+
+class AdminRoutes:
+    def __init__(self, gateway: Gateway, fleet: Fleet, settings: GatewaySettings) -> None:
+        self._gateway = gateway
+        self._fleet = fleet
+        self._settings = settings
+
+    def routes(self) -> list[Route]:
+        return [
+            self._route("GET", "/instances", self._instances),
+            self._route("POST", "/instances/{id}/drain", self._drain),
+            self._route("GET", "/requests", self._requests),
+            self._route("GET", "/requests/{id}", self._request),
+            self._route("POST", "/requests/{id}/migrate", self._migrate),
+            self._route("POST", "/requests/{id}/cancel", self._cancel),
+            self._route("GET", "/events", self._events),
+        ]
+
+    def _route(self, method: str, path: str, handler: Callable[[Request], Awaitable[Any]]) -> Route:
+        async def guarded(http: Request) -> Response:
+            check_admin_access(http, self._settings)
+            return JsonResponse(await handler(http))
+
+        return Route(f"/admin{path}", guarded, methods=[method])
+
+    async def _instances(self, http: Request) -> Any:
+        return {"queued": self._fleet.queued, "instances": self._fleet.instances()}
+
+    async def _events(self, http: Request) -> Any:
+        return {"events": list(self._fleet.events)}
+
+    async def _requests(self, http: Request) -> Any:
+        return {"requests": [self._gateway.summary(id) for id in self._gateway.ledgers.live]}
+
+    async def _request(self, http: Request) -> Any:
+        id = http.path_params["id"]
+        if not (summary := self._gateway.summary(id)):
+            raise ApiError(404, f"There is no request {id!r}, live or recent.", code="not_found")
+        return summary
+
+    async def _migrate(self, http: Request) -> Any:
+        body = parse(await read_object(http, self._settings), _MigrateBody)
+        id = (await self._request(http))["id"]
+        if why_not := await self._gateway.migrate(id, body.to):
+            raise ApiError(409, f"Can't migrate {id}: {why_not}.", code="cannot_migrate")
+        return self._gateway.summary(id)
+
+    async def _cancel(self, http: Request) -> Any:
+        id = http.path_params["id"]
+        if id not in self._gateway.ledgers.live:
+            raise ApiError(404, f"There is no live request {id!r}.", code="not_found")
+        self._gateway.close(id, Failure("cancelled", "An operator cancelled this request."))
+        return self._gateway.summary(id)
+
+    async def _drain(self, http: Request) -> Any:
+        body = parse(await read_object(http, self._settings), _DrainBody)
+        id = http.path_params["id"]
+        if id not in (known := [instance["id"] for instance in self._fleet.instances()]):
+            message = f"There is no instance {id!r}. There are: {', '.join(known) or 'none'}."
+            raise ApiError(404, message, code="not_found")
+        await self._fleet.drain(id, restart=body.restart)
+        return {"id": id, "restart": body.restart}

@@ -1,0 +1,42 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from kvferry.protocol.errors import Failure
+
+_STATUS = {"cancelled": 400, "too_long": 400, "crashes_instances": 422}
+"""The other failures are a 503. These get statuses that clients' libraries don't retry."""
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    @classmethod
+    def of(cls, failure: Failure) -> "ApiError":
+        return cls(_STATUS.get(failure.code, 503), failure.message, code=failure.code)
+
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        headers = {"Retry-After": "1"} if self.status == 503 else None
+        return JsonResponse(self.body(), self.status, headers)

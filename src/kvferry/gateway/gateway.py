@@ -1,0 +1,88 @@
+"""Hosts `Ledgers`, and lets HTTP handlers wait on them."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvferry.gateway.summary import summarize
+from kvferry.ledger.ledger import Ledger
+from kvferry.ledger.ledgers import Ledgers
+from kvferry.ledger.records import Advanced, Ended, Migrated, Request
+from kvferry.ledger.settings import LedgerSettings
+from kvferry.links.settings import LinkSettings
+from kvferry.links.switchboard import Switchboard
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.messages import Finish, Hello
+from kvferry.protocol.roles import Action
+
+_FINISHED_KEPT = 4096
+
+
+@dataclass
+class Ticket:
+    """A handler's hold on its request. The ledger is the buffer, so no client slows a link."""
+
+    ledger: Ledger
+    tokenize_s: float
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Gateway:
+    def __init__(self, hello: Hello, settings: LedgerSettings, links: LinkSettings) -> None:
+        self.ledgers = Ledgers(hello.fingerprint, settings)
+        self.board = Switchboard(hello, self.ledgers, self._on_action, links)
+        self.closed_because: str | None = "The model is still loading."
+        self._pool_tokens = 0
+        self._tickets: dict[str, Ticket] = {}
+        self._finished: OrderedDict[str, dict[str, Any]] = OrderedDict()
+        self._migrations: dict[str, asyncio.Future[str | None]] = {}
+
+    def pool_tokens(self) -> int:
+        """What the smallest instance holds; while there is none, what the last one did."""
+        capacities = [info.capacity for info in self.ledgers.instances.values()]
+        sizes = (capacity.blocks * capacity.block_size for capacity in capacities)
+        self._pool_tokens = min(sizes, default=self._pool_tokens)
+        return self._pool_tokens
+
+    def start_accepting(self) -> None:
+        self.closed_because = None
+        self.pool_tokens()
+
+    def open(self, request: Request, tokenize_s: float) -> Ticket:
+        ledger, actions = self.ledgers.open(request, time.monotonic())
+        ticket = self._tickets[request.id] = Ticket(ledger, tokenize_s)
+        self.board.perform(actions)
+        return ticket
+
+    def close(self, request: str, end: Finish | Failure) -> None:
+        self.board.perform(self.ledgers.close(request, end))
+
+    async def migrate(self, request: str, to: str | None) -> str | None:
+        """Returns once the request has produced a token elsewhere, or with why it hasn't."""
+        if request not in self._tickets:
+            return "it has ended"
+        if request in self._migrations:
+            return "it is already migrating"
+        outcome = self._migrations[request] = asyncio.Future[str | None]()
+        self.board.perform(self.ledgers.migrate(request, to))
+        return await asyncio.shield(outcome)
+
+    def summary(self, request: str) -> dict[str, Any] | None:
+        if ticket := self._tickets.get(request):
+            return summarize(ticket.ledger, ticket.tokenize_s)
+        return self._finished.get(request)
+
+    def _on_action(self, action: Action) -> None:
+        match action:
+            case Advanced(request):
+                self._tickets[request].changed.set()
+            case Migrated(request, why_not):
+                self._migrations.pop(request).set_result(why_not)
+            case Ended(request):
+                ticket = self._tickets.pop(request)
+                ticket.changed.set()
+                self._finished[request] = summarize(ticket.ledger, ticket.tokenize_s)
+                if len(self._finished) > _FINISHED_KEPT:
+                    self._finished.popitem(last=False)

@@ -1,0 +1,100 @@
+"""The routes that clients use."""
+
+import asyncio
+import time
+import uuid
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from kvferry.gateway.access import check_api_access, parse, read_object
+from kvferry.gateway.answer import Answer
+from kvferry.gateway.bodies import ChatBody, TextBody, refuse_unsupported
+from kvferry.gateway.errors import ApiError, JsonResponse
+from kvferry.gateway.formats import Format
+from kvferry.gateway.gateway import Gateway
+from kvferry.gateway.intake import Intake
+from kvferry.gateway.reply import Reply
+from kvferry.gateway.settings import GatewaySettings
+from kvferry.tokenizer.stream import Detokenizer
+
+
+class InferenceRoutes:
+    def __init__(self, gateway: Gateway, intake: Intake, settings: GatewaySettings) -> None:
+        self._gateway = gateway
+        self._intake = intake
+        self._settings = settings
+        self._created = int(time.time())
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/v1/chat/completions", self._chat, methods=["POST"]),
+            Route("/v1/completions", self._text, methods=["POST"]),
+            Route("/v1/embeddings", self._embeddings, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._model),
+            Route("/health", self._health),
+            Route("/ready", self._ready),
+        ]
+
+    async def _chat(self, http: Request) -> Response:
+        return await self._complete(http, parse(await self._read(http), ChatBody), "chatcmpl")
+
+    async def _text(self, http: Request) -> Response:
+        return await self._complete(http, parse(await self._read(http), TextBody), "cmpl")
+
+    async def _read(self, http: Request) -> dict[str, Any]:
+        check_api_access(http, self._settings)
+        content = await read_object(http, self._settings)
+        refuse_unsupported(content)
+        return content
+
+    async def _complete(self, http: Request, body: TextBody | ChatBody, prefix: str) -> Response:
+        gateway, intake = self._gateway, self._intake
+        self._check_open()
+        id, began = f"{prefix}-{uuid.uuid4().hex}", time.monotonic()
+        request = await asyncio.to_thread(intake.request, id, body, gateway.pool_tokens())
+        self._check_open()
+        ticket = gateway.open(request, time.monotonic() - began)
+        # A text completion continues its prompt, which decides whether it starts with a space.
+        follows = request.prompt if isinstance(body, TextBody) else ()
+        answer = Answer(ticket.ledger, Detokenizer(intake.tokenizer, follows), body.stop_strings)
+        format = Format(id, intake.served_name, body)
+        return Reply(gateway, ticket, answer, format, self._settings, stream=body.stream)
+
+    async def _embeddings(self, http: Request) -> Response:
+        raise ApiError(400, "This server generates text. Embeddings aren't supported.")
+
+    async def _models(self, http: Request) -> Response:
+        check_api_access(http, self._settings)
+        return JsonResponse({"object": "list", "data": [self._card()]})
+
+    async def _model(self, http: Request) -> Response:
+        check_api_access(http, self._settings)
+        self._intake.check_model(http.path_params["name"])
+        return JsonResponse(self._card())
+
+    async def _health(self, http: Request) -> Response:
+        return JsonResponse({"status": "ok"})
+
+    async def _ready(self, http: Request) -> Response:
+        self._check_open()
+        if not self._gateway.ledgers.instances:
+            raise ApiError(503, "No instance is ready.", code="not_ready")
+        return JsonResponse({"status": "ready"})
+
+    def _check_open(self) -> None:
+        if why := self._gateway.closed_because:
+            raise ApiError(503, why, code="not_ready")
+
+    def _card(self) -> dict[str, Any]:
+        limit = self._intake.max_model_len
+        return {
+            "id": self._intake.served_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "kvferry",
+            "max_model_len": min(limit, self._gateway.pool_tokens() or limit),
+        }

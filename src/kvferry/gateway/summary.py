@@ -1,0 +1,47 @@
+"""A request as the admin routes show it. It holds none of the request's text."""
+
+from typing import Any
+
+from kvferry.ledger.ledger import Ledger
+from kvferry.protocol.errors import Failure
+
+
+def summarize(ledger: Ledger, tokenize_s: float) -> dict[str, Any]:
+    last = ledger.attempts[-1] if ledger.attempts and (ledger.current or ledger.end) else None
+    return {
+        "id": ledger.request.id,
+        "state": _state(ledger),
+        "instance": last.instance if last else None,
+        "prompt_tokens": len(ledger.request.prompt),
+        "output_tokens": len(ledger.output),
+        "error": ledger.end.message if isinstance(ledger.end, Failure) else None,
+        "attempts": [
+            {
+                "instance": attempt.instance,
+                "reason": attempt.reason,
+                "first_index": attempt.first_index,
+                "reused_tokens": attempt.reused_tokens,
+                "computed_tokens": attempt.computed_tokens,
+                "fetched_bytes": attempt.fetched_bytes,
+                "pause_ms": None if attempt.pause_s is None else _ms(attempt.pause_s),
+            }
+            for attempt in ledger.attempts
+        ],
+        "hops_ms": {"tokenize": _ms(tokenize_s), "queue": _ms(ledger.queued_s)},
+    }
+
+
+def _state(ledger: Ledger) -> str:
+    match ledger.end:
+        case None:
+            return "running" if ledger.current else "queued"
+        case Failure(code="cancelled"):
+            return "cancelled"
+        case Failure():
+            return "failed"
+        case _:
+            return "finished"
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 2)

@@ -1,0 +1,1 @@
+"""An instance's process: one engine, its links, and its block traffic."""

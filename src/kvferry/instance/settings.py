@@ -1,0 +1,25 @@
+from dataclasses import dataclass
+
+from kvferry.engines.plan import Plan, Seat
+from kvferry.links.settings import LinkSettings
+from kvferry.protocol.bounds import PositiveFloat
+from kvferry.transfer.settings import TransferSettings
+
+
+@dataclass(frozen=True)
+class InstanceSettings:
+    step_timeout_s: PositiveFloat = 120.0
+    """How long a step may take before its engine counts as stuck and is replaced."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that a new instance is told."""
+
+    id: str
+    socket_path: str
+    plan: Plan
+    seat: Seat
+    instance: InstanceSettings
+    links: LinkSettings
+    transfer: TransferSettings
