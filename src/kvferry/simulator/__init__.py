@@ -1,0 +1,1 @@
+"""The production roles, hosted in virtual time."""

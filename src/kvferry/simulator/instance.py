@@ -1,0 +1,72 @@
+"""An instance in virtual time: the production `Residents`, over a simulated engine and copies."""
+
+from collections.abc import Mapping
+
+from kvferry.engines.sim.engine import SimEngine
+from kvferry.leases.actions import AbortFetch, Fetch, Step
+from kvferry.leases.residents import Residents
+from kvferry.protocol.messages import VERSION, Hello, InstanceInfo
+from kvferry.protocol.roles import Action
+from kvferry.simulator.network import Network, Node
+from kvferry.transfer.settings import TransferSettings
+
+
+class VirtualInstance(Node[Residents]):
+    def __init__(
+        self, network: Network, name: str, engine: SimEngine, peers: Mapping[str, "VirtualInstance"]
+    ) -> None:
+        hello = Hello(VERSION, "", name, InstanceInfo(engine.capacity, block_address=name))
+        super().__init__(network, hello, Residents(engine.capacity), self._act)
+        self.engine = engine
+        self.is_stuck = False
+        """Its engine finishes no step, while the rest of the process works."""
+        self._peers = peers
+        self._fetches: dict[int, Fetch] = {}
+
+    @property
+    def is_fetching(self) -> bool:
+        return bool(self._fetches)
+
+    def _act(self, action: Action) -> None:
+        match action:
+            case Step(batch):
+                self.after(self.engine.profile.step_s(batch), self._finish_step, action)
+            case Fetch(attempt):
+                self._fetches[attempt] = action
+                self.after(self._network.delay_s(), self._begin_copy, action)
+            case AbortFetch(attempt):
+                self.after(0, self._end_fetch, self._fetches[attempt], 0, True)
+
+    def _finish_step(self, step: Step) -> None:
+        # The KV is written last of all, which is the worst time for a block given away too soon.
+        if not self.is_stuck:
+            self.perform(self.role.stepped(self.engine.compute(step.batch), self._clock.now))
+
+    def _begin_copy(self, fetch: Fetch) -> None:
+        source = self._peers[fetch.source]
+        if not self._network.reaches(self, source):
+            self._break_off(fetch, source, 0)
+            return
+        lent = source.role.pool.pin_prefix(fetch.keys)
+        self._clock.after(self.engine.transfer_delay_s(len(lent)), self._copy, fetch, source, lent)
+
+    def _copy(self, fetch: Fetch, source: "VirtualInstance", lent: list[int]) -> None:
+        is_whole = self._network.reaches(self, source)
+        count = len(lent) if is_whole else len(lent) // 2
+        if self._fetches.get(fetch.attempt) is fetch:
+            for theirs, ours in zip(lent[:count], fetch.blocks, strict=False):
+                self.engine.memory.write(ours, source.engine.memory.read(theirs))
+        source.call(source.role.pool.unpin, lent)
+        if is_whole:
+            self._end_fetch(fetch, count, False)
+        else:
+            self._break_off(fetch, source, count)
+
+    def _break_off(self, fetch: Fetch, source: "VirtualInstance", count: int) -> None:
+        notice_s = TransferSettings.transfer_timeout_s if source.is_alive else 0
+        self.after(notice_s, self._end_fetch, fetch, count, True)
+
+    def _end_fetch(self, fetch: Fetch, count: int, failed: bool) -> None:
+        if self._fetches.get(fetch.attempt) is fetch:
+            del self._fetches[fetch.attempt]
+            self.perform(self.role.fetched(fetch.attempt, count, failed, self._clock.now))

@@ -1,0 +1,158 @@
+"""A whole cluster in virtual time. Every decision in it is made by the production code."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from kvferry.engines.sim.engine import SimEngine
+from kvferry.ledger.ledger import Ledger
+from kvferry.ledger.ledgers import Ledgers
+from kvferry.ledger.records import Ended, Migrated, Request
+from kvferry.ledger.settings import LedgerSettings
+from kvferry.links.settings import LinkSettings
+from kvferry.protocol.engine import Chunk
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.keys import blocks_for
+from kvferry.protocol.messages import SCHEDULER, VERSION, Hello
+from kvferry.protocol.profiles import Profile
+from kvferry.protocol.roles import Action
+from kvferry.scheduler.scheduler import Drained, Scheduler
+from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.simulator.clock import Clock
+from kvferry.simulator.instance import VirtualInstance
+from kvferry.simulator.network import Network, Node
+
+VOCAB_SIZE = 32_000
+
+
+@dataclass(frozen=True)
+class WorldSettings:
+    profile: Profile
+    scheduling: SchedulerSettings = field(default_factory=SchedulerSettings)
+    requests: LedgerSettings = field(default_factory=LedgerSettings)
+    delay_s: Callable[[], float] = lambda: 0.0002
+    """How long a message takes."""
+
+
+class World:
+    def __init__(
+        self, settings: WorldSettings, instances: Iterable[str], gateways: Iterable[str] = ("g",)
+    ) -> None:
+        self.settings = settings
+        self.clock = Clock()
+        self.network = Network(self.clock, settings.delay_s, LinkSettings.heartbeat_timeout_s)
+        self.instances: dict[str, VirtualInstance] = {}
+        self.gateways: dict[str, Node[Ledgers]] = {}
+        self.endings = Counter[str]()
+        self.migrations: dict[str, str | None] = {}
+        """The answers to `migrate`, by request: None, or why it didn't move."""
+        self._gateway_of: dict[str, Node[Ledgers]] = {}
+        self._draining: list[str] = []
+        self._first_attempts = count(step=10**12)
+        self.scheduler = self._start_scheduler()
+        for name in gateways:
+            ledgers = Ledgers("", settings.requests)
+            self.gateways[name] = Node(self.network, Hello(VERSION, "", name), ledgers, self._act)
+            self.network.connect(self.gateways[name], self.scheduler)
+        for name in instances:
+            self.add_instance(name)
+        self.run_for(0.01)
+
+    def node(self, name: str) -> Node[Any]:
+        return (
+            self.scheduler if name == SCHEDULER else self.gateways.get(name) or self.instances[name]
+        )
+
+    def add_instance(self, name: str) -> None:
+        instance = self.instances[name] = self._make_instance(name)
+        for node in (self.scheduler, *self.gateways.values()):
+            self.network.connect(node, instance)
+
+    def restart_scheduler(self) -> None:
+        self.scheduler.kill()
+        self.scheduler = self._start_scheduler()
+        for name in self._draining:
+            self.scheduler.role.drain(name, self.clock.now)
+
+    def open(self, request: Request, gateway: str = "g") -> Ledger:
+        node = self._gateway_of[request.id] = self.gateways[gateway]
+        ledger, actions = node.role.open(request, self.clock.now)
+        node.perform(actions)
+        return ledger
+
+    def cancel(self, ledger: Ledger) -> None:
+        node = self._gateway_of[ledger.request.id]
+        node.perform(node.role.close(ledger.request.id, Failure("cancelled", "")))
+
+    def migrate(self, ledger: Ledger, to: str | None = None) -> None:
+        node = self._gateway_of[ledger.request.id]
+        self.migrations.pop(ledger.request.id, None)
+        node.perform(node.role.migrate(ledger.request.id, to))
+
+    def drain(self, name: str) -> None:
+        """The instance is killed once it is empty."""
+        self._draining.append(name)
+        self.scheduler.perform(self.scheduler.role.drain(name, self.clock.now))
+
+    def run_until(self, condition: Callable[[], object], within_s: float = 600) -> None:
+        deadline = self.clock.now + within_s
+        while not condition():
+            if self.clock.now > deadline:
+                raise TimeoutError(f"It didn't happen in {within_s:g} s of virtual time.")
+            self.clock.advance()
+
+    def run_for(self, duration_s: float) -> None:
+        end = self.clock.now + duration_s
+        self.clock.at(end, lambda: None)
+        while self.clock.now < end:
+            self.clock.advance()
+
+    def undisturbed(self, request: Request) -> list[int]:
+        """The request's output on an engine of its own, with none of the cluster's code."""
+        sampling, tokens, computed = request.sampling, list(request.prompt), 0
+        blocks = list(range(blocks_for(len(tokens) + sampling.max_tokens, Profile().block_size)))
+        engine = SimEngine(Profile(kv_blocks=len(blocks)), VOCAB_SIZE)
+        for _ in range(sampling.max_tokens):
+            chunk = Chunk(tokens, computed, len(tokens), blocks, len(request.prompt), sampling)
+            computed = len(tokens)
+            tokens += engine.compute([chunk])[0]
+            if tokens[-1] in sampling.stop_token_ids:
+                break
+        return tokens[len(request.prompt) :]
+
+    def leftovers(self) -> list[str]:
+        """Whatever is still booked, held or queued. An idle cluster has nothing."""
+        scheduler = self.scheduler.role
+        views = scheduler.cluster.instances.values()
+        living = [instance for instance in self.instances.values() if instance.is_alive]
+        amounts = {
+            "requests queued": len(scheduler.cluster.queue),
+            "bookings": len(scheduler.bookings),
+            **{f"blocks counted as taken on {v.id}": v.capacity.blocks - v.room for v in views},
+            **{f"suspects that {v.id} waits for": bool(v.set_aside_for) for v in views},
+            **{f"blocks held on {i.name}": i.role.pool.held for i in living},
+            **{f"attempts on {i.name}": len(i.role.sequences) for i in living},
+        }
+        return [f"{amount:d} {what}" for what, amount in amounts.items() if amount]
+
+    def _make_instance(self, name: str) -> VirtualInstance:
+        engine = SimEngine(self.settings.profile, VOCAB_SIZE)
+        return VirtualInstance(self.network, name, engine, self.instances)
+
+    def _start_scheduler(self) -> Node[Scheduler]:
+        scheduler = Scheduler(self.settings.scheduling, next(self._first_attempts))
+        node = Node(self.network, Hello(VERSION, "", SCHEDULER), scheduler, self._act)
+        for peer in (*self.gateways.values(), *self.instances.values()):
+            self.network.connect(node, peer)
+        return node
+
+    def _act(self, action: Action) -> None:
+        match action:
+            case Ended(request):
+                self.endings[request] += 1
+            case Migrated(request, why_not):
+                self.migrations[request] = why_not
+            case Drained(name):
+                self.instances[name].kill()
