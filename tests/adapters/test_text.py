@@ -1,0 +1,77 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from kvferry.models.model import find_model
+from kvferry.models.settings import ModelSettings
+from kvferry.protocol.errors import UsageError
+from kvferry.tokenizer.stream import Detokenizer, StopStrings
+from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
+from tests.models import SMOL
+
+repeatable = settings(derandomize=True, deadline=None, database=None)
+
+
+def pieces(tokenizer, tokens, follows=()):
+    stream = Detokenizer(tokenizer, follows)
+    return [*map(stream.add, tokens), stream.rest()]
+
+
+@repeatable
+@given(st.text(st.characters(codec="utf-8", min_codepoint=32, exclude_characters="\ufffd")))
+def test_no_piece_holds_half_a_character(tokenizer, text):
+    tokens = tokenizer.encode(f"⛴️ {text} 渡し船", special_tokens=False)
+    assert "".join(pieces(tokenizer, tokens)) == tokenizer.decode(tokens)
+
+
+@repeatable
+@given(st.lists(st.integers(0, 300), max_size=30))
+def test_any_tokens_stream_as_they_decode_whole(tokenizer, tokens):
+    assert "".join(pieces(tokenizer, tokens)) == tokenizer.decode(tokens)
+
+
+@pytest.fixture
+def sentencepiece_style(tmp_path):
+    backend = Backend(models.WordLevel({"<unk>": 0, "▁": 1, "▁a": 2, "▁ferry": 3}, "<unk>"))
+    backend.decoder = decoders.Metaspace()
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    return Tokenizer(find_model(str(tmp_path)), ModelSettings(str(tmp_path)))
+
+
+def test_a_word_keeps_its_leading_space_only_after_other_text(sentencepiece_style):
+    assert "".join(pieces(sentencepiece_style, [2, 3])) == "a ferry"
+    assert "".join(pieces(sentencepiece_style, [3], follows=[2])) == " ferry"
+
+
+def test_a_model_without_a_chat_template_says_so(sentencepiece_style):
+    with pytest.raises(ChatTemplateError, match="--chat-template"):
+        sentencepiece_style.render_chat([{"role": "user", "content": "a"}])
+
+
+def test_a_chat_template_comes_from_a_file_and_is_checked_at_start(tmp_path):
+    def load(text):
+        (path := tmp_path / "chat.jinja").write_text(text, encoding="utf-8-sig")
+        return Tokenizer(find_model(SMOL), ModelSettings(SMOL, chat_template=str(path)))
+
+    assert load("Q: {{ messages[0].content }}").render_chat([{"content": "a"}]) == "Q: a"
+    with pytest.raises(UsageError, match="line 2"):
+        load("fine\n{% nonsense %}")
+
+
+@repeatable
+@given(st.text("ab", max_size=12), st.text("ab", min_size=1, max_size=4), st.integers(1, 4))
+def test_a_stop_string_cuts_at_the_same_place_however_the_text_arrives(text, stop, size):
+    stops, sent = StopStrings([stop, "never"]), ""
+    for start in range(0, len(text), size):
+        if not stops.found:
+            sent += stops.add(text[start : start + size])
+    assert (sent + stops.held, stops.found) == (text.partition(stop)[0], stop in text)
+
+
+def test_a_stop_string_that_ended_too_early_doesnt_count_later():
+    stops = StopStrings(["ab"])
+    assert stops.add("ab", armed=False) + stops.add("xa") + stops.add("by") == "abx"
+    assert stops.found

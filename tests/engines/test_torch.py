@@ -1,0 +1,147 @@
+import json
+import random
+from collections import Counter
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from kvferry.engines.torch import kind
+from kvferry.engines.torch.sampling import sample
+from kvferry.engines.torch.support import FAMILIES
+from kvferry.protocol.engine import Chunk
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.messages import Sampling
+from tests.models import TINY, assert_equal_but_for_a_near_tie, generate, save_tiny
+
+
+def test_every_family_that_is_served_is_tested():
+    assert {family for family, _ in TINY.values()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_mixed_batch_gives_the_logits_of_the_stock_model(name, tmp_path, load_engine):
+    stock, rng = save_tiny(tmp_path, name), random.Random(0)
+    engine = load_engine(tmp_path)
+    texts = [rng.choices(range(200), k=length) for length in (41, 30, 6)]
+    blocks = [rng.sample(range(20 * i, 20 * i + 20), 11) for i in range(3)]
+
+    def chunk(index, start, end):
+        return Chunk(texts[index], start, end, blocks[index], 1, Sampling(1))
+
+    engine.logits([chunk(0, 0, 40), chunk(1, 0, 13)])
+    ours = engine.logits([chunk(0, 40, 41), chunk(1, 13, 30), chunk(2, 0, 6)])
+    with torch.no_grad():
+        theirs = torch.stack([stock(torch.tensor([text])).logits[0, -1] for text in texts])
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def greedy(engine, prompt, count, **sampling):
+    tokens, start = list(prompt), 0
+    for _ in range(count):
+        settings = Sampling(count, temperature=0, **sampling)
+        chunk = Chunk(tokens, start, len(tokens), list(range(64)), len(prompt), settings)
+        start = len(tokens)
+        tokens += engine.step([chunk])[0]
+    return tokens[len(prompt) :]
+
+
+def test_a_real_gpt2_with_a_repetition_penalty_equals_generate(load_engine):
+    name, prompt = "distilbert/distilgpt2", [464, 26450, 12606, 262]
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ours = greedy(load_engine(name), prompt, 20, repetition_penalty=1.3)
+    theirs = generate(stock, prompt, 20, repetition_penalty=1.3)
+    assert_equal_but_for_a_near_tie(ours, theirs, prompt, stock, repetition_penalty=1.3)
+
+
+def test_bfloat16_stays_close_to_the_stock_model(tmp_path, load_engine):
+    save_tiny(tmp_path)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    engine, prompt = load_engine(tmp_path, dtype="bfloat16"), list(range(20))
+    ours = engine.logits([Chunk(prompt, 0, 20, list(range(5)), 20, Sampling(1))])[0]
+    torch.testing.assert_close(ours, stock(torch.tensor([prompt])).logits[0, -1], atol=0.1, rtol=0)
+    assert len(engine.memory.read(0)) == 2 * 2 * 2 * 4 * 8 * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "dynamic",
+        ),
+    ],
+)
+def test_a_model_that_would_be_served_wrongly_is_refused_by_name(tmp_path, plan_for, change, named):
+    save_tiny(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(UsageError, match=named):
+        plan_for(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"device": "cuda:99"}, "--device cuda:99"),
+        ({"device": "tpu"}, "--device"),
+        ({"max_model_len": 257}, "256 at most"),
+        ({"profile": "a10-7b"}, "--profile"),
+        ({"kv_blocks": 2**45}, "--kv-blocks"),
+    ],
+)
+def test_settings_that_cant_work_are_refused_by_name(tmp_path, load_engine, fields, named):
+    save_tiny(tmp_path)
+    with pytest.raises(UsageError, match=named):
+        load_engine(tmp_path, **fields)
+
+
+def test_missing_weights_are_refused_rather_than_made_up(tmp_path, load_engine):
+    save_tiny(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match=r"model\.norm\.weight"):
+        load_engine(tmp_path)
+
+
+def test_new_weights_in_the_same_folder_are_a_new_model(tmp_path, plan_for, load_engine):
+    seen = []
+    for seed in (0, 1):
+        stock = save_tiny(tmp_path, seed=seed)
+        assert greedy(load_engine(tmp_path), [5, 6], 4) == generate(stock, [5, 6], 4)
+        seen += [kind.fingerprint(plan_for(tmp_path, dtype=d)) for d in ("float32", "bfloat16")]
+    assert len(set(seen)) == 4
+
+
+def test_a_cache_that_cant_be_written_costs_only_memory(tmp_path, load_engine):
+    stock = save_tiny(tmp_path)
+    (tmp_path / "cache").write_text("a file is in the way")
+    assert greedy(load_engine(tmp_path), [5, 6], 4) == generate(stock, [5, 6], 4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "weights"),
+    [
+        ({}, [0.5, 0.25, 0.15, 0.1]),
+        ({"temperature": 0.5}, [0.25, 0.0625, 0.0225, 0.01]),
+        ({"top_k": 2}, [0.5, 0.25, 0, 0]),
+        ({"top_p": 0.8}, [0.5, 0.25, 0.15, 0]),
+        ({"top_p": 0.0}, [1, 0, 0, 0]),
+        ({"min_p": 0.4}, [0.5, 0.25, 0, 0]),
+    ],
+)
+def test_samples_follow_the_distribution_that_was_asked_for(fields, weights):
+    draws = 3000
+    logits = torch.tensor([0.5, 0.25, 0.15, 0.1]).log().repeat(draws, 1)
+    chunks = [
+        Chunk([], 0, position, [], 0, Sampling(1, seed=7, **fields)) for position in range(draws)
+    ]
+    counts = Counter(sample(logits, chunks))
+    for token, weight in enumerate(weights):
+        expected = pytest.approx(weight / sum(weights), abs=0.025 if weight else 0)
+        assert counts[token] / draws == expected

@@ -1,0 +1,154 @@
+"""A real `kvferry serve` process, and the means to talk to it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+from tests.models import SMOL
+
+KVFERRY = str(Path(sys.executable).with_name("kvferry"))
+
+
+def wait_for(condition, within_s=120):
+    deadline = time.monotonic() + within_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kvferry(*args):
+    return subprocess.run([KVFERRY, *args], capture_output=True, text=True, check=False)
+
+
+class Server:
+    def __init__(self, *flags, model=SMOL, program=KVFERRY, key=None, **popen):
+        self.model = str(model)
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        command = [program, "serve", self.model, "--port", "0", *map(str, flags)]
+        self.process = subprocess.Popen(command, stderr=self._log, **popen)
+        self._key = key
+        self._threads = ThreadPoolExecutor(64)
+
+    def __enter__(self):
+        def announced():
+            assert self.process.poll() is None, self.log
+            return re.search(r"Serving .* at (http\S+)", self.log)
+
+        try:
+            self.url = wait_for(announced, within_s=280)[1]
+        except BaseException:
+            self.process.kill()
+            raise
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        print(self.log)
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def get(self, path):
+        return self.http.get(f"/admin/{path}").raise_for_status().json()
+
+    def post(self, path, **body):
+        return self.http.post(f"/admin/{path}", json=body)
+
+    def instances(self, state="ready"):
+        return {i["id"]: i for i in self.get("instances")["instances"] if i["state"] == state}
+
+    def signal(self, instance, number):
+        os.kill(pid := self.instances()[instance]["pid"], number)
+        return pid
+
+    def wait_until_idle(self, instances=2):
+        def is_idle():
+            ready = self.instances().values()
+            held = any(i["blocks_held"] or i["running"] for i in ready)
+            return len(ready) == instances and not held and not self.get("requests")["requests"]
+
+        wait_for(is_idle)
+
+    def complete(self, **body):
+        body = {"temperature": 0, "return_token_ids": True} | body
+        response = self.http.post("/v1/completions", json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def tokens(self, **body):
+        return self.complete(**body)["choices"][0]["token_ids"]
+
+    def stream(self, **body):
+        return Stream(self, {"temperature": 0, "return_token_ids": True, "stream": True} | body)
+
+    def in_background(self, function, *args, **kwargs):
+        return self._threads.submit(function, *args, **kwargs)
+
+
+class Stream:
+    """A streamed text completion, read in the background."""
+
+    def __init__(self, server, body):
+        self.body, self.id, self.error, self.finish = body, None, None, None
+        self.tokens, self.text, self.comments = [], "", 0
+        self._server, self._leaving = server, False
+        self._reading = server.in_background(self._read)
+
+    def _read(self):
+        with self._server.http.stream("POST", "/v1/completions", json=self.body) as response:
+            assert response.status_code == 200, response.read()
+            for line in response.iter_lines():
+                if self._leaving:
+                    return
+                self.comments += line.startswith(":")
+                if line.startswith("data: {"):
+                    self._take(json.loads(line.removeprefix("data: ")))
+
+    def _take(self, chunk):
+        self.error = chunk.get("error")
+        for choice in chunk.get("choices", []):
+            self.id, self.finish = chunk["id"], choice["finish_reason"]
+            self.text += choice["text"]
+            self.tokens += choice["token_ids"]
+
+    def until(self, tokens):
+        wait_for(lambda: len(self.tokens) >= tokens or self._reading.done())
+        assert len(self.tokens) >= tokens, self._reading.result()
+        return self
+
+    def finished(self):
+        self._reading.result()
+        return self
+
+    def leave(self):
+        self._leaving = True
+        with suppress(httpx.HTTPError):
+            self._reading.result()
+
+    @property
+    def summary(self):
+        return self._server.get(f"requests/{self.id}")

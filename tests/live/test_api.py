@@ -1,0 +1,204 @@
+"""The inference routes, on the sim engine."""
+
+import json
+import shutil
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+from kvferry.models.model import find_model
+from tests.live.server import Server, wait_for
+from tests.models import SMOL
+
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def server(sim_flags):
+    flags = "--served-model-name", "ferry", "--max-model-len", 20000, "--max-body-bytes", 500000
+    with Server(*sim_flags, *flags) as server:
+        yield server
+        server.wait_until_idle()
+
+
+def test_models_health_and_ready(server):
+    assert [model.id for model in server.openai.models.list()] == ["ferry"]
+    assert server.openai.models.retrieve("ferry").max_model_len == 1024 * 16
+    assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
+
+
+def test_a_streamed_chat_equals_the_whole_one(server):
+    ask = {"model": "ferry", "messages": CHAT, "seed": -5, "max_tokens": 40}
+    whole = server.openai.chat.completions.create(**ask)
+    *chunks, usage = server.openai.chat.completions.create(
+        **ask, stream=True, stream_options={"include_usage": True}
+    )
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(c.choices[0].delta.content for c in chunks) == whole.choices[0].message.content
+    assert [c.choices[0].finish_reason for c in chunks if c.choices[0].finish_reason] == ["length"]
+    assert (usage.choices, usage.usage.completion_tokens) == ([], 40)
+    assert usage.usage.total_tokens == whole.usage.total_tokens
+
+
+def test_a_prompt_may_be_text_or_token_ids(server, tokenizer):
+    ids = tokenizer.encode("A ferry", special_tokens=True)
+    answers = [server.tokens(prompt=prompt) for prompt in ("A ferry", ["A ferry"], ids, [ids])]
+    assert answers == [answers[0]] * 4
+    reply = server.openai.completions.create(model="ferry", prompt=ids, temperature=0)
+    assert reply.choices[0].text == tokenizer.decode(answers[0])
+    assert reply.usage.completion_tokens == 16
+
+
+def test_what_clients_really_send_is_accepted(server):
+    def text(**body):
+        response = server.http.post("/v1/chat/completions", json={"temperature": 0} | body)
+        return response.raise_for_status().json()["choices"][0]["message"]["content"]
+
+    plain = text(messages=[{"role": "system", "content": "Be brief"}, *CHAT], max_tokens=5)
+    parts = [{"role": "developer", "content": [{"type": "text", "text": "Be brief"}]}, *CHAT]
+    neutral = {"n": 1, "stop": None, "tools": [], "logprobs": False, "presence_penalty": 0.0}
+    extras = {"user": "u", "top_k": -1, "max_tokens": 99, "max_completion_tokens": 5}
+    assert text(messages=parts, **neutral, **extras) == plain
+
+
+def test_a_seed_repeats_an_answer_and_no_seed_doesnt(server):
+    seeded = [server.tokens(prompt="a", temperature=1, seed=2**70) for _ in range(2)]
+    unseeded = [server.tokens(prompt="a", temperature=1) for _ in range(2)]
+    assert seeded[0] == seeded[1]
+    assert unseeded[0] != unseeded[1]
+
+
+def test_a_stop_string_that_spans_tokens_ends_the_text_and_the_work(server, tokenizer):
+    tokens = server.tokens(prompt="a", max_tokens=8)
+    text, seam = tokenizer.decode(tokens), len(tokenizer.decode(tokens[:5]))
+    body = {"prompt": "a", "max_tokens": 9000, "stop": ["never", text[seam - 2 : seam + 2]]}
+    whole, stream = server.complete(**body), server.stream(**body).finished()
+    assert whole["choices"][0]["text"] == stream.text == text[: seam - 2]
+    assert (stream.finish, whole["usage"]["completion_tokens"]) == ("stop", 6)
+    assert stream.summary["state"] == "finished"
+    assert (
+        server.complete(**body | {"min_tokens": 7, "max_tokens": 8})["choices"][0]["text"] == text
+    )
+
+
+def test_a_stop_token_is_counted_but_not_spelt(server, tokenizer):
+    tokens = server.tokens(prompt="a", max_tokens=4)
+    (choice,) = server.complete(prompt="a", stop_token_ids=tokens[-1:], ignore_eos=True)["choices"]
+    assert (choice["token_ids"], choice["finish_reason"]) == (tokens, "stop")
+    assert choice["text"] == tokenizer.decode(tokens[:-1])
+
+
+def test_cached_tokens_are_counted_and_a_salt_separates_them(server):
+    def ask(salt):
+        reply = server.complete(prompt=list(range(100)), max_tokens=3, cache_salt=salt)
+        server.wait_until_idle()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"]
+
+    first, again, other = ask("one"), ask("one"), ask("two")
+    assert [cached for cached, _ in (first, again, other)] == [0, 96, 0]
+    assert first[1] == again[1] == other[1]
+
+
+def test_an_answer_ends_with_length_where_the_pool_does(server):
+    (choice,) = server.complete(prompt=[7] * 16380, max_tokens=100)["choices"]
+    assert (len(choice["token_ids"]), choice["finish_reason"]) == (4, "length")
+
+
+def chat(**body):
+    return "chat/completions", json.dumps({"messages": CHAT} | body)
+
+
+def text(**body):
+    return "completions", json.dumps({"prompt": "a"} | body)
+
+
+BAD = [
+    (("completions", '{"prompt": '), 400, "valid JSON"),
+    (("completions", '{"prompt": "\\ud800"}'), 400, "valid JSON"),
+    (("completions", b'{"prompt": "\xff"}'), 400, "valid JSON"),
+    (("completions", "[" * 100000), 400, "valid JSON"),
+    (("completions", "[]"), 400, "JSON object"),
+    (("completions", "{}"), 400, "prompt"),
+    (("embeddings", "{}"), 400, "Embeddings"),
+    (("nowhere", "{}"), 404, "/v1/nowhere"),
+    (text(model="gpt-4"), 404, "gpt-4"),
+    (text(prompt="a" * 600000), 413, "--max-body-bytes"),
+    (text(prompt=""), 400, "empty"),
+    (text(prompt=[]), 400, "empty"),
+    (text(prompt=[49152]), 400, "49152"),
+    (text(prompt=[-1]), 400, "-1"),
+    (text(prompt=[1.5]), 400, "prompt"),
+    (text(prompt=["a", "b"]), 400, "several prompts"),
+    (text(prompt=[7] * 16384), 400, "can never fit"),
+    (text(max_tokens=20000), 400, "maximum context length is 20000"),
+    (text(max_tokens=0), 400, "max_tokens"),
+    (text(min_tokens=9, max_tokens=8), 400, "min_tokens"),
+    (text(temperature=-1), 400, "temperature"),
+    (text(temperature="hot"), 400, "temperature"),
+    (text(top_p=1.5), 400, "top_p"),
+    (text(top_k=10**30), 400, "top_k"),
+    (text(min_p=2), 400, "min_p"),
+    (text(priority=10**30), 400, "priority"),
+    (text(stop=[1]), 400, "stop"),
+    (text(stop_token_ids=[10**9]), 400, "stop_token_ids"),
+    (text(n=2), 400, "n isn't supported"),
+    (text(logprobs=0), 400, "logprobs"),
+    (chat(messages=[]), 400, "messages"),
+    (chat(messages=[{"role": "wizard", "content": "a"}]), 400, "role"),
+    (chat(messages=[{"role": "user"}]), 400, "content"),
+    (chat(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), 400, "image_url"),
+    (chat(tools=[{"type": "function"}]), 400, "tools"),
+    (chat(response_format={"type": "json_object"}), 400, "response_format"),
+]
+
+
+def test_bad_input_names_its_cause_and_disturbs_nobody(server):
+    bystander = server.stream(prompt="a", max_tokens=100).until(1)
+    for (path, content), status, named in BAD:
+        response = server.http.post(f"/v1/{path}", content=content)
+        error = response.json()["error"]
+        assert (response.status_code, error["type"]) == (status, "invalid_request_error"), named
+        assert named in error["message"]
+        assert error.keys() == {"message", "type", "param", "code"}
+    assert bystander.finished().tokens == server.tokens(prompt="a", max_tokens=100)
+    assert len(bystander.summary["attempts"]) == 1
+
+
+def test_the_official_client_raises_its_own_errors(server):
+    with pytest.raises(openai.NotFoundError):
+        server.openai.chat.completions.create(model="other", messages=CHAT)
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.openai.chat.completions.create(model="ferry", messages=CHAT, top_p=7, stream=True)
+    assert caught.value.param == "top_p"
+
+
+def test_a_client_that_leaves_mid_stream_stops_the_work(server):
+    stream = server.stream(prompt="a", max_tokens=16000, ignore_eos=True).until(2)
+    stream.leave()
+    wait_for(lambda: stream.summary["state"] == "cancelled")
+    server.wait_until_idle()
+
+
+def test_a_client_that_leaves_before_its_whole_reply_stops_the_work(server):
+    body = {"prompt": "a", "max_tokens": 16000, "ignore_eos": True}
+    call = server.in_background(server.http.post, "/v1/completions", json=body, timeout=2)
+    (request,) = wait_for(lambda: server.get("requests")["requests"])
+    assert isinstance(call.exception(), httpx.ReadTimeout)
+    wait_for(lambda: server.get(f"requests/{request['id']}")["state"] == "cancelled")
+
+
+def test_the_generation_config_gives_the_defaults(tmp_path, sim_flags):
+    for file in Path(find_model(SMOL).folder).glob("tokenizer*.json"):
+        shutil.copy(file, tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": false, "max_new_tokens": 7}')
+    with Server(*sim_flags, "--instances", 1, model=tmp_path) as server:
+
+        def ask(**fields):
+            return server.openai.chat.completions.create(
+                model=str(tmp_path), messages=CHAT, **fields
+            )
+
+        assert ask().usage.completion_tokens == 7
+        assert ask().choices == ask(temperature=0).choices != ask(temperature=1).choices

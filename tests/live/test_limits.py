@@ -1,0 +1,55 @@
+"""Keys, queue limits, and clients that don't keep up."""
+
+import json
+import socket
+
+import httpx
+import pytest
+
+from tests.live.server import Server, kvferry, wait_for
+
+ENDLESS = {"prompt": "a", "max_tokens": 16000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def server(sim_flags):
+    limits = "--instances", 1, "--max-num-seqs", 1, "--max-queued", 1, "--keep-alive-s", 0.1
+    with Server(*sim_flags, *limits, "--api-key", "k", "--admin-key", "k", key="k") as server:
+        yield server
+
+
+def test_keys_guard_their_routes_but_not_the_probes(server):
+    for key in ({}, {"Authorization": "Bearer wrong"}):
+        assert httpx.post(f"{server.url}/v1/completions", headers=key).status_code == 401
+        assert httpx.get(f"{server.url}/admin/instances", headers=key).status_code == 401
+        assert httpx.get(f"{server.url}/ready", headers=key).status_code == 200
+    assert "--admin-key" in kvferry("status", "--url", server.url).stderr
+    assert kvferry("status", "--url", server.url, "--admin-key", "k").returncode == 0
+
+
+def test_a_queued_stream_is_kept_alive_and_one_more_is_told_to_retry(server):
+    running = server.stream(**ENDLESS).until(1)
+    queued = server.stream(**ENDLESS)
+    wait_for(lambda: queued.comments >= 2)
+    assert server.get("instances")["queued"] == 1
+
+    refused = server.http.post("/v1/completions", json=ENDLESS | {"stream": True})
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+    assert "--max-queued" in refused.json()["error"]["message"]
+
+    queued.leave()
+    wait_for(lambda: server.get("instances")["queued"] == 0)
+    running.leave()
+    server.wait_until_idle(instances=1)
+
+
+def test_a_client_that_never_reads_is_cancelled():
+    flags = "--engine", "sim", "--instances", 1, "--write-timeout-s", 0.5
+    with Server(*flags, "--served-model-name", "x" * 5000) as server, socket.socket() as client:
+        client.connect(("127.0.0.1", httpx.URL(server.url).port))
+        body = json.dumps(ENDLESS | {"stream": True, "max_tokens": 900_000})
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        client.sendall((head + body).encode())
+        (request,) = wait_for(lambda: server.get("requests")["requests"])
+        wait_for(lambda: server.get(f"requests/{request['id']}")["state"] == "cancelled")
+        server.wait_until_idle(instances=1)

@@ -1,0 +1,94 @@
+"""Real models, tiny random ones, and what transformers itself makes of them."""
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 200}
+_GROUPED = {**_SMALL, "num_key_value_heads": 2, "intermediate_size": 48}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_ONE_WINDOW = {"sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}
+
+TINY = {
+    "gpt2": ("gpt2", {**_SMALL, "scale_attn_by_inverse_layer_idx": True}),
+    "llama": ("llama", _GROUPED),
+    "llama3 rope": ("llama", {**_GROUPED, "rope_parameters": _LLAMA3_ROPE}),
+    "linear rope": (
+        "llama",
+        {**_GROUPED, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    ),
+    "ministral": ("ministral", {**_GROUPED, **_ONE_WINDOW, "head_dim": 8}),
+    "mistral": ("mistral", {**_GROUPED, "sliding_window": 9}),
+    "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 4}),
+    "qwen2": ("qwen2", {**_GROUPED, **_ONE_WINDOW, "use_sliding_window": True}),
+    "qwen3": ("qwen3", {**_GROUPED, "head_dim": 16, "rope_parameters": _YARN}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {**_GROUPED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
+}
+
+
+def save_tiny(folder, name="llama", seed=0, **overrides):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    family, fields = TINY[name]
+    torch.manual_seed(seed)
+    # Large weights make attention sharp, so that a mistake in it shows in the logits.
+    common = {
+        "initializer_range": 0.3,
+        "max_position_embeddings": 256,
+        "eos_token_id": 2,
+        "bos_token_id": 1,
+    }
+    network = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **common | fields | overrides)
+    )
+    network.save_pretrained(folder)
+    return network.eval()
+
+
+def generate(network, prompt, tokens, **options):
+    import torch
+
+    output = network.generate(
+        torch.tensor([prompt]), do_sample=False, max_new_tokens=tokens, pad_token_id=0, **options
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def assert_equal_but_for_a_near_tie(actual, expected, prompt, network, **sampling):
+    """Floating point varies with batch shape, so a first difference passes if it was a near-tie."""
+    import torch
+
+    from kvferry.engines.torch.sampling import scores
+    from kvferry.protocol.engine import Chunk
+    from kvferry.protocol.messages import Sampling
+
+    if actual == expected:
+        return
+    index = next(
+        (i for i, (a, e) in enumerate(zip(actual, expected, strict=False)) if a != e), None
+    )
+    assert index is not None, f"{len(actual)} tokens, not {len(expected)}"
+    context = prompt + expected[:index]
+    with torch.no_grad():
+        logits = network(torch.tensor([context])).logits[0, -1]
+    chunk = Chunk(
+        context, 0, len(context), [], len(prompt), Sampling(1, **{"temperature": 0} | sampling)
+    )
+    score = scores(logits, chunk)
+    margin = float(score.max() - min(score[actual[index]], score[expected[index]]))
+    assert margin < 1e-3, f"token {index} differs by a margin of {margin}: {actual} != {expected}"
