@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.models import SMOL
@@ -10,3 +13,18 @@ def tokenizer():
     from kvferry.tokenizer.tokenizer import Tokenizer
 
     return Tokenizer(find_model(SMOL), ModelSettings(SMOL))
+
+
+@pytest.fixture
+def documented_policy(tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "scheduling.md").read_text()
+    (file := tmp_path / "packing.py").write_text(page.split("```python\n")[1].split("```")[0])
+    return f"{file}:Packing"
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Public traces and a measured run, which aren't in the repository."""
+    if not (folder := os.environ.get("KVFERRY_TEST_DATA")):
+        pytest.skip("KVFERRY_TEST_DATA doesn't name a folder of public data")
+    return Path(folder)

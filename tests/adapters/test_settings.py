@@ -59,6 +59,7 @@ def test_a_config_saved_on_windows_opens(load, encoding):
         (["m", "--engine", "tensorrt"], {}, "one of torch, sim"),
         (["m", "--instance", "2"], {}, "--instance"),
         (["m", "--config", "nowhere.yaml"], {}, "nowhere.yaml"),
+        (["m", "--config", "~nobody.yaml"], {}, "~nobody.yaml"),
         (["m"], {"KVFERRY_PORT": "http"}, "KVFERRY_PORT can't be 'http'"),
         (["m"], {"KVFERRY_INSTANCE": "2"}, "Did you mean KVFERRY_INSTANCES"),
         (["m"], {"config": "port: 1\nkv_block: 2"}, "line 2: kv_block .* Did you mean kv_blocks"),

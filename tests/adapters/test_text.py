@@ -5,7 +5,10 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from kvferry.models.model import find_model
+from kvferry.engines.plan import Plan
+from kvferry.engines.settings import EngineSettings
+from kvferry.gateway.intake import Intake
+from kvferry.models.model import Model, find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.errors import UsageError
 from kvferry.tokenizer.stream import Detokenizer, StopStrings
@@ -44,6 +47,30 @@ def sentencepiece_style(tmp_path):
 def test_a_word_keeps_its_leading_space_only_after_other_text(sentencepiece_style):
     assert "".join(pieces(sentencepiece_style, [2, 3])) == "a ferry"
     assert "".join(pieces(sentencepiece_style, [3], follows=[2])) == " ferry"
+
+
+@pytest.mark.parametrize("characters", range(1, 6))
+def test_a_space_survives_a_prompt_that_ends_in_byte_tokens(tmp_path, characters):
+    vocabulary = {"<unk>": 0, "▁b": 1, "<0xE9>": 2, "<0xBE>": 3, "<0x98>": 4}
+    backend = Backend(models.WordLevel(vocabulary, "<unk>"))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    tokenizer = Tokenizer(find_model(str(tmp_path)), ModelSettings(str(tmp_path)))
+    assert "".join(pieces(tokenizer, [1], follows=[2, 3, 4] * characters)) == " b"
+
+
+def test_a_damaged_tokenizer_is_refused_by_name(tmp_path):
+    (tmp_path / "tokenizer.json").write_text('{"model": 7}')
+    with pytest.raises(UsageError, match="Can't load a tokenizer"):
+        Tokenizer(find_model(str(tmp_path)), ModelSettings(str(tmp_path)))
+
+
+@pytest.mark.parametrize("config", [{"max_new_tokens": 64.5}, {"eos_token_id": "2"}, {"top_p": 9}])
+def test_a_generation_config_that_would_break_requests_is_refused_at_start(tokenizer, config):
+    plan = Plan(Model("m", "m", False, {}, config), EngineSettings(), [], 100, 100)
+    with pytest.raises(UsageError, match=next(iter(config))):
+        Intake(plan, tokenizer, "m")
 
 
 def test_a_model_without_a_chat_template_says_so(sentencepiece_style):

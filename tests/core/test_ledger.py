@@ -14,6 +14,8 @@ from kvferry.protocol.messages import (
     Place,
     Reason,
     Recall,
+    Refused,
+    Release,
     Sampling,
     Settled,
 )
@@ -68,3 +70,7 @@ def test_one_migration_is_followed_at_a_time(gateway):
     gateway.handle(SCHEDULER, Place("r", 2, "b", False, replaces=1), 0)
     second = gateway.handle(SCHEDULER, Place("r", 3, "b", False, replaces=1), 0)
     assert second == [Send(SCHEDULER, Settled(3, started=False))]
+
+
+def test_a_refused_attempt_is_released_in_case_the_refusal_crossed_its_run(gateway):
+    assert Send("a", Release(1)) in gateway.handle("a", Refused("r", 1), 0)

@@ -18,7 +18,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 @pytest.fixture(scope="module")
 def server(sim_flags):
     flags = "--served-model-name", "ferry", "--max-model-len", 20000, "--max-body-bytes", 500000
-    with Server(*sim_flags, *flags) as server:
+    with Server(*sim_flags, *flags, "--min-priority", -1) as server:
         yield server
         server.wait_until_idle()
 
@@ -125,6 +125,8 @@ BAD = [
     (("nowhere", "{}"), 404, "/v1/nowhere"),
     (text(model="gpt-4"), 404, "gpt-4"),
     (text(prompt="a" * 600000), 413, "--max-body-bytes"),
+    (text(prompt="a, " * 150000), 400, "more than twice"),
+    (text(priority=-2), 400, "--min-priority"),
     (text(prompt=""), 400, "empty"),
     (text(prompt=[]), 400, "empty"),
     (text(prompt=[49152]), 400, "49152"),

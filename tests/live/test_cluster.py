@@ -5,8 +5,10 @@ import os
 import random
 import signal
 import socket
+import sys
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.live.server import Server, is_gone, kvferry, wait_for
@@ -142,6 +144,24 @@ def test_the_cluster_migrates_by_itself_when_a_pool_runs_short(sim_flags):
         removed, kept = server.instances()
         assert server.post(f"instances/{removed}/drain").status_code == 200
         assert [i["id"] for i in server.get("instances")["instances"]] == [kept]
+        server.stream(**ENDLESS).until(1)
+        server.signal(kept, signal.SIGTERM)
+        wait_for(lambda: server.instances("draining"))
+        assert server.http.get("/ready").status_code == 503
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limit")
+def test_a_restart_that_cant_even_fork_is_tried_again(server):
+    process = psutil.Process(server.process.pid)
+    soft, hard = process.rlimit(psutil.RLIMIT_NOFILE)
+    assert soft == hard
+    stream = server.stream(**ENDLESS).until(1)
+    victim = server.instances()[stream.summary["instance"]]["pid"]
+    process.rlimit(psutil.RLIMIT_NOFILE, (3, hard))
+    os.kill(victim, signal.SIGKILL)
+    wait_for(lambda: "will try again" in server.log)
+    process.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
+    stream.until(len(stream.tokens) + 10).leave()
 
 
 def test_a_long_step_is_no_death_but_an_endless_one_is(tmp_path):

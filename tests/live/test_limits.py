@@ -2,6 +2,7 @@
 
 import json
 import socket
+import subprocess
 
 import httpx
 import pytest
@@ -41,6 +42,18 @@ def test_a_queued_stream_is_kept_alive_and_one_more_is_told_to_retry(server):
     wait_for(lambda: server.get("instances")["queued"] == 0)
     running.leave()
     server.wait_until_idle(instances=1)
+
+
+def test_shutting_down_waits_for_a_slow_reader_whose_answer_is_already_made():
+    with Server("--engine", "sim", "--instances", 1, "--served-model-name", "x" * 9000) as server:
+        body = ENDLESS | {"stream": True, "max_tokens": 3000}
+        with server.http.stream("POST", "/v1/completions", json=body) as response:
+            server.wait_until_idle(instances=1)
+            server.process.terminate()
+            with pytest.raises(subprocess.TimeoutExpired):
+                server.process.wait(3)
+            assert response.read().endswith(b"data: [DONE]\n\n")
+        assert server.process.wait() == 0
 
 
 def test_a_client_that_never_reads_is_cancelled():

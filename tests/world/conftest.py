@@ -15,9 +15,18 @@ from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
 class StoryWorld(World):
     """A world with the words that tests tell their stories in."""
 
-    def __init__(self, instances="ab", gateways="g", scheduling=None, requests=None, **profile):
+    def __init__(
+        self,
+        instances="ab",
+        gateways="g",
+        policy="ferry",
+        scheduling=None,
+        requests=None,
+        **profile,
+    ):
         settings = WorldSettings(
             replace(BUILT_IN["a10-7b"], **profile),
+            policy,
             SchedulerSettings(**scheduling or {}),
             LedgerSettings(**requests or {}),
         )

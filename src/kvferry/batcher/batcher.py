@@ -17,6 +17,7 @@ class Batcher:
         self._outgrown: list[Sequence] = []  # running, with no slot for the newest token
         self._in_step: dict[Sequence, Chunk] = {}
         self._pinned_for_step: list[int] = []
+        self.is_prefilling = False
 
     @property
     def is_stepping(self) -> bool:
@@ -67,6 +68,7 @@ class Batcher:
                 prefilling.append(sequence)
             elif sequence not in self._outgrown:
                 step[sequence] = _chunk(sequence, 1)
+        self.is_prefilling = bool(prefilling)
         budget = self._capacity.max_step_tokens - len(step)
         for sequence in prefilling:
             if budget <= 0:
@@ -90,17 +92,35 @@ class Batcher:
             if sequence.phase is not Phase.RUNNING:
                 continue
             table = sequence.table
-            table.advance(chunk.end)
             if not tokens:
+                table.advance(chunk.end)
                 continue
             index = len(table.tokens) - sequence.prompt_tokens
-            table.tokens += tokens
+            table.append(tokens)
             sequence.alone = False
             if table.missing_blocks:
                 self._outgrown.append(sequence)
             delta = Delta(sequence.request, sequence.attempt, index, tokens, sequence.finish())
             results.append((sequence, delta))
         return results
+
+    def plain_steps(self, limit: int) -> int:
+        """How many steps, the one in flight included, are sure to decode this very batch.
+
+        A simulation may `complete` that many at once, if nothing else happens meanwhile.
+        """
+        if len(self._in_step) != len(self.running):
+            return 1
+        slots_left = []
+        for sequence, chunk in self._in_step.items():
+            if chunk.end <= sequence.prompt_tokens or chunk.end - chunk.start > 1:
+                return 1
+            limit = min(limit, sequence.prompt_tokens + chunk.sampling.max_tokens - chunk.end)
+            slots_left.append(len(chunk.blocks) * self._capacity.block_size - chunk.end)
+        limit = min(limit, self._capacity.block_size)  # so that none needs two more blocks
+        if self._pool.free < len(slots_left):
+            limit = min(limit, sorted(slots_left)[self._pool.free] + 1)
+        return limit
 
     def _admit(self) -> None:
         while (

@@ -41,7 +41,7 @@ class Sequence:
             return "stop"
         return "length" if len(tokens) - self.prompt_tokens >= self.sampling.max_tokens else None
 
-    def resident(self) -> Resident:
+    def resident(self, now: float) -> Resident:
         length = len(self.table.tokens)
         uncomputed = length - self.table.computed
         return Resident(
@@ -52,5 +52,6 @@ class Sequence:
             length,
             uncomputed,
             self.priority,
+            now - self.arrival,
             self.alone,
         )

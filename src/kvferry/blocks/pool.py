@@ -17,6 +17,9 @@ class BlockPool:
         self._block_of: dict[Key, int] = {}
         self._empty = list(reversed(range(total)))
         self._cached: OrderedDict[int, Key] = OrderedDict()  # least recently used first
+        self.landmarks: set[Key] = set()
+        self.landmark_changes: dict[Key, bool] = {}
+        """Those that came (True) or went since the last report. Coming and going cancel out."""
 
     @property
     def cached(self) -> int:
@@ -38,14 +41,20 @@ class BlockPool:
             block, key = self._cached.popitem(last=False)
             del self._block_of[key]
             self._key_of[block] = None
+            if key in self.landmarks:
+                self.landmarks.remove(key)
+                self._note_landmark(key, False)
         self._pins[block] = 1
         return block
 
-    def seal(self, block: int, key: Key) -> int:
+    def seal(self, block: int, key: Key, *, landmark: bool = False) -> int:
         """Give a written block its key. Returns the block to keep: a key is stored only once."""
         twin = self._block_of.setdefault(key, block)
         if twin == block:
             self._key_of[block] = key
+            if landmark:
+                self.landmarks.add(key)
+                self._note_landmark(key, True)
         else:
             self.pin([twin])
             self.unpin([block])
@@ -78,3 +87,7 @@ class BlockPool:
                 self._empty.append(block)
             else:
                 self._cached[block] = key
+
+    def _note_landmark(self, key: Key, is_here: bool) -> None:
+        if self.landmark_changes.pop(key, None) is None:
+            self.landmark_changes[key] = is_here

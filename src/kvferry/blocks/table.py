@@ -1,7 +1,7 @@
 """One sequence's tokens, and the blocks that hold their KV."""
 
 from kvferry.blocks.pool import BlockPool
-from kvferry.protocol.keys import Key, KeyChain, blocks_for
+from kvferry.protocol.keys import Key, KeyChain, blocks_for, is_landmark
 
 
 class BlockTable:
@@ -50,8 +50,19 @@ class BlockTable:
     def advance(self, computed: int) -> None:
         """Record that the KV is now valid up to `computed`."""
         for index in range(self.computed // self._size, computed // self._size):
-            self.blocks[index] = self._pool.seal(self.blocks[index], self._keys.full(index))
+            key, landmark = self._keys.full(index), is_landmark(index + 1)
+            self.blocks[index] = self._pool.seal(self.blocks[index], key, landmark=landmark)
         self.computed = computed
+
+    def append(self, tokens: list[int]) -> None:
+        """Add what a step yielded. It has computed the KV of all before the last of them."""
+        if len(tokens) > 1:
+            self.tokens += tokens[:-1]
+            if len(self.tokens) > len(self.blocks) * self._size:
+                has_grown = self.grow()
+                assert has_grown
+        self.advance(len(self.tokens))
+        self.tokens.append(tokens[-1])
 
     def seal_tail(self) -> None:
         """Key the partly filled block, so that it can be read. The sequence must run no further."""

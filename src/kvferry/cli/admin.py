@@ -17,7 +17,7 @@ from kvferry.cli.tables import attempts_table, console, table
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import CommandError, UsageError
 
-_DEFAULT_URL = f"http://{GatewaySettings.host}:{GatewaySettings.port}"
+DEFAULT_URL = f"http://{GatewaySettings.host}:{GatewaySettings.port}"
 
 
 def register(commands: Commands) -> None:
@@ -25,8 +25,8 @@ def register(commands: Commands) -> None:
         parser = add_command(commands, name, run)
         parser.add_argument(
             "--url",
-            default=os.environ.get("KVFERRY_URL", _DEFAULT_URL),
-            help=f"The server. (default: KVFERRY_URL, or {_DEFAULT_URL})",
+            default=os.environ.get("KVFERRY_URL", DEFAULT_URL),
+            help=f"The server. (default: KVFERRY_URL, or {DEFAULT_URL})",
         )
         parser.add_argument(
             "--admin-key",
@@ -91,8 +91,12 @@ def drain(args: argparse.Namespace) -> None:
     _show(args, reply, lambda _: f"{args.instance} is drained and {fate}.")
 
 
+def base_url(given: str) -> str:
+    return (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
+
+
 def _call(args: argparse.Namespace, path: str, body: dict[str, Any] | None = None) -> Any:
-    url = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/").removesuffix("/v1")
+    url = base_url(args.url)
     try:
         response = httpx.request(
             "GET" if body is None else "POST",

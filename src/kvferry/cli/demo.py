@@ -8,6 +8,7 @@ import signal
 import statistics
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -20,22 +21,24 @@ from kvferry.cli.tables import attempts_table, console
 from kvferry.protocol.errors import CommandError, UsageError
 from kvferry.runtime.settings import ServeSettings
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULTS = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "instances": "2", "port": "0"}
 _QUESTION = "Tell me a story about a ferry that crosses a stormy sea."
 _TOKENS, _MIGRATE_AT, _KILL_AFTER = 120, 30, 40
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "demo", demo)
-    parser.usage = f"kvferry demo [MODEL] [flags of serve]\n\nMODEL is {_MODEL} by default."
-    options.add_flags(parser, ServeSettings)
+    parser.usage = "kvferry demo [MODEL] [flags of serve]"
+    options.add_flags(parser, ServeSettings, _DEFAULTS)
 
 
 def demo(args: argparse.Namespace) -> None:
     """Stream an answer, migrate it, kill its instance, and compare with an undisturbed run."""
-    settings = options.load(ServeSettings, args, os.environ, model=_MODEL, instances="2", port="0")
+    settings = options.load(ServeSettings, args, os.environ, _DEFAULTS)
     if settings.cluster.instances == 1:
         raise UsageError("The demo needs at least 2 --instances.")
+    if settings.engine.engine == "sim" and not settings.engine.profile:  # slow enough to watch
+        settings = replace(settings, engine=replace(settings.engine, profile="a10-7b"))
     server = make_server(settings)
 
     async def show() -> None:
@@ -101,6 +104,7 @@ class _Demo:
                 )
                 style = "cyan"
         if not kill_at or kill_at >= len(pieces):
+            await asyncio.gather(*filter(None, [migration]), return_exceptions=True)
             raise CommandError("The answer was over before it could be both migrated and killed.")
         return "".join(pieces)
 

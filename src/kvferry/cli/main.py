@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
-from kvferry.cli import admin, demo, serve
+from kvferry.cli import admin, bench_policy, bench_serve, demo, fuzz, profile, serve, simulate
 from kvferry.protocol.errors import CommandError, UsageError
 
 
@@ -27,12 +27,18 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("kvferry"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (serve, demo, admin):
+    for module in (serve, demo, admin, simulate, profile, fuzz):
         module.register(commands)
+    bench = commands.add_parser("bench", help="Run a benchmark.")
+    benchmarks = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
+    for module in (bench_policy, bench_serve):
+        module.register(benchmarks)
     return parser
 
 
 def main() -> NoReturn:
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%F %T")
+    logging.getLogger("kvferry").setLevel(logging.INFO)
     try:
         parser = make_parser()
         args = parser.parse_args()

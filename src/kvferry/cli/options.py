@@ -10,10 +10,10 @@ import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from kvferry.files.mapping import read_mapping
+from kvferry.files.text import user_path
 from kvferry.files.values import Value, closest
 from kvferry.protocol.errors import UsageError
 
@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _PREFIX = "KVFERRY_"
 _POSITIONAL = "model"
+_NONE: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,15 @@ def settings_of(shape: Any) -> Iterator[Setting]:
             yield Setting(group.name, field.name, field.type, field.default, helps[field.name])
 
 
-def add_flags(parser: argparse.ArgumentParser, shape: type) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, shape: type, defaults: Mapping[str, str] = _NONE
+) -> None:
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, keyed as flags.")
     parser.epilog = f"A flag beats {_PREFIX}* in the environment, which beats --config."
     groups = {group.name: parser.add_argument_group(group.name) for group in fields(shape)}
     for setting in settings_of(shape):
-        shown = "" if setting.default in (None, MISSING) else f" (default: {setting.default})"
+        default = defaults.get(setting.name, setting.default)
+        shown = "" if default in (None, MISSING) else f" (default: {default})"
         help, add = (setting.help + shown).replace("%", "%%"), groups[setting.group].add_argument
         if setting.name == _POSITIONAL:
             add(setting.name, nargs="?", metavar=setting.flag, help=help)
@@ -62,14 +66,22 @@ def add_flags(parser: argparse.ArgumentParser, shape: type) -> None:
 
 
 def load(
-    shape: type[T], args: argparse.Namespace, environment: Mapping[str, str], **defaults: str
+    shape: type[T],
+    args: argparse.Namespace,
+    environment: Mapping[str, str],
+    defaults: Mapping[str, str] = _NONE,
+    beside: type | None = None,
 ) -> T:
-    """`defaults` are the command's own, in place of the declared ones."""
+    """`defaults` are the command's own, in place of the declared ones.
+
+    It can share a config with the command whose settings are `beside`, and skips that one's keys.
+    """
     known = {setting.name: setting for setting in settings_of(shape)}
+    tolerated = {*known, *(setting.name for setting in settings_of(beside or shape))}
     config = args.config or environment.get(f"{_PREFIX}CONFIG")
     values = {name: Value(text, known[name].flag) for name, text in defaults.items()}
-    values |= read_mapping(Path(config), known) if config else {}
-    values |= _from_environment(environment, known)
+    values |= read_mapping(user_path(config), tolerated) if config else {}
+    values |= _from_environment(environment, tolerated)
     for name, setting in known.items():
         if (given := getattr(args, name)) is not None:
             values[name] = Value(str(given), setting.flag)
@@ -85,9 +97,7 @@ def load(
     return shape(**{group: types[group](**members) for group, members in groups.items()})
 
 
-def _from_environment(
-    environment: Mapping[str, str], known: dict[str, Setting]
-) -> dict[str, Value]:
+def _from_environment(environment: Mapping[str, str], known: set[str]) -> dict[str, Value]:
     values = {}
     for variable, text in environment.items():
         if not variable.startswith(_PREFIX):

@@ -7,11 +7,11 @@ import logging.handlers
 import os
 import signal
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvferry.cli import options
 from kvferry.cli.commands import Commands, add_command
+from kvferry.files.text import user_path
 from kvferry.protocol.errors import UsageError
 from kvferry.runtime.settings import LogSettings, ServeSettings
 
@@ -35,7 +35,7 @@ def make_server(settings: ServeSettings) -> "Server":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     from kvferry.runtime.server import Server  # The clients start faster without it.
 
-    start_logging(settings.logging)
+    _set_up_logging(settings.logging)
     return Server(settings)
 
 
@@ -50,17 +50,16 @@ def run_server(server: "Server", when_ready: Callable[[], Awaitable[None]] | Non
     uvloop.run(run())
 
 
-def start_logging(settings: LogSettings) -> None:
-    handlers: list[logging.Handler] = [logging.StreamHandler()]
+def _set_up_logging(settings: LogSettings) -> None:
+    logging.getLogger("kvferry").setLevel(settings.log_level.upper())
     if settings.log_dir:
-        folder = Path(settings.log_dir).expanduser()
+        folder = user_path(settings.log_dir)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            file = folder / "kvferry.log"
-            handlers.append(logging.handlers.RotatingFileHandler(file, "a", 50 << 20, 4, "utf-8"))
+            file = logging.handlers.RotatingFileHandler(
+                folder / "kvferry.log", "a", 50 << 20, 4, "utf-8"
+            )
         except OSError as error:
             raise UsageError(f"Can't write to --log-dir {folder}: {error.strerror}.") from None
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%F %T", handlers=handlers
-    )
-    logging.getLogger("kvferry").setLevel(settings.log_level.upper())
+        file.setFormatter(logging.root.handlers[0].formatter)
+        logging.root.addHandler(file)

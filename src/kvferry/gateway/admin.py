@@ -20,6 +20,9 @@ class Fleet(Protocol):
     """What the runtime shows of the instances, and lets an operator do to them."""
 
     @property
+    def policy(self) -> str: ...
+
+    @property
     def queued(self) -> int: ...
 
     @property
@@ -63,7 +66,8 @@ class AdminRoutes:
         return Route(f"/admin{path}", guarded, methods=[method])
 
     async def _instances(self, http: Request) -> Any:
-        return {"queued": self._fleet.queued, "instances": self._fleet.instances()}
+        fleet = self._fleet
+        return {"policy": fleet.policy, "queued": fleet.queued, "instances": fleet.instances()}
 
     async def _events(self, http: Request) -> Any:
         return {"events": list(self._fleet.events)}

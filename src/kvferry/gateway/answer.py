@@ -48,13 +48,11 @@ class Answer:
 
     def usage(self) -> dict[str, Any]:
         prompt = len(self._ledger.request.prompt)
-        # Blocks that a later attempt reused were computed for this very request.
-        first = next((a for a in self._ledger.attempts if a.started), None)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._read,
             "total_tokens": prompt + self._read,
-            "prompt_tokens_details": {"cached_tokens": first.reused_tokens if first else 0},
+            "prompt_tokens_details": {"cached_tokens": self._ledger.cached_tokens},
         }
 
     def _next_piece(self) -> Piece:

@@ -18,7 +18,7 @@ def make_app(
 ) -> Starlette:
     return Starlette(
         routes=[
-            *InferenceRoutes(gateway, intake, settings).routes(),
+            *InferenceRoutes(gateway, intake, fleet, settings).routes(),
             *AdminRoutes(gateway, fleet, settings).routes(),
         ],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _on_error),

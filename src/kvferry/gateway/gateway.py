@@ -6,6 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.summary import summarize
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.ledgers import Ledgers
@@ -30,7 +31,10 @@ class Ticket:
 
 
 class Gateway:
-    def __init__(self, hello: Hello, settings: LedgerSettings, links: LinkSettings) -> None:
+    def __init__(
+        self, hello: Hello, settings: LedgerSettings, links: LinkSettings, recorder: Recorder | None
+    ) -> None:
+        self._recorder = recorder
         self.ledgers = Ledgers(hello.fingerprint, settings)
         self.board = Switchboard(hello, self.ledgers, self._on_action, links)
         self.closed_because: str | None = "The model is still loading."
@@ -53,6 +57,8 @@ class Gateway:
     def open(self, request: Request, tokenize_s: float) -> Ticket:
         ledger, actions = self.ledgers.open(request, time.monotonic())
         ticket = self._tickets[request.id] = Ticket(ledger, tokenize_s)
+        if self._recorder:
+            self._recorder.opened(ledger)
         self.board.perform(actions)
         return ticket
 
@@ -83,6 +89,8 @@ class Gateway:
             case Ended(request):
                 ticket = self._tickets.pop(request)
                 ticket.changed.set()
+                if self._recorder:
+                    self._recorder.ended(ticket.ledger)
                 self._finished[request] = summarize(ticket.ledger, ticket.tokenize_s)
                 if len(self._finished) > _FINISHED_KEPT:
                     self._finished.popitem(last=False)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from starlette.requests import Request
@@ -10,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from kvferry.gateway.access import check_api_access, parse, read_object
+from kvferry.gateway.admin import Fleet
 from kvferry.gateway.answer import Answer
 from kvferry.gateway.bodies import ChatBody, TextBody, refuse_unsupported
 from kvferry.gateway.errors import ApiError, JsonResponse
@@ -20,11 +22,17 @@ from kvferry.gateway.reply import Reply
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.tokenizer.stream import Detokenizer
 
+_SHORT_BODY_BYTES = 64 << 10
+
 
 class InferenceRoutes:
-    def __init__(self, gateway: Gateway, intake: Intake, settings: GatewaySettings) -> None:
+    def __init__(
+        self, gateway: Gateway, intake: Intake, fleet: Fleet, settings: GatewaySettings
+    ) -> None:
         self._gateway = gateway
         self._intake = intake
+        self._fleet = fleet
+        self._long_prompts = ThreadPoolExecutor(1, "tokenizer")
         self._settings = settings
         self._created = int(time.time())
 
@@ -54,8 +62,19 @@ class InferenceRoutes:
     async def _complete(self, http: Request, body: TextBody | ChatBody, prefix: str) -> Response:
         gateway, intake = self._gateway, self._intake
         self._check_open()
+        if (lowest := self._settings.min_priority) is not None and body.priority < lowest:
+            message = f"priority is {body.priority}, but can't be below {lowest} (--min-priority)."
+            raise ApiError(400, message, param="priority")
         id, began = f"{prefix}-{uuid.uuid4().hex}", time.monotonic()
-        request = await asyncio.to_thread(intake.request, id, body, gateway.pool_tokens())
+        # Long prompts take turns on a thread of their own, so that short ones never wait for them.
+        is_short = int(http.headers.get("content-length", _SHORT_BODY_BYTES)) < _SHORT_BODY_BYTES
+        request = await asyncio.get_running_loop().run_in_executor(
+            None if is_short else self._long_prompts,
+            intake.request,
+            id,
+            body,
+            gateway.pool_tokens(),
+        )
         self._check_open()
         ticket = gateway.open(request, time.monotonic() - began)
         # A text completion continues its prompt, which decides whether it starts with a space.
@@ -81,7 +100,7 @@ class InferenceRoutes:
 
     async def _ready(self, http: Request) -> Response:
         self._check_open()
-        if not self._gateway.ledgers.instances:
+        if not any(instance["state"] == "ready" for instance in self._fleet.instances()):
             raise ApiError(503, "No instance is ready.", code="not_ready")
         return JsonResponse({"status": "ready"})
 

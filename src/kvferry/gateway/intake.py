@@ -9,13 +9,21 @@ from kvferry.engines.plan import Plan
 from kvferry.gateway.bodies import Body, ChatBody, ChatMessage, Knobs, TextBody
 from kvferry.gateway.errors import ApiError
 from kvferry.ledger.records import Request
+from kvferry.protocol.bounds import PositiveInt
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.messages import Sampling
 from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
 
 _GREEDY_BELOW = 1e-5
+_SLICE_CHARACTERS = 1 << 17
 _TEXT_MAX_TOKENS = 16
 """OpenAI's default for a text completion."""
+
+
+class _GenerationConfig(Knobs, kw_only=True):
+    eos_token_id: int | list[int]
+    max_new_tokens: PositiveInt | None = None
+    do_sample: bool = True
 
 
 class Intake:
@@ -24,15 +32,18 @@ class Intake:
         self.max_model_len = plan.max_model_len
         self.tokenizer = tokenizer
         self._vocab_size = plan.vocab_size
-        eos = plan.model.eos_token_ids | tokenizer.eos_token_ids
-        self._eos = frozenset(token for token in eos if 0 <= token < plan.vocab_size)
-        generation = plan.model.generation_config
-        self._max_tokens = generation.get("max_new_tokens", plan.default_max_tokens)
+        model = plan.model
         try:
-            self._defaults = _given(msgspec.convert(generation, Knobs))
+            fallback = {"eos_token_id": model.config.get("eos_token_id", [])}
+            config = msgspec.convert(fallback | model.generation_config, _GenerationConfig)
         except msgspec.ValidationError as error:
-            raise UsageError(f"The generation_config of {plan.model.name}: {error}.") from None
-        if generation.get("do_sample") is False:
+            raise UsageError(f"The generation_config of {model.name}: {error}.") from None
+        ids = config.eos_token_id
+        eos = tokenizer.eos_token_ids.union([ids] if isinstance(ids, int) else ids)
+        self._eos = frozenset(token for token in eos if 0 <= token < plan.vocab_size)
+        self._max_tokens = config.max_new_tokens or plan.default_max_tokens
+        self._defaults = _given(config)
+        if not config.do_sample:
             self._defaults["temperature"] = 0.0
 
     def check_model(self, name: str | None) -> None:
@@ -108,7 +119,7 @@ class Intake:
                 raise ApiError(400, message, param="prompt", code="unsupported_parameter")
             prompt = prompt[0]
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, special_tokens=body.add_special_tokens)
+            return self._encode(prompt, body, "prompt")
         return list(prompt)
 
     def _chat_prompt(self, body: ChatBody) -> list[int]:
@@ -121,6 +132,21 @@ class Intake:
             )
         except ChatTemplateError as error:
             raise ApiError(400, str(error), param="messages") from None
+        return self._encode(text, body, "messages")
+
+    def _encode(self, text: str, body: TextBody | ChatBody, param: str) -> list[int]:
+        """Tokenizing takes 300 bytes a character, so a huge text is first sized up in slices."""
+        if len(text) > _SLICE_CHARACTERS:
+            counted = 0
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                part = text[start : start + _SLICE_CHARACTERS]
+                counted += len(self.tokenizer.encode(part, special_tokens=False))
+                if counted > 2 * self.max_model_len:  # far more than the cuts could have added
+                    message = (
+                        f"This model's maximum context length is {self.max_model_len} tokens. "
+                        "The prompt has more than twice that."
+                    )
+                    raise ApiError(400, message, param=param, code="context_length_exceeded")
         return self.tokenizer.encode(text, special_tokens=body.add_special_tokens)
 
 

@@ -1,4 +1,7 @@
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
 
 from kvferry.protocol.bounds import Port, PositiveFloat, PositiveInt, Text
 
@@ -19,6 +22,9 @@ class GatewaySettings:
 
     admin_key: Text | None = None
     """The bearer token that the /admin routes need. Without one they work only on loopback."""
+
+    min_priority: Annotated[int, Meta(le=0)] | None = None
+    """The most urgent `priority` that a request may ask for. By default, any."""
 
     max_body_bytes: PositiveInt = 16 << 20
     """The largest request body."""

@@ -14,6 +14,7 @@ def summarize(ledger: Ledger, tokenize_s: float) -> dict[str, Any]:
         "instance": last.instance if last else None,
         "prompt_tokens": len(ledger.request.prompt),
         "output_tokens": len(ledger.output),
+        "preemptions": ledger.preemptions,
         "error": ledger.end.message if isinstance(ledger.end, Failure) else None,
         "attempts": [
             {

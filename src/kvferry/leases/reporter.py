@@ -7,33 +7,40 @@ from kvferry.blocks.pool import BlockPool
 from kvferry.protocol.messages import SCHEDULER, Load
 from kvferry.protocol.roles import Action, Send
 
-_GROWTH_INTERVAL_S = 0.1
+_STEPS_PER_REPORT = 8
 
 
 class LoadReporter:
-    """Comings and goings are reported at once, and mere growth at intervals."""
+    """Comings and goings are reported at once, and mere growth every few steps."""
 
     def __init__(self, pool: BlockPool) -> None:
+        self.steps_left = _STEPS_PER_REPORT
         self._pool = pool
         self._counted: list[int] = []
-        self._urgent = False
         self._reported_held = 0
-        self._reported_at = 0.0
 
     def count(self, attempt: int) -> None:
         """Let the scheduler end its booking for `attempt`: the next report allows for it."""
         self._counted.append(attempt)
-        self._urgent = True
+        self.hurry()
+
+    def count_steps(self, steps: int) -> None:
+        self.steps_left -= steps
 
     def hurry(self) -> None:
-        self._urgent = True
+        self.steps_left = 0
+
+    def start_over(self) -> None:
+        """The scheduler is new, or has forgotten this instance."""
+        self._pool.landmark_changes = dict.fromkeys(self._pool.landmarks, True)
+        self.hurry()
 
     def report(self, sequences: Iterable[Sequence], now: float) -> list[Action]:
-        held = self._pool.held
-        grew = held > self._reported_held and now >= self._reported_at + _GROWTH_INTERVAL_S
-        if not (self._urgent or grew or held < self._reported_held):
+        pool = self._pool
+        if self.steps_left > 0 and pool.held >= self._reported_held:
             return []
-        load = Load(held, self._pool.cached, [s.resident() for s in sequences], self._counted)
-        self._counted, self._urgent = [], False
-        self._reported_held, self._reported_at = held, now
+        residents = [sequence.resident(now) for sequence in sequences]
+        load = Load(pool.held, pool.cached, residents, self._counted, pool.landmark_changes)
+        self._counted, pool.landmark_changes = [], {}
+        self.steps_left, self._reported_held = _STEPS_PER_REPORT, pool.held
         return [Send(SCHEDULER, load)]

@@ -14,6 +14,7 @@ from kvferry.leases.actions import AbortFetch, Fetch, Step
 from kvferry.leases.leases import Leases
 from kvferry.leases.reporter import LoadReporter
 from kvferry.protocol.messages import (
+    SCHEDULER,
     Capacity,
     Closed,
     Context,
@@ -49,7 +50,7 @@ class Residents:
         self.sequences: dict[int, Sequence] = {}
         self._leases = Leases()
         self._fetches: dict[int, _Fetching] = {}
-        self._reporter = LoadReporter(self.pool)
+        self.reporter = LoadReporter(self.pool)
         self._actions: list[Action] = []
 
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
@@ -62,8 +63,8 @@ class Residents:
                 self._stop(self.sequences[attempt], now + lease_s)
             case Release(attempt) if attempt in self.sequences:
                 self._drop(self.sequences[attempt])
-            case Hello():
-                self._reporter.hurry()
+            case Hello() if sender == SCHEDULER:
+                self.reporter.start_over()
             case Closed():
                 for sequence in [s for s in self.sequences.values() if s.gateway == sender]:
                     self._drop(sequence)
@@ -75,6 +76,9 @@ class Residents:
         return self._proceed(now)
 
     def stepped(self, sampled: list[list[int]], now: float) -> list[Action]:
+        self.reporter.count_steps(max(map(len, sampled)) or 1)
+        if self.batcher.is_prefilling:
+            self.reporter.hurry()
         deltas: dict[str, list[Delta]] = {}
         for sequence, delta in self.batcher.complete(sampled):
             deltas.setdefault(sequence.gateway, []).append(delta)
@@ -124,7 +128,7 @@ class Residents:
         self._tell(sequence, Stopped(sequence.request, sequence.attempt))
 
     def _sequence_for(self, gateway: str, context: Context) -> Sequence:
-        self._reporter.count(context.attempt)
+        self.reporter.count(context.attempt)
         if sequence := self.sequences.get(context.attempt):
             tokens = sequence.table.tokens
             tokens += context.tokens[len(tokens) :]
@@ -160,7 +164,7 @@ class Residents:
             self._tell(sequence, Warmed(sequence.request, sequence.attempt, tokens, failed))
         else:
             self.batcher.add(sequence)
-            self._reporter.hurry()
+            self.reporter.hurry()
 
     def _refuse(self, sequence: Sequence) -> None:
         self._tell(sequence, Refused(sequence.request, sequence.attempt))
@@ -174,11 +178,11 @@ class Residents:
         sequence.table.release()
         if sequence.attempt in self._fetches:
             self._actions.append(AbortFetch(sequence.attempt))
-        self._reporter.hurry()
+        self.reporter.hurry()
 
     def _tell(self, sequence: Sequence, message: Message) -> None:
         self._actions.append(Send(sequence.gateway, message))
-        self._reporter.hurry()
+        self.reporter.hurry()
 
     def _proceed(self, now: float) -> list[Action]:
         if not self.batcher.is_stepping:
@@ -186,7 +190,7 @@ class Residents:
             self._begin_step()
         actions, self._actions = self._actions, []
         # The load goes first, so that whoever sees a request end also sees its blocks free.
-        return self._reporter.report(self.sequences.values(), now) + actions
+        return self.reporter.report(self.sequences.values(), now) + actions
 
     def _make_room(self) -> None:
         """Take leased blocks back, and preempt only if that isn't enough."""

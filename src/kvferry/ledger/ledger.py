@@ -11,7 +11,7 @@ from enum import Enum, auto
 from kvferry.ledger.records import Advanced, Attempt, Ended, Migrated, Request
 from kvferry.ledger.settings import LedgerSettings
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.keys import Key
+from kvferry.protocol.keys import Key, KeyChain
 from kvferry.protocol.messages import (
     SCHEDULER,
     Context,
@@ -75,13 +75,15 @@ class Ledger:
         self.preemptions = 0
         self.arrival = now
         self.queued_s = 0.0
-        self._root = root
+        self.first_token_at: float | None = None
+        self.last_token_at: float | None = None
+        self.worst_gap_s = 0.0
+        self.root = root
         self._instances = instances
         self._settings = settings
         self._stopped: Attempt | None = None  # its blocks are held until `current` has started
         self._next_reason = Reason.DISPATCH
         self._queued_at = now
-        self._last_token_at: float | None = None
         self._starved_since = now
         self._crashes = 0
         self._operator_waits = False
@@ -90,9 +92,16 @@ class Ledger:
     def length(self) -> int:
         return len(self.request.prompt) + len(self.output)
 
+    @property
+    def cached_tokens(self) -> int:
+        """What a later attempt reused doesn't count: it was computed for this very request."""
+        return next((attempt.reused_tokens for attempt in self.attempts if attempt.started), 0)
+
     def submit(self, now: float, *, returning: bool = True) -> list[Action]:
-        request, age_s = self.request, now - self.arrival
-        submit = Submit(request.id, self.length, request.priority, age_s, returning, self._suspect)
+        request, age_s, landmarks = self.request, now - self.arrival, self._landmarks()
+        submit = Submit(
+            request.id, self.length, request.priority, age_s, landmarks, returning, self._suspect
+        )
         return [Send(SCHEDULER, submit)]
 
     def migrate(self, to: str | None) -> list[Action]:
@@ -132,6 +141,7 @@ class Ledger:
     def on_recall(self, recall: Recall, now: float) -> list[Action]:
         if not self._is_current(recall.attempt):
             return []
+        self.preemptions += recall.reason is Reason.PREEMPT
         return self._write_off() + self._continue(recall.reason, now)
 
     def on_warmed(self, warmed: Warmed, now: float) -> list[Action]:
@@ -152,8 +162,10 @@ class Ledger:
             return self._destination_lost(migration, "has no room for it", now)
         if not self._is_current(attempt):
             return []
-        self.current = None
-        return self._continue(self.attempts.pop().reason, now)
+        # This may be about its lease, and have crossed a `Run` that the instance then accepted.
+        actions = self._write_off()
+        never_ran = self.attempts.pop()
+        return actions + self._continue(never_ran.reason, now)
 
     def on_started(self, started: Started) -> list[Action]:
         attempt = self.current
@@ -171,13 +183,15 @@ class Ledger:
             return []
         self.output += delta.tokens
         actions: list[Action] = [Advanced(delta.request)]
+        if self.last_token_at is None:
+            self.first_token_at, gap_s = now, None
+        elif (gap_s := (now - self.last_token_at) / len(delta.tokens)) > self.worst_gap_s:
+            self.worst_gap_s = gap_s
         if not attempt.delivered:
-            attempt.delivered, self._crashes = True, 0
-            if self._last_token_at is not None:
-                attempt.pause_s = now - self._last_token_at
+            attempt.delivered, attempt.pause_s, self._crashes = True, gap_s, 0
             if attempt.reason is Reason.MANUAL and not self.migration:
                 actions += self._answer(None)
-        self._last_token_at = now
+        self.last_token_at = now
         if delta.finish:
             return actions + self.close(delta.finish)
         if self.migration and self.migration.stage is Stage.WARMED:
@@ -217,8 +231,9 @@ class Ledger:
         return actions + self._continue(Reason.CRASH, now)
 
     def tick(self, now: float) -> list[Action]:
-        if not self.current:
-            return self._check_queue_time(now)
+        waits_on_instance = self.current and not (self.current.started or self.output)
+        if (not self.current or waits_on_instance) and (expiry := self._check_queue_time(now)):
+            return expiry
         migration = self.migration
         if not migration or now < migration.deadline:
             return []
@@ -246,6 +261,12 @@ class Ledger:
         migration = self.migration
         return migration if migration and migration.place.attempt == attempt else None
 
+    def _landmarks(self) -> list[tuple[Key, int]]:
+        if not (any_instance := next(iter(self._instances.values()), None)):
+            return []
+        tokens = self.request.prompt + self.output
+        return KeyChain(self.root, tokens, any_instance.capacity.block_size).landmarks()
+
     def _context(self, place: Place) -> Context:
         # Even an attempt that ended without holding its blocks leaves them in that cache.
         last = self.attempts[-1].instance if self.attempts else place.instance
@@ -253,7 +274,7 @@ class Ledger:
         request = self.request
         tokens = request.prompt + self.output
         address = source.block_address if source else None
-        return Context(request.id, place.attempt, self._root, tokens, request.priority, address)
+        return Context(request.id, place.attempt, self.root, tokens, request.priority, address)
 
     def _warm(self, migration: Migration) -> list[Action]:
         migration.rounds += 1
@@ -268,7 +289,9 @@ class Ledger:
         request, age_s = self.request, now - self.arrival
         context = self._context(place)
         run = Run(context, len(request.prompt), request.sampling, age_s, place.stays, self._suspect)
-        self.current = Attempt(place.attempt, place.instance, reason, len(self.output), place.stays)
+        self.current = Attempt(
+            place.attempt, place.instance, reason, len(self.output), place.stays, now
+        )
         self.attempts.append(self.current)
         return [Send(place.instance, run), Send(SCHEDULER, Settled(place.attempt, started=True))]
 

@@ -77,7 +77,9 @@ class Ledgers:
 
     def tick(self, now: float) -> list[Action]:
         unsettled = [
-            ledger for ledger in self.live.values() if ledger.migration or not ledger.current
+            ledger
+            for ledger in self.live.values()
+            if ledger.migration or not (ledger.current and ledger.output)
         ]
         actions = [action for ledger in unsettled for action in ledger.tick(now)]
         self._forget_ended(unsettled)

@@ -22,6 +22,7 @@ class Attempt:
     reason: Reason
     first_index: int
     stays: bool
+    began_at: float
     reused_tokens: int = 0
     computed_tokens: int = 0
     fetched_bytes: int = 0

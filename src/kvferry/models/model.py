@@ -8,8 +8,8 @@ from typing import Any
 
 from blake3 import blake3
 
-from kvferry.files.text import read_text
-from kvferry.protocol.errors import UsageError
+from kvferry.files.text import read_text, user_path
+from kvferry.protocol.errors import UsageError, blaming_input
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,6 @@ class Model:
     on_hub: bool
     config: dict[str, Any]
     generation_config: dict[str, Any]
-
-    @property
-    def eos_token_ids(self) -> frozenset[int]:
-        ids = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
-        return frozenset([ids] if isinstance(ids, int) else ids or [])
 
     def fetch_weights(self) -> None:
         for pattern in _WEIGHT_PATTERNS:
@@ -55,7 +50,7 @@ class Model:
 
 def find_model(name: str, revision: str | None = None, *, with_code: bool = False) -> Model:
     """Get everything but the weights, so that a model can be refused before they are fetched."""
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     on_hub = not folder.is_dir()
     if on_hub:
         if folder.exists() or name.startswith((".", "/", "~")):
@@ -71,16 +66,13 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     import huggingface_hub  # slow to import, and instances don't need it
 
-    try:
+    with blaming_input(
+        f"Can't get {name} from Hugging Face, and no folder has that name. Check its spelling, "
+        "--revision, the network, and HF_TOKEN if it is gated."
+    ):
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
         )
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UsageError(
-            f"Can't get {name} from Hugging Face, and no folder has that name. Check its spelling, "
-            f"--revision, the network, and HF_TOKEN if it is gated. ({cause})"
-        ) from None
     return Path(folder)
 
 

@@ -1,5 +1,7 @@
 """Errors that say whose fault they are."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from msgspec import Struct
@@ -7,6 +9,17 @@ from msgspec import Struct
 
 class UsageError(Exception):
     """The operator's mistake. The message names the cause and the way out."""
+
+
+@contextmanager
+def blaming_input(what: str) -> Iterator[None]:
+    """Around a library that reads the operator's files, and may raise anything at a bad one."""
+    try:
+        yield
+    except Exception as error:
+        raise UsageError(
+            f"{what} ({type(error).__name__}: {' '.join(str(error).split())})"
+        ) from error
 
 
 class CommandError(Exception):

@@ -32,6 +32,19 @@ def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
 
 
+def is_landmark(blocks: int) -> bool:
+    """Whether the scheduler is told of a prefix of this many blocks.
+
+    Up to 16 it hears of all, and then of 8 in each doubling. So it knows a prefix's length to
+    within an eighth, from a number of keys that grows only with the logarithm.
+    """
+    return blocks % _landmark_spacing(blocks) == 0
+
+
+def _landmark_spacing(blocks: int) -> int:
+    return 1 << max(0, blocks.bit_length() - 4)
+
+
 class KeyChain:
     """The keys of a growing list of tokens, each computed once and only when asked for."""
 
@@ -47,6 +60,14 @@ class KeyChain:
             end = len(keys) * size
             keys.append(block_key(keys[-1], self._tokens[end - size : end]))
         return keys[index + 1]
+
+    def landmarks(self) -> list[tuple[Key, int]]:
+        """The landmarks among the blocks that could be reused, each with its prefix's tokens."""
+        found, blocks = [], 1
+        while blocks * self._block_size < len(self._tokens):
+            found.append((self.full(blocks - 1), blocks * self._block_size))
+            blocks += _landmark_spacing(blocks)
+        return found
 
     def ending_at(self, length: int) -> Key:
         """The key of the last block of the first `length` tokens, which may be partly filled."""

@@ -107,6 +107,7 @@ class Resident(Record, frozen=True):
     tokens: int
     uncomputed_tokens: int
     priority: int
+    age_s: float
     alone: bool
 
 
@@ -150,6 +151,7 @@ class Submit(Message, frozen=True):
     tokens: int
     priority: int
     age_s: float
+    landmarks: list[tuple[Key, int]]
     returning: bool = False
     alone: bool = False
 
@@ -295,6 +297,8 @@ class Load(Message, frozen=True):
     blocks_cached: int
     residents: list[Resident]
     counted: list[int]
+    landmarks: dict[Key, bool]
+    """The changes since the last report: True for a key that has come, False for one evicted."""
 
 
 class Drain(Message, frozen=True):

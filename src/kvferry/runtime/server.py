@@ -15,10 +15,13 @@ from kvferry.engines.plan import engine_kind
 from kvferry.gateway.app import make_app
 from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.intake import Intake
+from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.models.model import find_model
+from kvferry.policy.choose import make_policy
 from kvferry.protocol.errors import Failure, UsageError
 from kvferry.protocol.messages import VERSION, Hello
+from kvferry.runtime.limits import raise_open_file_limit
 from kvferry.runtime.settings import ServeSettings
 from kvferry.runtime.supervisor import Supervisor
 from kvferry.tokenizer.tokenizer import Tokenizer
@@ -35,6 +38,8 @@ class Server:
     def __init__(self, settings: ServeSettings) -> None:
         """Does the slow, blocking part of starting: downloads, and loading the tokenizer."""
         self._settings = settings
+        self._policy = make_policy(settings.policy.policy, settings.scheduling)
+        raise_open_file_limit()
         self._listener = _bind(settings.server)
         host, port = settings.server.host, self._listener.getsockname()[1]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -50,7 +55,9 @@ class Server:
         self.served_name = settings.server.served_model_name or chosen.model
         self._intake = Intake(self._plan, tokenizer, self.served_name)
         hello = Hello(VERSION, self._fingerprint, "gateway")
-        self._gateway = Gateway(hello, settings.requests, settings.links)
+        records, seats = settings.logging.records, len(self._plan.seats)
+        recorder = Recorder(records, settings.policy.policy, seats) if records else None
+        self._gateway = Gateway(hello, settings.requests, settings.links, recorder)
         self._stopping = asyncio.Event()
         self._hurried = False
 
@@ -72,7 +79,9 @@ class Server:
 
     async def _serve(self, folder: Path, when_ready: Callable[[], Awaitable[None]] | None) -> None:
         gateway, settings = self._gateway, self._settings
-        supervisor = Supervisor(self._plan, self._fingerprint, settings, gateway, folder)
+        supervisor = Supervisor(
+            self._plan, self._fingerprint, settings, self._policy, gateway, folder
+        )
         config = uvicorn.Config(
             make_app(gateway, self._intake, supervisor, settings.server),
             log_config=None,
@@ -99,18 +108,19 @@ class Server:
             opening = tasks.create_task(open_when_ready())
             await self._stopping.wait()
             opening.cancel()
-            await self._let_streams_finish()
+            await self._let_streams_finish(http)
             http.should_exit = True
             await serving
             cluster.cancel()
             clock.cancel()
 
-    async def _let_streams_finish(self) -> None:
+    async def _let_streams_finish(self, http: uvicorn.Server) -> None:
         live, limit_s = self._gateway.ledgers.live, self._settings.cluster.shutdown_timeout_s
         self._gateway.closed_because = why = "The server is shutting down."
         log.info("Shutting down. %d requests have %g s to finish", len(live), limit_s)
         deadline = time.monotonic() + limit_s
-        while live and not self._hurried and time.monotonic() < deadline:  # noqa: ASYNC110
+        replies = http.server_state.tasks  # A reply outlives its ledger if the client is slow.
+        while replies and not self._hurried and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         for request in list(live):
             self._gateway.close(request, Failure("shutting_down", why))

@@ -35,6 +35,16 @@ class LogSettings:
     log_dir: Text | None = None
     """A folder for a copy of the log, which rotates."""
 
+    records: Text | None = None
+    """A file for a JSON line about each request, without its text, which `simulate` can replay."""
+
+
+@dataclass(frozen=True)
+class PolicySettings:
+    policy: Text = "ferry"
+    """ferry, llumnix, freeness, cache-aware, least-requests, shortest-queue, round-robin, or a
+    class of your own as FILE.py:CLASS or MODULE:CLASS."""
+
 
 @dataclass(frozen=True)
 class ServeSettings:
@@ -42,6 +52,7 @@ class ServeSettings:
     server: GatewaySettings
     cluster: RuntimeSettings
     engine: EngineSettings
+    policy: PolicySettings
     scheduling: SchedulerSettings
     requests: LedgerSettings
     transfer: TransferSettings

@@ -23,6 +23,7 @@ from kvferry.protocol.messages import SCHEDULER, VERSION, Hello, Phase
 from kvferry.protocol.roles import Action
 from kvferry.runtime.child import Child
 from kvferry.runtime.settings import ServeSettings
+from kvferry.scheduler.policy import Policy
 from kvferry.scheduler.scheduler import Drained, Scheduler
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,13 @@ class _Member:
 
 class Supervisor:
     def __init__(
-        self, plan: Plan, fingerprint: str, settings: ServeSettings, gateway: Gateway, folder: Path
+        self,
+        plan: Plan,
+        fingerprint: str,
+        settings: ServeSettings,
+        policy: Policy,
+        gateway: Gateway,
+        folder: Path,
     ) -> None:
         self.events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
         self.all_ready = asyncio.Event()
@@ -61,7 +68,8 @@ class Supervisor:
         self._settings = settings
         self._gateway = gateway
         self._folder = folder
-        self._scheduler = Scheduler(settings.scheduling, first_attempt=secrets.randbits(62))
+        self.policy = settings.policy.policy
+        self._scheduler = Scheduler(settings.scheduling, policy, secrets.randbits(62))
         hello = Hello(VERSION, fingerprint, SCHEDULER)
         self._board = Switchboard(hello, self._scheduler, self._on_action, settings.links)
         self._members: dict[int, _Member] = {}
@@ -97,7 +105,15 @@ class Supervisor:
     async def _keep_filled(self, index: int, seat: Seat) -> None:
         reason, failures = "the server is starting", 0
         while True:
-            member = self._members[index] = self._start(index, seat, reason)
+            try:
+                member = self._members[index] = self._start(index, seat, reason)
+            except OSError as error:  # out of files, memory or processes, which may pass
+                if not self.all_ready.is_set():
+                    raise CommandError(f"Can't start an instance: {error}.") from None
+                failures += 1
+                log.warning("Can't start an instance, and will try again: %s", error)
+                await asyncio.sleep(back_off_s(failures))
+                continue
             try:
                 cause = await self._watch(member)
             finally:
@@ -113,6 +129,7 @@ class Supervisor:
             member.gone.set()
             if not member.restart:
                 del self._members[index]
+                self._check_all_ready()
                 return
             reason = f"it replaces {member.id}"
 
@@ -158,7 +175,10 @@ class Supervisor:
     def _on_ready(self, member: _Member, waited_s: float) -> None:
         member.ready_at = time.monotonic()
         self._record("ready", member, f"it loaded in {waited_s:.1f} s")
-        if all(other.ready_at for other in self._members.values()):
+        self._check_all_ready()
+
+    def _check_all_ready(self) -> None:
+        if all(member.ready_at for member in self._members.values()):
             self.all_ready.set()
 
     def _on_action(self, action: Action) -> None:

@@ -1,10 +1,13 @@
-"""The policy: place by free room, and migrate off an instance that is about to run out."""
+"""What a policy is: a small class that reads the cluster and yields decisions."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvferry.protocol.messages import Resident
-from kvferry.scheduler.view import Cluster, InstanceView, Queued
+from kvferry.scheduler.queue import Queued
+from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.view import Cluster, InstanceView
 
 
 @dataclass(frozen=True)
@@ -20,30 +23,27 @@ class Move:
     to: InstanceView
 
 
-class Policy:
+@dataclass(frozen=True)
+class Evict:
+    """Preempt a request: it loses its room, and returns to the queue."""
+
+    resident: Resident
+    source: InstanceView
+
+
+class Policy(ABC):
     """Each decision is booked before the generator resumes, so the view is never stale."""
 
     stays = False
+    """Whether a request waits on its instance for room, and stays there when it is preempted."""
 
-    def place(self, cluster: Cluster, now: float) -> Iterator[Assign]:
-        for queued in cluster.queue:
-            if queued.alone:
-                continue
-            # A spare block for each request lets all of them grow for a block's worth of steps.
-            fitting = [
-                instance
-                for instance in cluster.open_to(queued.gateway)
-                if instance.fits(queued.tokens, spare_blocks=instance.requests)
-            ]
-            if not fitting:
-                return
-            yield Assign(queued, max(fitting, key=lambda instance: instance.room))
+    def __init__(self, settings: SchedulerSettings) -> None:
+        self.settings = settings
 
-    def rebalance(self, cluster: Cluster, now: float) -> Iterator[Move]:
-        for source in cluster.instances.values():
-            if source.requests < 2 or source.room + source.leaving_blocks >= source.requests:
-                continue
-            resident = min(source.movable(), key=lambda r: r.tokens, default=None)
-            to = resident and cluster.roomiest(resident.gateway, resident.tokens, source)
-            if resident and to and to.fits(resident.tokens, spare_blocks=2 * (to.requests + 1)):
-                yield Move(resident, source, to)
+    @abstractmethod
+    def place(self, cluster: Cluster, now: float) -> Iterable[Assign]:
+        """Called whenever requests are queued and something has changed."""
+
+    def rebalance(self, cluster: Cluster, now: float) -> Iterable[Move | Evict]:
+        """Called every 50 ms."""
+        return ()

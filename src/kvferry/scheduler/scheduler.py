@@ -27,9 +27,10 @@ from kvferry.protocol.messages import (
     Withdraw,
 )
 from kvferry.protocol.roles import Action, Send
-from kvferry.scheduler.policy import Policy
+from kvferry.scheduler.policy import Evict, Move, Policy
+from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
-from kvferry.scheduler.view import UNSEATED, Cluster, InstanceView, Queued
+from kvferry.scheduler.view import UNSEATED, Claim, Cluster, InstanceView
 
 _COUNT_WAIT_S = 5.0
 """How long a booking outlives a `Run` that its instance never got."""
@@ -52,12 +53,12 @@ class _Booking:
 
 
 class Scheduler:
-    def __init__(self, settings: SchedulerSettings, first_attempt: int) -> None:
+    def __init__(self, settings: SchedulerSettings, policy: Policy, first_attempt: int) -> None:
         """`first_attempt` must be far from the ids that any earlier scheduler gave out."""
         self.cluster = Cluster()
         self.bookings: dict[int, _Booking] = {}
         self._settings = settings
-        self._policy = Policy()
+        self._policy = policy
         self._attempts = count(first_attempt)
         self._capacities: dict[str, Capacity] = {}
         self._drain_deadlines: dict[str, float] = {}
@@ -70,8 +71,10 @@ class Scheduler:
                 self._on_load(sender, message)
             case Submit():
                 self._on_submit(sender, message, now)
+                return self._flush()
             case Settled(attempt, started) if attempt in self.bookings:
                 self._on_settled(attempt, started, now)
+                return self._flush()
             case Withdraw(request):
                 self._dequeue(request)
             case Migrate():
@@ -105,44 +108,49 @@ class Scheduler:
                 self._evacuate(instance, now)
         self._isolate_suspects()
         self._place(now)
-        for move in self._policy.rebalance(self.cluster, now):
-            self._migrate(move.resident, move.source, move.to, Reason.BALANCE)
+        for decision in self._policy.rebalance(self.cluster, now):
+            match decision:
+                case Move(resident, source, to):
+                    self._migrate(resident, source, to, Reason.BALANCE)
+                case Evict(resident, source):
+                    self._recall(resident, source, Reason.PREEMPT)
         return self._flush()
 
     def _on_load(self, sender: str, load: Load) -> None:
         instance = self.cluster.instances.get(sender)
         if not instance:
-            instance = InstanceView(sender, self._capacities[sender], load)
+            instance = self.cluster.add(sender, self._capacities[sender])
             instance.drain_deadline = self._drain_deadlines.get(sender)
-            self.cluster.instances[sender] = instance
-        instance.load = load
+        instance.take_report(load)
         for attempt in load.counted:
-            instance.booked.pop(attempt, None)
             if attempt in self.bookings and self.bookings[attempt].deadline is not None:
                 del self.bookings[attempt]
-        if instance.departing:
-            instance.departing &= {resident.attempt for resident in load.residents}
-        instance.refresh()
 
     def _on_submit(self, gateway: str, submit: Submit, now: float) -> None:
-        request, queue = submit.request, self.cluster.queue
-        arrival = now - submit.age_s
-        queued = Queued(request, gateway, submit.tokens, submit.priority, arrival, submit.alone)
-        queue.add(queued)
-        if queued.alone:
-            self._suspects[request] = queued
-        self._place(now)
-        if request not in queue:
-            return
-        sizes = [c.blocks * c.block_size for c in self._capacities.values()]
-        if sizes and queued.tokens > max(sizes):
-            why = (
-                f"It has {queued.tokens} tokens, and an instance holds {max(sizes)} (--kv-blocks)."
-            )
+        queued, cluster, limit = (
+            Queued.of(submit, gateway, now),
+            self.cluster,
+            self._settings.max_queued,
+        )
+        full = Failure("queue_full", f"The queue is full, at {limit} requests (--max-queued).")
+        if cluster.instances and not any(
+            i.holds(queued.tokens) for i in cluster.instances.values()
+        ):
+            why = f"It has {queued.tokens} tokens, more than an instance holds (--kv-blocks)."
             self._reject(queued, Failure("too_long", why))
-        elif not submit.returning and len(queue) > self._settings.max_queued:
-            why = f"The queue is full, at {self._settings.max_queued} requests (--max-queued)."
-            self._reject(queued, Failure("queue_full", why))
+        elif not submit.returning and cluster.totals.waiting >= max(1, limit):
+            self._reject(queued, full)  # The policy has let the queue form on the instances.
+        else:
+            cluster.queue.add(queued)
+            if queued.alone:
+                self._suspects[queued.request] = queued
+            self._place(now)
+            if (
+                not submit.returning
+                and queued.request in cluster.queue
+                and len(cluster.queue) > limit
+            ):
+                self._reject(queued, full)
 
     def _on_settled(self, attempt: int, started: bool, now: float) -> None:
         booking = self.bookings[attempt]
@@ -173,19 +181,19 @@ class Scheduler:
         if why or not to:
             self._actions.append(Send(gateway, CannotMigrate(ask.request, why)))
         else:
-            self._book(gateway, ask.request, ask.tokens, to, source, ask.attempt, Reason.MANUAL)
+            claim = Claim(ask.tokens, 1, is_migration=True)
+            self._book(gateway, ask.request, claim, to, source, ask.attempt, Reason.MANUAL)
 
     def _on_closed(self, peer: str, now: float) -> None:
         self._capacities.pop(peer, None)
-        self.cluster.instances.pop(peer, None)
+        self.cluster.remove(peer)
         for attempt, booking in list(self.bookings.items()):
             if peer in (booking.gateway, booking.to.id):
                 self._on_settled(attempt, False, now)
         if self.cluster.reach.pop(peer, None) is None:
             return
-        for queued in self.cluster.queue:
-            if queued.gateway == peer:
-                self._dequeue(queued.request)
+        for request in self.cluster.queue.of_gateway(peer):
+            self._dequeue(request)
         for instance in self.cluster.instances.values():
             # A `Recall` may have been lost with the link.
             instance.departing -= {r.attempt for r in instance.load.residents if r.gateway == peer}
@@ -226,14 +234,16 @@ class Scheduler:
 
     def _dispatch(self, queued: Queued, to: InstanceView) -> None:
         self._dequeue(queued.request)
-        self._book(queued.gateway, queued.request, queued.tokens, to)
+        uncached = queued.tokens - to.cached_tokens(queued)
+        self._book(queued.gateway, queued.request, Claim(queued.tokens, uncached), to)
 
     def _migrate(
         self, resident: Resident, source: InstanceView, to: InstanceView, reason: Reason
     ) -> None:
         if resident.gateway in self.cluster.reach:
             gateway, request = resident.gateway, resident.request
-            self._book(gateway, request, resident.tokens, to, source, resident.attempt, reason)
+            claim = Claim(resident.tokens, resident.uncomputed_tokens, is_migration=True)
+            self._book(gateway, request, claim, to, source, resident.attempt, reason)
 
     def _recall(self, resident: Resident, source: InstanceView, reason: Reason) -> None:
         if resident.gateway in self.cluster.reach:
@@ -246,7 +256,7 @@ class Scheduler:
         self,
         gateway: str,
         request: str,
-        tokens: int,
+        claim: Claim,
         to: InstanceView,
         source: InstanceView | None = None,
         replaces: int | None = None,
@@ -254,7 +264,7 @@ class Scheduler:
     ) -> None:
         attempt = next(self._attempts)
         self.bookings[attempt] = _Booking(gateway, to, source, replaces)
-        to.booked[attempt] = tokens
+        to.booked[attempt] = claim
         to.refresh()
         if source and replaces is not None:
             source.departing.add(replaces)

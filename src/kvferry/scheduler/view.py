@@ -1,70 +1,48 @@
 """The cluster as the scheduler knows it. Policies read it; only the scheduler changes it."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
+from operator import add, attrgetter, sub
+from typing import NamedTuple
 
-from kvferry.protocol.keys import blocks_for
+from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import Capacity, Load, Phase, Resident
+from kvferry.scheduler.queue import Queue, Queued
 
 UNSEATED = (Phase.WAITING, Phase.PREEMPTED)
 
 
-@dataclass(frozen=True, eq=False)
-class Queued:
-    """A request in the central queue."""
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """What a booked attempt will ask of its instance."""
 
-    request: str
-    gateway: str
     tokens: int
-    priority: int
-    arrival: float
-    alone: bool
-
-    def rank(self) -> tuple[int, float, str]:
-        return self.priority, self.arrival, self.request
+    uncomputed_tokens: int
+    is_migration: bool = False
 
 
-class Queue:
-    """The most urgent request first, and the oldest among equals."""
-
-    def __init__(self) -> None:
-        self._in_order: list[Queued] = []
-        self._by_request: dict[str, Queued] = {}
-
-    def __len__(self) -> int:
-        return len(self._in_order)
-
-    def __contains__(self, request: str) -> bool:
-        return request in self._by_request
-
-    def __iter__(self) -> Iterator[Queued]:
-        """The entry in hand may be removed along the way."""
-        index = 0
-        while index < len(self._in_order):
-            entry = self._in_order[index]
-            yield entry
-            index += entry.request in self._by_request
-
-    def add(self, entry: Queued) -> None:
-        self.remove(entry.request)
-        self._by_request[entry.request] = entry
-        insort(self._in_order, entry, key=Queued.rank)
-
-    def remove(self, request: str) -> None:
-        if entry := self._by_request.pop(request, None):
-            del self._in_order[bisect_left(self._in_order, entry.rank(), key=Queued.rank)]
+class Totals(NamedTuple):
+    requests: int = 0
+    waiting: int = 0
+    """Requests that wait on instances rather than in the queue."""
+    taken_tokens: int = 0
+    spare_tokens: int = 0
+    """Room, with the blocks that migrations under way will free."""
 
 
 class InstanceView:
     """An instance's last report, plus what has been decided about it since."""
 
-    def __init__(self, id: str, capacity: Capacity, load: Load) -> None:
+    def __init__(self, id: str, capacity: Capacity, cluster: "Cluster") -> None:
         self.id = id
         self.capacity = capacity
-        self.load = load
-        self.booked: dict[int, int] = {}
-        """Tokens on their way here that no report has counted, by attempt."""
+        self.load = Load(0, 0, [], [], {})
+        self.landmarks: set[Key] = set()
+        self.booked: dict[int, Claim] = {}
+        """Attempts on their way here that no report has counted."""
         self.departing: set[int] = set()
         """Attempts that have been told to go."""
         self.resting: dict[int, float] = {}
@@ -72,18 +50,22 @@ class InstanceView:
         self.drain_deadline: float | None = None
         self.set_aside_for: str | None = None
         """A request that is suspected of crashing instances, and must run alone."""
-        self.refresh()
 
-    def refresh(self) -> None:
-        residents = self.load.residents
-        unseated = [r.tokens for r in residents if r.phase in UNSEATED]
-        leaving = [r for r in residents if r.phase is Phase.STOPPED or r.attempt in self.departing]
-        claims = [*unseated, *self.booked.values()]
-        self.room = self.capacity.blocks - self.load.blocks_held - sum(map(self.blocks_for, claims))
-        """Free blocks that nobody has a claim on."""
-        self.leaving_blocks = sum(self.blocks_for(r.tokens) for r in leaving)
-        self.requests = len(self.booked) + sum(r.phase is not Phase.STOPPED for r in residents)
-        self.waiting = len(unseated)
+        self.room = capacity.blocks
+        """Free blocks, less those that booked and waiting requests will take."""
+        self.leaving_blocks = 0
+        """Blocks that migrations under way will free."""
+        self.requests = 0
+        self.waiting = 0
+        self.prefill_tokens = 0
+        """Tokens that have yet to be computed before their requests can decode."""
+        self.top_priority = math.inf
+        """That of its most urgent request."""
+        self._cluster = cluster
+
+    @property
+    def residents(self) -> list[Resident]:
+        return self.load.residents
 
     @property
     def is_open(self) -> bool:
@@ -91,37 +73,153 @@ class InstanceView:
 
     @property
     def is_empty(self) -> bool:
-        return not self.load.residents and not self.booked
+        return not self.residents and not self.booked
 
     def blocks_for(self, tokens: int) -> int:
-        return blocks_for(tokens, self.capacity.block_size)
+        return -(-tokens // self.capacity.block_size)
 
-    def fits(self, tokens: int, spare_blocks: int = 0) -> bool:
+    def holds(self, tokens: int) -> bool:
+        """Whether it would fit if nothing else were there."""
+        return tokens <= self.capacity.blocks * self.capacity.block_size
+
+    def fits(self, tokens: int, spare_blocks: float = 0) -> bool:
         has_seat = self.requests < self.capacity.max_sequences
         return has_seat and self.room - self.blocks_for(tokens) >= spare_blocks
+
+    def cached_tokens(self, queued: Queued) -> int:
+        """How much of the request's context is here already, to within an eighth."""
+        cached = 0
+        for key, tokens in queued.landmarks:
+            if key not in self.landmarks:
+                break
+            cached = tokens
+        return cached
 
     def movable(self) -> list[Resident]:
         return [
             resident
-            for resident in self.load.residents
+            for resident in self.residents
             if resident.phase not in (Phase.ARRIVING, Phase.STOPPED)
             and resident.attempt not in self.departing
             and resident.attempt not in self.resting
         ]
 
+    def take_report(self, load: Load) -> None:
+        self.load = load
+        self.top_priority = min(map(attrgetter("priority"), load.residents), default=math.inf)
+        for attempt in load.counted:
+            self.booked.pop(attempt, None)
+        if self.departing:
+            self.departing &= {resident.attempt for resident in load.residents}
+        for key, is_here in load.landmarks.items():
+            self._cluster.note_landmark(self, key, is_here)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Work the totals out again, after any change."""
+        requests = len(self.residents) + len(self.booked)
+        claimed = leaving = waiting = prefill = 0
+        running, departing = Phase.RUNNING, self.departing
+        for resident in self.residents:
+            if resident.phase is running:
+                prefill += resident.uncomputed_tokens - 1
+                if resident.attempt in departing:
+                    leaving += self.blocks_for(resident.tokens)
+            elif resident.phase is Phase.STOPPED:
+                requests -= 1
+                leaving += self.blocks_for(resident.tokens)
+            elif resident.phase in UNSEATED:
+                waiting += 1
+                claimed += self.blocks_for(resident.tokens)
+                prefill += resident.uncomputed_tokens
+        for claim in self.booked.values():
+            claimed += self.blocks_for(claim.tokens)
+            prefill += claim.uncomputed_tokens
+        self.requests, self.waiting = requests, waiting
+        self.leaving_blocks, self.prefill_tokens = leaving, prefill
+        self.room = self.capacity.blocks - self.load.blocks_held - claimed
+        self._cluster.reindex(self)
+
+    def totals(self) -> Totals:
+        size, spare = self.capacity.block_size, self.room + self.leaving_blocks
+        return Totals(
+            self.requests, self.waiting, (self.capacity.blocks - spare) * size, spare * size
+        )
+
 
 class Cluster:
+    """Its indexes let a policy find good instances without looking at all of them."""
+
     def __init__(self) -> None:
         self.queue = Queue()
         self.instances: dict[str, InstanceView] = {}
         self.reach: dict[str, frozenset[str]] = {}
+        self.totals = Totals()
+        self.holders: dict[Key, dict[str, InstanceView]] = {}
+        """It has an entry for each landmark that an instance holds now, and no other."""
+        self._by_room: list[tuple[int, str]] = []
+        self._indexed: dict[str, tuple[int, Totals]] = {}
 
     def open_to(self, gateway: str) -> list[InstanceView]:
         """The instances that may take a request of `gateway`'s."""
         reach = self.reach.get(gateway, frozenset())
         return [i for i in self.instances.values() if i.is_open and i.id in reach]
 
+    def by_room(self, gateway: str) -> Iterator[InstanceView]:
+        """The same, roomiest first. Any decision changes the order, so don't keep this over one."""
+        reach = self.reach.get(gateway, frozenset())
+        for _, id in self._by_room:
+            if id in reach and (instance := self.instances[id]).is_open:
+                yield instance
+
+    def with_seats(self, gateway: str) -> Iterator[InstanceView]:
+        """Those of `by_room` whose batch isn't full."""
+        return (i for i in self.by_room(gateway) if i.requests < i.capacity.max_sequences)
+
+    def holding_prefix(self, queued: Queued, most: int) -> list[InstanceView]:
+        """Some instances that may take the request, those with its longest prefixes first."""
+        reach, found = self.reach.get(queued.gateway, frozenset()), dict[str, InstanceView]()
+        for key, _ in reversed(queued.landmarks):
+            if holders := self.holders.get(key):
+                found.update(islice(holders.items(), most))
+                if len(found) >= most:
+                    break
+        return [i for i in found.values() if i.is_open and i.id in reach]
+
     def roomiest(self, gateway: str, tokens: int, source: InstanceView) -> InstanceView | None:
         """The best destination for a request that has to leave `source`, if it fits anywhere."""
-        fitting = [i for i in self.open_to(gateway) if i is not source and i.fits(tokens)]
-        return max(fitting, key=lambda instance: instance.room, default=None)
+        return next((i for i in self.by_room(gateway) if i is not source and i.fits(tokens)), None)
+
+    def add(self, id: str, capacity: Capacity) -> InstanceView:
+        instance = self.instances[id] = InstanceView(id, capacity, self)
+        self.reindex(instance)
+        return instance
+
+    def remove(self, id: str) -> None:
+        if instance := self.instances.pop(id, None):
+            self._unindex(id)
+            for key in list(instance.landmarks):
+                self.note_landmark(instance, key, False)
+
+    def reindex(self, instance: InstanceView) -> None:
+        if self.instances.get(instance.id) is instance:  # A booking may outlive its instance.
+            self._unindex(instance.id)
+            _, share = self._indexed[instance.id] = instance.room, instance.totals()
+            insort(self._by_room, (-instance.room, instance.id))
+            self.totals = Totals._make(map(add, self.totals, share))
+
+    def _unindex(self, id: str) -> None:
+        if id in self._indexed:
+            room, share = self._indexed.pop(id)
+            del self._by_room[bisect_left(self._by_room, (-room, id))]
+            self.totals = Totals._make(map(sub, self.totals, share))
+
+    def note_landmark(self, instance: InstanceView, key: Key, is_here: bool) -> None:
+        if is_here:
+            instance.landmarks.add(key)
+            self.holders.setdefault(key, {})[instance.id] = instance
+        elif key in instance.landmarks:
+            instance.landmarks.remove(key)
+            del self.holders[key][instance.id]
+            if not self.holders[key]:
+                del self.holders[key]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.leases.actions import AbortFetch, Fetch, Step
 from kvferry.leases.residents import Residents
+from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import VERSION, Hello, InstanceInfo
 from kvferry.protocol.roles import Action
 from kvferry.simulator.network import Network, Node
@@ -27,15 +28,21 @@ class VirtualInstance(Node[Residents]):
     def is_fetching(self) -> bool:
         return bool(self._fetches)
 
+    def lend(self, keys: list[Key]) -> list[int]:
+        return self.role.pool.pin_prefix(keys)
+
     def _act(self, action: Action) -> None:
         match action:
-            case Step(batch):
-                self.after(self.engine.profile.step_s(batch), self._finish_step, action)
+            case Step():
+                self._begin_step(action)
             case Fetch(attempt):
                 self._fetches[attempt] = action
                 self.after(self._network.delay_s(), self._begin_copy, action)
             case AbortFetch(attempt):
                 self.after(0, self._end_fetch, self._fetches[attempt], 0, True)
+
+    def _begin_step(self, step: Step) -> None:
+        self.after(self.engine.profile.step_s(step.batch), self._finish_step, step)
 
     def _finish_step(self, step: Step) -> None:
         # The KV is written last of all, which is the worst time for a block given away too soon.
@@ -47,20 +54,23 @@ class VirtualInstance(Node[Residents]):
         if not self._network.reaches(self, source):
             self._break_off(fetch, source, 0)
             return
-        lent = source.role.pool.pin_prefix(fetch.keys)
+        lent = source.lend(fetch.keys)
         self._clock.after(self.engine.transfer_delay_s(len(lent)), self._copy, fetch, source, lent)
 
     def _copy(self, fetch: Fetch, source: "VirtualInstance", lent: list[int]) -> None:
         is_whole = self._network.reaches(self, source)
         count = len(lent) if is_whole else len(lent) // 2
         if self._fetches.get(fetch.attempt) is fetch:
-            for theirs, ours in zip(lent[:count], fetch.blocks, strict=False):
-                self.engine.memory.write(ours, source.engine.memory.read(theirs))
+            self._write(lent[:count], fetch.blocks, source)
         source.call(source.role.pool.unpin, lent)
         if is_whole:
             self._end_fetch(fetch, count, False)
         else:
             self._break_off(fetch, source, count)
+
+    def _write(self, theirs: list[int], ours: list[int], source: "VirtualInstance") -> None:
+        for their_block, our_block in zip(theirs, ours, strict=False):
+            self.engine.memory.write(our_block, source.engine.memory.read(their_block))
 
     def _break_off(self, fetch: Fetch, source: "VirtualInstance", count: int) -> None:
         notice_s = TransferSettings.transfer_timeout_s if source.is_alive else 0

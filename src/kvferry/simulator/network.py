@@ -115,7 +115,7 @@ class Node(Generic[R]):
 
     def _tick(self) -> None:
         self.perform(self.role.tick(self._clock.now))
-        self.after(TICK_S, self._tick)
+        self.after(max(TICK_S, self._network.idle_until - self._clock.now), self._tick)
 
 
 class Network:
@@ -125,6 +125,8 @@ class Network:
         self.clock = clock
         self.delay_s = delay_s
         self.heartbeat_timeout_s = heartbeat_timeout_s
+        self.idle_until = 0.0
+        """Nothing will need a tick before then. A trace may have days between its requests."""
         self._cut_until: dict[frozenset[str], float] = {}
 
     def reaches(self, one: Node[Any], other: Node[Any]) -> bool:

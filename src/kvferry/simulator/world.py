@@ -12,6 +12,7 @@ from kvferry.ledger.ledgers import Ledgers
 from kvferry.ledger.records import Ended, Migrated, Request
 from kvferry.ledger.settings import LedgerSettings
 from kvferry.links.settings import LinkSettings
+from kvferry.policy.choose import make_policy
 from kvferry.protocol.engine import Chunk
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.keys import blocks_for
@@ -27,19 +28,31 @@ from kvferry.simulator.network import Network, Node
 VOCAB_SIZE = 32_000
 
 
+def _steady_delay_s() -> float:
+    return 0.0002
+
+
 @dataclass(frozen=True)
 class WorldSettings:
     profile: Profile
+    policy: str = "ferry"
     scheduling: SchedulerSettings = field(default_factory=SchedulerSettings)
     requests: LedgerSettings = field(default_factory=LedgerSettings)
-    delay_s: Callable[[], float] = lambda: 0.0002
+    delay_s: Callable[[], float] = _steady_delay_s
     """How long a message takes."""
 
 
 class World:
+    ledgers_kind = Ledgers
+
     def __init__(
-        self, settings: WorldSettings, instances: Iterable[str], gateways: Iterable[str] = ("g",)
+        self,
+        settings: WorldSettings,
+        instances: Iterable[str],
+        gateways: Iterable[str] = ("g",),
+        kind: type[VirtualInstance] = VirtualInstance,
     ) -> None:
+        self._kind = kind
         self.settings = settings
         self.clock = Clock()
         self.network = Network(self.clock, settings.delay_s, LinkSettings.heartbeat_timeout_s)
@@ -53,7 +66,7 @@ class World:
         self._first_attempts = count(step=10**12)
         self.scheduler = self._start_scheduler()
         for name in gateways:
-            ledgers = Ledgers("", settings.requests)
+            ledgers = self.ledgers_kind("", settings.requests)
             self.gateways[name] = Node(self.network, Hello(VERSION, "", name), ledgers, self._act)
             self.network.connect(self.gateways[name], self.scheduler)
         for name in instances:
@@ -66,9 +79,10 @@ class World:
         )
 
     def add_instance(self, name: str) -> None:
-        instance = self.instances[name] = self._make_instance(name)
-        for node in (self.scheduler, *self.gateways.values()):
-            self.network.connect(node, instance)
+        engine = SimEngine(self.settings.profile, VOCAB_SIZE)
+        instance = self.instances[name] = self._kind(self.network, name, engine, self.instances)
+        for peer in (SCHEDULER, *self.gateways):
+            self.network.connect(self.node(peer), instance)
 
     def restart_scheduler(self) -> None:
         self.scheduler.kill()
@@ -94,7 +108,8 @@ class World:
     def drain(self, name: str) -> None:
         """The instance is killed once it is empty."""
         self._draining.append(name)
-        self.scheduler.perform(self.scheduler.role.drain(name, self.clock.now))
+        node = self.scheduler
+        node.call(lambda: node.perform(node.role.drain(name, self.clock.now)))
 
     def run_until(self, condition: Callable[[], object], within_s: float = 600) -> None:
         deadline = self.clock.now + within_s
@@ -137,15 +152,15 @@ class World:
         }
         return [f"{amount:d} {what}" for what, amount in amounts.items() if amount]
 
-    def _make_instance(self, name: str) -> VirtualInstance:
-        engine = SimEngine(self.settings.profile, VOCAB_SIZE)
-        return VirtualInstance(self.network, name, engine, self.instances)
-
     def _start_scheduler(self) -> Node[Scheduler]:
-        scheduler = Scheduler(self.settings.scheduling, next(self._first_attempts))
+        scheduler = Scheduler(
+            self.settings.scheduling,
+            make_policy(self.settings.policy, self.settings.scheduling),
+            next(self._first_attempts),
+        )
         node = Node(self.network, Hello(VERSION, "", SCHEDULER), scheduler, self._act)
-        for peer in (*self.gateways.values(), *self.instances.values()):
-            self.network.connect(node, peer)
+        for peer in (*self.gateways, *self.instances):
+            self.network.connect(node, self.node(peer))
         return node
 
     def _act(self, action: Action) -> None:

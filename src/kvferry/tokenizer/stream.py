@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvferry.tokenizer.tokenizer import Tokenizer
 
 _PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = 8
 
 
 class Detokenizer:
@@ -14,9 +14,12 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, follows: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         self._pending: list[int] = []
-        self._remember([t for t in follows[-_CONTEXT_TOKENS:] if t not in tokenizer.special_ids])
-        if self._context_text.endswith(_PARTIAL_CHARACTER):
-            self._remember([])
+        # Context that is cut inside a character would spoil the bytes that follow it.
+        recent = [t for t in follows[-_CONTEXT_TOKENS:] if t not in tokenizer.special_ids]
+        for start in range(len(recent) + 1):
+            self._remember(recent[start:])
+            if _PARTIAL_CHARACTER not in self._context_text:
+                break
 
     def add(self, token: int) -> str:
         if token in self._tokenizer.special_ids:

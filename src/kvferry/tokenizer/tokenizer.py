@@ -1,14 +1,13 @@
 """The model's tokenizer and chat template."""
 
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from kvferry.files.text import read_text
+from kvferry.files.text import read_text, user_path
 from kvferry.models.model import Model, find_model
 from kvferry.models.settings import ModelSettings
-from kvferry.protocol.errors import UsageError
+from kvferry.protocol.errors import UsageError, blaming_input
 
 
 class ChatTemplateError(Exception):
@@ -21,13 +20,10 @@ class Tokenizer:
 
         trusted = settings.trust_remote_code
         source = find_model(settings.tokenizer, with_code=trusted) if settings.tokenizer else model
-        try:
+        with blaming_input(f"Can't load a tokenizer from {source.name}."):
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
                 source.folder, trust_remote_code=trusted
             )
-        except (OSError, ValueError, TypeError, KeyError, ImportError) as error:
-            cause = " ".join(str(error).split())
-            raise UsageError(f"Can't load a tokenizer from {source.name}: {cause}") from None
         if not self.encode("a", special_tokens=False):
             raise UsageError(f"{source.name} has no tokenizer files. Name some with --tokenizer.")
         self.vocab_size = len(self._tokenizer)
@@ -58,7 +54,7 @@ class Tokenizer:
 
     def _use_template(self, given: str) -> None:
         is_inline = "{{" in given or "{%" in given
-        self._tokenizer.chat_template = given if is_inline else read_text(Path(given))
+        self._tokenizer.chat_template = given if is_inline else read_text(user_path(given))
         try:
             self.render_chat([{"role": "user", "content": "Hello"}])
         except ChatTemplateError as error:

@@ -89,9 +89,11 @@ class PagedBatch:
                 grouped = queries.reshape(1, heads, -1, dim)
                 output = scaled_dot_product_attention(grouped, keys, values, scale=scale)
             else:
-                output = scaled_dot_product_attention(
-                    queries, keys, values, span.mask(first, window), scale=scale, enable_gqa=True
-                )
+                # Not `enable_gqa`: with a mask, that may take a kernel that keeps all the scores.
+                sharers = query.shape[1] // heads
+                keys, values = (t.repeat_interleave(sharers, dim=1) for t in (keys, values))
+                mask = span.mask(first, window)
+                output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
             outputs.append(output.reshape(queries.shape))
         return torch.cat(outputs, dim=2).transpose(1, 2)
 

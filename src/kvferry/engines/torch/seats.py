@@ -31,7 +31,9 @@ def choose_seats(device: str, instances: int | None) -> list[Seat]:
 def _devices(device: str) -> list[str]:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N; not {device!r}.")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    # The count includes GPUs whose driver is too old for this torch.
+    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [f"cuda:{index}" for index in range(usable)]
     if device == "cpu" or (device == "auto" and not gpus):
         return ["cpu"]
     if gpus and device in ("auto", "cuda"):

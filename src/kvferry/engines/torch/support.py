@@ -5,7 +5,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from kvferry.models.model import Model
-from kvferry.protocol.errors import UsageError
+from kvferry.protocol.errors import UsageError, blaming_input
 
 FAMILIES = ("gpt2", "llama", "ministral", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
@@ -27,7 +27,8 @@ def supported_config(model: Model) -> Any:
     for feature in ("quantization_config", "add_cross_attention", "attn_logit_softcapping"):
         if model.config.get(feature):
             raise refuse(f"its config has {feature}")
-    config = AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
+    with blaming_input(f"Can't read the config of {model.name}."):
+        config = AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
     if rope not in _STATIC_ROPE:
         raise refuse(f"its rope_type is {rope}, and only {', '.join(_STATIC_ROPE)} are supported")

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 import transformers
 from filelock import FileLock
-from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM
 
 from kvferry.engines.torch.attention import ATTENTION
 from kvferry.models.model import Model
 from kvferry.protocol import keys
-from kvferry.protocol.errors import UsageError
+from kvferry.protocol.errors import UsageError, blaming_input
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +70,7 @@ def _converted(model: Model, dtype: torch.dtype) -> Path:
 
 
 def _load_private(model: Model, dtype: torch.dtype) -> Any:
-    try:
+    with blaming_input(f"Can't load the weights of {model.name}."):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             model.folder,
             dtype=dtype,
@@ -79,9 +78,6 @@ def _load_private(model: Model, dtype: torch.dtype) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
         )
-    except (SafetensorError, OSError, RuntimeError) as error:
-        cause = " ".join(str(error).split())
-        raise UsageError(f"Can't load the weights of {model.name}: {cause}") from None
     network, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UsageError(f"{model.name} lacks {len(missing)} weights, such as {missing[0]}.")

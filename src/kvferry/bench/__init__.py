@@ -1,0 +1,1 @@
+"""Measuring: the load client, the benchmarks, and fitting a cost profile."""

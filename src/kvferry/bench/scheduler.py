@@ -1,0 +1,76 @@
+"""How fast the scheduler alone places requests on a large, busy cluster."""
+
+import time
+from collections import deque
+from random import Random
+
+from kvferry.policy.choose import make_policy
+from kvferry.protocol.keys import KeyChain, blocks_for
+from kvferry.protocol.messages import (
+    VERSION,
+    Capacity,
+    Hello,
+    InstanceInfo,
+    Load,
+    Message,
+    Phase,
+    Place,
+    Reach,
+    Resident,
+    Settled,
+    Submit,
+)
+from kvferry.protocol.roles import Action, Send
+from kvferry.scheduler.scheduler import Scheduler
+from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.workloads.synthetic import generate
+
+_RESIDENTS = 16
+_RATE = 5000
+_CAPACITY = Capacity(2588, 16, 1, 256, 2048)
+
+
+def placements_per_s(policy: str, instances: int, placements: int) -> float:
+    """The CPU time covers each `Submit`, its `Settled`, the `Load` that follows, and ticks."""
+    settings, random = SchedulerSettings(), Random(0)
+    scheduler = Scheduler(settings, make_policy(policy, settings), first_attempt=0)
+    residents = {str(index): deque[Resident](maxlen=_RESIDENTS) for index in range(instances)}
+    spent_s = now = 0.0
+
+    def tell(sender: str, message: Message | None) -> list[Action]:
+        nonlocal spent_s
+        began = time.process_time()
+        actions = scheduler.handle(sender, message, now) if message else scheduler.tick(now)
+        spent_s += time.process_time() - began
+        return actions
+
+    def report(name: str, counted: list[int], landmarks: list[bytes]) -> None:
+        held = sum(
+            blocks_for(resident.tokens, _CAPACITY.block_size) for resident in residents[name]
+        )
+        tell(name, Load(held, 0, list(residents[name]), counted, dict.fromkeys(landmarks, True)))
+
+    def resident(attempt: int, tokens: int) -> Resident:
+        return Resident(f"r{attempt}", attempt, "g", Phase.RUNNING, tokens, 1, 0, 0.0, False)
+
+    tell("g", Reach(frozenset(residents)))
+    for name, here in residents.items():
+        tell(name, Hello(VERSION, "", name, InstanceInfo(_CAPACITY, name)))
+        here.extend(resident(-1, random.randint(100, 1500)) for _ in range(_RESIDENTS))
+        report(name, [], [])
+
+    spent_s = 0.0
+    for number, arrival in enumerate(generate("chat", _RATE, placements, seed=1)):
+        if int(arrival.arrival_s * 20) > int(now * 20):
+            tell("", None)
+        now = arrival.arrival_s
+        tokens = [0] * 64 + arrival.prompt(number)  # All share a system prompt, as in real traffic.
+        landmarks = KeyChain(b"", tokens, _CAPACITY.block_size).landmarks()
+        (sent,) = tell("g", Submit(f"r{number}", len(tokens), 0, 0.0, landmarks))
+        assert isinstance(sent, Send)
+        place = sent.message
+        assert isinstance(place, Place)
+        tell("g", Settled(place.attempt, started=True))
+        residents[place.instance].append(resident(place.attempt, len(tokens)))
+        report(place.instance, [place.attempt], [key for key, _ in landmarks])
+    return placements / spent_s

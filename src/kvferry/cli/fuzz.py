@@ -1,0 +1,58 @@
+"""`kvferry fuzz`."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from functools import partial
+
+from kvferry.cli import options, results
+from kvferry.cli.commands import Commands, add_command
+from kvferry.policy.choose import make_policy
+from kvferry.protocol.bounds import NonNegativeInt, PositiveInt, Text
+from kvferry.protocol.errors import CommandError
+from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.simulator.fuzz import check_seed
+from kvferry.simulator.parallel import workers
+
+
+@dataclass(frozen=True)
+class SeedSettings:
+    seeds: PositiveInt = 1000
+    """How many seeds to run, from 0 up."""
+
+    seed: NonNegativeInt | None = None
+    """Replay this one, and print what happens in it."""
+
+    policy: Text | None = None
+    """Test this policy, which may be your own. By default each seed picks a built-in one."""
+
+
+@dataclass(frozen=True)
+class FuzzSettings:
+    seeds: SeedSettings
+
+
+def register(commands: Commands) -> None:
+    options.add_flags(add_command(commands, "fuzz", fuzz), FuzzSettings)
+
+
+def fuzz(args: argparse.Namespace) -> None:
+    """Run small clusters through random faults in virtual time, and check every promise."""
+    settings = options.load(FuzzSettings, args, os.environ).seeds
+    if settings.policy:
+        make_policy(settings.policy, SchedulerSettings())
+    if settings.seed is not None:
+        if problem := check_seed(settings.seed, settings.policy, print):
+            raise CommandError(f"Seed {settings.seed} fails: {problem}")
+        print(f"Seed {settings.seed} passes.")
+        return
+    check = partial(check_seed, policy=settings.policy)
+    with results.progress("Seeds", settings.seeds) as advance, workers(settings.seeds) as pool:
+        for seed, problem in enumerate(pool.imap(check, range(settings.seeds), chunksize=10)):
+            if problem:
+                again = f"kvferry fuzz --seed {seed}" + f" --policy {settings.policy}" * bool(
+                    settings.policy
+                )
+                raise CommandError(f"Seed {seed} fails: {problem}\nTo replay it: {again}")
+            advance(seed + 1)
+    print(f"{settings.seeds} seeds pass.")

@@ -1,0 +1,67 @@
+"""`kvferry profile`."""
+
+import argparse
+import logging
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from kvferry.cli import options, results
+from kvferry.cli.commands import Commands, add_command
+from kvferry.engines.plan import engine_kind
+from kvferry.engines.settings import EngineSettings
+from kvferry.models.model import find_model
+from kvferry.models.settings import ModelSettings
+from kvferry.protocol.bounds import PositiveInt, Text
+from kvferry.runtime.settings import ServeSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    instances: PositiveInt | None = None
+    """How many instances share this machine, as for serve. They are measured side by side."""
+
+    output: Text | None = None
+    """The file to write. By default, standard output."""
+
+
+@dataclass(frozen=True)
+class ProfileSettings:
+    model: ModelSettings
+    engine: EngineSettings
+    profile: FitSettings
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "profile", profile)
+    parser.usage = "kvferry profile MODEL [flags]"
+    options.add_flags(parser, ProfileSettings)
+
+
+def profile(args: argparse.Namespace) -> None:
+    """Measure an engine, and write its cost profile."""
+    from kvferry.bench.fit import fit, measure
+
+    settings = options.load(ProfileSettings, args, os.environ, beside=ServeSettings)
+    results.check_outputs(reads=settings.engine.profile, output=settings.profile.output)
+    model = find_model(settings.model.model, settings.model.revision)
+    vocab_size = model.config.get("vocab_size", 1)
+    plan = engine_kind(settings.engine).plan(
+        model, settings.engine, settings.profile.instances, vocab_size
+    )
+    log.info("Timing steps on %d instances. On a CPU that takes a minute or two", len(plan.seats))
+    with ProcessPoolExecutor(len(plan.seats), multiprocessing.get_context("spawn")) as pool:
+        fitted, error = fit(list(pool.map(partial(measure, plan), plan.seats)))
+
+    origin = f"{model.name} on {len(plan.seats)} instances of {plan.settings.engine}"
+    text = f"# {origin}. Mean error of a step: {error:.0%}.\n{msgspec.yaml.encode(fitted).decode()}"
+    if settings.profile.output:
+        results.write(settings.profile.output, text.encode())
+        log.info("Wrote %s", settings.profile.output)
+    print(text, end="")

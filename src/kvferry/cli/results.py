@@ -1,0 +1,84 @@
+"""Progress while a workload plays, and its results afterwards."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+from rich.console import Console
+from rich.progress import Progress
+
+from kvferry.files.text import user_path
+from kvferry.protocol.errors import CommandError, UsageError
+from kvferry.workloads.figures import Figures
+from kvferry.workloads.records import encode
+from kvferry.workloads.report import render_report
+from kvferry.workloads.run import Run
+from kvferry.workloads.settings import ResultSettings
+
+_LINE_INTERVAL_S = 10
+
+
+@contextmanager
+def progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and otherwise a line now and then. Call it with how much is done."""
+    if sys.stderr.isatty():
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(what, total=total)
+            yield lambda done: bar.update(task, completed=done)
+        return
+    said_at = time.monotonic()
+
+    def say(done: int) -> None:
+        nonlocal said_at
+        if time.monotonic() > said_at + _LINE_INTERVAL_S:
+            said_at = time.monotonic()
+            print(f"{what}: {done / total:.0%}", file=sys.stderr)
+
+    yield say
+
+
+def check_outputs(*, reads: str | None, **outputs: str | None) -> None:
+    """Find out now, and not after a long run, that its results couldn't be saved."""
+    taken = {user_path(reads).resolve(): "the input"} if reads else {}
+    for flag, given in outputs.items():
+        if not given:
+            continue
+        path = user_path(given).resolve()
+        if path in taken:
+            raise UsageError(f"--{flag} {given} would overwrite {taken[path]}.")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UsageError(f"Can't write --{flag} {given}. Name a file in a folder that exists.")
+        taken[path] = f"--{flag}"
+
+
+def write(file: str, content: bytes) -> None:
+    try:
+        user_path(file).write_bytes(content)
+    except OSError as error:
+        raise CommandError(f"Can't write {file}: {error.strerror}.") from None
+
+
+def save(
+    settings: ResultSettings, notes: list[str], runs: list[Run], figures: list[Figures]
+) -> None:
+    if settings.records:
+        write(settings.records, encode([record for run in runs for record in run.records]))
+    if settings.report:
+        write(settings.report, render_report(notes, runs, figures).encode())
+
+
+def first_error(runs: list[Run]) -> list[str]:
+    errors = (record.error for run in runs for record in run.records if record.error)
+    return (
+        [f"Times leave out the failed requests. The first: {e}"]
+        if (e := next(errors, None))
+        else []
+    )
+
+
+def print_json(content: Any) -> None:
+    print(msgspec.json.format(msgspec.json.encode(content)).decode())

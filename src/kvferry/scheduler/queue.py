@@ -1,0 +1,70 @@
+"""The central queue."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kvferry.protocol.keys import Key
+from kvferry.protocol.messages import Submit
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Queued:
+    request: str
+    gateway: str
+    tokens: int
+    priority: int
+    arrival: float
+    alone: bool
+    landmarks: list[tuple[Key, int]]
+
+    @classmethod
+    def of(cls, submit: Submit, gateway: str, now: float) -> "Queued":
+        arrival = now - submit.age_s
+        return cls(
+            submit.request,
+            gateway,
+            submit.tokens,
+            submit.priority,
+            arrival,
+            submit.alone,
+            submit.landmarks,
+        )
+
+    def rank(self) -> tuple[int, float, str]:
+        return self.priority, self.arrival, self.request
+
+
+class Queue:
+    """The most urgent request first, and the oldest among equals."""
+
+    def __init__(self) -> None:
+        self._in_order: list[Queued] = []
+        self._by_request: dict[str, Queued] = {}
+
+    def __len__(self) -> int:
+        return len(self._by_request)
+
+    def __contains__(self, request: str) -> bool:
+        return request in self._by_request
+
+    def __iter__(self) -> Iterator[Queued]:
+        """The requests that a policy may place. The one in hand may be removed along the way."""
+        index = 0
+        while index < len(self._in_order):
+            entry = self._in_order[index]
+            yield entry
+            index += entry.request in self._by_request
+
+    def add(self, entry: Queued) -> None:
+        self.remove(entry.request)
+        self._by_request[entry.request] = entry
+        if not entry.alone:
+            insort(self._in_order, entry, key=Queued.rank)
+
+    def remove(self, request: str) -> None:
+        if (entry := self._by_request.pop(request, None)) and not entry.alone:
+            del self._in_order[bisect_left(self._in_order, entry.rank(), key=Queued.rank)]
+
+    def of_gateway(self, gateway: str) -> list[str]:
+        return [entry.request for entry in self._by_request.values() if entry.gateway == gateway]

@@ -1,0 +1,211 @@
+"""Simulation testing: from one seed, a small cluster, its requests, and all that goes wrong."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from random import Random
+from typing import Any
+
+from kvferry.ledger.ledger import Ledger
+from kvferry.ledger.ledgers import Ledgers
+from kvferry.ledger.records import Request
+from kvferry.ledger.settings import LedgerSettings
+from kvferry.policy.choose import BUILT_IN
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.messages import SCHEDULER, Message, Output, Sampling
+from kvferry.protocol.profiles import Profile
+from kvferry.protocol.roles import Action
+from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
+
+_TROUBLE_S = 3.0
+"""Requests arrive, and faults begin, within this time."""
+_LONGEST_FAULT_S = 8.0
+_STARVED_S = 120.0
+"""Several times what all the requests would take, one after the other."""
+
+
+class BrokenPromiseError(Exception):
+    pass
+
+
+def check_seed(
+    seed: int, policy: str | None = None, log: Callable[[str], object] = len
+) -> str | None:
+    """What went wrong, if anything did. Without a `policy`, the seed picks one."""
+    try:
+        _Trial(seed, policy, log).run()
+    except BrokenPromiseError as error:
+        return str(error)
+    except Exception:  # noqa: BLE001 - a crash of the code under test is a finding like any other
+        return traceback.format_exc()
+    return None
+
+
+class _WatchedLedgers(Ledgers):
+    """An old attempt's tokens are the right ones, so the output wouldn't show one being taken."""
+
+    def handle(self, sender: str, message: Message, now: float) -> list[Action]:
+        deltas = message.deltas if isinstance(message, Output) else []
+        echoes = [
+            (ledger, len(ledger.output))
+            for delta in deltas
+            if (ledger := self.live.get(delta.request))
+            and not (ledger.current and ledger.current.id == delta.attempt)
+        ]
+        actions = super().handle(sender, message, now)
+        for ledger, length in echoes:
+            if len(ledger.output) != length:
+                raise BrokenPromiseError(f"{ledger.request.id} took a token from an old attempt")
+        return actions
+
+
+class _Trial(World):
+    ledgers_kind = _WatchedLedgers
+
+    def __init__(self, seed: int, policy: str | None, log: Callable[[str], object]) -> None:
+        self._random = random = Random(seed)
+        self._log = log
+        self._ledgers: list[Ledger] = []
+        self._cancelled: set[str] = set()
+        self._names = map("i{}".format, count())
+        self._quiet_at = _TROUBLE_S
+        self._prefix = random.choices(range(VOCAB_SIZE), k=60)
+        profile = Profile(
+            base_ms=40,
+            prefill_token_ms=random.choice((0.2, 3)),
+            kv_blocks=random.choice((26, 40, 120)),
+            block_size=4,
+            kv_bytes_per_token=10**6,
+            max_num_seqs=random.choice((2, 16)),
+            max_num_batched_tokens=random.choice((16, 256)),
+            link_gb_per_s=random.choice((0.1, 3)),
+        )
+        drawn = random.choice(["ferry"] * 8 + ["llumnix"] * 3 + list(BUILT_IN))
+        scheduling = SchedulerSettings(
+            drain_timeout_s=random.choice((0.1, 2)),
+            request_migration_policy=random.choice(("sr", "lr", "lcr", "fcw", "fcwsr")),
+        )
+        requests = LedgerSettings(
+            migration_timeout_s=random.choice((0.3, 60)),
+            enable_prefix_caching=random.random() < 0.8,
+        )
+        slowest_s = random.choice((0.001, 0.03, 0.3))
+        settings = WorldSettings(
+            profile, policy or drawn, scheduling, requests, lambda: slowest_s * random.random() ** 4
+        )
+        instances = [next(self._names) for _ in range(random.randint(1, 4))]
+        super().__init__(settings, instances, ("g0", "g1")[: random.randint(1, 2)])
+        log(f"{settings.policy} on {', '.join(instances)}, with {profile}")
+
+    def run(self) -> None:
+        random, requests = self._random, self._random.randint(3, 14)
+        faults = [
+            self._cancel,
+            self._migrate,
+            self._migrate,
+            self._migrate,
+            self._kill,
+            self._drain,
+        ]
+        faults += [self._freeze, self._cut, self._restart_scheduler]
+        for event in [self._arrive] * requests + random.choices(faults, k=random.randint(0, 10)):
+            self.clock.after(random.uniform(0, _TROUBLE_S), event)
+        self.run_for(_TROUBLE_S + 0.1)
+        with suppress(TimeoutError):
+            self.run_until(self._is_calm, within_s=_STARVED_S)
+        if starved := [ledger.request.id for ledger in self._ledgers if not ledger.end]:
+            raise BrokenPromiseError(f"{', '.join(starved)} starved")
+        with suppress(TimeoutError):
+            self.run_until(lambda: not self.leftovers(), within_s=_LONGEST_FAULT_S)
+        if leftovers := self.leftovers():
+            raise BrokenPromiseError(f"left over: {', '.join(leftovers)}")
+        for ledger in self._ledgers:
+            self._check(ledger)
+
+    def _is_calm(self) -> bool:
+        return self.clock.now > self._quiet_at and len(self.endings) == len(self._ledgers)
+
+    def _check(self, ledger: Ledger) -> None:
+        id, expected = ledger.request.id, self.undisturbed(ledger.request)
+        if self.endings[id] != 1:
+            raise BrokenPromiseError(f"{id} ended {self.endings[id]} times")
+        if isinstance(ledger.end, Failure):
+            expected = expected[: len(ledger.output)]
+            in_vain = sum(attempt.started and not attempt.delivered for attempt in ledger.attempts)
+            if id not in self._cancelled and not (
+                ledger.end.code == "crashes_instances" and in_vain > 2
+            ):
+                raise BrokenPromiseError(f"{id} failed: {ledger.end.message}")
+        if ledger.output != expected:
+            raise BrokenPromiseError(f"{id} differs from an undisturbed run")
+
+    def _note(self, what: str) -> None:
+        self._log(f"{self.clock.now:7.3f}  {what}")
+
+    def _arrive(self) -> None:
+        random = self._random
+        prompt = self._prefix[: random.choice((0, 0, 17, 60))]
+        prompt += random.choices(range(VOCAB_SIZE), k=random.randint(1, 10))
+        sampling = Sampling(
+            max_tokens=random.choice((1, 2, 12, 34, 34)), seed=random.getrandbits(64)
+        )
+        request = Request(f"r{len(self._ledgers)}", prompt, sampling, random.choice((0, 0, 0, -1)))
+        gateway = random.choice(list(self.gateways))
+        self._note(
+            f"{request.id} arrives at {gateway}: {len(prompt)} + {sampling.max_tokens} tokens"
+        )
+        self._ledgers.append(self.open(request, gateway))
+
+    def _some_request(self) -> Ledger | None:
+        return self._random.choice([ledger for ledger in self._ledgers if not ledger.end] or [None])
+
+    def _some_instance(self) -> str | None:
+        return self._random.choice([n for n, i in self.instances.items() if i.is_alive] or [None])
+
+    def _cancel(self) -> None:
+        if ledger := self._some_request():
+            self._note(f"{ledger.request.id} is cancelled")
+            self._cancelled.add(ledger.request.id)
+            self.cancel(ledger)
+
+    def _migrate(self) -> None:
+        if ledger := self._some_request():
+            self._note(f"{ledger.request.id} is asked to migrate")
+            self.migrate(ledger, self._random.choice((None, self._some_instance())))
+
+    def _kill(self) -> None:
+        self._replace("killed", lambda name: self.node(name).kill())
+
+    def _drain(self) -> None:
+        self._replace("drained", self.drain)
+
+    def _replace(self, how: str, remove: Callable[[str], None]) -> None:
+        if name := self._some_instance():
+            self._note(f"{name} is {how}")
+            remove(name)
+            self._later(self.add_instance, next(self._names))
+
+    def _freeze(self) -> None:
+        name = self._random.choice((SCHEDULER, *[self._some_instance() or SCHEDULER] * 3))
+        self.node(name).freeze()
+        self._note(f"{name} freezes for {self._later(self.node(name).wake):.1f} s")
+
+    def _cut(self) -> None:
+        names = [SCHEDULER, *self.gateways, *(n for n, i in self.instances.items() if i.is_alive)]
+        one, other = self._random.sample(names, 2)
+        for_s = self._later(lambda: None)
+        self._note(f"{one} and {other} are cut off for {for_s:.1f} s")
+        self.network.cut(self.node(one), self.node(other), for_s)
+        self._quiet_at = max(self._quiet_at, self.clock.now + _LONGEST_FAULT_S)
+
+    def _restart_scheduler(self) -> None:
+        self._note("the scheduler restarts")
+        self.restart_scheduler()
+
+    def _later(self, function: Callable[..., object], *args: Any) -> float:
+        delay_s = self._random.choice((0.2, 1.5, _LONGEST_FAULT_S)) * self._random.uniform(0.7, 1)
+        self.clock.after(delay_s, function, *args)
+        self._quiet_at = max(self._quiet_at, self.clock.now + delay_s)
+        return delay_s

@@ -1,0 +1,108 @@
+"""Playing a workload on a cluster in virtual time."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvferry.ledger.ledger import Ledger
+from kvferry.ledger.records import Ended, Request
+from kvferry.protocol.messages import Sampling
+from kvferry.protocol.roles import Action
+from kvferry.simulator.instance import VirtualInstance
+from kvferry.simulator.striding import StridingInstance
+from kvferry.simulator.world import World, WorldSettings
+from kvferry.workloads.arrivals import Arrival
+from kvferry.workloads.records import MIGRATION_REASONS, Record, outcome_of
+from kvferry.workloads.run import Crossing, Run, Sample
+
+UNLIMITED = 10**9
+"""For a limit on the queue's length or time that is never reached."""
+
+_MAX_SAMPLES = 480
+
+
+@dataclass(frozen=True)
+class Scenario:
+    arrivals: list[Arrival]
+    instances: int
+    settings: WorldSettings
+    max_model_len: int | None = None
+
+
+def replay(
+    scenario: Scenario,
+    on_request_done: Callable[[], object] = lambda: None,
+    kind: type[VirtualInstance] = StridingInstance,
+) -> Run:
+    # Looking for cycles among the live ledgers would take a good part of the time.
+    gc.disable()
+    try:
+        return _Replay(scenario, on_request_done, kind).play()
+    finally:
+        gc.enable()
+
+
+class _Replay(World):
+    def __init__(
+        self, scenario: Scenario, on_request_done: Callable[[], object], kind: type[VirtualInstance]
+    ) -> None:
+        self._scenario = scenario
+        self._on_request_done = on_request_done
+        self._ledgers: dict[str, Ledger] = {}
+        self._records: dict[int, Record] = {}
+        self._samples: list[Sample] = []
+        self._sample_interval_s = 0.05
+        self._crossings: list[Crossing] = []
+        super().__init__(scenario.settings, map(str, range(scenario.instances)), kind=kind)
+        self._origin = self.clock.now
+
+    def play(self) -> Run:
+        arrivals = self._scenario.arrivals
+        for number, arrival in enumerate(arrivals):
+            self.clock.at(self._origin + arrival.arrival_s, self._arrive, number)
+        self._sample()
+        while len(self._records) < len(arrivals):
+            self.clock.advance()
+            if not self._ledgers and len(self._records) < len(arrivals):
+                self.network.idle_until = self._origin + arrivals[len(self._records)].arrival_s
+        records = [self._records[number] for number in range(len(arrivals))]
+        return Run(records, self._samples, self._crossings)
+
+    def _arrive(self, number: int) -> None:
+        arrival, profile = self._scenario.arrivals[number], self.settings.profile
+        pool_tokens = profile.kv_blocks * profile.block_size
+        limit = min(pool_tokens, self._scenario.max_model_len or pool_tokens)
+        if (room := limit - arrival.prompt_tokens) < 1:
+            self._record(number, error=f"It can never fit in a context of {limit} tokens.")
+            return
+        # Only the instance is told when the request will end. The scheduler never hears of it.
+        sampling = Sampling(max_tokens=min(arrival.output_tokens, room), seed=number)
+        request = Request(str(number), arrival.prompt(number), sampling, arrival.priority)
+        self._ledgers[request.id] = self.open(request)
+
+    def _act(self, action: Action) -> None:
+        if not isinstance(action, Ended):
+            return
+        ledger = self._ledgers.pop(action.request)
+        for before, attempt in zip(ledger.attempts, ledger.attempts[1:], strict=False):
+            if attempt.reason in MIGRATION_REASONS:
+                ends = int(before.instance), int(attempt.instance)
+                self._crossings.append(Crossing(attempt.began_at - self._origin, *ends))
+        served = {"output_tokens": len(ledger.output)} if isinstance(ledger.end, str) else {}
+        self._record(int(action.request), **outcome_of(ledger), **served)
+
+    def _record(self, number: int, **outcome: object) -> None:
+        arrival, instances = self._scenario.arrivals[number], self._scenario.instances
+        self._records[number] = Record.of(arrival, self.settings.policy, instances, **outcome)
+        self._on_request_done()
+
+    def _sample(self) -> None:
+        roles = [instance.role for instance in self.instances.values()]
+        held = tuple(role.pool.held / role.pool.total for role in roles)
+        waiting = tuple(len(role.batcher.waiting) for role in roles)
+        queued = len(self.scheduler.role.cluster.queue)
+        self._samples.append(Sample(self.clock.now - self._origin, queued, held, waiting))
+        if len(self._samples) > _MAX_SAMPLES:  # The run's length isn't known in advance.
+            self._samples = self._samples[::2]
+            self._sample_interval_s *= 2
+        self.clock.after(self._sample_interval_s, self._sample)

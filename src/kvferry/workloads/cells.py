@@ -1,0 +1,88 @@
+"""Numbers and dates in a trace. Each raises `ValueError` with the cause, rather than guess."""
+
+import math
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from dateutil import parser
+
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \u00a0\u202f_])\d{3}(\1\d{3})*")
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}(?!\d)")
+
+
+def number(cell: Any) -> float:
+    """A comma is taken as the decimal mark."""
+    try:
+        value = float(str(cell).replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        raise ValueError("it isn't a number") from None
+    if not math.isfinite(value):
+        raise ValueError("it isn't a finite number")
+    return value
+
+
+def whole_number(cell: Any) -> int:
+    """1,234 and 1.234 can only be a thousand and more, since the number is whole."""
+    if isinstance(cell, str) and (grouped := _GROUPED.fullmatch(cell)):
+        if re.fullmatch(r"[+-]?\d+[.,]000", cell):
+            raise ValueError(f"its {grouped[1]!r} may mark thousands or decimals; leave it out")
+        return int(cell.replace(grouped[1], ""))
+    if not (value := number(cell)).is_integer():
+        raise ValueError("it isn't a whole number")
+    return int(value)
+
+
+def whole_numbers(cell: Any) -> tuple[int, ...]:
+    items = cell if isinstance(cell, list) else re.findall(r"[^\s,;\[\]]+", str(cell))
+    return tuple(item if isinstance(item, int) else whole_number(item) for item in items)
+
+
+class Times:
+    """Reads a column of times, which as a whole shows how each of them is meant."""
+
+    def __init__(self, cells: list[Any], unit_s: float) -> None:
+        texts = [str(cell) for cell in cells]
+        self._unit_s = unit_s
+        self._are_dates = bool(texts) and bool(
+            re.search(r"[:/]|\d-\d|[A-Za-z]{3}.*\d|\dT\d", texts[0])
+        )
+        if texts and re.fullmatch(r"1\d{12}(\.\d*)?", texts[0]):
+            self._unit_s = 0.001  # As seconds since 1970, this would be 30,000 years away.
+        self._comma_is_decimal = any(
+            "," in t and not _GROUPED.fullmatch(t) and "." not in t for t in texts
+        )
+        days = [(int(m[1]), int(m[3])) for m in map(_DAY_AND_MONTH.match, texts) if m]
+        self._day_first = any(first > 12 for first, _ in days)
+        # Within one day the order doesn't matter, since only differences count.
+        self._order_is_known = len(set(days)) < 2 or any(max(day) > 12 for day in days)
+        self._has_zone: bool | None = None
+
+    def seconds(self, cell: Any) -> float:
+        text = str(cell)
+        if self._are_dates:
+            return self._date(text).timestamp()
+        if "," in text and not self._comma_is_decimal:
+            raise ValueError("its comma may mark thousands or decimals; write it as 1234.5")
+        return number(text) * self._unit_s
+
+    def _date(self, text: str) -> datetime:
+        if not self._order_is_known:
+            raise ValueError("the day may come before or after the month; write it as 2024-02-01")
+        if ":" not in text and "T" not in text:
+            raise ValueError("it has no time of day")
+        if re.fullmatch(r"[\d:.,]+( ?[AP]M)?", text):
+            raise ValueError("it has no date, so its hours or days may have been cut off")
+        try:
+            date = datetime.fromisoformat(text)
+        except ValueError:
+            day_first = self._day_first and bool(_DAY_AND_MONTH.match(text))
+            try:
+                date = parser.parse(text, dayfirst=day_first, default=datetime(2000, 1, 1))
+            except (ValueError, OverflowError):
+                raise ValueError("it isn't a date and time") from None
+        if self._has_zone is None:
+            self._has_zone = bool(date.tzinfo)
+        if self._has_zone != bool(date.tzinfo):
+            raise ValueError("some times have a time zone, and some have none")
+        return date if date.tzinfo else date.replace(tzinfo=UTC)
