@@ -35,6 +35,7 @@ def read(tmp_path):
             "cp1252"
         ),
         'note\tarrival_s\tprompt_tokens\toutput_tokens\n"two\nlines"\t1\t1,374\t44\n\t5.5\t396\t109\n',
+        OURS + '# a comment\n"1,001.0",1374,44\n"1.005,5",396,109',
         OURS + "1,1374,44\n" + OURS + "5.5,396,109\n",
         '{"arrival_s": 1, "prompt_tokens": 1374, "output_tokens": 44, "priority": null}\n\n'
         '{"output_tokens": "109", "arrival_s": 5.5, "prompt_tokens": 396}',
@@ -79,6 +80,8 @@ def test_dates_come_in_the_usual_spellings(read, first, second):
         (OURS + '"1,234",1,1', "line 2: .* thousands or decimals"),
         (OURS + "1,2.000,1", "line 2: .* thousands or decimals"),
         (OURS + "0,1,1\n\n1,many,1", "line 4: prompt_tokens is 'many', but it isn't a number"),
+        (OURS + "0,1,1\n#DIV/0!,1,1", "line 3: arrival_s"),
+        (OURS + "n/a,1,1", "isn't a number"),
         (OURS + "0,1.5,1", "whole number"),
         (OURS + "0,-1,1", "negative"),
         (OURS + "nan,1,1", "line 2: arrival_s"),

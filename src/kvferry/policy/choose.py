@@ -22,7 +22,7 @@ BUILT_IN: dict[str, type[Policy]] = {
 
 
 def make_policy(name: str, settings: SchedulerSettings) -> Policy:
-    return (BUILT_IN.get(name) or _users_class(name))(settings)
+    return (BUILT_IN.get(name.lower()) or _users_class(name))(settings)
 
 
 def _users_class(name: str) -> type[Policy]:

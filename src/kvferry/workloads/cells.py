@@ -8,13 +8,18 @@ from typing import Any
 from dateutil import parser
 
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \u00a0\u202f_])\d{3}(\1\d{3})*")
+_GROUPED_WITH_DECIMALS = re.compile(_GROUPED.pattern + r"(?!\1)[.,]\d+")
+_DATE = re.compile(r"\d[:/T-]\d|[A-Za-z]{3}.*\d{4}")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}(?!\d)")
 
 
 def number(cell: Any) -> float:
-    """A comma is taken as the decimal mark."""
+    """A lone comma is taken as the decimal mark."""
+    text = str(cell)
+    if grouped := _GROUPED_WITH_DECIMALS.fullmatch(text):
+        text = text.replace(grouped[1], "")
     try:
-        value = float(str(cell).replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+        value = float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         raise ValueError("it isn't a number") from None
     if not math.isfinite(value):
@@ -44,9 +49,7 @@ class Times:
     def __init__(self, cells: list[Any], unit_s: float) -> None:
         texts = [str(cell) for cell in cells]
         self._unit_s = unit_s
-        self._are_dates = bool(texts) and bool(
-            re.search(r"[:/]|\d-\d|[A-Za-z]{3}.*\d|\dT\d", texts[0])
-        )
+        self._are_dates = bool(texts and _DATE.search(texts[0]))
         if texts and re.fullmatch(r"1\d{12}(\.\d*)?", texts[0]):
             self._unit_s = 0.001  # As seconds since 1970, this would be 30,000 years away.
         self._comma_is_decimal = any(
@@ -62,7 +65,7 @@ class Times:
         text = str(cell)
         if self._are_dates:
             return self._date(text).timestamp()
-        if "," in text and not self._comma_is_decimal:
+        if "," in text and _GROUPED.fullmatch(text) and not self._comma_is_decimal:
             raise ValueError("its comma may mark thousands or decimals; write it as 1234.5")
         return number(text) * self._unit_s
 

@@ -12,6 +12,7 @@ from kvferry.files.text import read_text
 from kvferry.protocol.errors import UsageError
 
 _DELIMITERS = ",;\t|"
+_COMMENT = re.compile(r"#(\s|$)")  # not a spreadsheet's #N/A
 _HEADER_WITHIN_LINES = 20
 
 csv.field_size_limit(2**31 - 1)  # A column that we ignore may hold a whole prompt.
@@ -58,7 +59,7 @@ def _csv_rows(
     reader = _reader([f"{line}\n" for line in lines[start:]], delimiter)
     for raw in reader:
         line, cells = start + reader.line_num, [cell.strip() for cell in raw]
-        if not any(cells) or cells[0].startswith("#"):
+        if not any(cells) or _COMMENT.match(cells[0]):
             continue
         if any(cells[len(names) :]):
             raise UsageError(
