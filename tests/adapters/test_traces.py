@@ -36,6 +36,7 @@ def read(tmp_path):
         ),
         'note\tarrival_s\tprompt_tokens\toutput_tokens\n"two\nlines"\t1\t1,374\t44\n\t5.5\t396\t109\n',
         OURS + '# a comment\n"1,001.0",1374,44\n"1.005,5",396,109',
+        "text,instances," + OURS + "# Title,1,1,1374,44\nplain,2,5.5,396,109",
         OURS + "1,1374,44\n" + OURS + "5.5,396,109\n",
         '{"arrival_s": 1, "prompt_tokens": 1374, "output_tokens": 44, "priority": null}\n\n'
         '{"output_tokens": "109", "arrival_s": 5.5, "prompt_tokens": 396}',
@@ -60,6 +61,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, content):
         ("01/02/2024 10:00:00", "01/02/2024 10:00:04.5"),
         ("16 Nov 2023 18:15:46", "16 Nov 2023 18:15:50.5"),
         ("1700158546", "1700158550.5"),
+        ("1700158546000000", "1700158550500000"),
         ("1700158546000", "1700158550500"),
     ],
 )
@@ -72,9 +74,15 @@ def test_dates_come_in_the_usual_spellings(read, first, second):
     [
         (
             AZURE + "01/02/2024 10:00:00,1,1\n02/02/2024 10:00:00,1,1",
-            "line 2: TIMESTAMP .* before or after the month",
+            "line 2: TIMESTAMP .* order of its day",
         ),
         (AZURE + "2024-02-01 10:00:00,1,1\n2024-02-01 10:00:01Z,1,1", "line 3: .* time zone"),
+        (AZURE + "45246.75,1,1", "line 2: .* unit"),
+        (OURS + "20231116181559,1,1", "line 2: .* unit"),
+        (AZURE + "23/11/16 23:59:59,1,1\n23/11/17 00:00:00,1,1", "order of its day"),
+        (AZURE + "13/01/2024 10:00,1,1\n01/14/2024 10:00,1,1", "order of its day"),
+        (OURS.strip() + ',note\n0,1,1,"cut off\n1,1,1,x', "line 2 .* unclosed quote"),
+        (OURS.strip() + ",hash_ids\n0,64,1,1 2 3 4", "line 2 has 4 hash_ids"),
         (AZURE + "2024-02-01,1,1", "line 2: .* no time of day"),
         (AZURE + "15:46.7,1,1", "line 2: .* no date"),
         (OURS + '"1,234",1,1', "line 2: .* thousands or decimals"),

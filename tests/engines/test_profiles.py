@@ -26,7 +26,7 @@ def test_a_transfer_costs_the_profiles_bytes():
 def test_a_profile_is_yaml_or_json_and_flags_beat_it(tmp_path, text):
     (path := tmp_path / "profile").write_text(text)
     profile = choose_profile(EngineSettings(profile=str(path), block_size=8))
-    assert profile == Profile(base_ms=30, kv_blocks=9, block_size=8)
+    assert profile == Profile(base_ms=30, kv_blocks=18, block_size=8)
 
 
 @pytest.mark.parametrize(

@@ -53,11 +53,24 @@ def test_the_same_seed_gives_the_same_result():
 
 
 def test_simulate_takes_a_servers_config_and_a_policy_of_ones_own(tmp_path, documented_policy):
-    (config := tmp_path / "serve.yaml").write_text("model: m\nport: 1\ninstances: 3\nkv-blocks: 20")
+    (config := tmp_path / "serve.yaml").write_text(
+        "model: m\nport: 1\ninstances: 3\nkv-blocks: 40\nrecords: " + str(tmp_path / "live.jsonl")
+    )
     output = succeed("simulate", *CHAT, "--config", config, "--policy", documented_policy, "--json")
     (run,) = json.loads(output)["runs"]
     assert (run["policy"], run["instances"]) == (documented_policy, 3)
     assert 0 < run["errors"] < 150
+    assert not (tmp_path / "live.jsonl").exists()
+
+
+@pytest.mark.parametrize(("place", "named"), [("[]", "idle cluster"), ("os._exit(9)", "died")])
+def test_simulate_doesnt_hang_on_a_policy_that_stalls_or_dies(tmp_path, place, named):
+    (file := tmp_path / "bad.py").write_text(
+        "import os\nfrom kvferry.policy import Policy\n"
+        f"class Bad(Policy): place = lambda *_: {place}"
+    )
+    result = kvferry("simulate", *CHAT, "--policy", f"{file}:Bad")
+    assert (result.returncode, named in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,21 @@ class TestFerry:
         world.assert_all_finish_undisturbed(*crowd)
         assert set(homes(crowd)) == set("abcd")
 
+    def test_a_prefix_that_running_requests_hold_takes_no_more_room(self, make_world):
+        world = make_world("a")
+        first = world.running(7168, 300)
+        sharers = [world.submit(prompt=first.request.prompt + [n] * 50) for n in range(20)]
+        world.run_until(lambda: all(request.output for request in sharers), within_s=2)
+        world.assert_all_finish_undisturbed(first, *sharers)
+
+    def test_an_urgent_request_finds_its_victim_on_any_instance(self, make_world):
+        world = make_world()
+        peer, ordinary = world.running(7000, 300, priority=-1), world.running(9000, 300)
+        urgent = world.submit(8000, 10, priority=-1)
+        world.run_until(lambda: urgent.current, within_s=1)
+        world.assert_all_finish_undisturbed(peer, ordinary, urgent)
+        assert (peer.preemptions, ordinary.preemptions) == (0, 1)
+
     def test_the_view_of_keys_follows_evictions_restarts_and_deaths(self, make_world):
         world = make_world(kv_blocks=64)
 

@@ -52,8 +52,8 @@ def test_a_request_that_can_never_fit_is_an_error_and_the_run_goes_on(policy):
         Arrival(1, 9, 5),
     ]
     records = replay(scenario(arrivals, policy=policy)).records
-    assert ["never fit" in (record.error or "") for record in records] == [True, True, False, False]
-    assert [record.output_tokens for record in records] == [5, 5, 6, 5]
+    assert ["never fit" in (record.error or "") for record in records] == [True, True, True, False]
+    assert [record.output_tokens for record in records] == [5, 5, 99, 5]
 
 
 def test_equal_hash_ids_share_their_prefix_even_after_a_year():

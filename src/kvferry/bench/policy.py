@@ -21,10 +21,11 @@ LLUMNIX_AS_CODED = "llumnix (-3)"
 """Llumnix's docs give its threshold as 3, and its code as -3. The better one is the rival."""
 CONTENDERS = (*POLICIES, LLUMNIX_AS_CODED)
 
-# The light rate, and then those near saturation. A trace's is its speed.
+# The light rate, and then those near saturation, where llumnix serves 30-95% of requests well.
+# A trace's is its speed.
 _RATES = {
-    "chat": (6, 11, 11.5, 12),
-    "rag": (6, 10.5, 11, 11.5),
+    "chat": (6, 11.25, 11.5, 12),
+    "rag": (6, 10.75, 11, 11.5),
     "M-M": (8, 14, 18),
     "azure": (1, 2.0, 2.1, 2.2),
 }

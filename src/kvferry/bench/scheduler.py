@@ -15,6 +15,7 @@ from kvferry.protocol.messages import (
     Message,
     Phase,
     Place,
+    Presence,
     Reach,
     Resident,
     Settled,
@@ -48,7 +49,10 @@ def placements_per_s(policy: str, instances: int, placements: int) -> float:
         held = sum(
             blocks_for(resident.tokens, _CAPACITY.block_size) for resident in residents[name]
         )
-        tell(name, Load(held, 0, list(residents[name]), counted, dict.fromkeys(landmarks, True)))
+        tell(
+            name,
+            Load(held, 0, list(residents[name]), counted, dict.fromkeys(landmarks, Presence.HELD)),
+        )
 
     def resident(attempt: int, tokens: int) -> Resident:
         return Resident(f"r{attempt}", attempt, "g", Phase.RUNNING, tokens, 1, 0, 0.0, False)

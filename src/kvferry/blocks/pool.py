@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from kvferry.protocol.keys import Key
+from kvferry.protocol.messages import Presence
 
 
 class BlockPool:
@@ -17,9 +18,8 @@ class BlockPool:
         self._block_of: dict[Key, int] = {}
         self._empty = list(reversed(range(total)))
         self._cached: OrderedDict[int, Key] = OrderedDict()  # least recently used first
-        self.landmarks: set[Key] = set()
-        self.landmark_changes: dict[Key, bool] = {}
-        """Those that came (True) or went since the last report. Coming and going cancel out."""
+        self.landmarks: dict[Key, Presence] = {}
+        self.landmark_changes: dict[Key, Presence] = {}
 
     @property
     def cached(self) -> int:
@@ -41,9 +41,8 @@ class BlockPool:
             block, key = self._cached.popitem(last=False)
             del self._block_of[key]
             self._key_of[block] = None
-            if key in self.landmarks:
-                self.landmarks.remove(key)
-                self._note_landmark(key, False)
+            if self.landmarks.pop(key, None):
+                self.landmark_changes[key] = Presence.EVICTED
         self._pins[block] = 1
         return block
 
@@ -53,8 +52,7 @@ class BlockPool:
         if twin == block:
             self._key_of[block] = key
             if landmark:
-                self.landmarks.add(key)
-                self._note_landmark(key, True)
+                self._note_landmark(key, Presence.HELD)
         else:
             self.pin([twin])
             self.unpin([block])
@@ -72,8 +70,8 @@ class BlockPool:
 
     def pin(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            if not self._pins[block]:
-                del self._cached[block]
+            if not self._pins[block] and (key := self._cached.pop(block)) in self.landmarks:
+                self._note_landmark(key, Presence.HELD)
             self._pins[block] += 1
 
     def unpin(self, blocks: Sequence[int]) -> None:
@@ -87,7 +85,8 @@ class BlockPool:
                 self._empty.append(block)
             else:
                 self._cached[block] = key
+                if key in self.landmarks:
+                    self._note_landmark(key, Presence.CACHED)
 
-    def _note_landmark(self, key: Key, is_here: bool) -> None:
-        if self.landmark_changes.pop(key, None) is None:
-            self.landmark_changes[key] = is_here
+    def _note_landmark(self, key: Key, presence: Presence) -> None:
+        self.landmarks[key] = self.landmark_changes[key] = presence

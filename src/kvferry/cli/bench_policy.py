@@ -3,7 +3,9 @@
 import argparse
 import os
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from kvferry.bench import policy, scheduler
 from kvferry.bench.policy import CONTENDERS, GUARDED, METRICS, TARGETS, Point, Results, Suite
@@ -26,7 +28,7 @@ _CAPACITY_HALVINGS = 5
 class SuiteSettings:
     part: Literal["comparison", "priority", "capacity"] = "comparison"
     """Every policy at every point; ferry with a tenth of requests urgent; or the highest rate of
-    chat at which each policy has 95% good requests."""
+    chat at which each policy has 95% good requests, searched from 4 to 12 a second."""
 
     azure: Text | None = None
     """The Azure 2023 conversation trace. Without it, its points are left out."""
@@ -34,7 +36,7 @@ class SuiteSettings:
     mooncake: Text | None = None
     """The Mooncake conversation trace. Without it, its point is left out."""
 
-    requests: PositiveInt = 4000
+    requests: Annotated[int, Meta(ge=10)] = 4000
     """Requests in each run."""
 
     seeds: PositiveInt = 3
@@ -94,6 +96,15 @@ def _comparison(suite: Suite) -> dict[str, list[dict[str, Any]]]:
         verdicts.append(
             (f"{metric}, against the best baseline, at worst ({point})", ratio, 1 / 1.1)
         )
+    for point in (point for point in suite.points if point.workload == "mooncake"):
+        verdicts += [
+            (
+                f"{m} on Mooncake, against the best baseline",
+                found.ratio(point, CONTENDERS[1:], m),
+                1.0,
+            )
+            for m in ("p99 TTFT", "mean TTFT")
+        ]
     return {"points": points, "targets": [_verdict(*verdict) for verdict in verdicts]}
 
 

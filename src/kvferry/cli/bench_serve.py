@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, fields, replace
 from itertools import count
 
 from kvferry.cli import options, results
@@ -53,7 +53,7 @@ def bench_serve(args: argparse.Namespace) -> None:
     from kvferry.bench.load import LoadClient
 
     settings = options.load(BenchServeSettings, args, os.environ)
-    server, output = settings.server, settings.results
+    server, output = settings.server, replace(settings.results, records=args.records)
     results.check_outputs(
         reads=settings.workload.trace, records=output.records, report=output.report
     )
@@ -70,8 +70,10 @@ def bench_serve(args: argparse.Namespace) -> None:
     figures = Figures.of(run.records, settings.goals)
     notes = [
         f"Measured: {figures.requests} requests at {server.url}. {settings.goals.describe()}",
-        f"{figures.good:.1%} were good, and {figures.errors} failed. There were "
-        f"{figures.migrations} migrations and {figures.preemptions} preemptions.",
+        f"{figures.good:.1%} were good, and {figures.errors} failed.",
+        f"There were {figures.migrations} migrations and {figures.preemptions} preemptions."
+        if figures.policy
+        else "Migrations and preemptions are counted only through kvferry's admin routes.",
         *results.first_error([run]),
     ]
     if output.json:

@@ -12,7 +12,7 @@ from kvferry.protocol.bounds import NonNegativeInt, PositiveInt, Text
 from kvferry.protocol.errors import CommandError
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.simulator.fuzz import check_seed
-from kvferry.simulator.parallel import workers
+from kvferry.simulator.parallel import cores_for, workers
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,11 @@ def fuzz(args: argparse.Namespace) -> None:
         print(f"Seed {settings.seed} passes.")
         return
     check = partial(check_seed, policy=settings.policy)
-    with results.progress("Seeds", settings.seeds) as advance, workers(settings.seeds) as pool:
-        for seed, problem in enumerate(pool.imap(check, range(settings.seeds), chunksize=10)):
+    with (
+        results.progress("Seeds", settings.seeds) as advance,
+        workers(cores_for(settings.seeds)) as pool,
+    ):
+        for seed, problem in enumerate(pool.map(check, range(settings.seeds), chunksize=10)):
             if problem:
                 again = f"kvferry fuzz --seed {seed}" + f" --policy {settings.policy}" * bool(
                     settings.policy

@@ -2,9 +2,7 @@
 
 import argparse
 import logging
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +16,7 @@ from kvferry.models.model import find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt, Text
 from kvferry.runtime.settings import ServeSettings
+from kvferry.simulator.parallel import workers
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ def profile(args: argparse.Namespace) -> None:
         model, settings.engine, settings.profile.instances, vocab_size
     )
     log.info("Timing steps on %d instances. On a CPU that takes a minute or two", len(plan.seats))
-    with ProcessPoolExecutor(len(plan.seats), multiprocessing.get_context("spawn")) as pool:
+    with workers(len(plan.seats)) as pool:
         fitted, error = fit(list(pool.map(partial(measure, plan), plan.seats)))
 
     origin = f"{model.name} on {len(plan.seats)} instances of {plan.settings.engine}"

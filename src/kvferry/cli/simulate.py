@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvferry.cli import options, results
 from kvferry.cli.commands import Commands, add_command
@@ -52,7 +52,8 @@ def register(commands: Commands) -> None:
 def simulate(args: argparse.Namespace) -> None:
     """Play a workload on a cluster in virtual time, and compare policies and sizes."""
     settings = options.load(SimulateSettings, args, os.environ, _DEFAULTS, beside=ServeSettings)
-    output, goals = settings.results, settings.goals
+    # In a shared config or environment, `records` is the file that a server is writing.
+    output, goals = replace(settings.results, records=args.records), settings.goals
     results.check_outputs(
         reads=settings.workload.trace, records=output.records, report=output.report
     )

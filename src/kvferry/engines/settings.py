@@ -16,7 +16,7 @@ class EngineSettings:
     """[torch] auto is float32 on a CPU, and the model's own on a GPU."""
 
     profile: Text | None = None
-    """[sim] A cost profile's file, or instant (the default), a10-7b, rtx4090-8b or pro6000-8b."""
+    """[sim] A profile's file, or instant (serve's default), a10-7b, rtx4090-8b or pro6000-8b."""
 
     max_model_len: PositiveInt | None = None
     """The most tokens in a prompt and its answer together. By default, the model's limit."""

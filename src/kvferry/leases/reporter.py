@@ -32,7 +32,7 @@ class LoadReporter:
 
     def start_over(self) -> None:
         """The scheduler is new, or has forgotten this instance."""
-        self._pool.landmark_changes = dict.fromkeys(self._pool.landmarks, True)
+        self._pool.landmark_changes = dict(self._pool.landmarks)
         self.hurry()
 
     def report(self, sequences: Iterable[Sequence], now: float) -> list[Action]:

@@ -98,9 +98,15 @@ class Ledger:
         return next((attempt.reused_tokens for attempt in self.attempts if attempt.started), 0)
 
     def submit(self, now: float, *, returning: bool = True) -> list[Action]:
-        request, age_s, landmarks = self.request, now - self.arrival, self._landmarks()
         submit = Submit(
-            request.id, self.length, request.priority, age_s, landmarks, returning, self._suspect
+            self.request.id,
+            self.length,
+            self.request.priority,
+            age_s=now - self.arrival,
+            landmarks=self._landmarks(),
+            returning=returning,
+            has_output=bool(self.output),
+            alone=self._suspect,
         )
         return [Send(SCHEDULER, submit)]
 

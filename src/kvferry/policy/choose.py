@@ -4,7 +4,7 @@ import importlib
 import inspect
 import runpy
 
-from kvferry.protocol.errors import UsageError
+from kvferry.protocol.errors import UsageError, blaming_input
 from kvferry.scheduler import baselines
 from kvferry.scheduler.ferry import Ferry
 from kvferry.scheduler.policy import Policy
@@ -32,11 +32,9 @@ def _users_class(name: str) -> type[Policy]:
             f"--policy must be one of {', '.join(BUILT_IN)}, or a class of your own as "
             f"FILE.py:CLASS or MODULE:CLASS; not {name!r}."
         )
-    try:
+    with blaming_input(f"Can't load --policy {name}."):
         is_file = where.endswith(".py")
         names = runpy.run_path(where) if is_file else vars(importlib.import_module(where))
-    except (ImportError, OSError, SyntaxError) as error:
-        raise UsageError(f"Can't load --policy {name}: {error}.") from None
     found = names.get(class_name)
     if not (isinstance(found, type) and issubclass(found, Policy)) or inspect.isabstract(found):
         raise UsageError(

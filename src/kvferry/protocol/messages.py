@@ -4,7 +4,7 @@ A request runs as a series of attempts. The scheduler names an attempt when it b
 and every message that follows from that booking carries the name.
 """
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Literal
 
 from msgspec import Struct
@@ -43,6 +43,14 @@ class Phase(StrEnum):
     RUNNING = "running"
     STOPPED = "stopped"
     """Its blocks are held for the next attempt to read."""
+
+
+class Presence(IntEnum):
+    """How an instance has the block of a key."""
+
+    EVICTED = 0
+    CACHED = 1
+    HELD = 2
 
 
 class Record(Struct, frozen=True, array_like=True, gc=False):
@@ -153,6 +161,7 @@ class Submit(Message, frozen=True):
     age_s: float
     landmarks: list[tuple[Key, int]]
     returning: bool = False
+    has_output: bool = False
     alone: bool = False
 
 
@@ -297,8 +306,8 @@ class Load(Message, frozen=True):
     blocks_cached: int
     residents: list[Resident]
     counted: list[int]
-    landmarks: dict[Key, bool]
-    """The changes since the last report: True for a key that has come, False for one evicted."""
+    landmarks: dict[Key, Presence]
+    """Those that have changed since the last report."""
 
 
 class Drain(Message, frozen=True):

@@ -3,6 +3,7 @@
 Memory is counted in steps and ratios, never in bytes, so the constants carry over between machines.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -23,9 +24,13 @@ CLUSTER_STEPS = 20
 """...and the cluster as a whole this much, so that whoever has to shed finds a taker."""
 
 SIZE_BIAS = 0.3
-"""The queue is served by wait / size ** this. At 0 it would be first come, first served."""
+"""The queue is served by wait / size ** this; past BACKLOG_S, a second counts the same for all."""
 PASSING = 2.0
 """A request that fits nowhere is passed by at most this many times its own tokens."""
+BACKLOG_S = 25.0
+BACKLOG_PASSING = 6.0
+"""Once the first in line has waited that long, holding the rest back for every long prompt would
+make all of them late. Then only the first is guarded, and may be passed by this much."""
 
 URGENT_WAIT_S = 0.5
 """Room usually frees up sooner. After this, a request takes it from less urgent ones."""
@@ -46,67 +51,62 @@ class Ferry(Policy):
     def place(self, cluster: Cluster, now: float) -> Iterator[Assign]:
         self._passed = {q: n for q, n in self._passed.items() if q.request in cluster.queue}
         self._clearing = None
-        blocked: list[Queued] = []
-        allowance = float("inf")  # the most tokens that may still pass those who are blocked
+        guarded: list[Queued] = []  # those that fit nowhere, and whose passers are counted
+        allowance, is_backlog = math.inf, False
         for queued in _in_turn(cluster, now):
             if queued.tokens <= allowance and (to := self._cheapest(cluster, queued)):
                 allowance -= queued.tokens
-                for waiter in blocked:
-                    self._passed[waiter] = self._passed.get(waiter, 0) + queued.tokens
+                self._passed.update({q: self._passed[q] + queued.tokens for q in guarded})
                 yield Assign(queued, to)
                 continue
             if not self._clearing:
                 if not (nearest := _nearest_fit(cluster, queued)):
                     continue  # No amount of room would help it, so it holds nobody up.
                 self._clearing = nearest, queued
-            blocked.append(queued)
-            own_allowance = PASSING * queued.tokens - self._passed.get(queued, 0)
-            if (allowance := min(allowance, own_allowance, queued.tokens - 1)) < 1:
+                is_backlog = now - queued.arrival > BACKLOG_S and not queued.has_output
+            if not (is_backlog and guarded):
+                guarded.append(queued)
+                limit = (BACKLOG_PASSING if is_backlog else PASSING) * queued.tokens
+                allowance = min(allowance, limit - self._passed.setdefault(queued, 0))
+            if (allowance := min(allowance, queued.tokens - 1)) < 1:
                 return
 
     def rebalance(self, cluster: Cluster, now: float) -> Iterator[Move | Evict]:
         for source in cluster.instances.values():
-            if source.requests > 1 and source.room + source.leaving_blocks < _headroom(
-                source, SHED_STEPS
-            ):
+            room = source.room + source.leaving_blocks
+            if source.requests > 1 and room < _headroom(source, SHED_STEPS):
                 yield from _shed(cluster, source, _headroom(source, LAND_STEPS))
-        if self._clearing and self._clearing[1].request in cluster.queue:
-            source, queued = self._clearing
-            wanted_room = source.blocks_for(queued.tokens) + _admission_headroom(source, queued)
-            yield from _shed(cluster, source, wanted_room)
-            if now - queued.arrival > URGENT_WAIT_S:
-                yield from _evict_for(queued, source, wanted_room)
+        if not (self._clearing and self._clearing[1].request in cluster.queue):
+            return
+        nearest, queued = self._clearing
+        yield from _shed(cluster, nearest, _room_to_admit(nearest, queued))
+        if now - queued.arrival > URGENT_WAIT_S and _shortfall(nearest, queued) != (0, False):
+            others = islice(cluster.by_room(queued.gateway), 2 * CANDIDATES)
+            yield from next(filter(None, (_evict_for(queued, i) for i in (nearest, *others))), [])
 
     def _cheapest(self, cluster: Cluster, queued: Queued) -> InstanceView | None:
-        roomiest = list(islice(cluster.with_seats(queued.gateway), CANDIDATES))
-        kept = self._clearing[0] if self._clearing else None
-
-        def may_take(instance: InstanceView) -> bool:
-            return instance is not kept and instance.fits(
-                queued.tokens, _admission_headroom(instance, queued)
-            )
-
-        def cost(instance: InstanceView) -> float:
-            # A prefill holds up the whole batch, and the room left is all that it can grow in.
-            prefill = instance.prefill_tokens + queued.tokens - instance.cached_tokens(queued)
-            room_left = instance.room - instance.blocks_for(queued.tokens)
-            return prefill * (instance.requests + 1) / (room_left + 1)
-
-        if not roomiest:
-            return None
-        totals, is_ordinary = cluster.totals, queued.priority >= 0
-        is_tight = totals.spare_tokens - queued.tokens < totals.requests * CLUSTER_STEPS
-        if is_tight and is_ordinary and roomiest[0].requests:
-            return None
-        candidates = filter(may_take, roomiest + cluster.holding_prefix(queued, CANDIDATES))
-        return min(candidates, key=cost, default=None)
+        totals, kept = cluster.totals, self._clearing[0] if self._clearing else None
+        # An urgent request may use the cluster's headroom.
+        budget = totals.spare_tokens - totals.requests * CLUSTER_STEPS * (queued.priority >= 0)
+        roomiest = islice(cluster.with_seats(queued.gateway), CANDIDATES)
+        costs: dict[InstanceView, float] = {}
+        for instance in dict.fromkeys((*roomiest, *cluster.holding_prefix(queued, CANDIDATES))):
+            tokens = instance.unshared_tokens(queued)
+            if instance is kept or (instance.requests and tokens > budget):
+                continue
+            if instance.fits(tokens, _admission_headroom(instance, queued)):
+                # A prefill holds up the whole batch, and the room left is all that it can grow in.
+                prefill = instance.prefill_tokens + queued.tokens - instance.cached_tokens(queued)
+                room_left = instance.room - instance.blocks_for(tokens)
+                costs[instance] = prefill * (instance.requests + 1) / (room_left + 1)
+        return min(costs, key=costs.__getitem__, default=None)
 
 
 def _headroom(instance: InstanceView, steps: int) -> float:
     """In blocks, with one more request there. A request that is alone may fill its instance."""
-    return (
-        (instance.requests + 1) * steps / instance.capacity.block_size if instance.requests else 0
-    )
+    if not instance.requests:
+        return 0
+    return (instance.requests + 1) * steps / instance.capacity.block_size
 
 
 def _admission_headroom(instance: InstanceView, queued: Queued) -> float:
@@ -114,14 +114,33 @@ def _admission_headroom(instance: InstanceView, queued: Queued) -> float:
     return _headroom(instance, 2 * ADMIT_STEPS if guards_urgent else ADMIT_STEPS)
 
 
+def _room_to_admit(instance: InstanceView, queued: Queued) -> float:
+    blocks = instance.blocks_for(instance.unshared_tokens(queued))
+    return blocks + _admission_headroom(instance, queued)
+
+
+def _shortfall(instance: InstanceView, queued: Queued) -> tuple[float, bool]:
+    """The blocks that will still be missing once its leavers have gone, and whether a seat will."""
+    blocks = _room_to_admit(instance, queued) - instance.room - instance.leaving_blocks
+    stayers = instance.requests - len(instance.departing)
+    return max(0, blocks), stayers >= instance.capacity.max_sequences
+
+
 def _in_turn(cluster: Cluster, now: float) -> list[Queued]:
-    """A small request gains on a large one, but only by a factor, so that nobody starves."""
+    """Interrupted streams go first. A small request gains on a large one, but only so far."""
     # A request will hold more than its prompt. What the running ones hold is the best guess at it.
     typical = max(0, cluster.totals.taken_tokens) / max(1, cluster.totals.requests)
-    return sorted(
-        islice(cluster.queue, WINDOW),
-        key=lambda q: (q.priority, (q.arrival - now) / (q.tokens + typical) ** SIZE_BIAS),
-    )
+
+    def turn(queued: Queued) -> tuple[int, bool, float]:
+        waited_s = now - queued.arrival
+        discount = 1 - ((typical + 1) / (typical + queued.tokens)) ** SIZE_BIAS
+        return (
+            queued.priority,
+            not queued.has_output,
+            min(waited_s, BACKLOG_S) * discount - waited_s,
+        )
+
+    return sorted(islice(cluster.queue, WINDOW), key=turn)
 
 
 def _nearest_fit(cluster: Cluster, queued: Queued) -> InstanceView | None:
@@ -149,10 +168,11 @@ def _shed(cluster: Cluster, source: InstanceView, wanted_room: float) -> Iterato
         yield move
 
 
-def _evict_for(queued: Queued, source: InstanceView, wanted_room: float) -> list[Evict]:
+def _evict_for(queued: Queued, source: InstanceView) -> list[Evict]:
     """The least urgent and youngest, if evicting them is enough to let `queued` in."""
-    short = wanted_room - source.room - source.leaving_blocks
-    needs_seat = source.requests - len(source.departing) >= source.capacity.max_sequences
+    if not source.holds(queued.tokens):
+        return []
+    short, needs_seat = _shortfall(source, queued)
     victims: list[Evict] = []
     for resident in sorted(source.movable(), key=lambda r: (-r.priority, r.age_s)):
         if (short <= 0 and not needs_seat) or resident.priority <= queued.priority:

@@ -15,6 +15,7 @@ class Queued:
     tokens: int
     priority: int
     arrival: float
+    has_output: bool
     alone: bool
     landmarks: list[tuple[Key, int]]
 
@@ -27,6 +28,7 @@ class Queued:
             submit.tokens,
             submit.priority,
             arrival,
+            submit.has_output,
             submit.alone,
             submit.landmarks,
         )

@@ -127,30 +127,23 @@ class Scheduler:
                 del self.bookings[attempt]
 
     def _on_submit(self, gateway: str, submit: Submit, now: float) -> None:
-        queued, cluster, limit = (
-            Queued.of(submit, gateway, now),
-            self.cluster,
-            self._settings.max_queued,
-        )
-        full = Failure("queue_full", f"The queue is full, at {limit} requests (--max-queued).")
-        if cluster.instances and not any(
-            i.holds(queued.tokens) for i in cluster.instances.values()
-        ):
+        queued, cluster = Queued.of(submit, gateway, now), self.cluster
+        instances, limit = cluster.instances.values(), self._settings.max_queued
+        if instances and not any(instance.holds(queued.tokens) for instance in instances):
             why = f"It has {queued.tokens} tokens, more than an instance holds (--kv-blocks)."
             self._reject(queued, Failure("too_long", why))
-        elif not submit.returning and cluster.totals.waiting >= max(1, limit):
-            self._reject(queued, full)  # The policy has let the queue form on the instances.
-        else:
+            return
+        # Under a policy whose requests stay, the queue forms on the instances.
+        is_full = cluster.totals.waiting >= max(1, limit)
+        if submit.returning or not is_full:
             cluster.queue.add(queued)
             if queued.alone:
                 self._suspects[queued.request] = queued
             self._place(now)
-            if (
-                not submit.returning
-                and queued.request in cluster.queue
-                and len(cluster.queue) > limit
-            ):
-                self._reject(queued, full)
+            is_full = queued.request in cluster.queue and len(cluster.queue) > limit
+        if is_full and not submit.returning:
+            why = f"The queue is full, at {limit} requests (--max-queued)."
+            self._reject(queued, Failure("queue_full", why))
 
     def _on_settled(self, attempt: int, started: bool, now: float) -> None:
         booking = self.bookings[attempt]
@@ -234,8 +227,8 @@ class Scheduler:
 
     def _dispatch(self, queued: Queued, to: InstanceView) -> None:
         self._dequeue(queued.request)
-        uncached = queued.tokens - to.cached_tokens(queued)
-        self._book(queued.gateway, queued.request, Claim(queued.tokens, uncached), to)
+        claim = Claim(to.unshared_tokens(queued), queued.tokens - to.cached_tokens(queued))
+        self._book(queued.gateway, queued.request, claim, to)
 
     def _migrate(
         self, resident: Resident, source: InstanceView, to: InstanceView, reason: Reason

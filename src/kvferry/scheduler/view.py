@@ -9,7 +9,7 @@ from operator import add, attrgetter, sub
 from typing import NamedTuple
 
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Capacity, Load, Phase, Resident
+from kvferry.protocol.messages import Capacity, Load, Phase, Presence, Resident
 from kvferry.scheduler.queue import Queue, Queued
 
 UNSEATED = (Phase.WAITING, Phase.PREEMPTED)
@@ -40,7 +40,7 @@ class InstanceView:
         self.id = id
         self.capacity = capacity
         self.load = Load(0, 0, [], [], {})
-        self.landmarks: set[Key] = set()
+        self.landmarks: dict[Key, Presence] = {}
         self.booked: dict[int, Claim] = {}
         """Attempts on their way here that no report has counted."""
         self.departing: set[int] = set()
@@ -88,12 +88,19 @@ class InstanceView:
 
     def cached_tokens(self, queued: Queued) -> int:
         """How much of the request's context is here already, to within an eighth."""
-        cached = 0
+        return self._prefix_tokens(queued, Presence.CACHED)
+
+    def unshared_tokens(self, queued: Queued) -> int:
+        """How much room it would take: blocks that a running request holds cost nothing more."""
+        return queued.tokens - self._prefix_tokens(queued, Presence.HELD)
+
+    def _prefix_tokens(self, queued: Queued, at_least: Presence) -> int:
+        found = 0
         for key, tokens in queued.landmarks:
-            if key not in self.landmarks:
+            if self.landmarks.get(key, 0) < at_least:
                 break
-            cached = tokens
-        return cached
+            found = tokens
+        return found
 
     def movable(self) -> list[Resident]:
         return [
@@ -111,8 +118,8 @@ class InstanceView:
             self.booked.pop(attempt, None)
         if self.departing:
             self.departing &= {resident.attempt for resident in load.residents}
-        for key, is_here in load.landmarks.items():
-            self._cluster.note_landmark(self, key, is_here)
+        for key, presence in load.landmarks.items():
+            self._cluster.note_landmark(self, key, presence)
         self.refresh()
 
     def refresh(self) -> None:
@@ -199,7 +206,7 @@ class Cluster:
         if instance := self.instances.pop(id, None):
             self._unindex(id)
             for key in list(instance.landmarks):
-                self.note_landmark(instance, key, False)
+                self.note_landmark(instance, key, Presence.EVICTED)
 
     def reindex(self, instance: InstanceView) -> None:
         if self.instances.get(instance.id) is instance:  # A booking may outlive its instance.
@@ -214,12 +221,11 @@ class Cluster:
             del self._by_room[bisect_left(self._by_room, (-room, id))]
             self.totals = Totals._make(map(sub, self.totals, share))
 
-    def note_landmark(self, instance: InstanceView, key: Key, is_here: bool) -> None:
-        if is_here:
-            instance.landmarks.add(key)
+    def note_landmark(self, instance: InstanceView, key: Key, presence: Presence) -> None:
+        if presence:
+            instance.landmarks[key] = presence
             self.holders.setdefault(key, {})[instance.id] = instance
-        elif key in instance.landmarks:
-            instance.landmarks.remove(key)
+        elif instance.landmarks.pop(key, None):
             del self.holders[key][instance.id]
             if not self.holders[key]:
                 del self.holders[key]

@@ -1,13 +1,15 @@
-"""Replays on all cores. Each is deterministic, so results don't depend on their number."""
+"""Work on all cores. A replay is deterministic, so results don't depend on their number."""
 
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
-from multiprocessing.pool import Pool
 from typing import Any
 
+from kvferry.protocol.errors import CommandError
 from kvferry.simulator.replay import Scenario, replay
 from kvferry.workloads.run import Run
 
@@ -18,40 +20,49 @@ _requests_done: Any = None
 
 
 @contextmanager
-def workers(jobs: int, counter: Any = None) -> Iterator[Pool]:
-    with _CONTEXT.Pool(min(jobs, os.cpu_count() or 1), _start_worker, (counter,)) as pool:
+def workers(count: int, counter: Any = None) -> Iterator[ProcessPoolExecutor]:
+    """They end with the context, or with this process, whatever they are doing."""
+    pool = ProcessPoolExecutor(count, _CONTEXT, _start_worker, (counter,))
+    try:
         yield pool
+    except BrokenExecutor:
+        raise CommandError("A worker process died. It may have run out of memory.") from None
+    finally:
+        for child in multiprocessing.active_children():
+            child.kill()
+        pool.shutdown(cancel_futures=True)
+
+
+def cores_for(jobs: int) -> int:
+    return min(jobs, os.cpu_count() or 1)
 
 
 def replay_all(scenarios: list[Scenario], on_progress: Callable[[int], object]) -> Iterator[Run]:
     """Yields the runs in order. `on_progress` is told how many requests have ended, in all."""
-    counter = _CONTEXT.Value("q", 0)
-    with workers(len(scenarios), counter) as pool:
-        runs = pool.imap(_replay, scenarios)
-        for _ in scenarios:
-            while True:
-                on_progress(counter.value)
-                try:
-                    yield runs.next(_POLL_S)
-                    break
-                except multiprocessing.TimeoutError:
-                    continue
-    on_progress(counter.value)
+    counter = _CONTEXT.RawValue("q", 0)  # Without a lock it may miss a count, which a bar can bear.
+    with workers(cores_for(len(scenarios)), counter) as pool:
+        pending = [pool.submit(_replay, scenario) for scenario in scenarios]
+        while pending:
+            if wait(pending[:1], _POLL_S).done:
+                yield pending.pop(0).result()
+            on_progress(counter.value)
 
 
 def _start_worker(counter: Any) -> None:
     global _requests_done
     _requests_done = counter
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends the pool.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_follow_parent, daemon=True).start()
+
+
+def _follow_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _replay(scenario: Scenario) -> Run:
-    parent = multiprocessing.parent_process()
-
     def count() -> None:
-        if parent and not parent.is_alive():
-            os._exit(1)
-        with _requests_done.get_lock():
-            _requests_done.value += 1
+        _requests_done.value += 1
 
     return replay(scenario, count)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.records import Ended, Request
+from kvferry.protocol.errors import CommandError
 from kvferry.protocol.messages import Sampling
 from kvferry.protocol.roles import Action
 from kvferry.simulator.instance import VirtualInstance
@@ -19,6 +20,7 @@ UNLIMITED = 10**9
 """For a limit on the queue's length or time that is never reached."""
 
 _MAX_SAMPLES = 480
+_STALL_S = 600
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class _Replay(World):
         self._records: dict[int, Record] = {}
         self._samples: list[Sample] = []
         self._sample_interval_s = 0.05
+        self._last_worked_at = 0.0
         self._crossings: list[Crossing] = []
         super().__init__(scenario.settings, map(str, range(scenario.instances)), kind=kind)
         self._origin = self.clock.now
@@ -72,11 +75,13 @@ class _Replay(World):
         arrival, profile = self._scenario.arrivals[number], self.settings.profile
         pool_tokens = profile.kv_blocks * profile.block_size
         limit = min(pool_tokens, self._scenario.max_model_len or pool_tokens)
-        if (room := limit - arrival.prompt_tokens) < 1:
-            self._record(number, error=f"It can never fit in a context of {limit} tokens.")
+        if (tokens := arrival.prompt_tokens + arrival.output_tokens) > limit:
+            self._record(
+                number, error=f"Its {tokens} tokens can never fit in a context of {limit}."
+            )
             return
         # Only the instance is told when the request will end. The scheduler never hears of it.
-        sampling = Sampling(max_tokens=min(arrival.output_tokens, room), seed=number)
+        sampling = Sampling(max_tokens=arrival.output_tokens, seed=number)
         request = Request(str(number), arrival.prompt(number), sampling, arrival.priority)
         self._ledgers[request.id] = self.open(request)
 
@@ -88,8 +93,7 @@ class _Replay(World):
             if attempt.reason in MIGRATION_REASONS:
                 ends = int(before.instance), int(attempt.instance)
                 self._crossings.append(Crossing(attempt.began_at - self._origin, *ends))
-        served = {"output_tokens": len(ledger.output)} if isinstance(ledger.end, str) else {}
-        self._record(int(action.request), **outcome_of(ledger), **served)
+        self._record(int(action.request), **outcome_of(ledger))
 
     def _record(self, number: int, **outcome: object) -> None:
         arrival, instances = self._scenario.arrivals[number], self._scenario.instances
@@ -101,6 +105,10 @@ class _Replay(World):
         held = tuple(role.pool.held / role.pool.total for role in roles)
         waiting = tuple(len(role.batcher.waiting) for role in roles)
         queued = len(self.scheduler.role.cluster.queue)
+        if not queued or any(held):
+            self._last_worked_at = self.clock.now
+        elif self.clock.now - self._last_worked_at > _STALL_S + 2 * self._sample_interval_s:
+            raise CommandError(f"{self.settings.policy} leaves requests queued on an idle cluster.")
         self._samples.append(Sample(self.clock.now - self._origin, queued, held, waiting))
         if len(self._samples) > _MAX_SAMPLES:  # The run's length isn't known in advance.
             self._samples = self._samples[::2]

@@ -46,32 +46,42 @@ def whole_numbers(cell: Any) -> tuple[int, ...]:
 class Times:
     """Reads a column of times, which as a whole shows how each of them is meant."""
 
-    def __init__(self, cells: list[Any], unit_s: float) -> None:
+    def __init__(self, cells: list[Any], unit_s: float | None) -> None:
         texts = [str(cell) for cell in cells]
         self._unit_s = unit_s
         self._are_dates = bool(texts and _DATE.search(texts[0]))
-        if texts and re.fullmatch(r"1\d{12}(\.\d*)?", texts[0]):
-            self._unit_s = 0.001  # As seconds since 1970, this would be 30,000 years away.
+        # No trace lasts 30 years, so a number this large counts from 1970, in the unit that fits.
+        if texts and (epoch := re.fullmatch(r"1(\d{9}|\d{12}|\d{15}|\d{18})(\.\d*)?", texts[0])):
+            self._unit_s = 10.0 ** (9 - len(epoch[1]))
         self._comma_is_decimal = any(
             "," in t and not _GROUPED.fullmatch(t) and "." not in t for t in texts
         )
         days = [(int(m[1]), int(m[3])) for m in map(_DAY_AND_MONTH.match, texts) if m]
         self._day_first = any(first > 12 for first, _ in days)
+        month_first = any(second > 12 for _, second in days)
+        has_short_years = any(re.match(r"(\d\d?[/.-]){2}\d\d(?!\d)", text) for text in texts[:1])
+        dates = {text.split()[0] for text in texts} if days else set()
         # Within one day the order doesn't matter, since only differences count.
-        self._order_is_known = len(set(days)) < 2 or any(max(day) > 12 for day in days)
+        self._order_is_known = len(dates) < 2 or (
+            self._day_first != month_first and not has_short_years
+        )
         self._has_zone: bool | None = None
 
     def seconds(self, cell: Any) -> float:
         text = str(cell)
         if self._are_dates:
             return self._date(text).timestamp()
+        if not self._unit_s or re.fullmatch(r"20\d{12}", text):
+            raise ValueError("its unit isn't clear; write it as 2024-02-01 10:00:00")
         if "," in text and _GROUPED.fullmatch(text) and not self._comma_is_decimal:
             raise ValueError("its comma may mark thousands or decimals; write it as 1234.5")
         return number(text) * self._unit_s
 
     def _date(self, text: str) -> datetime:
         if not self._order_is_known:
-            raise ValueError("the day may come before or after the month; write it as 2024-02-01")
+            raise ValueError(
+                "the order of its day, month and year isn't clear; write it as 2024-02-01"
+            )
         if ":" not in text and "T" not in text:
             raise ValueError("it has no time of day")
         if re.fullmatch(r"[\d:.,]+( ?[AP]M)?", text):

@@ -63,7 +63,7 @@ class GoalSettings:
 @dataclass(frozen=True)
 class ResultSettings:
     records: Text | None = None
-    """A file for a JSON line about each request of each run."""
+    """A file for a JSON line about each request of each run. Only the flag sets this."""
 
     report: Text | None = None
     """A file for an HTML report."""

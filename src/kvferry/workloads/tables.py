@@ -12,7 +12,6 @@ from kvferry.files.text import read_text
 from kvferry.protocol.errors import UsageError
 
 _DELIMITERS = ",;\t|"
-_COMMENT = re.compile(r"#(\s|$)")  # not a spreadsheet's #N/A
 _HEADER_WITHIN_LINES = 20
 
 csv.field_size_limit(2**31 - 1)  # A column that we ignore may hold a whole prompt.
@@ -47,8 +46,8 @@ def read_rows(path: Path, is_header: Callable[[set[str]], bool]) -> Iterator[Row
                 return
 
 
-def _reader(lines: list[str], delimiter: str) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def _reader(lines: list[str], delimiter: str, *, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _csv_rows(
@@ -56,10 +55,8 @@ def _csv_rows(
 ) -> Iterator[Row]:
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise UsageError(f"{path}, line {start}: the column {twice} appears twice.")
-    reader = _reader([f"{line}\n" for line in lines[start:]], delimiter)
-    for raw in reader:
-        line, cells = start + reader.line_num, [cell.strip() for cell in raw]
-        if not any(cells) or _COMMENT.match(cells[0]):
+    for line, cells in _cells(path, lines, start, delimiter):
+        if not any(cells) or (cells[0].startswith("#") and len(cells) < len(names)):
             continue
         if any(cells[len(names) :]):
             raise UsageError(
@@ -68,6 +65,21 @@ def _csv_rows(
             )
         if column_name(cells[0]) != names[0] or not names[0]:  # Joined files repeat their header.
             yield Row(line, {name: cell for name, cell in zip(names, cells, strict=False) if cell})
+
+
+def _cells(
+    path: Path, lines: list[str], start: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    # Unless it is strict, a quote that is never closed swallows the rest of the file.
+    reader, line = _reader([f"{text}\n" for text in lines[start:]], delimiter, strict=True), start
+    try:
+        for cells in reader:
+            yield line + 1, [cell.strip() for cell in cells]
+            line = start + reader.line_num
+    except csv.Error as error:
+        raise UsageError(
+            f"{path}, line {line + 1} has a stray or unclosed quote: {error}."
+        ) from None
 
 
 def _json_rows(path: Path, lines: list[str], start: int) -> Iterator[Row]:

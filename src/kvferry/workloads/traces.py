@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvferry.protocol.errors import UsageError
-from kvferry.workloads.arrivals import Arrival
+from kvferry.protocol.keys import blocks_for
+from kvferry.workloads.arrivals import HASH_BLOCK_TOKENS, Arrival
 from kvferry.workloads.cells import Times, whole_number, whole_numbers
 from kvferry.workloads.tables import Row, column_name, read_rows
 
@@ -23,7 +24,8 @@ class _Format:
     time: str
     prompt: str
     output: str
-    unit_s: float = 1.0
+    unit_s: float | None = 1.0
+    """Of a time that is a plain number. None if the format has dates."""
 
     def matches(self, names: set[str]) -> bool:
         return names >= {column_name(column) for column in (self.time, self.prompt, self.output)}
@@ -32,7 +34,7 @@ class _Format:
 _OURS = _Format("kvferry", "arrival_s", "prompt_tokens", "output_tokens")
 _FORMATS = (
     _OURS,
-    _Format("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens"),
+    _Format("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens", unit_s=None),
     _Format("Mooncake", "timestamp", "input_length", "output_length", unit_s=0.001),
     _Format("BurstGPT", "Timestamp", "Request tokens", "Response tokens"),
 )
@@ -50,7 +52,8 @@ def read_trace(path: Path) -> list[Arrival]:
     )
     if not first.cells.keys() & {column_name(format.prompt), column_name(format.output)}:
         raise _unrecognised(f"{path}, line {first.line} has no token counts in a known column")
-    chosen = list(_first_run(first, rows)) if format is _OURS else [first, *rows]
+    are_records = format is _OURS and first.cells.keys() & {"ttfts", "error"}
+    chosen = list(_first_run(first, rows)) if are_records else [first, *rows]
     arrivals = _Reader(path, format, chosen).arrivals()
 
     playable = [a for a in arrivals if a.prompt_tokens and a.output_tokens]
@@ -85,7 +88,7 @@ class _Reader:
     def arrivals(self) -> list[Arrival]:
         format, time = self._format, self._names[self._format.time]
         times = Times([row.cells[time] for row in self._rows if time in row.cells], format.unit_s)
-        return [
+        arrivals = [
             Arrival(
                 self._cell(row, format.time, times.seconds),
                 self._cell(row, format.prompt, _token_count),
@@ -95,6 +98,13 @@ class _Reader:
             )
             for row in self._rows
         ]
+        for row, arrival in zip(self._rows, arrivals, strict=True):
+            if len(arrival.hash_ids) > blocks_for(arrival.prompt_tokens, HASH_BLOCK_TOKENS):
+                raise UsageError(
+                    f"{self._path}, line {row.line} has {len(arrival.hash_ids)} hash_ids for "
+                    f"{arrival.prompt_tokens} tokens. Each must stand for {HASH_BLOCK_TOKENS}."
+                )
+        return arrivals
 
     def _cell(
         self, row: Row, column: str, parse: Callable[[Any], T], default: T | None = None

@@ -17,6 +17,8 @@ def choose_profile(settings: EngineSettings, default: str = "instant") -> Profil
     name = settings.profile or default
     profile = BUILT_IN.get(name) or _read_profile(user_path(name))
     sizes = {size: value for size in _SIZES if (value := getattr(settings, size))}
+    if settings.block_size and not settings.kv_blocks:  # the same memory, cut differently
+        sizes["kv_blocks"] = max(1, profile.kv_blocks * profile.block_size // settings.block_size)
     return msgspec.structs.replace(profile, **sizes)
 
 
