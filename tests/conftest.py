@@ -5,6 +5,8 @@ import pytest
 
 from tests.models import SMOL
 
+pytest.register_assert_rewrite("tests.conformance")
+
 
 @pytest.fixture(scope="session")
 def tokenizer():
@@ -13,6 +15,14 @@ def tokenizer():
     from kvferry.tokenizer.tokenizer import Tokenizer
 
     return Tokenizer(find_model(SMOL), ModelSettings(SMOL))
+
+
+@pytest.fixture(scope="session")
+def stock():
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
 
 
 @pytest.fixture

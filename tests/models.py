@@ -1,6 +1,7 @@
 """Real models, tiny random ones, and what transformers itself makes of them."""
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 7}
 
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 200}
 _GROUPED = {**_SMALL, "num_key_value_heads": 2, "intermediate_size": 48}

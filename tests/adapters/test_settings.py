@@ -56,7 +56,7 @@ def test_a_config_saved_on_windows_opens(load, encoding):
         (["m", "--instances", "0"], {}, "--instances can't be '0'"),
         (["m", "--instances", "1.5"], {}, "--instances can't be '1.5'"),
         (["m", "--queue-timeout-s", "nan"], {}, "--queue-timeout-s"),
-        (["m", "--engine", "tensorrt"], {}, "one of torch, sim"),
+        (["m", "--engine", "tensorrt"], {}, "one of torch, vllm, remote, sim"),
         (["m", "--instance", "2"], {}, "--instance"),
         (["m", "--config", "nowhere.yaml"], {}, "nowhere.yaml"),
         (["m", "--config", "~nobody.yaml"], {}, "~nobody.yaml"),
@@ -85,3 +85,32 @@ def test_each_setting_is_declared_once():
 
 def test_restarts_back_off_up_to_a_limit():
     assert [back_off_s(n) for n in (1, 2, 3, 4, 5, 8, 9999)] == [0, 0.5, 1, 2, 4, 30, 30]
+
+
+def test_a_list_comes_from_repeated_flags_a_yaml_list_or_words(load):
+    assert load("m", "--upstream", "a", "--upstream", "b").engine.upstream == ("a", "b")
+    assert load("m", KVFERRY_UPSTREAM="a b").engine.upstream == ("a", "b")
+    args = ("--seed", "1", '{"it\'s": 1}')
+    config = """engine_args: [--seed, 1, '{"it''s": 1}']"""
+    assert load("m", config=config).engine.engine_args == args
+    assert (
+        load(*options.spell_out_engine_args(["serve", "m", "--", *args])[1:]).engine.engine_args
+        == args
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--upstream a", "--upstream is for --engine remote, not torch"),
+        ("--tensor-parallel-size 2", "--tensor-parallel-size is for --engine vllm, not torch"),
+        ("--engine sim --dtype float16", "--dtype is for --engine torch or vllm, not sim"),
+        ("--engine vllm --profile a10-7b", "--profile is for --engine sim"),
+        ("--engine remote --engine-args=-x", "What follows `--` is for --engine vllm"),
+    ],
+)
+def test_another_engines_setting_is_marked_and_refused(load, flags, named):
+    with pytest.raises(UsageError, match=named):
+        load("m", *flags.split()).engine.check()
+    helps = {setting.flag: setting.help for setting in options.settings_of(ServeSettings)}
+    assert helps[[w for w in flags.split() if w[0] == "-"][-1].split("=")[0]].startswith("[")

@@ -1,6 +1,6 @@
 import asyncio
 import random
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 
@@ -13,19 +13,22 @@ class End:
 
     def __init__(self, timeout_s=5.0):
         self.memory = SimMemory(4, block_size=4_000_000)  # more than a socket buffers
-        self.backend = TcpBackend(self.memory, self.lend, timeout_s)
+        self.backend = TcpBackend(self.lend, timeout_s)
         self.lent, self.returned = asyncio.Event(), asyncio.Event()
 
-    @contextmanager
-    def lend(self, keys):
+    async def lend(self, keys):
         self.lent.set()
         try:
-            yield [key[0] for key in keys if key[0] < 3]
+            for block in [key[0] for key in keys if key[0] < 3]:
+                yield self.memory.read(block)
         finally:
             self.returned.set()
 
-    def fetch(self, source, keys):
-        return self.backend.fetch(source.backend.address, [bytes([k]) for k in keys], [3, 1, 0])
+    async def fetch(self, source, keys):
+        keys, targets = [bytes([key]) for key in keys], iter([3, 1, 0])
+        async for data in self.backend.fetch(source.backend.address, keys, self.memory.block_bytes):
+            self.memory.write(block := next(targets), data)
+            yield block
 
 
 def test_the_prefix_that_the_source_holds_arrives_byte_for_byte():

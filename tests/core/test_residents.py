@@ -3,7 +3,7 @@
 import pytest
 
 from kvferry.leases.actions import AbortFetch, Fetch, Step
-from kvferry.leases.residents import Residents
+from kvferry.leases.stepped import Stepped
 from kvferry.protocol.messages import (
     Capacity,
     Context,
@@ -23,7 +23,7 @@ from kvferry.protocol.roles import Send
 
 @pytest.fixture
 def instance():
-    return Residents(Capacity(4, block_size=4, block_bytes=1, max_sequences=3, max_step_tokens=8))
+    return Stepped(Capacity(4, block_size=4, block_bytes=1, max_sequences=3, max_step_tokens=8))
 
 
 def context(attempt, tokens, source=None):

@@ -2,7 +2,7 @@ import pytest
 
 from kvferry.engines.plan import engine_kind
 from kvferry.engines.settings import EngineSettings
-from kvferry.models.model import find_model
+from kvferry.models.model import Vocabulary, find_model
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,9 @@ def _own_weight_cache(tmp_path, monkeypatch):
 def plan_for():
     def plan(model, instances=1, **fields):
         settings = EngineSettings(**{"block_size": 4, "kv_blocks": 64, "device": "cpu"} | fields)
-        return engine_kind(settings).plan(find_model(str(model)), settings, instances, 200)
+        return engine_kind(settings).plan(
+            find_model(str(model)), settings, instances, Vocabulary(200, str(model))
+        )
 
     return plan
 

@@ -91,7 +91,7 @@ class Server:
             held = any(i["blocks_held"] or i["running"] for i in ready)
             return len(ready) == instances and not held and not self.get("requests")["requests"]
 
-        wait_for(is_idle)
+        wait_for(is_idle, within_s=280)
 
     def complete(self, **body):
         body = {"temperature": 0, "return_token_ids": True} | body

@@ -7,27 +7,25 @@ import uuid
 
 import psutil
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from tests.conformance import RealConformance
 from tests.live.server import Server, kvferry
-from tests.models import SMOL, assert_equal_but_for_a_near_tie, generate
+from tests.models import SEEDED, SMOL, assert_equal_but_for_a_near_tie, generate
 
-SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 7}
 QUESTIONS = ["Hi", "What is a ferry?", "Name three rivers, and say where each one ends. " * 9]
 
 
-@pytest.fixture(scope="module")
-def stock():
-    return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-
-
-class TestWithAmpleRoom:
+class TestWithAmpleRoom(RealConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls):
         with Server("--device", "cpu") as server:
             yield server
+
+    @pytest.fixture(autouse=True)
+    def _whole_again(self, server):
+        server.wait_until_idle()
 
     def test_greedy_chat_equals_generate_alone_and_in_a_mixed_batch(self, server, stock):
         tokenizer = AutoTokenizer.from_pretrained(SMOL)

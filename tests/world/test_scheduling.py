@@ -2,6 +2,7 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 
 def test_a_burst_spreads_although_no_report_has_come_in(make_world):
@@ -100,3 +101,22 @@ def test_a_gateway_is_given_only_instances_that_it_can_reach(make_world):
     world.assert_all_finish_undisturbed(*ours, theirs)
     assert {request.attempts[0].instance for request in ours} == {"b"}
     assert theirs.attempts[0].instance == "a"
+
+
+@pytest.mark.parametrize("policy", ["ferry", "llumnix"])
+def test_a_running_request_moves_for_balance_only_if_its_blocks_can(make_world, policy):
+    def moves_for_balance(abilities):
+        world = make_world(kv_blocks=60, policy=policy)
+        ledgers = [world.running(200, length) for length in (500, 20, 500, 20)]
+        for view in world.scheduler.role.cluster.instances.values():
+            view.capacity = replace(view.capacity, abilities=abilities)
+        world.assert_all_finish_undisturbed(*ledgers)
+        return [
+            a
+            for ledger in ledgers
+            for a in ledger.attempts
+            if a.reason == "balance" and a.reused_tokens
+        ]
+
+    assert moves_for_balance(frozenset({"kv"}))
+    assert not moves_for_balance(frozenset())

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from kvferry.leases.residents import Residents
+from kvferry.leases.stepped import Stepped
 from kvferry.ledger.ledger import Ledger
 from kvferry.simulator.fuzz import check_seed
 
@@ -56,7 +56,7 @@ def test_a_seed_replays_exactly():
             "left over: .*blocks held",
             id="the lease on warmed blocks",
         ),
-        pytest.param(Residents, "fetched", "[count - 1]", "[-1]", "differs", id="a copy cut short"),
+        pytest.param(Stepped, "fetched", "[count - 1]", "[-1]", "differs", id="a copy cut short"),
         pytest.param(
             Ledger,
             "on_place",

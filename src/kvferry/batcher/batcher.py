@@ -1,20 +1,15 @@
 """The batcher. A step is `make_room`, `schedule`, the engine's work, and `complete`."""
 
-from bisect import insort
-
+from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.pool import BlockPool
 from kvferry.protocol.engine import Chunk
 from kvferry.protocol.messages import Capacity, Delta, Phase
 
 
-class Batcher:
+class Batcher(Roster):
     def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
-        self._pool = pool
-        self._capacity = capacity
-        self.running: list[Sequence] = []  # by rank; each has room for its prompt
-        self.waiting: list[Sequence] = []  # by rank; each holds nothing
-        self._outgrown: list[Sequence] = []  # running, with no slot for the newest token
+        super().__init__(pool, capacity)
         self._in_step: dict[Sequence, Chunk] = {}
         self._pinned_for_step: list[int] = []
         self.is_prefilling = False
@@ -23,43 +18,17 @@ class Batcher:
     def is_stepping(self) -> bool:
         return bool(self._in_step)
 
-    @property
-    def shortfall(self) -> int:
-        """How many more blocks the running sequences need for their next step than are free."""
-        return len(self._outgrown) - self._pool.free
-
-    def add(self, sequence: Sequence) -> None:
-        has_room = bool(sequence.table.blocks)
-        sequence.phase = Phase.RUNNING if has_room else Phase.WAITING
-        insort(self.running if has_room else self.waiting, sequence, key=Sequence.rank)
-
     def remove(self, sequence: Sequence) -> None:
-        """Take a sequence out, with its blocks. Its share of a step in flight is discarded."""
-        for queue in (self.running, self.waiting, self._outgrown):
-            if sequence in queue:
-                queue.remove(sequence)
+        """Its share of a step in flight is discarded."""
+        super().remove(sequence)
         if chunk := self._in_step.get(sequence):
             # The engine is still writing to these, so nobody else may be given them yet.
             self._pool.pin(chunk.blocks)
             self._pinned_for_step += chunk.blocks
 
-    def make_room(self) -> list[Sequence]:
-        """Preempt until the rest can take a step. Returns the victims."""
-        victims = []
-        while self.shortfall > 0:
-            victim = self.running[-1]
-            self.remove(victim)
-            victim.table.release()
-            victims.append(victim)
-            if victim.stays:
-                self.add(victim)
-                victim.phase = Phase.PREEMPTED
-        return victims
-
     def schedule(self) -> dict[Sequence, Chunk]:
         """Begin a step: a token for each decoding sequence, and what budget is left for prefill."""
-        self._outgrown = [sequence for sequence in self._outgrown if not sequence.table.grow()]
-        self._admit()
+        self.give_room()
         step = self._in_step
         prefilling = []
         for sequence in self.running[: self._capacity.max_sequences]:
@@ -121,14 +90,6 @@ class Batcher:
         if self._pool.free < len(slots_left):
             limit = min(limit, sorted(slots_left)[self._pool.free] + 1)
         return limit
-
-    def _admit(self) -> None:
-        while (
-            self.waiting
-            and len(self.running) < self._capacity.max_sequences
-            and self.waiting[0].table.reserve()
-        ):
-            self.add(self.waiting.pop(0))
 
 
 def _chunk(sequence: Sequence, count: int) -> Chunk:

@@ -5,7 +5,6 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -13,9 +12,11 @@ import numpy as np
 
 from kvferry.engines.plan import Plan, Seat, engine_kind
 from kvferry.protocol.engine import Chunk, Engine
-from kvferry.protocol.keys import blocks_for
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.keys import Key, blocks_for
 from kvferry.protocol.messages import Capacity, Sampling
 from kvferry.protocol.profiles import Profile
+from kvferry.protocol.streams import Blocks, StreamEngine
 from kvferry.transfer.settings import TransferSettings
 from kvferry.transfer.tcp import TcpBackend
 
@@ -37,6 +38,11 @@ def measure(plan: Plan, seat: Seat) -> Measurement:
     """Runs in a process of its own, beside those of the other seats, as an instance would."""
     os.environ.update(seat.environment)
     engine = engine_kind(plan.settings).load(plan, seat)
+    if isinstance(engine, StreamEngine):
+        raise UsageError(
+            f"profile times single steps, and --engine {plan.settings.engine} takes its own. "
+            "Write its profile by hand, and check it with `kvferry bench serve`."
+        )
     batches = list(_batches(engine.capacity, plan.max_model_len))
     # Memory that was never written reads faster than any real KV would.
     zeros = memoryview(bytearray(engine.capacity.block_bytes))
@@ -110,14 +116,18 @@ def _time_step(engine: Engine, batch: list[Chunk]) -> float:
 async def _time_copy(engine: Engine) -> float:
     size = engine.capacity.block_bytes
     blocks = list(range(max(1, min(engine.capacity.blocks, 128, _COPY_BYTES // size))))
-    backend = TcpBackend(
-        engine.memory, lambda _: nullcontext(blocks), TransferSettings.transfer_timeout_s
-    )
+
+    async def lend(_: list[Key]) -> Blocks:
+        for block in blocks:
+            yield engine.memory.read(block)
+
+    backend = TcpBackend(lend, TransferSettings.transfer_timeout_s)
     serving, times = asyncio.create_task(backend.serve()), []
     for _ in range(_ROUNDS):
         began = time.perf_counter()
-        async for _block in backend.fetch(backend.address, [], blocks):
-            pass
+        targets = iter(blocks)
+        async for data in backend.fetch(backend.address, [b""] * len(blocks), size):
+            engine.memory.write(next(targets), data)
         times.append(time.perf_counter() - began)
     serving.cancel()
     return len(blocks) * size / statistics.median(times) / 1e9

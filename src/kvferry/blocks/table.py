@@ -1,7 +1,16 @@
 """One sequence's tokens, and the blocks that hold their KV."""
 
+from typing import NamedTuple
+
 from kvferry.blocks.pool import BlockPool
 from kvferry.protocol.keys import Key, KeyChain, blocks_for, is_landmark
+
+
+class Wanted(NamedTuple):
+    key: Key
+    block: int
+    computed: int
+    """What the table's `computed` will be once this block has come."""
 
 
 class BlockTable:
@@ -11,6 +20,7 @@ class BlockTable:
     """
 
     def __init__(self, pool: BlockPool, root: Key, tokens: list[int]) -> None:
+        self.root = root
         self.tokens = list(tokens)
         self.blocks: list[int] = []
         self.computed = 0
@@ -72,13 +82,15 @@ class BlockTable:
             # A step in flight may still be reading the old list.
             self.blocks = [*self.blocks[:index], tail, *self.blocks[index + 1 :]]
 
-    def wanted(self, *, tail: bool) -> list[tuple[Key, int, int]]:
-        """What a source could supply: each key, its block here, and `computed` once it has come."""
+    def wanted(self, *, tail: bool) -> list[Wanted]:
+        """What a source could supply."""
         reusable = len(self.tokens) - 1
         ends = list(range((self.computed // self._size + 1) * self._size, reusable + 1, self._size))
         if tail and reusable % self._size and reusable > self.computed:
             ends.append(reusable)
-        return [(self._keys.ending_at(n), self.blocks[(n - 1) // self._size], n) for n in ends]
+        return [
+            Wanted(self._keys.ending_at(n), self.blocks[(n - 1) // self._size], n) for n in ends
+        ]
 
     def release(self) -> None:
         self._pool.unpin(self.blocks)

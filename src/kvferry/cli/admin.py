@@ -44,6 +44,7 @@ def register(commands: Commands) -> None:
     add("cancel", cancel).add_argument(
         "request", metavar="REQUEST", help="The id of its completion."
     )
+    add("add", add_upstream).add_argument("upstream", metavar="UPSTREAM", help="Its URL.")
     parser = add("drain", drain)
     parser.add_argument("instance", metavar="INSTANCE")
     parser.add_argument("--restart", action="store_true", help="Start a new instance in its place.")
@@ -81,6 +82,12 @@ def cancel(args: argparse.Namespace) -> None:
     """End a request."""
     request = _call(args, f"/requests/{quote(args.request, safe='')}/cancel", {})
     _show(args, request, lambda _: f"Cancelled after {request['output_tokens']} tokens.")
+
+
+def add_upstream(args: argparse.Namespace) -> None:
+    """Add an upstream server to a cluster of them."""
+    added = _call(args, "/instances", {"upstream": args.upstream})
+    _show(args, added, lambda _: f"{added['upstream']} is {added['id']}, and {added['state']}.")
 
 
 def drain(args: argparse.Namespace) -> None:

@@ -37,9 +37,7 @@ def demo(args: argparse.Namespace) -> None:
     settings = options.load(ServeSettings, args, os.environ, _DEFAULTS)
     if settings.cluster.instances == 1:
         raise UsageError("The demo needs at least 2 --instances.")
-    if settings.engine.engine == "sim" and not settings.engine.profile:  # slow enough to watch
-        settings = replace(settings, engine=replace(settings.engine, profile="a10-7b"))
-    server = make_server(settings)
+    server = make_server(replace(settings, engine=settings.engine.slow_enough_to_watch()))
 
     async def show() -> None:
         def client(key: str | None) -> httpx.AsyncClient:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from kvferry.cli import admin, bench_policy, bench_serve, demo, fuzz, profile, serve, simulate
+from kvferry.cli.options import spell_out_engine_args
 from kvferry.protocol.errors import CommandError, UsageError
 
 
@@ -41,7 +42,7 @@ def main() -> NoReturn:
     logging.getLogger("kvferry").setLevel(logging.INFO)
     try:
         parser = make_parser()
-        args = parser.parse_args()
+        args = parser.parse_args(spell_out_engine_args(sys.argv[1:]))
         if "run" in args:
             args.run(args)
         else:

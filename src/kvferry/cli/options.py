@@ -7,6 +7,7 @@ variable, key and help all come from its one declaration there.
 import argparse
 import ast
 import inspect
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
 from itertools import pairwise
@@ -42,7 +43,9 @@ def settings_of(shape: Any) -> Iterator[Setting]:
         members: Any = group.type
         helps = _docstrings(members)
         for field in fields(members):
-            yield Setting(group.name, field.name, field.type, field.default, helps[field.name])
+            owners = field.metadata.get("for")
+            help = f"[{', '.join(owners)}] {helps[field.name]}" if owners else helps[field.name]
+            yield Setting(group.name, field.name, field.type, field.default, help)
 
 
 def add_flags(
@@ -53,7 +56,7 @@ def add_flags(
     groups = {group.name: parser.add_argument_group(group.name) for group in fields(shape)}
     for setting in settings_of(shape):
         default = defaults.get(setting.name, setting.default)
-        shown = "" if default in (None, MISSING) else f" (default: {default})"
+        shown = "" if default in (None, MISSING, ()) else f" (default: {default})"
         help, add = (setting.help + shown).replace("%", "%%"), groups[setting.group].add_argument
         if setting.name == _POSITIONAL:
             add(setting.name, nargs="?", metavar=setting.flag, help=help)
@@ -62,7 +65,17 @@ def add_flags(
         elif get_origin(setting.type) is Literal:
             add(setting.flag, metavar="|".join(get_args(setting.type)), help=help)
         else:
-            add(setting.flag, metavar=setting.name.rpartition("_")[2].upper(), help=help)
+            action = "append" if get_origin(setting.type) is tuple else "store"
+            metavar = setting.name.rpartition("_")[2].upper()
+            add(setting.flag, action=action, metavar=metavar, help=help)
+
+
+def spell_out_engine_args(argv: list[str]) -> list[str]:
+    """What follows `--` in a command that serves is short for `--engine-args`."""
+    if argv[:1] not in (["serve"], ["demo"]) or "--" not in argv:
+        return argv
+    cut = argv.index("--")
+    return [*argv[:cut], f"--engine-args={shlex.join(argv[cut + 1 :])}"]
 
 
 def load(
@@ -84,7 +97,9 @@ def load(
     values |= _from_environment(environment, tolerated)
     for name, setting in known.items():
         if (given := getattr(args, name)) is not None:
-            values[name] = Value(str(given), setting.flag)
+            values[name] = Value(
+                " ".join(given) if isinstance(given, list) else str(given), setting.flag
+            )
 
     groups: dict[str, dict[str, Any]] = {}
     for name, setting in known.items():

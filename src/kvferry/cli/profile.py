@@ -12,7 +12,7 @@ from kvferry.cli import options, results
 from kvferry.cli.commands import Commands, add_command
 from kvferry.engines.plan import engine_kind
 from kvferry.engines.settings import EngineSettings
-from kvferry.models.model import find_model
+from kvferry.models.model import Vocabulary, find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt, Text
 from kvferry.runtime.settings import ServeSettings
@@ -49,10 +49,11 @@ def profile(args: argparse.Namespace) -> None:
 
     settings = options.load(ProfileSettings, args, os.environ, beside=ServeSettings)
     results.check_outputs(reads=settings.engine.profile, output=settings.profile.output)
+    settings.engine.check()
     model = find_model(settings.model.model, settings.model.revision)
-    vocab_size = model.config.get("vocab_size", 1)
+    vocabulary = Vocabulary(model.config.get("vocab_size", 1), model.folder)
     plan = engine_kind(settings.engine).plan(
-        model, settings.engine, settings.profile.instances, vocab_size
+        model, settings.engine, settings.profile.instances, vocabulary
     )
     log.info("Timing steps on %d instances. On a CPU that takes a minute or two", len(plan.seats))
     with workers(len(plan.seats)) as pool:

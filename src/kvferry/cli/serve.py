@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "serve", serve)
-    parser.usage = "kvferry serve MODEL [flags]"
+    parser.usage = "kvferry serve MODEL [flags] [-- flags of the engine]"
     parser.set_defaults(interrupted_exit_code=0)
     options.add_flags(parser, ServeSettings)
 

@@ -5,18 +5,26 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from kvferry.engines.settings import EngineSettings
-from kvferry.models.model import Model
+from kvferry.engines.urls import upstream_url
+from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol.engine import Engine
+from kvferry.protocol.errors import UsageError
 from kvferry.protocol.profiles import Profile
+from kvferry.protocol.streams import StreamEngine
 
 
 @dataclass(frozen=True)
 class Seat:
     """Where one instance runs, and its share of what is there."""
 
-    device: str = "cpu"
+    devices: tuple[str, ...] = ("cpu",)
     sharers: int = 1
     environment: dict[str, str] = field(default_factory=dict)
+    upstream: str | None = None
+    """The URL of a server that someone else runs."""
+
+    def __str__(self) -> str:
+        return self.upstream or ", ".join(self.devices)
 
 
 @dataclass(frozen=True)
@@ -28,20 +36,36 @@ class Plan:
     max_model_len: int
     default_max_tokens: int | None = None
     profile: Profile | None = None
+    vocabulary: Vocabulary | None = None
+    version: str | None = None
+    """That of an engine which is installed apart from kvferry."""
 
 
 class EngineKind(Protocol):
     """What the module `kvferry.engines.NAME.kind` provides."""
 
     def plan(
-        self, model: Model, settings: EngineSettings, instances: int | None, vocab_size: int
+        self, model: Model, settings: EngineSettings, instances: int | None, vocabulary: Vocabulary
     ) -> Plan:
         """Settle the defaults, and fetch what is needed. Refuses what it can't do, by name."""
 
     def fingerprint(self, plan: Plan) -> str: ...
 
-    def load(self, plan: Plan, seat: Seat) -> Engine: ...
+    def load(self, plan: Plan, seat: Seat) -> Engine | StreamEngine: ...
 
 
 def engine_kind(settings: EngineSettings) -> EngineKind:
     return cast(EngineKind, import_module(f"kvferry.engines.{settings.engine}.kind"))
+
+
+def upstream_seat(given: str, taken: list[Seat]) -> Seat:
+    url = upstream_url(given)
+    if any(seat.upstream == url for seat in taken):
+        raise UsageError(f"{url} is an upstream already.")
+    return Seat(devices=(), upstream=url)
+
+
+def added_seat(plan: Plan, taken: list[Seat], upstream: str) -> Seat:
+    if not plan.seats[0].upstream:
+        raise UsageError(f"Upstreams are for --engine remote, and this is {plan.settings.engine}.")
+    return upstream_seat(upstream, taken)

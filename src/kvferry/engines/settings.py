@@ -1,34 +1,85 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 from kvferry.protocol.bounds import PositiveInt, Text
+from kvferry.protocol.errors import UsageError
+
+UpstreamKind = Literal["auto", "vllm", "sglang", "llama.cpp", "bladellm", "openai"]
+
+
+def _only(*engines: str) -> dict[str, tuple[str, ...]]:
+    return {"for": engines}
 
 
 @dataclass(frozen=True)
 class EngineSettings:
-    engine: Literal["torch", "sim"] = "torch"
-    """torch runs the model. sim makes up tokens, at the pace of a cost profile."""
-
-    device: Text = "auto"
-    """[torch] cpu, cuda, or one GPU such as cuda:1. auto takes the GPUs if there are any."""
-
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """[torch] auto is float32 on a CPU, and the model's own on a GPU."""
-
-    profile: Text | None = None
-    """[sim] A profile's file, or instant (serve's default), a10-7b, rtx4090-8b or pro6000-8b."""
+    engine: Literal["torch", "vllm", "remote", "sim"] = "torch"
+    """torch runs the model, and vllm has vLLM run it. remote uses servers that are running
+    already. sim makes up tokens, at the pace of a cost profile."""
 
     max_model_len: PositiveInt | None = None
     """The most tokens in a prompt and its answer together. By default, the model's limit."""
 
-    block_size: PositiveInt | None = None
-    """Tokens in a block. By default 16, or the profile's."""
-
     kv_blocks: PositiveInt | None = None
-    """Blocks on each instance. By default what the GPU holds, 1 GB on a CPU, or the profile's."""
+    """Blocks on each instance. By default what the GPU holds, 1 GB on a CPU, what an upstream
+    reports (in blocks of 16 tokens), or the profile's."""
 
     max_num_seqs: PositiveInt | None = None
-    """The most requests in a step. By default 64 on a CPU, 256 on a GPU, or the profile's."""
+    """The most requests in a step. By default 64 on a CPU, 256 on a GPU, or what vLLM, the
+    upstream or the profile says."""
 
-    max_num_batched_tokens: PositiveInt | None = None
-    """The most tokens in a step. By default 256 on a CPU, 2048 on a GPU, or the profile's."""
+    block_size: PositiveInt | None = field(default=None, metadata=_only("torch", "vllm", "sim"))
+    """Tokens in a block. By default 16, or what vLLM or the profile says."""
+
+    max_num_batched_tokens: PositiveInt | None = field(
+        default=None, metadata=_only("torch", "vllm", "sim")
+    )
+    """The most tokens in a step. By default 256 on a CPU, 2048 on a GPU, or what vLLM or the
+    profile says."""
+
+    device: Text = field(default="auto", metadata=_only("torch", "vllm"))
+    """cpu, cuda, or one GPU such as cuda:1. auto takes the GPUs if there are any."""
+
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = field(
+        default="auto", metadata=_only("torch", "vllm")
+    )
+    """auto is float32 on a CPU, and the model's own on a GPU."""
+
+    tensor_parallel_size: PositiveInt = field(default=1, metadata=_only("vllm"))
+    """GPUs for each instance."""
+
+    vllm_command: Text = field(default="vllm", metadata=_only("vllm"))
+    """The vllm program, which may be in another environment."""
+
+    engine_args: tuple[str, ...] = field(default=(), metadata=_only("vllm"))
+    """More flags for `vllm serve`. On the command line, put them last, after `--`."""
+
+    upstream: tuple[str, ...] = field(default=(), metadata=_only("remote"))
+    """A server's URL. Repeat it for each server."""
+
+    upstream_kind: UpstreamKind = field(default="auto", metadata=_only("remote"))
+    """What the upstreams are. auto asks each, and takes one that it doesn't know for openai."""
+
+    upstream_model: Text | None = field(default=None, metadata=_only("remote"))
+    """The model's name on the upstreams. By default MODEL, or the only one that they have."""
+
+    upstream_api_key: Text | None = field(default=None, metadata=_only("remote"), repr=False)
+    """The key that the upstreams ask for."""
+
+    profile: Text | None = field(default=None, metadata=_only("sim"))
+    """A profile's file, or instant (serve's default), a10-7b, rtx4090-8b or pro6000-8b."""
+
+    def check(self) -> None:
+        """Refuse a setting that belongs to other engines."""
+        for setting in fields(self):
+            owners = setting.metadata.get("for", (self.engine,))
+            if self.engine not in owners and getattr(self, setting.name) != setting.default:
+                flag = "--" + setting.name.replace("_", "-")
+                what = "What follows `--`" if setting.name == "engine_args" else flag
+                raise UsageError(
+                    f"{what} is for --engine {' or '.join(owners)}, not {self.engine}."
+                )
+
+    def slow_enough_to_watch(self) -> "EngineSettings":
+        is_instant = self.engine == "sim" and not self.profile
+        return replace(self, profile="a10-7b") if is_instant else self

@@ -1,5 +1,6 @@
 """Configs and profiles: flat mappings in YAML or JSON."""
 
+import shlex
 from collections.abc import Collection
 from pathlib import Path
 
@@ -29,11 +30,17 @@ def read_mapping(path: Path, known: Collection[str]) -> dict[str, Value]:
             raise UsageError(f"{where} isn't a known key.{hint}")
         if name in values:
             raise UsageError(f"{where} is given twice.")
-        if not isinstance(node, yaml.ScalarNode):
-            raise UsageError(f"{where} takes a single value.")
-        if node.style or node.value.lower() not in ("null", "~"):
+        if isinstance(node, yaml.SequenceNode) and all(map(_is_scalar, node.value)):
+            values[name] = Value(shlex.join(item.value for item in node.value), where, is_list=True)
+        elif not _is_scalar(node):
+            raise UsageError(f"{where} takes a single value, or at most a plain list.")
+        elif node.style or node.value.lower() not in ("null", "~"):
             values[name] = Value(node.value, where)
     return values
+
+
+def _is_scalar(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode)
 
 
 def _compose(path: Path) -> yaml.Node | None:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
@@ -20,8 +21,17 @@ class Value:
     text: str
     where: str
     """How an error message points at it."""
+    is_list: bool = False
+    """Whether a file gave it as one. A list's text is its items, quoted as for a shell."""
 
     def parse(self, type_: Any) -> Any:
+        if get_origin(type_) is tuple:
+            try:
+                return tuple(shlex.split(self.text))
+            except ValueError as error:
+                raise UsageError(f"{self.where} can't be split into words: {error}.") from None
+        if self.is_list:
+            raise UsageError(f"{self.where} takes a single value.")
         if type_ is bool:
             if (truth := _BOOLEANS.get(self.text.strip().lower())) is None:
                 raise UsageError(f"{self.where} must be true or false, not {self.text!r}.")

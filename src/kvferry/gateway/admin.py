@@ -12,7 +12,7 @@ from kvferry.gateway.access import check_admin_access, parse, read_object
 from kvferry.gateway.errors import ApiError, JsonResponse
 from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.settings import GatewaySettings
-from kvferry.protocol.errors import Failure
+from kvferry.protocol.errors import Failure, UsageError
 from kvferry.protocol.events import Event
 
 
@@ -30,11 +30,17 @@ class Fleet(Protocol):
 
     def instances(self) -> list[dict[str, Any]]: ...
 
+    async def add(self, upstream: str) -> dict[str, Any]: ...
+
     async def drain(self, instance: str, *, restart: bool) -> None: ...
 
 
 class _MigrateBody(Struct, forbid_unknown_fields=True):
     to: str | None = None
+
+
+class _AddBody(Struct, forbid_unknown_fields=True):
+    upstream: str
 
 
 class _DrainBody(Struct, forbid_unknown_fields=True):
@@ -50,6 +56,7 @@ class AdminRoutes:
     def routes(self) -> list[Route]:
         return [
             self._route("GET", "/instances", self._instances),
+            self._route("POST", "/instances", self._add, status=201),
             self._route("POST", "/instances/{id}/drain", self._drain),
             self._route("GET", "/requests", self._requests),
             self._route("GET", "/requests/{id}", self._request),
@@ -58,16 +65,29 @@ class AdminRoutes:
             self._route("GET", "/events", self._events),
         ]
 
-    def _route(self, method: str, path: str, handler: Callable[[Request], Awaitable[Any]]) -> Route:
+    def _route(
+        self,
+        method: str,
+        path: str,
+        handler: Callable[[Request], Awaitable[Any]],
+        status: int = 200,
+    ) -> Route:
         async def guarded(http: Request) -> Response:
             check_admin_access(http, self._settings)
-            return JsonResponse(await handler(http))
+            return JsonResponse(await handler(http), status)
 
         return Route(f"/admin{path}", guarded, methods=[method])
 
     async def _instances(self, http: Request) -> Any:
         fleet = self._fleet
         return {"policy": fleet.policy, "queued": fleet.queued, "instances": fleet.instances()}
+
+    async def _add(self, http: Request) -> Any:
+        body = parse(await read_object(http, self._settings), _AddBody)
+        try:
+            return await self._fleet.add(body.upstream)
+        except UsageError as error:
+            raise ApiError(400, str(error), param="upstream") from None
 
     async def _events(self, http: Request) -> Any:
         return {"events": list(self._fleet.events)}

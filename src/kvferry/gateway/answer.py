@@ -31,7 +31,8 @@ class Answer:
 
     @property
     def has_unread(self) -> bool:
-        return not self.finish and self._read < len(self._ledger.output)
+        ledger = self._ledger
+        return not self.finish and (self._read < len(ledger.output) or isinstance(ledger.end, str))
 
     @property
     def failure(self) -> Failure | None:
@@ -57,11 +58,12 @@ class Answer:
 
     def _next_piece(self) -> Piece:
         ledger = self._ledger
-        token = ledger.output[self._read]
-        self._read += 1
+        tokens = ledger.output[self._read : self._read + 1]  # none, if the end came by itself
+        self._read += len(tokens)
         is_last = self._read == len(ledger.output) and isinstance(ledger.end, str)
         # A stop token ends the text, and is no part of it.
-        text = "" if is_last and ledger.end == "stop" else self._detokenizer.add(token)
+        stop_tokens = ledger.request.sampling.stop_token_ids
+        text = self._detokenizer.add(tokens[0]) if tokens and tokens[0] not in stop_tokens else ""
         if is_last:
             text += self._detokenizer.rest()
         text = self._stops.add(text, armed=self._read >= ledger.request.sampling.min_tokens)
@@ -70,4 +72,4 @@ class Answer:
         elif is_last:
             text += self._stops.held
             self.finish = "stop" if ledger.end == "stop" else "length"
-        return Piece(text, [token], self.finish)
+        return Piece(text, tokens, self.finish)

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from kvferry.protocol.errors import Failure
 
-_STATUS = {"cancelled": 400, "too_long": 400, "crashes_instances": 422}
+_STATUS = {"cancelled": 400, "too_long": 400, "engine_refused": 400, "crashes_instances": 422}
 """The other failures are a 503. These get statuses that clients' libraries don't retry."""
 
 

@@ -45,8 +45,7 @@ class Gateway:
 
     def pool_tokens(self) -> int:
         """What the smallest instance holds; while there is none, what the last one did."""
-        capacities = [info.capacity for info in self.ledgers.instances.values()]
-        sizes = (capacity.blocks * capacity.block_size for capacity in capacities)
+        sizes = (info.capacity.longest for info in self.ledgers.instances.values())
         self._pool_tokens = min(sizes, default=self._pool_tokens)
         return self._pool_tokens
 

@@ -84,6 +84,7 @@ class Intake:
             stop_token_ids=frozenset(body.stop_token_ids).union(
                 () if body.ignore_eos else self._eos
             ),
+            ignore_eos=body.ignore_eos,
             **knobs,
         )
 
@@ -99,7 +100,7 @@ class Intake:
         elif prompt >= pool_tokens:
             message = (
                 f"The prompt has {prompt} tokens, and can never fit: this server's maximum context "
-                f"length is {pool_tokens} tokens (--kv-blocks)."
+                f"length is {pool_tokens} tokens, which is what an instance holds (--kv-blocks)."
             )
         else:
             return min(self.max_model_len, pool_tokens) - prompt

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -16,7 +17,11 @@ import uvloop
 from kvferry.engines.plan import engine_kind
 from kvferry.instance.instance import Instance
 from kvferry.instance.settings import Launch
-from kvferry.protocol.errors import UsageError
+from kvferry.instance.stepping import SteppingInstance
+from kvferry.instance.streaming import StreamingInstance
+from kvferry.protocol.engine import Engine
+from kvferry.protocol.errors import EngineError, UsageError
+from kvferry.protocol.streams import StreamEngine
 
 log = logging.getLogger("kvferry.instance")
 
@@ -27,22 +32,31 @@ def main() -> NoReturn:
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
     threading.Thread(target=_follow_parent, args=(launch,), daemon=True).start()
     try:
-        log.info("Loading the %s engine on %s", launch.plan.settings.engine, launch.seat.device)
+        log.info("Loading the %s engine on %s", launch.plan.settings.engine, launch.seat)
         kind = engine_kind(launch.plan.settings)
         engine = kind.load(launch.plan, launch.seat)
-        uvloop.run(_serve(Instance(launch, engine, kind.fingerprint(launch.plan))))
-    except UsageError as error:
-        log.error("%s", error)
-        os._exit(2)
+        uvloop.new_event_loop().run_until_complete(
+            _serve(launch, kind.fingerprint(launch.plan), engine)
+        )
     except Exception as error:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
-        log.exception("The instance failed", exc_info=error)
-    # A normal exit would wait for the engine's thread, which may be stuck.
+        if isinstance(error, UsageError | EngineError):
+            log.error("%s", error)
+        else:
+            log.exception("The instance failed", exc_info=error)
+        # A normal exit would wait for the engine's thread, which may be stuck.
+        os._exit(2 if isinstance(error, UsageError) else 1)
     os._exit(1)
 
 
-async def _serve(instance: Instance) -> None:
+async def _serve(launch: Launch, fingerprint: str, engine: Engine | StreamEngine) -> None:
+    instance: Instance
+    if isinstance(engine, StreamEngine):
+        capacity = await engine.open(Path(launch.folder))
+        instance = StreamingInstance(launch, fingerprint, engine, capacity)
+    else:
+        instance = SteppingInstance(launch, fingerprint, engine)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, instance.ask_to_drain)
     await instance.serve()
 
@@ -50,10 +64,9 @@ async def _serve(instance: Instance) -> None:
 def _follow_parent(launch: Launch) -> NoReturn:
     """The pipe closes however the parent ends, on any POSIX system."""
     sys.stdin.buffer.read()
-    socket_path = Path(launch.socket_path)
-    socket_path.unlink(missing_ok=True)
+    shutil.rmtree(launch.folder, ignore_errors=True)
     with suppress(OSError):
-        socket_path.parent.rmdir()  # The last one out removes the folder.
+        Path(launch.folder).parent.rmdir()  # The last one out removes the server's folder.
     os._exit(0)
 
 

@@ -17,9 +17,14 @@ class Launch:
     """All that a new instance is told."""
 
     id: str
-    socket_path: str
+    folder: str
+    """Its own, for sockets."""
     plan: Plan
     seat: Seat
     instance: InstanceSettings
     links: LinkSettings
     transfer: TransferSettings
+
+    @property
+    def socket_path(self) -> str:
+        return f"{self.folder}/link"

@@ -6,13 +6,13 @@ from kvferry.protocol.roles import Action
 
 
 class Step(Action, frozen=True):
-    """Run the engine, then call `Residents.stepped`."""
+    """Run the engine, then call `Stepped.stepped`."""
 
     batch: list[Chunk]
 
 
 class Fetch(Action, frozen=True):
-    """Copy `keys` from `source` into `blocks`, in order, then call `Residents.fetched`."""
+    """Copy `keys` from `source` into `blocks`, in order, then call `Stepped.fetched`."""
 
     attempt: int
     source: str
@@ -20,7 +20,16 @@ class Fetch(Action, frozen=True):
     blocks: list[int]
 
 
+class Preload(Action, frozen=True):
+    """Have the engine cache the blocks of `tokens` from `source`, then call `Relayed.preloaded`."""
+
+    attempt: int
+    source: str
+    root: Key
+    tokens: list[int]
+
+
 class AbortFetch(Action, frozen=True):
-    """Cut a fetch short. Its blocks stay pinned until `Residents.fetched` says that it is over."""
+    """Cut a fetch short. Its blocks stay pinned until the host says that it is over."""
 
     attempt: int

@@ -18,6 +18,7 @@ class LoadReporter:
         self._pool = pool
         self._counted: list[int] = []
         self._reported_held = 0
+        self._strangers = (0, 0)
 
     def count(self, attempt: int) -> None:
         """Let the scheduler end its booking for `attempt`: the next report allows for it."""
@@ -30,6 +31,11 @@ class LoadReporter:
     def hurry(self) -> None:
         self.steps_left = 0
 
+    def note_strangers(self, blocks: int, requests: int) -> None:
+        if (blocks, requests) != self._strangers:
+            self._strangers = blocks, requests
+            self.hurry()
+
     def start_over(self) -> None:
         """The scheduler is new, or has forgotten this instance."""
         self._pool.landmark_changes = dict(self._pool.landmarks)
@@ -40,7 +46,10 @@ class LoadReporter:
         if self.steps_left > 0 and pool.held >= self._reported_held:
             return []
         residents = [sequence.resident(now) for sequence in sequences]
-        load = Load(pool.held, pool.cached, residents, self._counted, pool.landmark_changes)
+        blocks, strangers = self._strangers
+        held = min(pool.total, pool.held + blocks)
+        cached = min(pool.cached, pool.total - held)
+        load = Load(held, cached, residents, self._counted, pool.landmark_changes, strangers)
         self._counted, pool.landmark_changes = [], {}
         self.steps_left, self._reported_held = _STEPS_PER_REPORT, pool.held
         return [Send(SCHEDULER, load)]

@@ -4,13 +4,13 @@ It warms, runs, stops and releases them as gateways say, and has the last word o
 know what a migration is.
 """
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
 
-from kvferry.batcher.batcher import Batcher
+from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.pool import BlockPool
-from kvferry.blocks.table import BlockTable
-from kvferry.leases.actions import AbortFetch, Fetch, Step
+from kvferry.blocks.table import BlockTable, Wanted
+from kvferry.leases.actions import AbortFetch
 from kvferry.leases.leases import Leases
 from kvferry.leases.reporter import LoadReporter
 from kvferry.protocol.messages import (
@@ -36,20 +36,14 @@ from kvferry.protocol.messages import (
 from kvferry.protocol.roles import Action, Send
 
 
-@dataclass(frozen=True)
-class _Fetching:
-    blocks: tuple[int, ...]
-    computed_after: tuple[int, ...]
-
-
-class Residents:
-    def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
-        self.pool = BlockPool(capacity.blocks, capacity.block_size)
-        self.batcher = Batcher(self.pool, capacity)
+class Residents(ABC):
+    def __init__(self, capacity: Capacity, pool: BlockPool, roster: Roster) -> None:
+        self.capacity = capacity
+        self.pool = pool
+        self._roster = roster
         self.sequences: dict[int, Sequence] = {}
         self._leases = Leases()
-        self._fetches: dict[int, _Fetching] = {}
+        self._fetches: dict[int, list[Wanted]] = {}
         self.reporter = LoadReporter(self.pool)
         self._actions: list[Action] = []
 
@@ -75,29 +69,35 @@ class Residents:
             self._refuse(sequence)
         return self._proceed(now)
 
-    def stepped(self, sampled: list[list[int]], now: float) -> list[Action]:
-        self.reporter.count_steps(max(map(len, sampled)) or 1)
-        if self.batcher.is_prefilling:
-            self.reporter.hurry()
+    @abstractmethod
+    def _wanted(self, sequence: Sequence) -> list[Wanted]:
+        """The blocks that are worth fetching."""
+
+    @abstractmethod
+    def _ask(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
+        """The action that fetches them."""
+
+    @abstractmethod
+    def _advance(self) -> None:
+        """Keep the engine at work, after any event."""
+
+    def _deliver(self, results: list[tuple[Sequence, Delta]]) -> None:
         deltas: dict[str, list[Delta]] = {}
-        for sequence, delta in self.batcher.complete(sampled):
+        for sequence, delta in results:
             deltas.setdefault(sequence.gateway, []).append(delta)
             if delta.finish:
                 self._drop(sequence)
         self._actions += [Send(gateway, Output(share)) for gateway, share in deltas.items()]
-        return self._proceed(now)
 
-    def fetched(self, attempt: int, count: int, failed: bool, now: float) -> list[Action]:
-        """A fetch is over, and the first `count` of its blocks have arrived."""
-        fetch = self._fetches.pop(attempt)
-        sequence = self.sequences.get(attempt)
+    def _end_fetch(
+        self, attempt: int, computed: int, copied_blocks: int, failed: bool, now: float
+    ) -> list[Action]:
+        wanted, sequence = self._fetches.pop(attempt), self.sequences.get(attempt)
         if sequence and sequence.phase is Phase.ARRIVING:
-            if count:
-                table = sequence.table
-                table.advance(max(table.computed, fetch.computed_after[count - 1]))
-                sequence.fetched_bytes += count * self._capacity.block_bytes
+            sequence.table.advance(max(sequence.table.computed, computed))
+            sequence.fetched_bytes += copied_blocks * self.capacity.block_bytes
             self._arrived(sequence, failed)
-        self.pool.unpin(fetch.blocks)
+        self.pool.unpin([block for _, block, _ in wanted])
         return self._proceed(now)
 
     def _warm(self, gateway: str, warm: Warm, now: float) -> None:
@@ -112,16 +112,16 @@ class Residents:
         sequence = self._sequence_for(gateway, run.context)
         sequence.prepare(run, now)
         self._leases.end(sequence)
-        would_jump_the_queue = run.stays and self.batcher.waiting and not sequence.table.blocks
+        would_jump_the_queue = run.stays and self._roster.waiting and not sequence.table.blocks
         if not would_jump_the_queue and self._reserve(sequence):
             self._fetch(sequence, run.context.source)
         elif run.stays:
-            self.batcher.add(sequence)
+            self._roster.add(sequence)
         else:
             self._refuse(sequence)
 
     def _stop(self, sequence: Sequence, deadline: float) -> None:
-        self.batcher.remove(sequence)
+        self._roster.remove(sequence)
         sequence.phase = Phase.STOPPED
         sequence.table.seal_tail()
         self._leases.grant(sequence, deadline)
@@ -141,29 +141,27 @@ class Residents:
     def _reserve(self, sequence: Sequence) -> bool:
         if not sequence.table.blocks:
             seated = sum(s.phase in _SEATED for s in self.sequences.values())
-            if seated > self._capacity.max_sequences:
+            if seated > self.capacity.max_sequences:
                 return False
         return sequence.table.reserve()
 
     def _fetch(self, sequence: Sequence, source: str | None) -> None:
         if sequence.attempt in self._fetches:
             return  # The gateway ran out of patience. What that fetch doesn't bring is recomputed.
-        # Only a stopped source has keyed its last, partly filled block.
-        wanted = sequence.table.wanted(tail=sequence not in self._leases) if source else []
+        wanted = self._wanted(sequence) if source else []
         if not source or not wanted:
             self._arrived(sequence, failed=False)
             return
-        keys, blocks, computed_after = zip(*wanted, strict=True)
-        self.pool.pin(blocks)
-        self._fetches[sequence.attempt] = _Fetching(blocks, computed_after)
-        self._actions.append(Fetch(sequence.attempt, source, list(keys), list(blocks)))
+        self.pool.pin(block for _, block, _ in wanted)
+        self._fetches[sequence.attempt] = wanted
+        self._actions.append(self._ask(sequence, source, wanted))
 
     def _arrived(self, sequence: Sequence, failed: bool) -> None:
         if sequence in self._leases:
             tokens = sequence.table.computed
             self._tell(sequence, Warmed(sequence.request, sequence.attempt, tokens, failed))
         else:
-            self.batcher.add(sequence)
+            self._roster.add(sequence)
             self.reporter.hurry()
 
     def _refuse(self, sequence: Sequence) -> None:
@@ -172,7 +170,7 @@ class Residents:
 
     def _drop(self, sequence: Sequence) -> None:
         del self.sequences[sequence.attempt]
-        self.batcher.remove(sequence)
+        self._roster.remove(sequence)
         self._leases.end(sequence)
         sequence.phase = Phase.STOPPED
         sequence.table.release()
@@ -185,35 +183,26 @@ class Residents:
         self.reporter.hurry()
 
     def _proceed(self, now: float) -> list[Action]:
-        if not self.batcher.is_stepping:
-            self._make_room()
-            self._begin_step()
+        self._advance()
         actions, self._actions = self._actions, []
         # The load goes first, so that whoever sees a request end also sees its blocks free.
         return self.reporter.report(self.sequences.values(), now) + actions
 
     def _make_room(self) -> None:
         """Take leased blocks back, and preempt only if that isn't enough."""
-        while self.batcher.shortfall > 0 and (leased := self._leases.cheapest()):
+        while self._roster.shortfall > 0 and (leased := self._leases.cheapest()):
             self._refuse(leased)
         if not self._fetches.keys() <= self.sequences.keys():
             return  # An aborted fetch is about to give blocks back. Who needs one skips a step.
-        for victim in self.batcher.make_room():
+        for victim in self._roster.make_room():
             self._tell(victim, Preempted(victim.request, victim.attempt))
             if not victim.stays:
                 self._drop(victim)
 
-    def _begin_step(self) -> None:
-        step = self.batcher.schedule()
-        for sequence, chunk in step.items():
-            if not sequence.started:
-                sequence.started = True
-                fetched = sequence.fetched_bytes
-                self._tell(
-                    sequence, Started(sequence.request, sequence.attempt, chunk.start, fetched)
-                )
-        if step:
-            self._actions.append(Step(list(step.values())))
+    def _start(self, sequence: Sequence, reused_tokens: int) -> None:
+        sequence.started = True
+        fetched = sequence.fetched_bytes
+        self._tell(sequence, Started(sequence.request, sequence.attempt, reused_tokens, fetched))
 
 
 _SEATED = (Phase.ARRIVING, Phase.RUNNING)

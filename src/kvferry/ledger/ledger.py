@@ -187,6 +187,8 @@ class Ledger:
         attempt = self.current
         if not attempt or attempt.id != delta.attempt or delta.index != len(self.output):
             return []
+        if delta.finish and not delta.tokens:
+            return self.close(delta.finish)
         self.output += delta.tokens
         actions: list[Action] = [Advanced(delta.request)]
         if self.last_token_at is None:
@@ -203,6 +205,9 @@ class Ledger:
         if self.migration and self.migration.stage is Stage.WARMED:
             actions += self._stop(self.migration, now)
         return actions
+
+    def on_failed(self, attempt: int, failure: Failure) -> list[Action]:
+        return self.close(failure) if self._is_current(attempt) else []
 
     def on_stopped(self, attempt: int, now: float) -> list[Action]:
         if not self._is_current(attempt) or not self.migration:

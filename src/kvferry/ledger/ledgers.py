@@ -9,6 +9,7 @@ from kvferry.protocol.messages import (
     SCHEDULER,
     CannotMigrate,
     Closed,
+    Failed,
     Finish,
     Hello,
     InstanceInfo,
@@ -71,6 +72,10 @@ class Ledgers:
                 return self._on_closed(sender, now)
             case Reject(request, failure):
                 return self.close(request, failure)
+            case Failed(request, attempt, failure) if ledger := self.live.get(request):
+                actions = ledger.on_failed(attempt, failure)
+                self._forget_ended([ledger])
+                return actions
             case Place(request, attempt) if request not in self.live:
                 return [Send(SCHEDULER, Settled(attempt, started=False))]
         return self._route(message, now)

@@ -14,6 +14,7 @@ from kvferry.protocol.errors import UsageError, blaming_input
 log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+_LONGEST_CONTEXT = 1 << 21
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -24,6 +25,19 @@ class Model:
     on_hub: bool
     config: dict[str, Any]
     generation_config: dict[str, Any]
+    has_code: bool = False
+    """Whether the operator trusts the code that comes with it."""
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self._size("vocab_size")
+
+    @property
+    def max_length(self) -> int:
+        """A bound for engines that know the real limit only once they run."""
+        stretched = self.config.get("rope_scaling") or self.config.get("rope_parameters")
+        own = self._size("max_position_embeddings") or self._size("n_positions")
+        return own if own and not stretched else _LONGEST_CONTEXT
 
     def fetch_weights(self) -> None:
         for pattern in _WEIGHT_PATTERNS:
@@ -43,9 +57,20 @@ class Model:
                 digest.update_mmap(file)
         return digest.hexdigest()
 
+    def _size(self, name: str) -> int | None:
+        size = (self.config | self.config.get("text_config", {})).get(name)
+        return size if isinstance(size, int) else None
+
     def _weight_files(self) -> list[Path]:
         found = (sorted(Path(self.folder).glob(pattern)) for pattern in _WEIGHT_PATTERNS)
         return next(filter(None, found), [])
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    folder: str
+    """Where the tokenizer's files are, which may not be with the model's."""
 
 
 def find_model(name: str, revision: str | None = None, *, with_code: bool = False) -> Model:
@@ -60,7 +85,7 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
     elif revision:
         raise UsageError(f"--revision is for models on the hub, and {name} is a local folder.")
     config, generation = (_read_json(folder / f) for f in ("config.json", "generation_config.json"))
-    return Model(name, str(folder.absolute()), on_hub, config, generation)
+    return Model(name, str(folder.absolute()), on_hub, config, generation, with_code)
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

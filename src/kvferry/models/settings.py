@@ -18,4 +18,4 @@ class ModelSettings:
     """A Jinja chat template, or a file that holds one, in place of the model's."""
 
     trust_remote_code: bool = False
-    """Run the tokenizer code that comes with the model."""
+    """Run the code that comes with the model: its tokenizer, and on vLLM its network."""

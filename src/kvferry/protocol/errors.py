@@ -30,10 +30,25 @@ class PeerError(Exception):
     """Another process of the cluster broke the protocol, or doesn't belong to this cluster."""
 
 
+class EngineError(Exception):
+    """An engine is gone, stuck or broke off its work."""
+
+
+class RefusalError(EngineError):
+    """An engine won't do what it was asked, and asking again won't help."""
+
+
 class Failure(Struct, frozen=True):
     """Why a request ended without its answer."""
 
     code: Literal[
-        "cancelled", "crashes_instances", "queue_full", "queue_timeout", "shutting_down", "too_long"
+        "cancelled",
+        "crashes_instances",
+        "engine_failed",
+        "engine_refused",
+        "queue_full",
+        "queue_timeout",
+        "shutting_down",
+        "too_long",
     ]
     message: str

@@ -5,7 +5,7 @@ and every message that follows from that booking carries the name.
 """
 
 from enum import IntEnum, StrEnum
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -18,6 +18,12 @@ SCHEDULER = "scheduler"
 """The scheduler's name on every link. Gateways and instances go by their ids."""
 
 Finish = Literal["stop", "length"]
+
+Ability = Literal["kv", "token_ids", "same_draws", "min_p", "min_tokens", "ignore_eos"]
+"""Its blocks move; it takes and gives token ids, not text; a request that it continues is drawn
+with the same random numbers; and it honours each of the three fields."""
+
+EVERY_ABILITY = frozenset[Ability](get_args(Ability))
 
 
 class Reason(StrEnum):
@@ -69,6 +75,12 @@ class Sampling(Record, frozen=True):
     repetition_penalty: float = 1.0
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    """`stop_token_ids` already allows for it. It is for engines that stop of their own accord."""
+
+    def needs(self) -> set[Ability]:
+        fields: tuple[Ability, ...] = ("min_p", "min_tokens", "ignore_eos")
+        return {field for field in fields if getattr(self, field)}
 
 
 class Capacity(Record, frozen=True):
@@ -77,6 +89,19 @@ class Capacity(Record, frozen=True):
     block_bytes: int
     max_sequences: int
     max_step_tokens: int
+    max_length: int | None = None
+    """The engine's own limit on a sequence, where the plan couldn't know it."""
+    abilities: frozenset[Ability] = EVERY_ABILITY
+
+    @property
+    def moves_blocks(self) -> bool:
+        return "kv" in self.abilities
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that one sequence can have."""
+        tokens = self.blocks * self.block_size
+        return min(tokens, self.max_length or tokens)
 
 
 class InstanceInfo(Record, frozen=True):
@@ -96,7 +121,10 @@ class Context(Record, frozen=True):
 
 
 class Delta(Record, frozen=True):
-    """One attempt's share of a step. `index` counts output tokens before these."""
+    """One attempt's share of a step. `index` counts output tokens before these.
+
+    There may be none, if the engine finished without saying on which token.
+    """
 
     request: str
     attempt: int
@@ -296,6 +324,14 @@ class Preempted(Message, frozen=True):
     attempt: int
 
 
+class Failed(Message, frozen=True):
+    """The engine lives, but won't serve this request."""
+
+    request: str
+    attempt: int
+    failure: Failure
+
+
 # Instance to scheduler.
 
 
@@ -308,6 +344,8 @@ class Load(Message, frozen=True):
     counted: list[int]
     landmarks: dict[Key, Presence]
     """Those that have changed since the last report."""
+    strangers: int = 0
+    """Requests that other clients have on the same engine. `blocks_held` includes theirs."""
 
 
 class Drain(Message, frozen=True):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from collections import deque
@@ -23,6 +24,7 @@ class Child:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
+        Path(launch.folder).mkdir()
         self._process = subprocess.Popen(
             # -P keeps the working directory, which may hold anything, off the module path.
             [sys.executable, "-P", "-m", "kvferry.instance"],
@@ -54,7 +56,7 @@ class Child:
         assert self._process.stdin
         with suppress(BrokenPipeError):
             self._process.stdin.close()
-        Path(self.launch.socket_path).unlink(missing_ok=True)  # noqa: ASYNC240
+        shutil.rmtree(self.launch.folder, ignore_errors=True)
 
     async def _relay_output(self) -> None:
         reader = asyncio.StreamReader()
@@ -66,6 +68,7 @@ class Child:
                 with suppress(ValueError):  # a line too long to keep
                     if line := (await reader.readline()).decode(errors="replace").rstrip():
                         self.last_lines.append(line)
-                        log.info("%s: %s", self.launch.id, line)
+                        level = logging.WARNING if line.startswith("Warning: ") else logging.INFO
+                        log.log(level, "%s: %s", self.launch.id, line.removeprefix("Warning: "))
         finally:
             transport.close()

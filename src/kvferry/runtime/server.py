@@ -38,6 +38,7 @@ class Server:
     def __init__(self, settings: ServeSettings) -> None:
         """Does the slow, blocking part of starting: downloads, and loading the tokenizer."""
         self._settings = settings
+        settings.engine.check()
         self._policy = make_policy(settings.policy.policy, settings.scheduling)
         raise_open_file_limit()
         self._listener = _bind(settings.server)
@@ -50,7 +51,7 @@ class Server:
         tokenizer = Tokenizer(model, chosen)
         kind = engine_kind(settings.engine)
         instances = settings.cluster.instances
-        self._plan = kind.plan(model, settings.engine, instances, tokenizer.vocab_size)
+        self._plan = kind.plan(model, settings.engine, instances, tokenizer.vocabulary)
         self._fingerprint = kind.fingerprint(self._plan)
         self.served_name = settings.server.served_model_name or chosen.model
         self._intake = Intake(self._plan, tokenizer, self.served_name)

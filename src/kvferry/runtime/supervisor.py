@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.plan import Plan, Seat, added_seat
 from kvferry.gateway.gateway import Gateway
 from kvferry.instance.settings import Launch
 from kvferry.links.switchboard import Switchboard
@@ -32,6 +32,8 @@ _POLL_S = 0.05
 _RELINK_POLLS = 40
 """An instance whose links broke gets this long to answer again. Only then is it killed."""
 _PROGRESS_POLLS = 200
+_UPSTREAM_WAIT_S = 10.0
+"""An upstream isn't ours to start, so nothing waits longer than this for one that is down."""
 _STABLE_S = 15.0
 _EVENTS_KEPT = 1000
 
@@ -48,6 +50,8 @@ class _Member:
     child: Child
     ready_at: float | None = None
     restart: bool = True
+    is_overdue: bool = False
+    """It waits for an upstream that is down."""
     drained: asyncio.Event = field(default_factory=asyncio.Event)
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -73,12 +77,14 @@ class Supervisor:
         hello = Hello(VERSION, fingerprint, SCHEDULER)
         self._board = Switchboard(hello, self._scheduler, self._on_action, settings.links)
         self._members: dict[int, _Member] = {}
+        self._indexes = count(len(plan.seats))
+        self._tasks = asyncio.TaskGroup()
         self._serials = count(secrets.randbelow(0xF000))
 
     async def run(self) -> None:
         """Until cancelled. Raises if an instance fails before the cluster has ever been whole."""
         self._board.join(self._gateway.board)
-        async with asyncio.TaskGroup() as tasks:
+        async with self._tasks as tasks:
             tasks.create_task(self._board.keep_time())
             for index, seat in enumerate(self._plan.seats):
                 tasks.create_task(self._keep_filled(index, seat))
@@ -89,6 +95,20 @@ class Supervisor:
 
     def instances(self) -> list[dict[str, Any]]:
         return [self._describe(member) for _, member in sorted(self._members.items())]
+
+    async def add(self, upstream: str) -> dict[str, Any]:
+        """Returns once it is ready or overdue. Raises `UsageError` if it can't be used."""
+        taken = [member.child.launch.seat for member in self._members.values()]
+        seat, index = added_seat(self._plan, taken, upstream), next(self._indexes)
+        member = self._members[index] = self._start(index, seat, "an operator added it")
+        member.restart = False  # until it has proved to be more than a mistake
+        self._tasks.create_task(self._keep_filled(index, seat))
+        while not (member.ready_at or member.is_overdue):
+            if member.gone.is_set():
+                raise UsageError(next(reversed(member.child.last_lines), "It was drained."))
+            await asyncio.sleep(_POLL_S)
+        member.restart = True
+        return self._describe(member)
 
     async def drain(self, instance: str, *, restart: bool) -> None:
         member = next(member for member in self._members.values() if member.id == instance)
@@ -106,7 +126,8 @@ class Supervisor:
         reason, failures = "the server is starting", 0
         while True:
             try:
-                member = self._members[index] = self._start(index, seat, reason)
+                if not (member := self._members.get(index)) or member.gone.is_set():
+                    member = self._members[index] = self._start(index, seat, reason)
             except OSError as error:  # out of files, memory or processes, which may pass
                 if not self.all_ready.is_set():
                     raise CommandError(f"Can't start an instance: {error}.") from None
@@ -163,6 +184,9 @@ class Supervisor:
                         return "it stopped answering heartbeats"
                 elif not unlinked_polls:
                     self._on_ready(member, waited_s)
+                elif member.child.launch.seat.upstream and self._could_serve():
+                    member.is_overdue = waited_s > _UPSTREAM_WAIT_S
+                    self._check_all_ready()
                 elif waited_s > limit_s:
                     return f"it wasn't ready in {limit_s:g} s (--startup-timeout-s)"
                 elif unlinked_polls % _PROGRESS_POLLS == 0:
@@ -177,8 +201,11 @@ class Supervisor:
         self._record("ready", member, f"it loaded in {waited_s:.1f} s")
         self._check_all_ready()
 
+    def _could_serve(self) -> bool:
+        return self.all_ready.is_set() or any(m.ready_at for m in self._members.values())
+
     def _check_all_ready(self) -> None:
-        if all(member.ready_at for member in self._members.values()):
+        if all(member.ready_at or member.is_overdue for member in self._members.values()):
             self.all_ready.set()
 
     def _on_action(self, action: Action) -> None:
@@ -206,7 +233,7 @@ class Supervisor:
         log.log(level, "%s %s: %s", member.id, kind, reason)
 
     def _describe(self, member: _Member) -> dict[str, Any]:
-        view = self._scheduler.cluster.instances.get(member.id)
+        view, seat = self._scheduler.cluster.instances.get(member.id), member.child.launch.seat
         if view and member.ready_at and self._is_linked(member):
             state = "ready" if view.drain_deadline is None else "draining"
         else:
@@ -219,7 +246,9 @@ class Supervisor:
             "state": state,
             "engine": self._plan.settings.engine,
             "node": "127.0.0.1",
-            "devices": [member.child.launch.seat.device],
+            "devices": seat.devices,
+            "upstream": seat.upstream,
+            "abilities": sorted(view.capacity.abilities) if view else [],
             "pid": member.child.pid,
             "running": sum(r.phase is Phase.RUNNING for r in view.load.residents) if view else 0,
             "waiting": view.waiting if view else 0,

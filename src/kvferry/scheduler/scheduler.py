@@ -110,7 +110,7 @@ class Scheduler:
         self._place(now)
         for decision in self._policy.rebalance(self.cluster, now):
             match decision:
-                case Move(resident, source, to):
+                case Move(resident, source, to) if _is_free_to_move(resident, source, to):
                     self._migrate(resident, source, to, Reason.BALANCE)
                 case Evict(resident, source):
                     self._recall(resident, source, Reason.PREEMPT)
@@ -281,3 +281,9 @@ class Scheduler:
     def _flush(self) -> list[Action]:
         actions, self._actions = self._actions, []
         return actions
+
+
+def _is_free_to_move(resident: Resident, source: InstanceView, to: InstanceView) -> bool:
+    """Recomputing a request costs as much as the preemption that moving it might prevent."""
+    has_no_blocks = resident.phase in UNSEATED
+    return has_no_blocks or (source.capacity.moves_blocks and to.capacity.moves_blocks)

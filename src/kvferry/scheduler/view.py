@@ -80,7 +80,7 @@ class InstanceView:
 
     def holds(self, tokens: int) -> bool:
         """Whether it would fit if nothing else were there."""
-        return tokens <= self.capacity.blocks * self.capacity.block_size
+        return tokens <= self.capacity.longest
 
     def fits(self, tokens: int, spare_blocks: float = 0) -> bool:
         has_seat = self.requests < self.capacity.max_sequences
@@ -124,7 +124,7 @@ class InstanceView:
 
     def refresh(self) -> None:
         """Work the totals out again, after any change."""
-        requests = len(self.residents) + len(self.booked)
+        requests = len(self.residents) + len(self.booked) + self.load.strangers
         claimed = leaving = waiting = prefill = 0
         running, departing = Phase.RUNNING, self.departing
         for resident in self.residents:

@@ -1,10 +1,10 @@
-"""An instance in virtual time: the production `Residents`, over a simulated engine and copies."""
+"""An instance in virtual time: the production role, over a simulated engine and copies."""
 
 from collections.abc import Mapping
 
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.leases.actions import AbortFetch, Fetch, Step
-from kvferry.leases.residents import Residents
+from kvferry.leases.stepped import Stepped
 from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import VERSION, Hello, InstanceInfo
 from kvferry.protocol.roles import Action
@@ -12,12 +12,12 @@ from kvferry.simulator.network import Network, Node
 from kvferry.transfer.settings import TransferSettings
 
 
-class VirtualInstance(Node[Residents]):
+class VirtualInstance(Node[Stepped]):
     def __init__(
         self, network: Network, name: str, engine: SimEngine, peers: Mapping[str, "VirtualInstance"]
     ) -> None:
         hello = Hello(VERSION, "", name, InstanceInfo(engine.capacity, block_address=name))
-        super().__init__(network, hello, Residents(engine.capacity), self._act)
+        super().__init__(network, hello, Stepped(engine.capacity), self._act)
         self.engine = engine
         self.is_stuck = False
         """Its engine finishes no step, while the rest of the process works."""

@@ -5,7 +5,7 @@ from typing import Any
 import jinja2
 
 from kvferry.files.text import read_text, user_path
-from kvferry.models.model import Model, find_model
+from kvferry.models.model import Model, Vocabulary, find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.errors import UsageError, blaming_input
 
@@ -26,7 +26,7 @@ class Tokenizer:
             )
         if not self.encode("a", special_tokens=False):
             raise UsageError(f"{source.name} has no tokenizer files. Name some with --tokenizer.")
-        self.vocab_size = len(self._tokenizer)
+        self.vocabulary = Vocabulary(len(self._tokenizer), source.folder)
         added = self._tokenizer.added_tokens_decoder
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self.eos_token_ids = frozenset({self._tokenizer.eos_token_id} - {None})

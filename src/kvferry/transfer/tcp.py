@@ -1,33 +1,31 @@
 """Blocks over TCP, a connection for each fetch.
 
-The reader sends a length and a list of keys. The server answers with a count, and then the bytes
-of that many blocks: the longest prefix of the keys that it holds. A key is rooted in the model's
-fingerprint, so a peer with another KV format holds none of them.
+The reader sends a list of keys. The server answers with the blocks of the longest prefix of them
+that it holds, and then with an empty one. Each of these follows its length. A key is rooted in the
+model's fingerprint, so a peer with another KV format holds none of them.
 """
 
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import aclosing
 from typing import NoReturn
 
 import msgspec
 
-from kvferry.protocol.engine import BlockMemory
 from kvferry.protocol.keys import Key
+from kvferry.protocol.streams import Blocks
 
 log = logging.getLogger(__name__)
 
-Lend = Callable[[list[Key]], AbstractContextManager[list[int]]]
-"""Pins the blocks of a prefix of the keys, for as long as the context lasts."""
+Lend = Callable[[list[Key]], Blocks]
 
 _MAX_ASK_BYTES = 16 << 20
 
 
 class TcpBackend:
-    def __init__(self, memory: BlockMemory, lend: Lend, timeout_s: float) -> None:
-        self._memory = memory
+    def __init__(self, lend: Lend, timeout_s: float) -> None:
         self._lend = lend
         self._timeout_s = timeout_s
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -43,8 +41,8 @@ class TcpBackend:
                     connection, _ = await loop.sock_accept(self._listener)
                     readers.create_task(self._answer(connection))
 
-    async def fetch(self, source: str, keys: list[Key], blocks: list[int]) -> AsyncIterator[int]:
-        """Yield each block once it is written. Raises `OSError` if the source breaks or stalls."""
+    async def fetch(self, source: str, keys: list[Key], block_bytes: int) -> Blocks:
+        """Raises `OSError` if the source breaks or stalls."""
         host, _, port = source.rpartition(":")
         with socket.socket() as connection:
             _prepare(connection)
@@ -52,12 +50,12 @@ class TcpBackend:
                 await asyncio.get_running_loop().sock_connect(connection, (host, int(port)))
             ask = msgspec.msgpack.encode(keys)
             await self._send(connection, len(ask).to_bytes(4) + ask)
-            count = await self._receive_number(connection)
-            buffer = memoryview(bytearray(self._memory.block_bytes))
-            for block in blocks[:count]:
+            buffer = memoryview(bytearray(block_bytes))
+            for _ in keys:
+                if await self._receive_number(connection) != block_bytes:
+                    return
                 await self._receive(connection, buffer)
-                self._memory.write(block, buffer)
-                yield block
+                yield buffer
 
     async def _answer(self, connection: socket.socket) -> None:
         with connection:
@@ -68,10 +66,12 @@ class TcpBackend:
                     return
                 ask = memoryview(bytearray(size))
                 await self._receive(connection, ask)
-                with self._lend(msgspec.msgpack.decode(ask, type=list[Key])) as blocks:
-                    await self._send(connection, len(blocks).to_bytes(4))
-                    for block in blocks:
-                        await self._send(connection, self._memory.read(block))
+                keys = msgspec.msgpack.decode(ask, type=list[Key])
+                async with aclosing(self._lend(keys)) as blocks:
+                    async for data in blocks:
+                        await self._send(connection, len(data).to_bytes(4))
+                        await self._send(connection, data)
+                await self._send(connection, bytes(4))
             except (OSError, msgspec.DecodeError) as error:
                 log.debug("A reader of blocks went away: %r", error)
 

@@ -4,21 +4,22 @@ from kvferry.engines.plan import Plan, Seat
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.sim.profile import choose_profile
-from kvferry.models.model import Model
+from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import keys
-from kvferry.protocol.errors import UsageError
 
 _DEFAULT_MAX_TOKENS = 256
 """Made-up text has no natural end."""
 
 
-def plan(model: Model, settings: EngineSettings, instances: int | None, vocab_size: int) -> Plan:
-    if settings.device not in ("auto", "cpu") or settings.dtype != "auto":
-        raise UsageError("--device and --dtype are for --engine torch. sim takes a --profile.")
+def plan(
+    model: Model, settings: EngineSettings, instances: int | None, vocabulary: Vocabulary
+) -> Plan:
     profile = choose_profile(settings)
     max_model_len = settings.max_model_len or profile.kv_blocks * profile.block_size
     seats = [Seat()] * (instances or 2)
-    return Plan(model, settings, seats, vocab_size, max_model_len, _DEFAULT_MAX_TOKENS, profile)
+    return Plan(
+        model, settings, seats, vocabulary.size, max_model_len, _DEFAULT_MAX_TOKENS, profile
+    )
 
 
 def fingerprint(plan: Plan) -> str:

@@ -11,7 +11,7 @@ from kvferry.engines.torch.memory import KvMemory, block_bytes, block_shape
 from kvferry.engines.torch.seats import choose_seats
 from kvferry.engines.torch.support import supported_config
 from kvferry.engines.torch.weights import load_network
-from kvferry.models.model import Model
+from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import keys
 from kvferry.protocol.engine import Chunk
 from kvferry.protocol.errors import UsageError
@@ -24,9 +24,9 @@ _GPU_SHARE = 0.85
 """Of a GPU's memory, for weights and blocks. The rest is left for a step's activations."""
 
 
-def plan(model: Model, settings: EngineSettings, instances: int | None, vocab_size: int) -> Plan:
-    if settings.profile:
-        raise UsageError("--profile is for --engine sim.")
+def plan(
+    model: Model, settings: EngineSettings, instances: int | None, vocabulary: Vocabulary
+) -> Plan:
     config = supported_config(model)
     limit = config.max_position_embeddings
     if (settings.max_model_len or 0) > limit:
@@ -36,7 +36,7 @@ def plan(model: Model, settings: EngineSettings, instances: int | None, vocab_si
     seats = choose_seats(settings.device, instances)
     if settings.dtype == "auto":
         own = {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype)
-        dtype = own if own and seats[0].device != "cpu" else "float32"
+        dtype = own if own and seats[0].devices != ("cpu",) else "float32"
         settings = replace(settings, dtype=dtype)  # type: ignore[arg-type]
     model.fetch_weights()
     return Plan(model, settings, seats, config.vocab_size, settings.max_model_len or limit)
@@ -52,7 +52,7 @@ def fingerprint(plan: Plan) -> str:
 
 def load(plan: Plan, seat: Seat) -> TorchEngine:
     settings, config = plan.settings, supported_config(plan.model)
-    device, dtype = torch.device(seat.device), getattr(torch, settings.dtype)
+    device, dtype = torch.device(seat.devices[0]), getattr(torch, settings.dtype)
     on_cpu = device.type == "cpu"
     network = load_network(plan.model, config, dtype, device)
 
@@ -61,12 +61,12 @@ def load(plan: Plan, seat: Seat) -> TorchEngine:
     size = block_bytes(shape, dtype)
     blocks = settings.kv_blocks or (_CPU_KV_BYTES if on_cpu else _gpu_kv_bytes(seat)) // size
     if blocks < 1:
-        raise UsageError(f"{seat.device} has no room for a block. Try fewer --instances.")
+        raise UsageError(f"{seat} has no room for a block. Try fewer --instances.")
     try:
         memory = KvMemory(blocks, shape, dtype, device)
     except RuntimeError:
         raise UsageError(
-            f"{blocks} blocks take {blocks * size / 1e9:.1f} GB, which {seat.device} doesn't have. "
+            f"{blocks} blocks take {blocks * size / 1e9:.1f} GB, which {seat} doesn't have. "
             "Lower --kv-blocks."
         ) from None
 
@@ -82,6 +82,6 @@ def load(plan: Plan, seat: Seat) -> TorchEngine:
 
 
 def _gpu_kv_bytes(seat: Seat) -> int:
-    free, total = torch.cuda.mem_get_info(seat.device)
-    own_share = total * _GPU_SHARE / seat.sharers - torch.cuda.memory_reserved(seat.device)
+    free, total = torch.cuda.mem_get_info(seat.devices[0])
+    own_share = total * _GPU_SHARE / seat.sharers - torch.cuda.memory_reserved(seat.devices[0])
     return int(min(own_share, free - total * (1 - _GPU_SHARE)))

@@ -1,4 +1,4 @@
-"""What the rest of kvferry relies on in any engine."""
+"""What the batcher relies on in an engine that takes the steps that it is given."""
 
 import random
 

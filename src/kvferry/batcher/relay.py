@@ -1,0 +1,71 @@
+"""The roster of an engine that batches by itself: a running sequence is a job there.
+
+The blocks are a model of the engine's own. They decide admission and preemption by the same rules
+as for any engine, and tell the scheduler which prefixes it is likely to hold.
+"""
+
+from collections.abc import Callable
+
+from kvferry.batcher.roster import Roster
+from kvferry.batcher.sequence import Sequence
+from kvferry.blocks.pool import BlockPool
+from kvferry.protocol.messages import Capacity, Delta, Finish, Phase
+from kvferry.protocol.roles import Action
+from kvferry.protocol.streams import Job, Produced
+
+
+class Begin(Action, frozen=True):
+    """Have the engine generate, and pass its news to `Relayed.heard`."""
+
+    job: Job
+
+
+class Abort(Action, frozen=True):
+    job: Job
+
+
+class Relay(Roster):
+    def __init__(self, pool: BlockPool, capacity: Capacity, act: Callable[[Action], None]) -> None:
+        super().__init__(pool, capacity)
+        self.sequence_of: dict[Job, Sequence] = {}
+        self._job_of: dict[Sequence, Job] = {}
+        self._act = act
+
+    def add(self, sequence: Sequence) -> None:
+        super().add(sequence)
+        if sequence.phase is Phase.RUNNING:
+            self.begin(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        super().remove(sequence)
+        self._abort(sequence)
+
+    def begin(self, sequence: Sequence) -> None:
+        """Start a job from the tokens so far, in place of any earlier one."""
+        self._abort(sequence)
+        table = sequence.table
+        job = Job(table.root, list(table.tokens), sequence.prompt_tokens, sequence.sampling)
+        self._job_of[sequence], self.sequence_of[job] = job, sequence
+        self._act(Begin(job))
+
+    def take(self, sequence: Sequence, produced: Produced) -> Delta:
+        """Accept tokens up to the sequence's end, which the engine may not have noticed."""
+        table = sequence.table
+        before = len(table.tokens)
+        finish: Finish | None = None
+        for token in produced.tokens:
+            table.tokens.append(token)
+            if finish := sequence.finish():
+                break
+        sequence.alone = False
+        slots = len(table.blocks) * self._capacity.block_size
+        table.advance(min(len(table.tokens) - 1, slots))
+        if table.missing_blocks and sequence not in self._outgrown:
+            self._outgrown.append(sequence)
+        index, tokens = before - sequence.prompt_tokens, table.tokens[before:]
+        return Delta(sequence.request, sequence.attempt, index, tokens, finish or produced.finish)
+
+    def _abort(self, sequence: Sequence) -> None:
+        if job := self._job_of.pop(sequence, None):
+            del self.sequence_of[job]
+            self._act(Abort(job))

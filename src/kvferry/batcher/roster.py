@@ -1,0 +1,55 @@
+"""Who has room on an instance, who waits for it, and who loses it."""
+
+from bisect import insort
+
+from kvferry.batcher.sequence import Sequence
+from kvferry.blocks.pool import BlockPool
+from kvferry.protocol.messages import Capacity, Phase
+
+
+class Roster:
+    def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
+        self._pool = pool
+        self._capacity = capacity
+        self.running: list[Sequence] = []  # by rank; each has room for its prompt
+        self.waiting: list[Sequence] = []  # by rank; each holds nothing
+        self._outgrown: list[Sequence] = []  # running, with no slot for the newest token
+
+    @property
+    def shortfall(self) -> int:
+        """How many more blocks the running sequences need than are free."""
+        return sum(sequence.table.missing_blocks for sequence in self._outgrown) - self._pool.free
+
+    def add(self, sequence: Sequence) -> None:
+        has_room = bool(sequence.table.blocks)
+        sequence.phase = Phase.RUNNING if has_room else Phase.WAITING
+        insort(self.running if has_room else self.waiting, sequence, key=Sequence.rank)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Take a sequence out, with its blocks."""
+        for queue in (self.running, self.waiting, self._outgrown):
+            if sequence in queue:
+                queue.remove(sequence)
+
+    def make_room(self) -> list[Sequence]:
+        """Preempt until the rest can go on. Returns the victims."""
+        victims = []
+        while self.shortfall > 0:
+            victim = self.running[-1]
+            self.remove(victim)
+            victim.table.release()
+            victims.append(victim)
+            if victim.stays:
+                self.add(victim)
+                victim.phase = Phase.PREEMPTED
+        return victims
+
+    def give_room(self) -> None:
+        """To those that have outgrown theirs, and then to those that wait."""
+        self._outgrown = [sequence for sequence in self._outgrown if not sequence.table.grow()]
+        while (
+            self.waiting
+            and len(self.running) < self._capacity.max_sequences
+            and self.waiting[0].table.reserve()
+        ):
+            self.add(self.waiting.pop(0))

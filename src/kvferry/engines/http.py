@@ -1,0 +1,115 @@
+"""Talking to a model server. Every failure comes out as an `EngineError`."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from kvferry.protocol.errors import EngineError, RefusalError
+
+_PASSING = (408, 429)
+_NOT_IMPLEMENTED = 501
+_MESSAGE_CHARACTERS = 400
+
+
+class Http:
+    def __init__(self, name: str, url: str, authorization: str | None, socket: str | None = None):
+        self.name = name
+        self._url = url
+        tracing = aiohttp.TraceConfig()
+        tracing.on_request_headers_sent.append(_on_sent)
+        # A new connection each time, since one that was kept may be closing just then.
+        options: dict[str, Any] = {"limit": 0, "force_close": True}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(socket, **options)
+            if socket
+            else aiohttp.TCPConnector(**options),
+            headers={"Authorization": authorization} if authorization else {},
+            timeout=aiohttp.ClientTimeout(total=None),
+            trace_configs=[tracing],
+        )
+
+    async def text(self, path: str, body: Any = None) -> str:
+        """Raises `RefusalError` if the server answers, but not with what was asked for."""
+        async with self._request(path, body) as response:
+            return await response.text(errors="replace")
+
+    async def optional(self, path: str, body: Any = None) -> str:
+        """Empty if the server has no such route."""
+        try:
+            return await self.text(path, body)
+        except RefusalError:
+            return ""
+
+    async def json(self, path: str, body: Any = None) -> dict[str, Any]:
+        """An optional route's object."""
+        try:
+            return msgspec.json.decode(await self.optional(path, body), type=dict[str, Any])
+        except msgspec.DecodeError:
+            return {}
+
+    async def events(
+        self, path: str, body: Any, when_sent: Callable[[], None] | None = None
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """The server-sent events of a stream."""
+        async with self._request(path, body, when_sent) as response:
+            rest = b""
+            async for data in response.content.iter_any():
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
+                        yield self._event(payload)
+
+    def _event(self, payload: bytes) -> dict[str, Any]:
+        try:
+            event = msgspec.json.decode(payload, type=dict[str, Any])
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise EngineError(f"{self.name} sent an event that isn't a JSON object.") from None
+        if error := event.get("error") or event.get("error_info"):
+            code = error.get("code") if isinstance(error, dict) else None
+            raise self._error(code if isinstance(code, int) else 500, payload)
+        return event
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: Any, when_sent: Callable[[], None] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                self._url + path,
+                data=None if body is None else msgspec.json.encode(body),
+                headers=None if body is None else {"Content-Type": "application/json"},
+                allow_redirects=False,
+                trace_request_ctx={"when_sent": when_sent},
+            ) as response:
+                if response.status != 200:
+                    raise self._error(response.status, await response.read())
+                yield response
+        except (aiohttp.ClientError, OSError) as error:
+            raise EngineError(f"{self.name} can't be reached: {error}") from None
+
+    def _error(self, status: int, body: bytes) -> EngineError:
+        is_final = (300 <= status < 500 and status not in _PASSING) or status == _NOT_IMPLEMENTED
+        kind = RefusalError if is_final else EngineError
+        return kind(f"{self.name} answered {status}: {_message(body)}")
+
+
+async def _on_sent(_session: object, context: SimpleNamespace, _parameters: object) -> None:
+    if when_sent := context.trace_request_ctx["when_sent"]:
+        when_sent()
+
+
+def _message(body: bytes) -> str:
+    """The words in an error's body, wherever this server keeps them."""
+    try:
+        found = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        found = body.decode(errors="replace")
+    for key in ("error", "error_info", "detail", "message"):
+        if isinstance(found, dict) and key in found:
+            found = found[key]
+    return " ".join(str(found).split())[:_MESSAGE_CHARACTERS]

@@ -1,0 +1,1 @@
+"""The vllm engine. `connector`, `sampler` and what they import run inside vLLM, as plug-ins."""

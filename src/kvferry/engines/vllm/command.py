@@ -1,0 +1,132 @@
+"""The command line and environment of one `vllm serve`."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvferry.engines.plan import Plan, Seat
+from kvferry.protocol.errors import UsageError
+
+MODEL_NAME = "kvferry"
+OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+
+_CPU_KV_BYTES = 1 << 30
+_CPU_BLOCK_SIZE = 32
+"""The least that vLLM's CPU kernels take. A moved request recomputes its last block."""
+_GPU_SHARE = 0.9
+_LONGEST_SOCKET_FOLDER = 60
+
+_OURS = (
+    "api-key block-size dtype host max-model-len max-num-batched-tokens max-num-seqs port revision "
+    "served-model-name tensor-parallel-size tokenizer trust-remote-code no-enable-prefix-caching"
+)
+_RESERVED = {
+    **{name: f"Give kvferry its own --{name}, before `--`." for name in _OURS.split()},
+    "tp": "Give kvferry its own --tensor-parallel-size, before `--`.",
+    "num-gpu-blocks-override": "Give kvferry --kv-blocks, before `--`.",
+    "config": "Put its flags in engine_args, where kvferry can check them.",
+    **dict.fromkeys(("dp", "data-parallel-size"), "Use --instances."),
+    **dict.fromkeys(("pp", "pipeline-parallel-size"), "Use --tensor-parallel-size."),
+    **dict.fromkeys(
+        ("model", "uds", "headless", "ssl-keyfile", "ssl-certfile", "generation-config"),
+        "kvferry decides it.",
+    ),
+    **dict.fromkeys(
+        ("kv-transfer-config", "kv-offloading-size"), "vLLM takes one connector, and that is ours."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    environment: dict[str, str]
+    has_our_sampler: bool
+
+
+def checked_args(given: tuple[str, ...]) -> tuple[str, ...]:
+    """In a YAML list, a flag and its value are often one item."""
+    args = tuple(
+        word
+        for arg in given
+        for word in (arg.split(maxsplit=1) if re.match(r"-[\w.-]+\s", arg) else [arg])
+    )
+    for flag in _flags(args):
+        if flag in _RESERVED:
+            raise UsageError(f"vLLM's --{flag} can't be passed on. {_RESERVED[flag]}")
+    return args
+
+
+def make_command(plan: Plan, seat: Seat, folder: Path) -> Command:
+    settings, given = plan.settings, _flags(plan.settings.engine_args)
+    connector = {
+        "kv_connector": "Connector",
+        "kv_connector_module_path": "kvferry.engines.vllm.connector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"socket": str(folder / "connector")},
+    }
+    flags = {
+        "uds": folder / "http",
+        "served-model-name": MODEL_NAME,
+        "tokenizer": plan.vocabulary and plan.vocabulary.folder,
+        "generation-config": "vllm",  # The gateway has applied the model's defaults.
+        "kv-transfer-config": json.dumps(connector),
+        "tensor-parallel-size": settings.tensor_parallel_size,
+        "dtype": settings.dtype,
+        "max-model-len": settings.max_model_len or "auto",
+        "block-size": settings.block_size,
+        "max-num-seqs": settings.max_num_seqs,
+        "max-num-batched-tokens": settings.max_num_batched_tokens,
+        # vLLM keeps one block for itself.
+        "num-gpu-blocks-override": settings.kv_blocks and settings.kv_blocks + 1,
+    }
+    environment = _environment(folder)
+    if seat.devices == ("cpu",):
+        flags["dtype"] = "float32" if settings.dtype == "auto" else settings.dtype
+        flags["block-size"] = settings.block_size or _CPU_BLOCK_SIZE
+        flags["kv-cache-memory-bytes"] = _CPU_KV_BYTES
+        environment.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # one process fewer
+        environment.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
+    elif seat.sharers > 1:
+        flags["gpu-memory-utilization"] = round(_GPU_SHARE / seat.sharers, 3)
+    # The V1 runner draws from a generator, which can't be continued; V2 needs no help.
+    has_our_sampler = environment.get("VLLM_USE_V2_MODEL_RUNNER") == "0" and not any(
+        flag.startswith(("spec", "logits-processors")) for flag in given
+    )
+    if has_our_sampler:
+        flags["logits-processors"] = "kvferry.engines.vllm.sampler:Sampler"
+    argv = [
+        *(settings.vllm_command, "serve", plan.model.folder, "--disable-uvicorn-access-log"),
+        *["--trust-remote-code"] * plan.model.has_code,
+        *(f"--{flag}={value}" for flag, value in flags.items() if value and flag not in given),
+        *settings.engine_args,
+    ]
+    return Command(argv, environment, has_our_sampler)
+
+
+def _flags(args: tuple[str, ...]) -> list[str]:
+    """Their names, however vLLM lets them be spelt."""
+    found = (re.match(r"--?([a-z][\w-]*)", arg) for arg in args)
+    return [match[1].replace("_", "-") for match in found if match]
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    defaults = {
+        "VLLM_LOGGING_LEVEL": "WARNING",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        **OFFLINE,
+    }
+    if len(str(folder)) <= _LONGEST_SOCKET_FOLDER:
+        defaults["VLLM_RPC_BASE_PATH"] = str(folder)
+    environment = defaults | dict(os.environ)
+    environment.pop("VLLM_API_KEY", None)
+    # vLLM's environment gets kvferry alone, and none of the libraries that lie beside it.
+    (plugins := folder / "plugins").mkdir()
+    (plugins / "kvferry").symlink_to(Path(__file__).parents[2])
+    paths = (str(plugins), environment.get("PYTHONPATH"))
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -1,0 +1,119 @@
+"""The instance's end of its vLLM's connectors: whole blocks, from and to every rank."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import TypeVar
+
+from kvferry.engines.vllm import wire
+from kvferry.protocol.errors import EngineError
+from kvferry.protocol.keys import Key, fingerprint
+from kvferry.protocol.streams import Blocks, Gauge
+
+Answer = TypeVar("Answer", bound=wire.Frame)
+
+_BATCH_BYTES = 8 << 20
+_GONE = "A process of vLLM's has ended."
+
+
+class _Line:
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self.writer = writer
+        self.calls = deque[asyncio.Future[wire.Frame | None]]()
+
+    def send(self, frame: wire.Frame) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(wire.encode(frame))
+
+    async def call(self, frame: wire.Frame, expected: type[Answer]) -> Answer:
+        if not self.writer.is_closing():
+            self.calls.append(future := asyncio.Future[wire.Frame | None]())
+            self.send(frame)
+            if isinstance(answer := await future, expected):
+                return answer
+        raise EngineError(_GONE)
+
+    def answer(self, frame: wire.Frame | None) -> None:
+        if not (future := self.calls.popleft()).done():
+            future.set_result(frame)
+
+
+class Connectors:
+    def __init__(self, on_news: Callable[[wire.Offer | wire.Scheduled], None]) -> None:
+        self._on_news = on_news
+        self._lines: dict[wire.Frame, _Line] = {}
+
+    async def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        line = _Line(writer)
+        with suppress(OSError, EOFError):
+            while True:
+                size = int.from_bytes(await reader.readexactly(4))
+                match frame := wire.decode(await reader.readexactly(size)):
+                    case wire.SchedulerHello() | wire.WorkerHello():
+                        self._lines[frame] = line
+                    case wire.Offer() | wire.Scheduled():
+                        self._on_news(frame)
+                    case _:
+                        line.answer(frame)
+        writer.close()
+        while line.calls:
+            line.answer(None)
+
+    def settle(self) -> wire.SchedulerHello:
+        """Once vLLM serves, all of its connectors have said hello."""
+        (hello,) = (h for h in self._lines if isinstance(h, wire.SchedulerHello))
+        ranks = sorted((h for h in self._lines if isinstance(h, wire.WorkerHello)), key=_rank)
+        self._scheduler, self._workers = self._lines[hello], [self._lines[h] for h in ranks]
+        self._bounds = list(pairwise(accumulate((h.share_bytes for h in ranks), initial=0)))
+        self.block_bytes = self._bounds[-1][1]
+        self.layout = fingerprint(hello.block_size, ranks)
+        self._batch = max(1, _BATCH_BYTES // max(1, self.block_bytes))
+        return hello
+
+    async def gauge(self) -> Gauge:
+        if any(worker.writer.is_closing() for worker in self._workers):
+            raise EngineError(_GONE)
+        return (await self._scheduler.call(wire.Measure(), wire.Measured)).gauge
+
+    async def read(self, keys: list[Key]) -> Blocks:
+        for start in range(0, len(keys), self._batch):
+            locate = wire.Locate(keys[start : start + self._batch])
+            if not (places := (await self._scheduler.call(locate, wire.Located)).places):
+                return
+            read = wire.Read([block for block, _ in places])
+            shares = await asyncio.gather(*(w.call(read, wire.Shares) for w in self._workers))
+            now = (await self._scheduler.call(locate, wire.Located)).places
+            for index in range(len(locate.keys)):
+                if index >= min(len(places), len(now)) or now[index] != places[index]:
+                    return
+                parts = [share.data[index] for share in shares]
+                yield parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+
+    async def fill(self, blocks: list[int], arriving: Blocks) -> int:
+        """Returns how many of `blocks` are written, or will be before any later word is read."""
+        count, batch = 0, list[memoryview]()
+        async for data in arriving:
+            batch.append(memoryview(bytes(data)))
+            if len(batch) == self._batch:
+                count += await self._write(blocks[count:], batch)
+                batch = []
+        return count + await self._write(blocks[count:], batch)
+
+    def finish(self, offer: wire.Offer, written: int) -> None:
+        for worker in self._workers:
+            worker.send(wire.Loaded(offer.request, offer.blocks[written:]))
+
+    async def _write(self, blocks: list[int], batch: list[memoryview]) -> int:
+        for worker, (start, end) in zip(self._workers, self._bounds, strict=True) if batch else ():
+            worker.send(wire.Write(blocks[: len(batch)], [data[start:end] for data in batch]))
+            try:
+                await worker.writer.drain()
+            except (OSError, RuntimeError):
+                raise EngineError(_GONE) from None
+        return len(batch)
+
+
+def _rank(hello: wire.WorkerHello) -> int:
+    return hello.rank

@@ -1,0 +1,172 @@
+"""One unmodified vLLM: requests go through its HTTP API, and blocks through our connector."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from kvferry.engines.http import Http
+from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.remote.dialects import Event, Json, Vllm
+from kvferry.engines.remote.stream import read_stream
+from kvferry.engines.vllm import wire
+from kvferry.engines.vllm.command import make_command
+from kvferry.engines.vllm.connectors import Connectors
+from kvferry.engines.vllm.process import Process
+from kvferry.protocol.errors import EngineError
+from kvferry.protocol.keys import Key, KeyChain, root_key
+from kvferry.protocol.messages import EVERY_ABILITY, Ability, Capacity, Sampling
+from kvferry.protocol.streams import Began, Blocks, Gauge, Job, Preloaded, Produced, Tell
+
+log = logging.getLogger(__name__)
+
+Listener = Callable[[wire.Offer | wire.Scheduled], None]
+
+_POLL_S = 0.1
+_READ_AHEAD_BYTES = 16 << 20
+_ONE_TOKEN = Sampling(max_tokens=1, temperature=0)
+
+
+class VllmEngine:
+    def __init__(self, plan: Plan, seat: Seat) -> None:
+        self._plan = plan
+        self._seat = seat
+        self._connectors = Connectors(self._on_news)
+        self._listeners: dict[int, Listener] = {}
+        self._tags = count()
+
+    async def open(self, folder: Path) -> Capacity:
+        self._server = await asyncio.start_unix_server(
+            self._connectors.accept, folder / "connector", limit=_READ_AHEAD_BYTES
+        )
+        self._command = make_command(self._plan, self._seat, folder)
+        self._process = Process(self._command)
+        self._http = Http("vLLM", "http://localhost", None, str(folder / "http"))
+        while not await self._is_serving():
+            await self._process.check()
+            await asyncio.sleep(_POLL_S)
+        hello = self._connectors.settle()
+        self._block_size = hello.block_size
+        # Its first step may compile kernels. Let no request wait for that.
+        await self.generate(Job(b"first step", [0], 1, _ONE_TOKEN), lambda _: None)
+        return Capacity(
+            hello.blocks,
+            hello.block_size,
+            self._connectors.block_bytes,
+            hello.max_sequences,
+            hello.max_step_tokens,
+            hello.max_length,
+            self._abilities(hello),
+        )
+
+    async def probe(self) -> Gauge:
+        await self._process.check()
+        gauge = await self._connectors.gauge()
+        await self._http.text("/health")
+        return gauge
+
+    async def generate(self, job: Job, tell: Tell) -> None:
+        def listen(news: wire.Offer | wire.Scheduled) -> None:
+            if isinstance(news, wire.Scheduled):
+                tell(Began(news.reused_tokens))
+
+        with self._listening(listen) as tag:
+            await self._run(
+                job, tag, lambda event: tell(Produced(event.tokens or [], event.finish))
+            )
+
+    async def lend(self, keys: list[Key]) -> Blocks:
+        with suppress(EngineError):  # The next probe deals with that.
+            async with aclosing(self._connectors.read(keys)) as blocks:
+                async for data in blocks:
+                    yield data
+
+    async def preload(
+        self, root: Key, tokens: list[int], fetch: Callable[[list[Key]], Blocks]
+    ) -> Preloaded:
+        """A request for one token, whose prompt's KV we supply. It leaves that in the cache."""
+        inbox = asyncio.Queue[wire.Offer | wire.Scheduled | None]()
+        job, copied = Job(root, tokens, len(tokens), _ONE_TOKEN), 0
+        with self._listening(inbox.put_nowait) as tag:
+            request = asyncio.create_task(self._run(job, tag, lambda _: None, preloads=True))
+            request.add_done_callback(lambda _: inbox.put_nowait(None))
+            try:
+                if isinstance(news := await inbox.get(), wire.Offer):
+                    if not (copied := await self._fill(job, news, fetch)):
+                        return Preloaded(news.first * self._block_size, 0)
+                    news = await inbox.get()
+                if not isinstance(news, wire.Scheduled):
+                    await request
+                    return Preloaded(0, copied)
+                if news.reused_tokens == len(tokens) - 1:  # Otherwise it would compute the rest.
+                    await request
+                return Preloaded(news.reused_tokens, copied)
+            finally:
+                request.cancel()
+                while not inbox.empty():
+                    self._decline(inbox.get_nowait())
+
+    async def _fill(self, job: Job, offer: wire.Offer, fetch: Callable[[list[Key]], Blocks]) -> int:
+        chain, written = KeyChain(self._root(job), job.tokens, self._block_size), 0
+        keys = [chain.full(offer.first + index) for index in range(len(offer.blocks))]
+        try:
+            async with aclosing(fetch(keys)) as arriving:
+                written = await self._connectors.fill(offer.blocks, arriving)
+        finally:
+            self._connectors.finish(offer, written)
+        return written
+
+    async def _run(
+        self, job: Job, tag: int, take: Callable[[Event], None], *, preloads: bool = False
+    ) -> None:
+        dialect, sampling = Vllm(job), job.sampling
+        own: Json = {"seed": sampling.seed - 2**63}  # It draws by seed and position.
+        is_ours = self._command.has_our_sampler and sampling.temperature > 0
+        if is_ours:
+            own |= {"temperature": 0, "repetition_penalty": 1}
+        drawn = sampling if is_ours else None
+        note = wire.Note(tag, self._root(job), preloads, drawn, job.prompt_tokens)
+        own["kv_transfer_params"] = msgspec.to_builtins(note)
+        await read_stream(self._http, dialect, dialect.body(job.tokens) | own, take)
+
+    def _root(self, job: Job) -> Key:
+        """On different GPUs, vLLM may lay the same KV out differently. Then no key matches."""
+        return root_key(self._connectors.layout, job.root.hex())
+
+    @contextmanager
+    def _listening(self, listener: Listener) -> Iterator[int]:
+        self._listeners[tag := next(self._tags)] = listener
+        try:
+            yield tag
+        finally:
+            del self._listeners[tag]
+
+    def _on_news(self, news: wire.Offer | wire.Scheduled) -> None:
+        self._listeners.get(news.tag, self._decline)(news)
+
+    def _decline(self, news: wire.Frame | None) -> None:
+        """vLLM holds offered blocks until it is told, even if their request is gone."""
+        if isinstance(news, wire.Offer):
+            self._connectors.finish(news, written=0)
+
+    async def _is_serving(self) -> bool:
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(10 * _POLL_S):
+                await self._http.text("/health")
+                return True
+        return False
+
+    def _abilities(self, hello: wire.SchedulerHello) -> frozenset[Ability]:
+        abilities = set(EVERY_ABILITY)
+        if hello.why_not_movable:
+            abilities.remove("kv")
+            why = hello.why_not_movable
+            log.warning("Warning: This model's KV can't move, as %s. It is recomputed.", why)
+        if not (hello.draws_by_position or self._command.has_our_sampler):
+            abilities.remove("same_draws")
+            log.warning("Warning: With these flags of vLLM's, a move changes a seeded answer.")
+        return frozenset(abilities)

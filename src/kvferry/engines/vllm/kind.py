@@ -1,0 +1,93 @@
+"""Planning and loading the vllm engine."""
+
+import logging
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.settings import EngineSettings
+from kvferry.engines.vllm.command import OFFLINE, checked_args
+from kvferry.engines.vllm.engine import VllmEngine
+from kvferry.engines.vllm.seats import choose_seats, visible_gpus
+from kvferry.files.text import user_path
+from kvferry.models.model import Model, Vocabulary
+from kvferry.protocol import keys
+from kvferry.protocol.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+TESTED_VERSIONS = ("0.32",)
+"""The connector reads vLLM's internals, which change from one release to the next."""
+
+
+def plan(
+    model: Model, settings: EngineSettings, instances: int | None, vocabulary: Vocabulary
+) -> Plan:
+    engine_args = checked_args(settings.engine_args)
+    program = _find_program(settings.vllm_command)
+    version = _tested_version(program)
+    gpus = [] if version.endswith("cpu") else visible_gpus()
+    seats = choose_seats(settings, instances, gpus, has_cpu_build=version.endswith("cpu"))
+    settings = replace(settings, vllm_command=program, engine_args=engine_args)
+    model.fetch_weights()
+    size, length = model.vocab_size or vocabulary.size, settings.max_model_len or model.max_length
+    return Plan(model, settings, seats, size, length, vocabulary=vocabulary, version=version)
+
+
+def fingerprint(plan: Plan) -> str:
+    """The layout of a block is known only once vLLM runs, and goes into its key then."""
+    model, settings = plan.model, plan.settings
+    return keys.fingerprint(
+        "vllm",
+        plan.version,
+        model.weights_digest(),
+        model.config,
+        settings.dtype,
+        settings.block_size,
+        settings.engine_args,
+    )
+
+
+def load(plan: Plan, seat: Seat) -> VllmEngine:
+    return VllmEngine(plan, seat)
+
+
+def _find_program(command: str) -> str:
+    if not (program := shutil.which(user_path(command) if "/" in command else command)):
+        raise UsageError(
+            f"--engine vllm needs vLLM, and there is no program {command}. Install it with "
+            f"`pip install vllm=={TESTED_VERSIONS[-1]}.*`, in any environment, and give its "
+            "bin/vllm as --vllm-command."
+        )
+    return str(Path(program).absolute())
+
+
+def _tested_version(program: str) -> str:
+    log.info("Asking %s for its version", program)
+    try:
+        result = subprocess.run(
+            [program, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=os.environ | OFFLINE,
+            check=False,
+        )
+    except OSError as error:
+        raise UsageError(f"Can't run --vllm-command {program}: {error.strerror}.") from None
+    found = re.search(r"^(\d+\.\d+)\.\S+$", result.stdout, re.MULTILINE)
+    if result.returncode or not found:
+        last_line = ["It printed nothing.", *(result.stdout + result.stderr).strip().splitlines()]
+        raise UsageError(f"`{program} --version` gave no version of vLLM: {last_line[-1]}")
+    if found[1] not in TESTED_VERSIONS:
+        raise UsageError(
+            f"{program} is vLLM {found[0]}, and kvferry is tested with "
+            f"{' and '.join(TESTED_VERSIONS)}. Install that, or run this one yourself, behind "
+            "--engine remote."
+        )
+    return found[0]

@@ -1,0 +1,38 @@
+"""A connector's end of its socket."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+from kvferry.engines.vllm import wire
+
+log = logging.getLogger(__name__)
+
+
+class Line:
+    def __init__(
+        self, path: str, hello: wire.Frame, answer: Callable[[wire.Frame], wire.Frame | None]
+    ) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(path)
+        self._sending = threading.Lock()
+        self.send(hello)
+        threading.Thread(target=self._serve, args=(answer,), name="kvferry", daemon=True).start()
+
+    def send(self, frame: wire.Frame) -> None:
+        with self._sending:
+            self._socket.sendall(wire.encode(frame))
+
+    def _serve(self, answer: Callable[[wire.Frame], wire.Frame | None]) -> None:
+        try:
+            with self._socket.makefile("rb") as stream:
+                while size := int.from_bytes(stream.read(4)):
+                    if reply := answer(wire.decode(stream.read(size))):
+                        self.send(reply)
+        except ConnectionError:
+            pass
+        except Exception:
+            log.exception("kvferry's connector failed")
+        os._exit(1)  # Without its instance, nobody can reach this vLLM or would ever stop it.

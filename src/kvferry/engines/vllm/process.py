@@ -1,0 +1,42 @@
+"""The `vllm serve` process, under its keeper."""
+
+import asyncio
+import re
+import subprocess
+import sys
+import threading
+
+from kvferry.engines.vllm import keeper
+from kvferry.engines.vllm.command import Command
+from kvferry.protocol.errors import EngineError, UsageError
+
+_ERROR = re.compile(r"\b(?:\w+Error|error): .*")
+_LAST_WORDS_WAIT_S = 1.0
+
+
+class Process:
+    def __init__(self, command: Command) -> None:
+        self._popen = subprocess.Popen(
+            [sys.executable, "-I", keeper.__file__, *command.argv],
+            env=command.environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        )
+        self._cause = ""
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
+
+    async def check(self) -> None:
+        if (code := self._popen.poll()) is not None:
+            await asyncio.to_thread(self._relay.join, _LAST_WORDS_WAIT_S)
+            kind = UsageError if code == 2 else EngineError  # 2 is for a bad flag
+            raise kind(f"vLLM exited with code {code}. {self._cause}")
+
+    def _relay_output(self) -> None:
+        assert self._popen.stdout
+        for line in self._popen.stdout:
+            print(line, end="", file=sys.stderr)
+            if (found := _ERROR.search(line)) and "root cause above" not in line:
+                self._cause = found[0]

@@ -1,0 +1,33 @@
+"""Seeded sampling for vLLM's V1 runner, whose own generator can't be continued elsewhere.
+
+The request is greedy as far as vLLM knows, and the best of our scores is the sample.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from torch import Tensor
+from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
+
+from kvferry.engines.torch.sampling import scores
+from kvferry.engines.vllm.wire import Note
+from kvferry.protocol.engine import Chunk
+
+
+class Sampler(AdapterLogitsProcessor):
+    def is_argmax_invariant(self) -> bool:
+        return False
+
+    def new_req_logits_processor(
+        self, params: Any
+    ) -> Callable[[list[int], list[int], Tensor], Tensor] | None:
+        given = (params.extra_args or {}).get("kv_transfer_params")
+        if not given or not (sampling := (note := msgspec.convert(given, Note)).sampling):
+            return None
+
+        def process(context: list[int], output: list[int], logits: Tensor) -> Tensor:
+            tokens = context + output
+            return scores(logits, Chunk(tokens, 0, len(tokens), [], note.prompt_tokens, sampling))
+
+        return process

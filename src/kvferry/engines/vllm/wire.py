@@ -1,0 +1,117 @@
+"""What an instance and its vLLM's connectors say to each other, on a Unix socket each.
+
+There is a connector in vLLM's scheduler, and one in each worker. Each answers calls in order, from
+a thread of its own, so none waits for a step.
+"""
+
+import msgspec
+from msgspec import Struct
+
+from kvferry.protocol.keys import Key
+from kvferry.protocol.messages import Sampling
+from kvferry.protocol.streams import Gauge
+
+
+class Note(Struct, frozen=True):
+    """It travels with a request over HTTP, as its `kv_transfer_params`."""
+
+    tag: int
+    root: Key
+    preloads: bool = False
+    sampling: Sampling | None = None
+    """If it is here, our sampler draws the tokens."""
+    prompt_tokens: int = 0
+
+
+class Frame(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+# From a connector, unasked.
+
+
+class SchedulerHello(Frame, frozen=True):
+    blocks: int
+    block_size: int
+    max_sequences: int
+    max_step_tokens: int
+    max_length: int
+    draws_by_position: bool
+    why_not_movable: str | None
+
+
+class WorkerHello(Frame, frozen=True):
+    rank: int
+    share_bytes: int
+    """Of each block. It is 0 if the worker can't copy them."""
+    layout: str
+
+
+class Offer(Frame, frozen=True):
+    """The request waits for `blocks`, which start at its block `first`, until `Loaded`."""
+
+    tag: int
+    request: str
+    first: int
+    blocks: list[int]
+
+
+class Scheduled(Frame, frozen=True):
+    tag: int
+    reused_tokens: int
+
+
+# Calls, each followed by its answer.
+
+
+class Locate(Frame, frozen=True):
+    keys: list[Key]
+
+
+class Located(Frame, frozen=True):
+    places: list[tuple[int, int]]
+    """For a prefix of the keys: the block, and a serial that changes if it is ever reused."""
+
+
+class Measure(Frame, frozen=True):
+    pass
+
+
+class Measured(Frame, frozen=True):
+    gauge: Gauge
+
+
+class Read(Frame, frozen=True):
+    blocks: list[int]
+
+
+class Shares(Frame, frozen=True):
+    data: list[memoryview]
+
+
+# To a worker, with no answer.
+
+
+class Write(Frame, frozen=True):
+    blocks: list[int]
+    data: list[memoryview]
+
+
+class Loaded(Frame, frozen=True):
+    request: str
+    missing: list[int]
+
+
+_Any = (
+    SchedulerHello | WorkerHello | Offer | Scheduled | Locate | Located | Measure | Measured
+    | Read | Shares | Write | Loaded
+)  # fmt: skip
+decode = msgspec.msgpack.Decoder(_Any).decode
+
+
+def encode(frame: Frame) -> bytearray:
+    """Its length goes first, in four bytes."""
+    buffer = bytearray()
+    msgspec.msgpack.Encoder().encode_into(frame, buffer, 4)
+    buffer[:4] = (len(buffer) - 4).to_bytes(4)
+    return buffer

@@ -1,0 +1,96 @@
+"""An instance whose engine is a server of its own."""
+
+import asyncio
+import time
+from contextlib import suppress
+from functools import partial
+
+from kvferry.batcher.relay import Abort, Begin
+from kvferry.instance.instance import Instance
+from kvferry.instance.settings import Launch
+from kvferry.leases.actions import Preload
+from kvferry.leases.relayed import Relayed
+from kvferry.protocol.errors import EngineError, RefusalError
+from kvferry.protocol.messages import Capacity
+from kvferry.protocol.roles import Action
+from kvferry.protocol.streams import Broke, Gauge, Job, News, Preloaded, StreamEngine
+
+_PROBE_S = 0.5
+_RETRY_S = 0.5
+
+
+class StreamingInstance(Instance):
+    def __init__(
+        self, launch: Launch, fingerprint: str, engine: StreamEngine, capacity: Capacity
+    ) -> None:
+        self._engine = engine
+        self._residents = Relayed(capacity)
+        self._jobs: dict[Job, asyncio.Task[None]] = {}
+        self._news: list[tuple[Job, News]] = []
+        self._progress_at = time.monotonic()
+        super().__init__(launch, fingerprint, self._residents, engine.lend)
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Begin(job):
+                self._jobs[job] = self._tasks.create_task(self._generate(job))
+            case Abort(job):
+                self._jobs.pop(job).cancel()
+            case Preload():
+                self._tasks.create_task(self._preload(action))
+
+    async def _watch_engine(self) -> None:
+        last = None
+        while True:
+            gauge, now = await self._probe(), time.monotonic()
+            if gauge:
+                self._board.perform(self._residents.gauged(gauge, now))
+            if not (self._jobs or self._aborts) or (gauge and gauge != last):
+                self._progress_at, last = now, gauge
+            elif now - self._progress_at > self._launch.instance.step_timeout_s:
+                raise self._stuck()
+            await asyncio.sleep(_PROBE_S)
+
+    async def _probe(self) -> Gauge | None:
+        limit_s, began = self._launch.links.heartbeat_timeout_s, time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                return await self._engine.probe()
+        if self._progress_at > began:
+            return None  # It is too busy to answer, but tokens still come.
+        raise EngineError(f"The engine was silent for {limit_s:g} s (--heartbeat-timeout-s).")
+
+    async def _generate(self, job: Job) -> None:
+        try:
+            await self._engine.generate(job, partial(self._hear, job))
+        except RefusalError as error:
+            self._hear(job, Broke(str(error), hopeless=True))
+        except EngineError as error:
+            # If the engine is gone, the instance ends here, and the gateway resumes elsewhere.
+            await self._probe()
+            await asyncio.sleep(_RETRY_S)
+            self._hear(job, Broke(str(error), hopeless=False))
+
+    def _hear(self, job: Job, news: News) -> None:
+        """A step's tokens come on many connections, and should leave in one message."""
+        if not self._news:
+            asyncio.get_running_loop().call_soon(self._pass_on)
+        self._news.append((job, news))
+
+    def _pass_on(self) -> None:
+        news, self._news = self._news, []
+        self._progress_at = time.monotonic()
+        self._board.perform(self._residents.heard(news, self._progress_at))
+
+    async def _preload(self, preload: Preload) -> None:
+        result = None
+
+        async def load() -> None:
+            nonlocal result
+            read = partial(self._read, preload.attempt, preload.source)
+            with suppress(EngineError):  # The next probe tells whether the engine is gone.
+                result = await self._engine.preload(preload.root, preload.tokens, read)
+
+        failed = await self._copy(preload.attempt, load()) or not result
+        result, now = result or Preloaded(0, 0), time.monotonic()
+        self._board.perform(self._residents.preloaded(preload.attempt, result, failed, now))

@@ -1,0 +1,120 @@
+"""The decisions of an instance whose engine batches by itself."""
+
+import pytest
+from msgspec.structs import replace
+
+from kvferry.batcher.relay import Abort, Begin
+from kvferry.leases.actions import AbortFetch, Preload
+from kvferry.leases.relayed import Relayed
+from kvferry.protocol.messages import (
+    Capacity,
+    Delta,
+    Load,
+    Output,
+    Preempted,
+    Release,
+    Started,
+    Stop,
+    Stopped,
+    Warm,
+    Warmed,
+)
+from kvferry.protocol.roles import Send
+from kvferry.protocol.streams import Began, Broke, Gauge, Preloaded, Produced
+from tests.core.test_residents import context, run, told
+
+CAPACITY = Capacity(8, block_size=4, block_bytes=10, max_sequences=3, max_step_tokens=8)
+
+
+@pytest.fixture
+def instance():
+    return Relayed(CAPACITY)
+
+
+def only(kind, actions):
+    (found,) = [
+        a for a in (a.message if isinstance(a, Send) else a for a in actions) if type(a) is kind
+    ]
+    return found
+
+
+def begin(instance, message):
+    job = only(Begin, instance.handle("g", message, 0)).job
+    instance.heard([(job, Began())], 0)
+    return job
+
+
+def test_tokens_past_a_stop_token_are_dropped_though_the_engine_goes_on(instance):
+    message = run(1, 3)
+    job = begin(instance, replace(message, sampling=replace(message.sampling, stop_token_ids={7})))
+    actions = instance.heard([(job, Produced([5, 7, 9])), (job, Produced([4]))], 0)
+    assert told(actions) == [Output([Delta("r1", 1, 0, [5, 7], "stop")])]
+    assert Abort(job) in actions
+    assert instance.pool.held == 0
+
+
+def test_a_stop_needs_no_word_from_the_engine_and_later_tokens_are_echoes(instance):
+    job = begin(instance, run(1, 3))
+    actions = instance.handle("g", Stop(1, 9), 0)
+    assert told(actions) == [Stopped("r1", 1)]
+    assert Abort(job) in actions
+    assert told(instance.heard([(job, Produced([5]))], 0)) == []
+
+
+def test_a_burst_that_outgrows_the_pool_preempts_the_youngest(instance):
+    old, young = begin(instance, replace(run(1, 12), age_s=5)), begin(instance, run(2, 12))
+    actions = instance.heard([(old, Produced([5] * 13))], 0)
+    assert told(actions) == [Output([Delta("r1", 1, 0, [5] * 13, None)]), Preempted("r2", 2)]
+    assert Abort(young) in actions
+    assert instance.pool.held == 7
+
+
+def test_a_request_that_stays_begins_again_from_its_tokens_once_there_is_room(instance):
+    old = begin(instance, replace(run(1, 16), age_s=5))
+    young = begin(instance, run(2, 14, stays=True))
+    instance.heard([(young, Produced([6])), (old, Produced([5]))], 0)
+    again = only(Begin, instance.handle("g", Release(1), 0)).job
+    assert (again.tokens, again.prompt_tokens) == ([2] * 14 + [6], 14)
+
+
+def test_a_preload_reports_what_the_engine_really_has(instance):
+    preload = only(Preload, instance.handle("g", Warm(context(1, 19, "a"), 9), 0))
+    assert len(preload.tokens) == 17
+    actions = instance.preloaded(1, Preloaded(tokens=12, copied_blocks=2), False, 0)
+    assert told(actions) == [Warmed("r1", 1, 12, failed=False)]
+    job = only(Begin, instance.handle("g", replace(run(1, 19), context=context(1, 19, "a")), 0)).job
+    assert told(instance.heard([(job, Began(12))], 0)) == [Started("r1", 1, 12, 20)]
+
+
+def test_a_released_preload_is_aborted_and_holds_nothing_afterwards(instance):
+    instance.handle("g", Warm(context(1, 19, "a"), 9), 0)
+    assert AbortFetch(1) in instance.handle("g", Release(1), 0)
+    instance.preloaded(1, Preloaded(0, 0), True, 0)
+    assert instance.pool.held == 0
+
+
+def test_an_engine_whose_blocks_cant_move_is_warm_at_once():
+    instance = Relayed(replace(CAPACITY, abilities=frozenset()))
+    assert told(instance.handle("g", Warm(context(1, 19, "a"), 9), 0)) == [
+        Warmed("r1", 1, 0, False)
+    ]
+
+
+def test_only_breaks_with_no_token_between_them_add_up(instance):
+    job = begin(instance, run(1, 3))
+    for news in [[Produced([5])]] * 6 + [[]] * 3:
+        actions = instance.heard([(job, item) for item in (*news, Broke("lost", False))], 0)
+        job = only(Begin, actions).job
+    (failed,) = told(instance.heard([(job, Broke("lost", False))], 0))
+    assert failed.failure.message == "lost (tried 5 times)"
+    assert instance.pool.held == 0
+
+
+def test_strangers_count_as_load_but_a_stale_gauge_of_our_own_work_doesnt(instance):
+    begin(instance, run(1, 16))
+    load = only(Load, instance.gauged(Gauge(usage=0.75, requests=3), 0))
+    assert (load.blocks_held, load.strangers) == (6, 2)
+    instance.gauged(ours := Gauge(usage=0.5, requests=1), 0)
+    load = only(Load, instance.handle("g", Release(1), 0))
+    assert (load.blocks_held, load.strangers) == (0, 0)
+    assert instance.gauged(ours, 0) == instance.gauged(ours, 0) == []

@@ -1,0 +1,65 @@
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from kvferry.engines.plan import engine_kind
+from kvferry.engines.remote.speller import Speller
+from kvferry.engines.settings import EngineSettings
+from kvferry.models.model import Model
+from kvferry.protocol.errors import UsageError
+
+PIECES = ["Ship", "ping", " to", "\n", "\n", " ", "渡🚢", "0", "a", " <|im_end|>"]
+
+
+@pytest.fixture
+def sentencepiece_style(tmp_path):
+    """It puts a space before whatever it encodes, and a token before that."""
+    pieces = ["<s>", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, [], byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(left=1)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return str(tmp_path), tokenizer.encode("Go").ids
+
+
+def test_streamed_text_comes_back_as_the_same_text(tokenizer, sentencepiece_style):
+    smol = tokenizer.vocabulary.folder, tokenizer.encode("Go", special_tokens=True)
+    for folder, prompt in (smol, sentencepiece_style):
+        speller = Speller(folder)
+        output = [token for piece in PIECES for token in speller.continuation(piece)]
+        assert speller.prompt(prompt + output) == "Go" + "".join(PIECES)
+    assert tokenizer.special_ids.isdisjoint(Speller(smol[0]).continuation("<|im_end|>"))
+
+
+@pytest.fixture
+def plan(tokenizer):
+    def plan(*upstream, instances=None):
+        settings, model = (
+            EngineSettings("remote", upstream=upstream),
+            Model("m", "m", False, {}, {}),
+        )
+        return engine_kind(settings).plan(model, settings, instances, tokenizer.vocabulary)
+
+    return plan
+
+
+def test_an_upstream_may_be_spelt_in_the_usual_ways(plan):
+    seats = plan("A:1/v1/,https://b/llm/v1/chat/completions,", "http://[::1]:2").seats
+    assert [seat.upstream for seat in seats] == ["http://a:1", "https://b/llm", "http://[::1]:2"]
+
+
+@pytest.mark.parametrize(
+    ("upstreams", "instances", "named"),
+    [
+        ((), None, "needs an --upstream"),
+        (("a:1", "http://a:1/v1"), None, "an upstream already"),
+        (("a:1",), 2, "--instances is 2"),
+        (("a:port",), None, "isn't a URL"),
+        (("http://me:pw@a",), None, "can't hold credentials"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(plan, upstreams, instances, named):
+    with pytest.raises(UsageError, match=named):
+        plan(*upstreams, instances=instances)

@@ -1,0 +1,138 @@
+"""A stand-in for an upstream: `python stand_in.py KIND PORT [KEY]`. It has no model.
+
+The formats follow SGLang 1.0's source, BladeLLM's published docs and Llumnix's tests of BladeLLM.
+What it says next depends on all that came before, so a wrong continuation changes the answer.
+"""
+
+import asyncio
+import json
+import sys
+from zlib import crc32
+
+from aiohttp import web
+
+kind, port, key = [*sys.argv[1:], None][:3]
+WORDS = [" the", " ferry", " sea", " wind", " and", " night", " crew", " shore", " light"]
+OPENAI_FIELDS = {"model", "prompt", "max_tokens", "seed", "temperature", "top_p", "stream", "min_p"}
+state = {"running": 0, "strangers": 0, "served": 0, "snaps": 8}
+
+
+def failure(status, message):
+    body = {"code": status, "message": message}
+    return web.json_response({"error_info" if kind == "bladellm" else "error": body}, status=status)
+
+
+async def stream(request, events):
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    state["running"] += 1
+    state["served"] += 1
+    try:
+        for event in events:
+            await asyncio.sleep(0.02)
+            if event is None:
+                request.transport.abort()
+                return response
+            await response.write(f"data: {json.dumps(event)}\r\n\r\n".encode())
+        await response.write(b"data: [DONE]\n\n")
+    except ConnectionError:
+        pass
+    finally:
+        state["running"] -= 1
+    return response
+
+
+async def completions(request):
+    body = await request.json()
+    if not isinstance(text := body["prompt"], str):
+        return failure(400, "Invalid request: prompt: Input should be a valid string")
+    if kind == "openai" and (unknown := body.keys() - OPENAI_FIELDS):
+        return failure(400, f"Unrecognized request argument: {', '.join(unknown)}")
+    if text.startswith("ALWAYS FAIL"):
+        return failure(500, "out of luck")
+
+    def event(word, reason):
+        return {"choices": [{"text": word, "finish_reason": reason}], "error_info": None}
+
+    def events(text=text):
+        for index in range(body["max_tokens"]):
+            if text.startswith("STOP") and len(text.split()) > int(text.split()[1]) + 1:
+                yield event("", "stop")
+                return
+            if text.startswith("SNAP") and state["snaps"] and index == 2:
+                state["snaps"] -= 1
+                yield None
+            text += (word := WORDS[crc32(text.encode()) % len(WORDS)])
+            yield event(word, "" if kind == "bladellm" else None)
+        yield event("", "length")
+
+    return await stream(request, events())
+
+
+async def generate(request):
+    body = await request.json()
+    context, knobs, output = body["input_ids"], body["sampling_params"], []
+    if knobs["top_k"] == 0:
+        return failure(400, "top_k must be -1 (disable) or at least 1")
+
+    def events():
+        reason = None
+        while not reason:
+            token = 1000 + crc32(str(context + output).encode()) % 9000
+            while token in knobs["stop_token_ids"] and len(output) < knobs["min_new_tokens"]:
+                token += 1
+            output.append(token)
+            if token in knobs["stop_token_ids"]:
+                reason = {"type": "stop", "matched": token}
+            elif len(output) == knobs["max_new_tokens"]:
+                reason = {"type": "length", "length": len(output)}
+            meta = {"completion_tokens": len(output), "finish_reason": reason}
+            # Its two ways to stream: the new ids, or all of them.
+            yield {"output_ids": output[-1:] if len(context) % 2 else output, "meta_info": meta}
+
+    return await stream(request, events())
+
+
+async def models(request):
+    return web.json_response({"data": [{"id": "theirs", "owned_by": kind, "max_model_len": 2048}]})
+
+
+async def server_info(request):
+    return web.json_response({"max_total_num_tokens": 16000, "max_running_requests": 32})
+
+
+async def metrics(request):
+    labels, others = '{model_name="theirs",tp_rank="0"}', state["strangers"]
+    return web.Response(
+        text=f"# TYPE sglang:num_running_reqs gauge\n"
+        f"sglang:num_running_reqs{labels} {state['running'] + others}.0\n"
+        f"sglang:num_queue_reqs{labels} 0.0\nsglang:token_usage{labels} {others / 40}\n"
+    )
+
+
+async def control(request):
+    state.update(await request.json())
+    return web.json_response(state)
+
+
+@web.middleware
+async def check_key(request, handler):
+    expected = key if kind == "bladellm" else f"Bearer {key}"
+    if key and request.headers.get("Authorization") != expected:
+        return failure(401, "Invalid API key")
+    return await handler(request)
+
+
+routes = {
+    "bladellm": [web.post("/v1/completions", completions)],
+    "openai": [web.post("/v1/completions", completions), web.get("/v1/models", models)],
+    "sglang": [
+        web.post("/generate", generate),
+        web.get("/v1/models", models),
+        web.get("/server_info", server_info),
+        web.get("/metrics", metrics),
+    ],
+}
+app = web.Application(middlewares=[check_key])
+app.add_routes([*routes[kind], web.post("/control", control)])
+web.run_app(app, host="127.0.0.1", port=int(port), print=None)

@@ -1,0 +1,120 @@
+"""Upstreams that come, go and misbehave."""
+
+import signal
+from collections import Counter
+
+import pytest
+
+from tests.live.server import kvferry, wait_for
+from tests.live.upstream import remote, stand_in
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with remote([stand_in("openai"), stand_in("openai")], "--heartbeat-timeout-s", 2) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared):
+    shared.wait_until_idle()
+    return shared
+
+
+def error_of(server, **body):
+    response = server.http.post("/v1/completions", json=body)
+    return response.status_code, response.json()["error"]["message"]
+
+
+def test_requests_spread_evenly_by_our_own_count(server):
+    streams = [server.stream(prompt=f"Story {n}", max_tokens=500) for n in range(8)]
+    places = Counter(stream.until(1).summary["instance"] for stream in streams)
+    for stream in streams:
+        stream.leave()
+    assert sorted(places.values()) == [4, 4]
+    wait_for(lambda: not any(u.control()["running"] for u in server.upstreams.values()))
+
+
+@pytest.mark.parametrize("words", [0, 3])
+def test_an_answer_may_end_without_a_stop_token(server, words):
+    body = {"prompt": f"STOP {words}", "max_tokens": 9}
+    (whole,) = server.complete(**body)["choices"]
+    stream = server.stream(**body).finished()
+    assert (len(whole["text"].split()), whole["finish_reason"]) == (words, "stop")
+    assert (stream.text, stream.finish) == (whole["text"], "stop")
+
+
+def test_a_stream_that_keeps_snapping_is_continued_while_it_makes_progress(server):
+    body = {"prompt": "SNAP", "max_tokens": 20}
+    snapped = server.tokens(**body)
+    for upstream in server.upstreams.values():
+        upstream.control(snaps=0)
+    assert snapped == server.tokens(**body)
+    assert len(snapped) == 20
+
+
+def test_an_upstreams_refusal_or_failure_reaches_the_client_and_costs_no_instance(server):
+    before = server.instances().keys()
+    status, message = error_of(server, prompt="Hi", top_k=5)
+    assert (status, message) == (
+        400,
+        "The upstream answered 400: Unrecognized request argument: top_k",
+    )
+    status, message = error_of(server, prompt="ALWAYS FAIL")
+    assert (status, message) == (503, "The upstream answered 500: out of luck (tried 5 times)")
+    assert server.instances().keys() == before
+
+
+def test_a_frozen_upstream_is_left_and_taken_back(server):
+    body = {"prompt": "Once", "max_tokens": 50}
+    stream = server.stream(**body).until(2)
+    frozen = server.upstreams[server.instances()[stream.summary["instance"]]["upstream"]].process
+    frozen.send_signal(signal.SIGSTOP)
+    try:
+        assert stream.finished().tokens == server.tokens(**body)
+        assert len(server.instances()) == 1
+    finally:
+        frozen.send_signal(signal.SIGCONT)
+    server.wait_until_idle(instances=2)
+
+
+def test_an_upstream_is_added_weighed_by_its_metrics_and_drained(server):
+    with stand_in("sglang") as third:
+        result = kvferry("add", f"{third.url}/v1/", "--url", server.url)
+        assert result.returncode == 0, result.stderr
+        (added,) = [i for i in server.instances().values() if i["upstream"] == third.url]
+        assert added["blocks_total"] == 1000
+        assert "already" in server.post("instances", upstream=third.url).text
+
+        def served_of_six():
+            before = third.control()["served"]
+            for stream in [server.stream(prompt="Hi", max_tokens=500).until(1) for _ in range(6)]:
+                stream.leave()
+            return third.control()["served"] - before
+
+        third.control(strangers=32)
+        wait_for(lambda: server.instances()[added["id"]]["blocks_held"] == 800)
+        assert served_of_six() == 0
+        third.control(strangers=0)
+        server.wait_until_idle(instances=3)
+        assert server.post(f"instances/{added['id']}/drain").status_code == 200
+        assert third.process.poll() is None
+    assert len(server.get("instances")["instances"]) == 2
+
+
+def test_an_upstream_that_cant_be_used_isnt_added(server):
+    with stand_in("openai", "another key") as locked:
+        for upstream, named in [(locked.url, "--upstream-api-key"), ("ftp://x", "isn't a URL")]:
+            response = server.post("instances", upstream=upstream)
+            assert response.status_code == 400
+            assert named in response.json()["error"]["message"]
+    assert len(server.get("instances")["instances"]) == 2
+
+
+def test_the_server_starts_without_an_upstream_that_is_down_and_takes_it_when_it_comes():
+    late = stand_in("openai")
+    with remote([stand_in("openai")], "--upstream", late.url) as server:
+        assert [i["upstream"] for i in server.instances("starting").values()] == [late.url]
+        assert len(server.tokens(prompt="Hi", max_tokens=3)) == 3
+        with late:
+            server.wait_until_idle(instances=2)

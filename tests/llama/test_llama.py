@@ -1,0 +1,78 @@
+"""Two real llama-server processes behind `--engine remote`."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.conformance import RealConformance
+from tests.live.server import kvferry
+from tests.live.upstream import KillsTheUpstream, Upstream, remote
+from tests.models import assert_equal_but_for_a_near_tie, generate
+
+PROGRAM = shutil.which("llama-server") or Path(__file__).parents[2] / ".venv-llama/bin/llama-server"
+FLAGS = "--host 127.0.0.1 --offline -t 1 -c 4096 -np 4 -ctk f32 -ctv f32 -fa off --api-key secret"
+
+
+def llama_server(model, *flags):
+    command = [PROGRAM, "-m", model, *FLAGS.split(), *flags]
+    return Upstream(lambda port: [*command, "--port", port], stderr=subprocess.DEVNULL)
+
+
+class TestNative(KillsTheUpstream, RealConformance):
+    length = 40
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, smol_gguf):
+        upstreams = [llama_server(smol_gguf, "--metrics"), llama_server(smol_gguf)]
+        with remote(upstreams, "--upstream-api-key", "secret") as server:
+            yield server
+
+    def test_its_limits_and_metrics_are_found(self, server, abilities):
+        assert server.openai.models.list().data[0].max_model_len == 1024
+        assert "load is from its metrics" in server.log
+        assert "load is from our own count" in server.log
+
+    def test_greedy_output_is_that_of_transformers(self, server, body, stock):
+        expected = generate(stock, body["prompt"], self.length)
+        assert_equal_but_for_a_near_tie(server.tokens(**body), expected, body["prompt"], stock)
+
+    def test_characters_that_span_tokens_arrive_whole(self, server, abilities, stock, tokenizer):
+        prompt = tokenizer.encode("渡し船🚢 " * 6, special_tokens=False)
+        (choice,) = server.complete(prompt=prompt, max_tokens=30)["choices"]
+        assert "渡し船🚢" in choice["text"]
+        assert tokenizer.decode(generate(stock, prompt, 30)).startswith(choice["text"])
+
+    def test_a_chat_ends_by_itself(self, server, abilities):
+        messages = [{"role": "user", "content": "What is 2+2?"}]
+        reply = server.openai.chat.completions.create(
+            model=server.model, messages=messages, temperature=0
+        )
+        assert reply.choices[0].finish_reason == "stop"
+        assert "4" in reply.choices[0].message.content
+
+    @pytest.mark.parametrize(
+        ("model", "key", "named"),
+        [
+            ("distilbert/distilgpt2", "secret", "another tokenizer"),
+            (None, "wrong", "--upstream-api-key"),
+        ],
+    )
+    def test_a_mismatch_is_refused_at_start(self, server, model, key, named):
+        flags = ["--port", "0", "--engine", "remote", "--upstream", next(iter(server.upstreams))]
+        result = kvferry("serve", model or server.model, *flags, "--upstream-api-key", key)
+        assert result.returncode == 2
+        assert named in result.stderr.splitlines()[-1]
+
+
+def test_as_any_openai_server_it_is_continued_by_text(smol_gguf):
+    upstreams = [llama_server(smol_gguf), llama_server(smol_gguf)]
+    with remote(upstreams, "--upstream-api-key", "secret", "--upstream-kind", "openai") as server:
+        body = {"prompt": "Count to thirty: one, two, three, four,", "max_tokens": 40}
+        stream = server.stream(**body).until(3)
+        server.upstreams[server.instances()[stream.summary["instance"]]["upstream"]].__exit__()
+        assert stream.finished().summary["attempts"][-1]["reason"] == "crash"
+        assert stream.text == server.complete(**body)["choices"][0]["text"]
+        assert "ten, eleven" in stream.text

@@ -1,0 +1,193 @@
+"""Real vLLM servers, on the CPU."""
+
+import os
+import re
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.conformance import RealConformance
+from tests.live.server import Server, is_gone, wait_for
+from tests.live.upstream import Upstream, remote
+from tests.models import SEEDED, SMOL, generate, save_tiny
+
+HERE = Path(__file__).parent
+PROGRAM = HERE.parents[1] / ".venv-vllm/bin/vllm"
+BLOCK_SIZE = 32
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+
+
+@contextmanager
+def vllm(folder, *flags, model=SMOL, step_s=0):
+    own = ["--engine", "vllm", "--vllm-command", PROGRAM, "--max-num-seqs", 16, *flags]
+    theirs = ["--enforce-eager", "--scheduler-cls", "sticky.Sticky"]
+    sticky = {"PYTHONPATH": HERE / "plugins", "STICKY_FOLDER": folder, "STICKY_STEP_S": str(step_s)}
+    with Server(*own, "--", *theirs, model=model, env=ENVIRONMENT | sticky) as server:
+        server.sticky_folder = folder
+        yield server
+
+
+def tiny(folder, family="llama", **overrides):
+    sizes = {
+        "hidden_size": 256,
+        "head_dim": 64,
+        "vocab_size": 49152,
+        "max_position_embeddings": 1024,
+    }
+    return save_tiny(folder / "model", family, **sizes | overrides)
+
+
+def processes_of(server, instance):
+    """`vllm serve` comes first."""
+    (keeper,) = psutil.Process(server.instances()[instance]["pid"]).children()
+    return keeper.children(recursive=True)
+
+
+def metric(server, instance, pattern):
+    """From vLLM's own page of metrics."""
+    (socket,) = (a for a in processes_of(server, instance)[0].cmdline() if a.startswith("--uds="))
+    with httpx.Client(transport=httpx.HTTPTransport(uds=socket.removeprefix("--uds="))) as client:
+        return float(re.search(pattern, client.get("http://localhost/metrics").text, re.M)[1])
+
+
+def migrated(server, body):
+    stream = server.stream(**body).until(2)
+    assert server.post(f"requests/{stream.id}/migrate").status_code == 200
+    return stream.finished(), stream.summary["attempts"][1]
+
+
+class TestSmol(RealConformance):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tmp_path_factory):
+        with vllm(
+            tmp_path_factory.mktemp("vllm"), "--max-model-len", 4096, "--kv-blocks", 200
+        ) as server:
+            yield server
+
+    def kill(self, server, instance):
+        processes = processes_of(server, instance)
+        processes[0].send_signal(signal.SIGKILL)
+        wait_for(lambda: all(is_gone(process.pid) for process in processes))
+
+    def test_greedy_output_is_that_of_transformers(self, server, body, stock):
+        self.assert_same(server.tokens(**body), generate(stock, body["prompt"], self.length), body)
+
+    def test_block_counts_are_vllms_own(self, server, body):
+        stream = server.stream(**body | {"max_tokens": 300, "ignore_eos": True}).until(2)
+        id = stream.summary["instance"]
+        total = metric(server, id, r'num_gpu_blocks="(\d+)"') - 1
+        assert server.instances()[id]["blocks_total"] == total == 200
+
+        def agree():
+            held = round(total * metric(server, id, r"^vllm:kv_cache_usage_perc\S* (\S+)"))
+            return held == server.instances()[id]["blocks_held"] > 0
+
+        wait_for(agree)
+        stream.leave()
+
+    def test_nothing_listens_beyond_loopback(self, server, abilities):
+        for process in (p for id in server.instances() for p in processes_of(server, id)):
+            listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+            assert {connection.laddr.ip for connection in listening} <= {"127.0.0.1", "::1"}
+
+    @pytest.mark.parametrize("sampling", [{}, SEEDED], ids=["greedy", "seeded"])
+    def test_two_thousand_tokens_migrate_with_their_blocks(self, server, body, sampling):
+        body |= {"prompt": (body["prompt"] * 20)[:2000], "ignore_eos": True, **sampling}
+        stream, moved = migrated(server, body | {"max_tokens": 40})
+        assert moved["computed_tokens"] <= 2 * BLOCK_SIZE
+        assert moved["fetched_bytes"] >= (2000 - BLOCK_SIZE) * 46080
+        self.assert_same(stream.tokens, server.tokens(**body | {"max_tokens": 40}), body)
+
+    def test_blocks_are_read_while_the_step_loop_is_stuck(self, server, body):
+        stream = server.stream(**body).until(2)
+        flag = server.sticky_folder / str(processes_of(server, stream.summary["instance"])[0].pid)
+        flag.touch()
+        try:
+            wait_for(flag.with_suffix(".stuck").exists)
+            assert server.post(f"requests/{stream.id}/migrate").status_code == 200
+            moved = stream.finished().summary["attempts"][1]
+        finally:
+            flag.unlink()
+        assert moved["computed_tokens"] <= 2 * BLOCK_SIZE < moved["reused_tokens"]
+        self.assert_same(stream.tokens, server.tokens(**body), body)
+
+
+class TestTensorParallel:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tmp_path_factory):
+        network = tiny(folder := tmp_path_factory.mktemp("vllm"))
+        flags = ["--tokenizer", SMOL, "--tensor-parallel-size", 2, "--kv-blocks", 20]
+        with vllm(folder, *flags, model=folder / "model", step_s=0.02) as server:
+            server.network = network
+            yield server
+
+    def test_every_ranks_share_of_a_block_moves(self, server):
+        body = {"prompt": list(range(100, 400)), "max_tokens": 60, "ignore_eos": True}
+        stream, moved = migrated(server, body)
+        layers, kv_heads, head_size = 2, 2, 64
+        assert moved["fetched_bytes"] >= 288 * layers * 2 * kv_heads * head_size * 4
+        assert moved["computed_tokens"] <= 2 * BLOCK_SIZE
+        assert stream.tokens == generate(server.network, body["prompt"], 60, eos_token_id=None)
+
+    def test_with_small_pools_every_request_finishes_with_the_right_tokens(self, server):
+        prompts = [list(range(n * 1000, n * 1000 + 90)) for n in range(1, 11)]
+        streams = [server.stream(prompt=p, max_tokens=120, ignore_eos=True) for p in prompts]
+        for stream, prompt in zip([s.finished() for s in streams], prompts, strict=True):
+            assert stream.tokens == generate(server.network, prompt, 120, eos_token_id=None)
+        assert {a["reason"] for s in streams for a in s.summary["attempts"]} & {
+            "balance",
+            "preempt",
+        }
+        server.wait_until_idle()
+
+    def test_no_process_or_shared_memory_outlives_a_killed_server(self, server):
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        assert len(processes) >= 8
+        mapped = {Path(m.path) for process in processes for m in process.memory_maps()}
+        shared = [path for path in mapped if path.is_relative_to("/dev/shm") and path.exists()]
+        assert shared
+        server.process.kill()
+        wait_for(lambda: all(is_gone(process.pid) for process in processes))
+        assert not any(path.exists() for path in shared)
+
+
+def test_a_model_whose_kv_cant_move_is_recomputed_with_a_warning(tmp_path):
+    network = tiny(tmp_path, "mistral", sliding_window=64)
+    with vllm(tmp_path, "--tokenizer", SMOL, model=tmp_path / "model", step_s=0.02) as server:
+        assert re.search("WARNING .* KV can't move, as it has sliding-window", server.log)
+        body = {"prompt": list(range(100, 300)), "max_tokens": 60, "ignore_eos": True}
+        stream, moved = migrated(server, body)
+        assert (moved["fetched_bytes"], moved["reused_tokens"]) == (0, 0)
+        assert stream.tokens == generate(network, body["prompt"], 60, eos_token_id=None)
+
+
+def test_a_vllm_that_someone_else_runs_is_an_upstream(tmp_path, tokenizer):
+    network = tiny(tmp_path)
+    flags = "--dtype float32 --enforce-eager --block-size 32 --kv-cache-memory-bytes 8388608"
+    quiet = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+    }
+    command = [PROGRAM, "serve", tmp_path / "model", "--tokenizer", tokenizer.vocabulary.folder]
+    upstream = Upstream(
+        lambda port: [*command, *flags.split(), "--host", "127.0.0.1", "--port", port],
+        env=ENVIRONMENT | quiet,
+    )
+    with remote([upstream], "--tokenizer", SMOL, model=tmp_path / "model") as server:
+        (instance,) = server.instances().values()
+        assert "token_ids" in instance["abilities"]
+        assert instance["blocks_total"] == 8388608 // 2048 // 16
+        assert "load is from its metrics" in server.log
+        prompt = list(range(100, 200))
+        tokens = server.tokens(prompt=prompt, max_tokens=30, ignore_eos=True)
+        assert tokens == generate(network, prompt, 30, eos_token_id=None)
