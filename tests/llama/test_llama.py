@@ -42,8 +42,9 @@ class TestNative(KillsTheUpstream, RealConformance):
     def test_characters_that_span_tokens_arrive_whole(self, server, abilities, stock, tokenizer):
         prompt = tokenizer.encode("渡し船🚢 " * 6, special_tokens=False)
         (choice,) = server.complete(prompt=prompt, max_tokens=30)["choices"]
-        assert "渡し船🚢" in choice["text"]
-        assert tokenizer.decode(generate(stock, prompt, 30)).startswith(choice["text"])
+        expected = generate(stock, prompt, 30)
+        assert any("\N{REPLACEMENT CHARACTER}" in tokenizer.decode([t]) for t in expected[:10])
+        assert choice["text"] == tokenizer.decode(expected).rstrip("\N{REPLACEMENT CHARACTER}")
 
     def test_a_chat_ends_by_itself(self, server, abilities):
         messages = [{"role": "user", "content": "What is 2+2?"}]

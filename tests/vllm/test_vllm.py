@@ -22,8 +22,8 @@ ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTEC
 
 
 @contextmanager
-def vllm(folder, *flags, model=SMOL, step_s=0):
-    own = ["--engine", "vllm", "--vllm-command", PROGRAM, "--max-num-seqs", 16, *flags]
+def vllm(folder, *flags, model=SMOL, step_s=0, program=PROGRAM):
+    own = ["--engine", "vllm", "--vllm-command", program, "--max-num-seqs", 16, *flags]
     theirs = ["--enforce-eager", "--scheduler-cls", "sticky.Sticky"]
     sticky = {"PYTHONPATH": HERE / "plugins", "STICKY_FOLDER": folder, "STICKY_STEP_S": str(step_s)}
     with Server(*own, "--", *theirs, model=model, env=ENVIRONMENT | sticky) as server:
@@ -35,7 +35,7 @@ def tiny(folder, family="llama", **overrides):
     sizes = {
         "hidden_size": 256,
         "head_dim": 64,
-        "vocab_size": 49152,
+        "vocab_size": 4096,
         "max_position_embeddings": 1024,
     }
     return save_tiny(folder / "model", family, **sizes | overrides)
@@ -117,6 +117,31 @@ class TestSmol(RealConformance):
         self.assert_same(stream.tokens, server.tokens(**body), body)
 
 
+class TestNewest:
+    """It has only the V2 runner, which is the one that GPUs use."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tmp_path_factory):
+        network = tiny(folder := tmp_path_factory.mktemp("vllm"))
+        options = {"model": folder / "model", "step_s": 0.1, "program": f"{PROGRAM}-newest"}
+        with vllm(folder, "--tokenizer", SMOL, "--kv-blocks", 20, **options) as server:
+            server.network = network
+            yield server
+
+    # Triton's interpreter can't run every kernel of the sampler.
+    @pytest.mark.parametrize("sampling", [{}, {"temperature": 2, "seed": 7}])
+    def test_a_migration_changes_nothing(self, server, sampling):
+        first = 100 + 1000 * len(sampling)
+        body = {"prompt": list(range(first, first + 300)), "max_tokens": 24, "ignore_eos": True}
+        stream, moved = migrated(server, body | sampling)
+        assert moved["fetched_bytes"] > 0
+        assert moved["computed_tokens"] <= 2 * BLOCK_SIZE
+        assert stream.tokens == server.tokens(**body | sampling)
+        greedy = generate(server.network, body["prompt"], 24, eos_token_id=None)
+        assert (stream.tokens == greedy) == (not sampling)
+
+
 class TestTensorParallel:
     @pytest.fixture(scope="class")
     @classmethod
@@ -136,7 +161,7 @@ class TestTensorParallel:
         assert stream.tokens == generate(server.network, body["prompt"], 60, eos_token_id=None)
 
     def test_with_small_pools_every_request_finishes_with_the_right_tokens(self, server):
-        prompts = [list(range(n * 1000, n * 1000 + 90)) for n in range(1, 11)]
+        prompts = [list(range(n * 100, n * 100 + 90)) for n in range(1, 11)]
         streams = [server.stream(prompt=p, max_tokens=120, ignore_eos=True) for p in prompts]
         for stream, prompt in zip([s.finished() for s in streams], prompts, strict=True):
             assert stream.tokens == generate(server.network, prompt, 120, eos_token_id=None)

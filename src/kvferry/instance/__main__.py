@@ -53,7 +53,7 @@ def main() -> NoReturn:
 async def _serve(launch: Launch, fingerprint: str, engine: Engine | StreamEngine) -> None:
     instance: Instance
     if isinstance(engine, StreamEngine):
-        capacity = await engine.open(Path(launch.folder))
+        capacity = await engine.open(launch.folder)
         instance = StreamingInstance(launch, fingerprint, engine, capacity)
     else:
         instance = SteppingInstance(launch, fingerprint, engine)

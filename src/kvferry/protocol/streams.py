@@ -1,7 +1,6 @@
 """What an instance asks of an engine that batches by itself, and streams each request's tokens."""
 
 from collections.abc import AsyncGenerator, Callable
-from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
@@ -67,7 +66,7 @@ class Gauge(Struct, frozen=True):
 class StreamEngine(Protocol):
     """Any of these may raise `EngineError`, and may be cancelled."""
 
-    async def open(self, folder: Path) -> Capacity:
+    async def open(self, folder: str) -> Capacity:
         """Return once it can serve. `folder` is private, and is removed with the instance."""
 
     async def probe(self) -> Gauge | None:

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from kvferry.engines.http import Http
 from kvferry.engines.plan import Plan
@@ -39,7 +38,7 @@ class RemoteEngine:
         self._model: str | None = None
         self._has_metrics = False
 
-    async def open(self, folder: Path) -> Capacity:
+    async def open(self, folder: str) -> Capacity:
         key = self._plan.settings.upstream_api_key
         self._http = Http(
             "The upstream", self._url, key and self._dialect.authorization.format(key)

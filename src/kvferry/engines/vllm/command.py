@@ -13,6 +13,9 @@ from kvferry.protocol.errors import UsageError
 MODEL_NAME = "kvferry"
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
 
+TESTED_VERSIONS = ("0.32", "0.35")
+"""The connector reads vLLM's internals, which change from one release to the next."""
+
 _CPU_KV_BYTES = 1 << 30
 _CPU_BLOCK_SIZE = 32
 """The least that vLLM's CPU kernels take. A moved request recomputes its last block."""
@@ -31,7 +34,15 @@ _RESERVED = {
     **dict.fromkeys(("dp", "data-parallel-size"), "Use --instances."),
     **dict.fromkeys(("pp", "pipeline-parallel-size"), "Use --tensor-parallel-size."),
     **dict.fromkeys(
-        ("model", "uds", "headless", "ssl-keyfile", "ssl-certfile", "generation-config"),
+        (
+            "model",
+            "uds",
+            "headless",
+            "ssl-keyfile",
+            "ssl-certfile",
+            "generation-config",
+            "enable-extensible-kv-cache",
+        ),
         "kvferry decides it.",
     ),
     **dict.fromkeys(
@@ -85,12 +96,14 @@ def make_command(plan: Plan, seat: Seat, folder: Path) -> Command:
         "num-gpu-blocks-override": settings.kv_blocks and settings.kv_blocks + 1,
     }
     environment = _environment(folder)
+    is_0_32 = str(plan.version).startswith("0.32.")
     if seat.devices == ("cpu",):
         flags["dtype"] = "float32" if settings.dtype == "auto" else settings.dtype
         flags["block-size"] = settings.block_size or _CPU_BLOCK_SIZE
         flags["kv-cache-memory-bytes"] = _CPU_KV_BYTES
         environment.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # one process fewer
-        environment.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
+        if is_0_32:
+            environment.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
     elif seat.sharers > 1:
         flags["gpu-memory-utilization"] = round(_GPU_SHARE / seat.sharers, 3)
     # The V1 runner draws from a generator, which can't be continued; V2 needs no help.
@@ -102,6 +115,8 @@ def make_command(plan: Plan, seat: Seat, folder: Path) -> Command:
     argv = [
         *(settings.vllm_command, "serve", plan.model.folder, "--disable-uvicorn-access-log"),
         *["--trust-remote-code"] * plan.model.has_code,
+        # With it, a worker's tensors may have more blocks than exist.
+        *["--no-enable-extensible-kv-cache"] * (not is_0_32),
         *(f"--{flag}={value}" for flag, value in flags.items() if value and flag not in given),
         *settings.engine_args,
     ]

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
-from vllm.v1.kv_cache_interface import is_full_attention_spec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from kvferry.engines.vllm import wire
 from kvferry.engines.vllm.directory import Directory
@@ -41,8 +41,6 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._path = self._kv_transfer_config.kv_connector_extra_config["socket"]
-        self._why_not_movable = _why_not_movable(vllm_config, kv_cache_config)
-        self._block_size: int = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
         self._tracked: dict[str, _Tracked] = {}
         self._directory = Directory()
         self._steps = 0
@@ -72,6 +70,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         config, blocks = self._vllm_config, self._kv_cache_config.num_blocks - 1
+        groups = kv_cache_manager.coordinator.single_type_managers
+        self._block_size: int = groups[0].block_size
+        self._why_not_movable = _why_not_movable(config, groups)
         if self._why_not_movable:  # Then a token doesn't take one slot of one block.
             blocks = get_kv_cache_capacity(config, self._kv_cache_config)[0] // self._block_size
         hello = wire.SchedulerHello(
@@ -80,7 +81,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             config.scheduler_config.max_num_seqs,
             config.scheduler_config.max_num_batched_tokens,
             config.model_config.max_model_len,
-            config.use_v2_model_runner and not config.speculative_config,
+            getattr(config, "use_v2_model_runner", True) and not config.speculative_config,
             self._why_not_movable,
         )
         self._line = Line(self._path, hello, self._answer)
@@ -149,8 +150,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         share_bytes, layout = 0, ""
-        if not self._why_not_movable:
-            self._shares = Shares(list(kv_caches.values()), self._kv_cache_config.num_blocks)
+        caches, blocks = list(kv_caches.values()), self._kv_cache_config.num_blocks
+        if len(self._kv_cache_config.kv_cache_groups) == 1 and Shares.can_copy(caches, blocks):
+            self._shares = Shares(caches, blocks)
             share_bytes, layout = self._shares.share_bytes, self._shares.layout
         hello = wire.WorkerHello(get_tensor_model_parallel_rank(), share_bytes, layout)
         self._line = Line(self._path, hello, self._answer)
@@ -170,9 +172,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _needs_no_step
 
 
-def _why_not_movable(config: Any, caches: Any) -> str | None:
-    groups, parallel = caches.kv_cache_groups, config.parallel_config
-    if len(groups) != 1 or not is_full_attention_spec(groups[0].kv_cache_spec):
+def _why_not_movable(config: Any, groups: Any) -> str | None:
+    parallel = config.parallel_config
+    if [type(group) for group in groups] != [FullAttentionManager]:
         return "it has sliding-window or recurrent layers"
     if not config.cache_config.enable_prefix_caching:
         return "vLLM has no prefix caching for it"

@@ -68,6 +68,7 @@ class Connectors:
         self._scheduler, self._workers = self._lines[hello], [self._lines[h] for h in ranks]
         self._bounds = list(pairwise(accumulate((h.share_bytes for h in ranks), initial=0)))
         self.block_bytes = self._bounds[-1][1]
+        self.can_copy = all(rank.share_bytes for rank in ranks)
         self.layout = fingerprint(hello.block_size, ranks)
         self._batch = max(1, _BATCH_BYTES // max(1, self.block_bytes))
         return hello

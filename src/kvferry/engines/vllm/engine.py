@@ -39,13 +39,14 @@ class VllmEngine:
         self._listeners: dict[int, Listener] = {}
         self._tags = count()
 
-    async def open(self, folder: Path) -> Capacity:
+    async def open(self, folder: str) -> Capacity:
+        home = Path(folder)
         self._server = await asyncio.start_unix_server(
-            self._connectors.accept, folder / "connector", limit=_READ_AHEAD_BYTES
+            self._connectors.accept, home / "connector", limit=_READ_AHEAD_BYTES
         )
-        self._command = make_command(self._plan, self._seat, folder)
+        self._command = make_command(self._plan, self._seat, home)
         self._process = Process(self._command)
-        self._http = Http("vLLM", "http://localhost", None, str(folder / "http"))
+        self._http = Http("vLLM", "http://localhost", None, str(home / "http"))
         while not await self._is_serving():
             await self._process.check()
             await asyncio.sleep(_POLL_S)
@@ -65,9 +66,11 @@ class VllmEngine:
 
     async def probe(self) -> Gauge:
         await self._process.check()
-        gauge = await self._connectors.gauge()
-        await self._http.text("/health")
-        return gauge
+        try:
+            await self._http.text("/health")
+            return await self._connectors.gauge()
+        except EngineError as error:
+            raise EngineError(f"{error} {self._process.cause}") from None
 
     async def generate(self, job: Job, tell: Tell) -> None:
         def listen(news: wire.Offer | wire.Scheduled) -> None:
@@ -162,9 +165,9 @@ class VllmEngine:
 
     def _abilities(self, hello: wire.SchedulerHello) -> frozenset[Ability]:
         abilities = set(EVERY_ABILITY)
-        if hello.why_not_movable:
+        if hello.why_not_movable or not self._connectors.can_copy:
             abilities.remove("kv")
-            why = hello.why_not_movable
+            why = hello.why_not_movable or "kvferry doesn't know its layout"
             log.warning("Warning: This model's KV can't move, as %s. It is recomputed.", why)
         if not (hello.draws_by_position or self._command.has_our_sampler):
             abilities.remove("same_draws")

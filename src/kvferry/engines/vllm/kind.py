@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvferry.engines.plan import Plan, Seat
 from kvferry.engines.settings import EngineSettings
-from kvferry.engines.vllm.command import OFFLINE, checked_args
+from kvferry.engines.vllm.command import OFFLINE, TESTED_VERSIONS, checked_args
 from kvferry.engines.vllm.engine import VllmEngine
 from kvferry.engines.vllm.seats import choose_seats, visible_gpus
 from kvferry.files.text import user_path
@@ -19,9 +19,6 @@ from kvferry.protocol import keys
 from kvferry.protocol.errors import UsageError
 
 log = logging.getLogger(__name__)
-
-TESTED_VERSIONS = ("0.32",)
-"""The connector reads vLLM's internals, which change from one release to the next."""
 
 
 def plan(
@@ -87,7 +84,7 @@ def _tested_version(program: str) -> str:
     if found[1] not in TESTED_VERSIONS:
         raise UsageError(
             f"{program} is vLLM {found[0]}, and kvferry is tested with "
-            f"{' and '.join(TESTED_VERSIONS)}. Install that, or run this one yourself, behind "
-            "--engine remote."
+            f"{' and '.join(TESTED_VERSIONS)}. Install one of those, or run this one yourself, "
+            "behind --engine remote."
         )
     return found[0]

@@ -11,6 +11,7 @@ from kvferry.engines.vllm.command import Command
 from kvferry.protocol.errors import EngineError, UsageError
 
 _ERROR = re.compile(r"\b(?:\w+Error|error): .*")
+_ECHO = re.compile("root cause above|EngineDeadError")
 _LAST_WORDS_WAIT_S = 1.0
 
 
@@ -24,7 +25,8 @@ class Process:
             stderr=subprocess.STDOUT,
             errors="replace",
         )
-        self._cause = ""
+        self.cause = ""
+        """The last error that it printed."""
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
 
@@ -32,11 +34,11 @@ class Process:
         if (code := self._popen.poll()) is not None:
             await asyncio.to_thread(self._relay.join, _LAST_WORDS_WAIT_S)
             kind = UsageError if code == 2 else EngineError  # 2 is for a bad flag
-            raise kind(f"vLLM exited with code {code}. {self._cause}")
+            raise kind(f"vLLM exited with code {code}. {self.cause}")
 
     def _relay_output(self) -> None:
         assert self._popen.stdout
         for line in self._popen.stdout:
             print(line, end="", file=sys.stderr)
-            if (found := _ERROR.search(line)) and "root cause above" not in line:
-                self._cause = found[0]
+            if (found := _ERROR.search(line)) and not _ECHO.search(line):
+                self.cause = found[0]

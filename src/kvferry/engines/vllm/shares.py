@@ -19,6 +19,13 @@ class Shares:
         # On a stream of their own, copies don't queue behind a step.
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
 
+    @staticmethod
+    def can_copy(caches: list[Tensor], blocks: int) -> bool:
+        return bool(caches) and all(
+            isinstance(cache, Tensor) and len(cache) % blocks == 0 and cache.stride(-1) == 1
+            for cache in caches
+        )
+
     @torch.inference_mode()
     def read(self, blocks: list[int]) -> list[memoryview]:
         with self._on_own_stream():
