@@ -105,7 +105,7 @@ def test_a_list_comes_from_repeated_flags_a_yaml_list_or_words(load):
         ("--upstream a", "--upstream is for --engine remote, not torch"),
         ("--tensor-parallel-size 2", "--tensor-parallel-size is for --engine vllm, not torch"),
         ("--engine sim --dtype float16", "--dtype is for --engine torch or vllm, not sim"),
-        ("--engine vllm --profile a10-7b", "--profile is for --engine sim"),
+        ("--profile a10-7b", "--profile is for --engine sim, not torch"),
         ("--engine remote --engine-args=-x", "What follows `--` is for --engine vllm"),
     ],
 )

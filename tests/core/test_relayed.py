@@ -118,3 +118,13 @@ def test_strangers_count_as_load_but_a_stale_gauge_of_our_own_work_doesnt(instan
     load = only(Load, instance.handle("g", Release(1), 0))
     assert (load.blocks_held, load.strangers) == (0, 0)
     assert instance.gauged(ours, 0) == instance.gauged(ours, 0) == []
+
+
+def test_strangers_never_take_the_last_seat_or_block(instance):
+    load = only(Load, instance.gauged(Gauge(usage=1.0, requests=300), 0))
+    assert (load.blocks_held, load.strangers) == (6, 2)
+
+
+def test_a_request_ends_at_the_limit_of_an_engine_that_takes_less_than_it_was_promised():
+    job = begin(Relayed(replace(CAPACITY, max_length=10)), run(1, 7))
+    assert job.sampling.max_tokens == 3

@@ -2,10 +2,13 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from kvferry.engines.plan import engine_kind
+from kvferry.engines.remote.dialects import Vllm
 from kvferry.engines.remote.speller import Speller
 from kvferry.engines.settings import EngineSettings
 from kvferry.models.model import Model
-from kvferry.protocol.errors import UsageError
+from kvferry.protocol.errors import RefusalError, UsageError
+from kvferry.protocol.messages import Sampling
+from kvferry.protocol.streams import Job
 
 PIECES = ["Ship", "ping", " to", "\n", "\n", " ", "渡🚢", "0", "a", " <|im_end|>"]
 
@@ -63,3 +66,14 @@ def test_an_upstream_may_be_spelt_in_the_usual_ways(plan):
 def test_a_mistake_is_refused_by_name(plan, upstreams, instances, named):
     with pytest.raises(UsageError, match=named):
         plan(*upstreams, instances=instances)
+
+
+def test_vllm_is_never_sent_what_it_would_refuse_or_die_of():
+    def body(**fields):
+        return Vllm(Job(b"root", [1], 1, Sampling(9, **fields))).body([1])
+
+    many = frozenset(range(129))
+    assert body(stop_token_ids=many)["stop_token_ids"] == []
+    with pytest.raises(RefusalError, match="stop_token_ids"):
+        body(stop_token_ids=many, min_tokens=1)
+    assert (body(top_p=0)["top_p"], body(top_p=0)["top_k"]) == (1, 1)

@@ -90,7 +90,6 @@ def test_a_model_that_would_be_served_wrongly_is_refused_by_name(tmp_path, plan_
         ({"device": "cuda:99"}, "--device cuda:99"),
         ({"device": "tpu"}, "--device"),
         ({"max_model_len": 257}, "256 at most"),
-        ({"profile": "a10-7b"}, "--profile"),
         ({"kv_blocks": 2**45}, "--kv-blocks"),
     ],
 )

@@ -73,7 +73,9 @@ def test_instances_on_one_gpu_share_its_memory_unless_told_otherwise(tmp_path, g
     assert flag.endswith(share)
 
 
-@pytest.mark.parametrize("flag", ["--port=1", "-tp", "--max_model_len 9", "--kv-transfer-config.x"])
+@pytest.mark.parametrize(
+    "flag", ["--port=1", "-tp", "--pipeline-par", "--max_model_len 9", "--kv-transfer-config.x"]
+)
 def test_a_flag_of_vllms_that_kvferry_sets_is_refused(flag):
     with pytest.raises(UsageError, match="can't be passed on"):
         checked_args(("--enforce-eager", flag))

@@ -14,7 +14,7 @@ from aiohttp import web
 kind, port, key = [*sys.argv[1:], None][:3]
 WORDS = [" the", " ferry", " sea", " wind", " and", " night", " crew", " shore", " light"]
 OPENAI_FIELDS = {"model", "prompt", "max_tokens", "seed", "temperature", "top_p", "stream", "min_p"}
-state = {"running": 0, "strangers": 0, "served": 0, "snaps": 8}
+state = {"running": 0, "strangers": 0, "served": 0, "snaps": 8, "status": 200}
 
 
 def failure(status, message):
@@ -48,6 +48,8 @@ async def completions(request):
         return failure(400, "Invalid request: prompt: Input should be a valid string")
     if kind == "openai" and (unknown := body.keys() - OPENAI_FIELDS):
         return failure(400, f"Unrecognized request argument: {', '.join(unknown)}")
+    if state["status"] != 200:
+        return failure(state["status"], "not today")
     if text.startswith("ALWAYS FAIL"):
         return failure(500, "out of luck")
 
@@ -62,6 +64,8 @@ async def completions(request):
             if text.startswith("SNAP") and state["snaps"] and index == 2:
                 state["snaps"] -= 1
                 yield None
+            if text.startswith("ODD"):
+                yield {"usage": None} if index else event(5 if text == "ODD" else "", None)
             text += (word := WORDS[crc32(text.encode()) % len(WORDS)])
             yield event(word, "" if kind == "bladellm" else None)
         yield event("", "length")
@@ -102,6 +106,8 @@ async def server_info(request):
 
 
 async def metrics(request):
+    if state["status"] != 200:
+        return failure(state["status"], "not today")
     labels, others = '{model_name="theirs",tp_rank="0"}', state["strangers"]
     return web.Response(
         text=f"# TYPE sglang:num_running_reqs gauge\n"

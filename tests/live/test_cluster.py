@@ -144,7 +144,7 @@ def test_the_cluster_migrates_by_itself_when_a_pool_runs_short(sim_flags):
         removed, kept = server.instances()
         assert server.post(f"instances/{removed}/drain").status_code == 200
         assert [i["id"] for i in server.get("instances")["instances"]] == [kept]
-        server.stream(**ENDLESS).until(1)
+        server.stream(**ENDLESS | {"max_tokens": 600}).until(1)
         server.signal(kept, signal.SIGTERM)
         wait_for(lambda: server.instances("draining"))
         assert server.http.get("/ready").status_code == 503

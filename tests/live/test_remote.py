@@ -1,6 +1,7 @@
 """Upstreams that come, go and misbehave."""
 
 import signal
+import time
 from collections import Counter
 
 import pytest
@@ -65,14 +66,39 @@ def test_an_upstreams_refusal_or_failure_reaches_the_client_and_costs_no_instanc
     assert server.instances().keys() == before
 
 
+def test_events_that_say_nothing_are_skipped_and_unreadable_ones_cost_only_their_request(server):
+    before = server.instances().keys()
+    assert len(server.tokens(prompt="ODD one", max_tokens=4)) == 4
+    assert "can't read" in error_of(server, prompt="ODD")[1]
+    assert server.instances().keys() == before
+
+
+@pytest.mark.parametrize("status", [401, 500])
+def test_an_upstream_that_fails_every_request_is_left(server, status):
+    broken = next(iter(server.upstreams.values()))
+    broken.control(status=status)
+    try:
+        streams = [server.stream(prompt="Hi", max_tokens=20) for _ in range(6)]
+        assert [len(stream.finished().tokens) for stream in streams] == [20] * 6
+        assert broken.url not in {i["upstream"] for i in server.instances().values()}
+    finally:
+        broken.control(status=200)
+
+
 def test_a_frozen_upstream_is_left_and_taken_back(server):
     body = {"prompt": "Once", "max_tokens": 50}
     stream = server.stream(**body).until(2)
     frozen = server.upstreams[server.instances()[stream.summary["instance"]]["upstream"]].process
     frozen.send_signal(signal.SIGSTOP)
     try:
+        # A frozen server's kernel still accepts requests, which is no sign of life.
+        arrivals = []
+        while len(server.instances()) == 2:
+            assert len(arrivals) < 120
+            arrivals.append(server.stream(prompt="Hi", max_tokens=1))
+            time.sleep(0.25)
+        assert all(arrival.finished().finish for arrival in arrivals)
         assert stream.finished().tokens == server.tokens(**body)
-        assert len(server.instances()) == 1
     finally:
         frozen.send_signal(signal.SIGCONT)
     server.wait_until_idle(instances=2)
@@ -95,7 +121,7 @@ def test_an_upstream_is_added_weighed_by_its_metrics_and_drained(server):
         third.control(strangers=32)
         wait_for(lambda: server.instances()[added["id"]]["blocks_held"] == 800)
         assert served_of_six() == 0
-        third.control(strangers=0)
+        third.control(status=503)  # Without metrics, only our own count is left.
         server.wait_until_idle(instances=3)
         assert server.post(f"instances/{added['id']}/drain").status_code == 200
         assert third.process.poll() is None

@@ -4,6 +4,9 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from kvferry.protocol.messages import Capacity
+from kvferry.scheduler.view import Cluster
+
 
 def test_a_burst_spreads_although_no_report_has_come_in(make_world):
     world = make_world("abcd")
@@ -120,3 +123,8 @@ def test_a_running_request_moves_for_balance_only_if_its_blocks_can(make_world, 
 
     assert moves_for_balance(frozenset({"kv"}))
     assert not moves_for_balance(frozenset())
+
+
+def test_nothing_is_placed_on_an_engine_whose_limit_it_has_reached():
+    view = Cluster().add("a", Capacity(100, 16, 0, 8, 0, max_length=512))
+    assert [view.fits(tokens) for tokens in (511, 512)] == [True, False]

@@ -1,16 +1,19 @@
 """Talking to a model server. Every failure comes out as an `EngineError`."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from kvferry.protocol.errors import EngineError, RefusalError
+from kvferry.protocol.errors import BusyError, EngineError, RefusalError
 
-_PASSING = (408, 429)
+_BUSY = (408, 429)
+_OPTIONAL_S = 10.0
+_NO_EVENT = (b"", b"[DONE]")
 _NOT_IMPLEMENTED = 501
 _MESSAGE_CHARACTERS = 400
 
@@ -37,19 +40,12 @@ class Http:
         async with self._request(path, body) as response:
             return await response.text(errors="replace")
 
-    async def optional(self, path: str, body: Any = None) -> str:
-        """Empty if the server has no such route."""
-        try:
-            return await self.text(path, body)
-        except RefusalError:
-            return ""
-
-    async def json(self, path: str, body: Any = None) -> dict[str, Any]:
-        """An optional route's object."""
-        try:
-            return msgspec.json.decode(await self.optional(path, body), type=dict[str, Any])
-        except msgspec.DecodeError:
-            return {}
+    async def optional(self, path: str, body: Any = None, *, wait_s: float = _OPTIONAL_S) -> str:
+        """Empty if the route is missing, failing or slow."""
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(wait_s):
+                return await self.text(path, body)
+        return ""
 
     async def events(
         self, path: str, body: Any, when_sent: Callable[[], None] | None = None
@@ -60,7 +56,7 @@ class Http:
             async for data in response.content.iter_any():
                 *lines, rest = (rest + data).split(b"\n")
                 for line in lines:
-                    if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
+                    if line.startswith(b"data:") and (payload := line[5:].strip()) not in _NO_EVENT:
                         yield self._event(payload)
 
     def _event(self, payload: bytes) -> dict[str, Any]:
@@ -93,9 +89,17 @@ class Http:
             raise EngineError(f"{self.name} can't be reached: {error}") from None
 
     def _error(self, status: int, body: bytes) -> EngineError:
-        is_final = (300 <= status < 500 and status not in _PASSING) or status == _NOT_IMPLEMENTED
-        kind = RefusalError if is_final else EngineError
+        is_final = 300 <= status < 500 or status == _NOT_IMPLEMENTED
+        kind = BusyError if status in _BUSY else RefusalError if is_final else EngineError
         return kind(f"{self.name} answered {status}: {_message(body)}")
+
+
+def as_object(text: str) -> dict[str, Any]:
+    """Empty unless `text` is a JSON object."""
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except msgspec.DecodeError:
+        return {}
 
 
 async def _on_sent(_session: object, context: SimpleNamespace, _parameters: object) -> None:

@@ -13,7 +13,7 @@ from kvferry.leases.relayed import Relayed
 from kvferry.protocol.errors import EngineError, RefusalError
 from kvferry.protocol.messages import Capacity
 from kvferry.protocol.roles import Action
-from kvferry.protocol.streams import Broke, Gauge, Job, News, Preloaded, StreamEngine
+from kvferry.protocol.streams import Broke, Gauge, Job, News, Preloaded, Produced, StreamEngine
 
 _PROBE_S = 0.5
 _RETRY_S = 0.5
@@ -26,6 +26,7 @@ class StreamingInstance(Instance):
         self._engine = engine
         self._residents = Relayed(capacity)
         self._jobs: dict[Job, asyncio.Task[None]] = {}
+        self._token_at: dict[Job, float] = {}
         self._news: list[tuple[Job, News]] = []
         self._progress_at = time.monotonic()
         super().__init__(launch, fingerprint, self._residents, engine.lend)
@@ -36,19 +37,22 @@ class StreamingInstance(Instance):
                 self._jobs[job] = self._tasks.create_task(self._generate(job))
             case Abort(job):
                 self._jobs.pop(job).cancel()
+                self._token_at.pop(job, None)
             case Preload():
                 self._tasks.create_task(self._preload(action))
 
     async def _watch_engine(self) -> None:
-        last = None
+        last, limit_s = None, self._launch.instance.step_timeout_s
         while True:
             gauge, now = await self._probe(), time.monotonic()
             if gauge:
                 self._board.perform(self._residents.gauged(gauge, now))
             if not (self._jobs or self._aborts) or (gauge and gauge != last):
                 self._progress_at, last = now, gauge
-            elif now - self._progress_at > self._launch.instance.step_timeout_s:
+            elif now - self._progress_at > limit_s:
                 raise self._stuck()
+            for job in [job for job, at in self._token_at.items() if now - at > limit_s]:
+                self._hear(job, Broke(f"Its stream stalled for {limit_s:g} s.", hopeless=False))
             await asyncio.sleep(_PROBE_S)
 
     async def _probe(self) -> Gauge | None:
@@ -63,24 +67,24 @@ class StreamingInstance(Instance):
     async def _generate(self, job: Job) -> None:
         try:
             await self._engine.generate(job, partial(self._hear, job))
-        except RefusalError as error:
-            self._hear(job, Broke(str(error), hopeless=True))
         except EngineError as error:
-            # If the engine is gone, the instance ends here, and the gateway resumes elsewhere.
+            # If the fault is the engine's, the instance ends here, and the gateway goes elsewhere.
             await self._probe()
-            await asyncio.sleep(_RETRY_S)
-            self._hear(job, Broke(str(error), hopeless=False))
+            hopeless = isinstance(error, RefusalError)
+            await asyncio.sleep(0 if hopeless else _RETRY_S)
+            self._hear(job, Broke(str(error), hopeless))
 
     def _hear(self, job: Job, news: News) -> None:
         """A step's tokens come on many connections, and should leave in one message."""
         if not self._news:
             asyncio.get_running_loop().call_soon(self._pass_on)
         self._news.append((job, news))
+        if isinstance(news, Produced) and job in self._jobs:
+            self._progress_at = self._token_at[job] = time.monotonic()
 
     def _pass_on(self) -> None:
         news, self._news = self._news, []
-        self._progress_at = time.monotonic()
-        self._board.perform(self._residents.heard(news, self._progress_at))
+        self._board.perform(self._residents.heard(news, time.monotonic()))
 
     async def _preload(self, preload: Preload) -> None:
         result = None

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from kvferry.batcher.relay import Relay
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.pool import BlockPool
@@ -15,6 +17,7 @@ from kvferry.protocol.streams import Began, Broke, Gauge, Job, News, Preloaded, 
 
 _TRIES = 5
 """A job that breaks this often in a row, with no token between, fails its request."""
+_STRANGERS_SHARE = 0.8
 _TAIL_BLOCKS = 2
 """A preload takes the engine a step, so `Run` leaves it to compute a tail this short."""
 
@@ -39,10 +42,7 @@ class Relayed(Residents):
     def heard(self, news: list[tuple[Job, News]], now: float) -> list[Action]:
         deltas: list[tuple[Sequence, Delta]] = []
         for job, item in news:
-            if not (sequence := self.relay.sequence_of.get(job)):
-                continue
-            if isinstance(item, Broke):
-                self._on_broke(sequence, item)
+            if isinstance(item, Broke) or not (sequence := self.relay.sequence_of.get(job)):
                 continue
             if not sequence.started:
                 self._start(sequence, item.reused_tokens if isinstance(item, Began) else 0)
@@ -53,6 +53,9 @@ class Relayed(Residents):
                 self._breaks.pop(sequence.attempt, None)
                 self._has_grown = True
         self._deliver(deltas)
+        for job, item in news:
+            if isinstance(item, Broke) and (sequence := self.relay.sequence_of.get(job)):
+                self._on_broke(sequence, item)
         return self._proceed(now)
 
     def preloaded(self, attempt: int, result: Preloaded, failed: bool, now: float) -> list[Action]:
@@ -64,14 +67,21 @@ class Relayed(Residents):
         # Some servers refresh their figures rarely. Our count is only of use beside a fresh one.
         if gauge != self._gauge:
             self._gauge = gauge
-            held = round(gauge.usage * self.capacity.blocks)
-            self.reporter.note_strangers(max(0, held - blocks), max(0, gauge.requests - requests))
+            # They never take all of it: a busy server would serve us in our turn.
+            total, seats = self.capacity.blocks, self.capacity.max_sequences
+            their_blocks = min(round(gauge.usage * total) - blocks, int(_STRANGERS_SHARE * total))
+            their_requests = min(gauge.requests - requests, seats - 1)
+            self.reporter.note_strangers(max(0, their_blocks), max(0, their_requests))
         return self._proceed(now)
 
     def _run(self, gateway: str, run: Run, now: float) -> None:
         lacking = run.sampling.needs() - self.capacity.abilities
         if not lacking:
-            super()._run(gateway, run, now)
+            # It may have been accepted while every engine took longer ones.
+            most = min(run.sampling.max_tokens, self.capacity.longest - run.prompt_tokens)
+            super()._run(
+                gateway, replace(run, sampling=replace(run.sampling, max_tokens=most)), now
+            )
             return
         why = f"This server's engine doesn't support {' or '.join(sorted(lacking))}."
         self._fail(self._sequence_for(gateway, run.context), Failure("engine_refused", why))

@@ -38,6 +38,10 @@ class RefusalError(EngineError):
     """An engine won't do what it was asked, and asking again won't help."""
 
 
+class BusyError(EngineError):
+    """An engine is alive, but asks to be tried later."""
+
+
 class Failure(Struct, frozen=True):
     """Why a request ended without its answer."""
 

@@ -69,8 +69,8 @@ class StreamEngine(Protocol):
     async def open(self, folder: str) -> Capacity:
         """Return once it can serve. `folder` is private, and is removed with the instance."""
 
-    async def probe(self) -> Gauge | None:
-        """Raises if the engine is gone."""
+    async def probe(self) -> Gauge:
+        """Raises if the engine is gone, or if a job has just failed and any other would too."""
 
     async def generate(self, job: Job, tell: Tell) -> None:
         """Return after telling of a finish."""

@@ -97,7 +97,7 @@ class Server:
         async def open_when_ready() -> None:
             await supervisor.all_ready.wait()
             gateway.start_accepting()
-            count = len(self._plan.seats)
+            count = len(gateway.ledgers.instances)
             log.info("Serving %s on %d instances at %s", self.served_name, count, self.url)
             if when_ready:
                 await when_ready()

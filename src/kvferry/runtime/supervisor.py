@@ -105,7 +105,8 @@ class Supervisor:
         self._tasks.create_task(self._keep_filled(index, seat))
         while not (member.ready_at or member.is_overdue):
             if member.gone.is_set():
-                raise UsageError(next(reversed(member.child.last_lines), "It was drained."))
+                lines = () if member.drained.is_set() else member.child.last_lines
+                raise UsageError(next(reversed(lines), "It was drained before it was ready."))
             await asyncio.sleep(_POLL_S)
         member.restart = True
         return self._describe(member)
@@ -220,7 +221,9 @@ class Supervisor:
 
     def _record_death(self, member: _Member, cause: str) -> None:
         code, lines = member.child.exit_code, tuple(member.child.last_lines)
-        if not self.all_ready.is_set():
+        seat = member.child.launch.seat
+        may_go = seat.upstream and (member.ready_at or seat not in self._plan.seats)
+        if not (self.all_ready.is_set() or may_go):
             if code == 2 and lines:
                 raise UsageError(lines[-1])
             raise CommandError("\n".join((f"{member.id} didn't start: {cause}.", *lines[-3:])))

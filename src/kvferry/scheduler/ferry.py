@@ -22,6 +22,8 @@ ADMIT_STEPS = 16
 """A new request leaves its instance this much..."""
 CLUSTER_STEPS = 20
 """...and the cluster as a whole this much, so that whoever has to shed finds a taker."""
+GUARD_STEPS = 24
+"""What it leaves an instance that runs a more urgent request."""
 
 SIZE_BIAS = 0.3
 """The queue is served by wait / size ** this; past BACKLOG_S, a second counts the same for all."""
@@ -92,7 +94,8 @@ class Ferry(Policy):
         costs: dict[InstanceView, float] = {}
         for instance in dict.fromkeys((*roomiest, *cluster.holding_prefix(queued, CANDIDATES))):
             tokens = instance.unshared_tokens(queued)
-            if instance is kept or (instance.requests and tokens > budget):
+            is_over_budget = instance.requests and tokens > budget
+            if instance is kept or is_over_budget or not instance.holds(queued.tokens):
                 continue
             if instance.fits(tokens, _admission_headroom(instance, queued)):
                 # A prefill holds up the whole batch, and the room left is all that it can grow in.
@@ -111,7 +114,7 @@ def _headroom(instance: InstanceView, steps: int) -> float:
 
 def _admission_headroom(instance: InstanceView, queued: Queued) -> float:
     guards_urgent = instance.top_priority < queued.priority
-    return _headroom(instance, 2 * ADMIT_STEPS if guards_urgent else ADMIT_STEPS)
+    return _headroom(instance, GUARD_STEPS if guards_urgent else ADMIT_STEPS)
 
 
 def _room_to_admit(instance: InstanceView, queued: Queued) -> float:
@@ -152,6 +155,8 @@ def _nearest_fit(cluster: Cluster, queued: Queued) -> InstanceView | None:
 
 def _shed(cluster: Cluster, source: InstanceView, wanted_room: float) -> Iterator[Move]:
     """Free that much with few and small migrations, as far as others have room."""
+    if not source.capacity.moves_blocks:
+        return
     movable = sorted(source.movable(), key=lambda resident: resident.tokens)
     while movable and (short := wanted_room - source.room - source.leaving_blocks) > 0:
         takers = {

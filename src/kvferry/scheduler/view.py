@@ -62,6 +62,8 @@ class InstanceView:
         self.top_priority = math.inf
         """That of its most urgent request."""
         self._cluster = cluster
+        # An engine's own limit counts the token that it has yet to produce.
+        self._most_tokens = capacity.longest - (capacity.longest == capacity.max_length)
 
     @property
     def residents(self) -> list[Resident]:
@@ -80,11 +82,13 @@ class InstanceView:
 
     def holds(self, tokens: int) -> bool:
         """Whether it would fit if nothing else were there."""
-        return tokens <= self.capacity.longest
+        return tokens <= self._most_tokens
 
     def fits(self, tokens: int, spare_blocks: float = 0) -> bool:
         has_seat = self.requests < self.capacity.max_sequences
-        return has_seat and self.room - self.blocks_for(tokens) >= spare_blocks
+        return (
+            has_seat and self.room - self.blocks_for(tokens) >= spare_blocks and self.holds(tokens)
+        )
 
     def cached_tokens(self, queued: Queued) -> int:
         """How much of the request's context is here already, to within an eighth."""

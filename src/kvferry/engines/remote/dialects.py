@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvferry.engines.http import Http
+from kvferry.engines.http import Http, as_object
+from kvferry.protocol.errors import RefusalError
 from kvferry.protocol.messages import EVERY_ABILITY, Ability, Finish
 from kvferry.protocol.streams import Job
 
 Json = dict[str, Any]
+
+_VLLM_STOP_TOKENS = 120
+"""Its V2 runner dies of more than 128, and it may add some of its own."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,11 @@ class Limits:
     length: int | None = None
     pool_tokens: int | None = None
     sequences: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) is not int or value < 1:
+                object.__setattr__(self, name, None)
 
 
 class OpenAi:
@@ -58,13 +67,15 @@ class OpenAi:
         return {"prompt": prompt, "max_tokens": self.max_tokens, "seed": self.seed} | knobs
 
     def read(self, event: Json) -> Event:
-        choice: Json = next(iter(event["choices"]), {})
+        choice: Json = next(iter(event.get("choices") or []), {})
         tokens = choice.get("token_ids") if "token_ids" in self.abilities else None
         return Event(tokens, choice.get("text") or "", _finish(choice.get("finish_reason")))
 
     def _knobs(self) -> Json:
         names = ("temperature", "top_p", "min_p", "repetition_penalty")
         knobs = {name: getattr(self.sampling, name) for name in names}
+        if not self.sampling.top_p:  # Many servers refuse it, and it means the best token alone.
+            return knobs | {"top_p": 1.0, "top_k": 1}
         return knobs | {"top_k": max(0, self.sampling.top_k)}
 
 
@@ -90,10 +101,16 @@ class Vllm(OpenAi):
         return Limits(card.get("max_model_len"), sizes.get("kv_cache_size_tokens", tokens))
 
     def body(self, prompt: str | list[int]) -> Json:
+        stops = sorted(self.sampling.stop_token_ids)
+        if len(stops) > _VLLM_STOP_TOKENS:
+            if self.min_tokens:
+                why = f"With min_tokens, vLLM takes {_VLLM_STOP_TOKENS} stop_token_ids at most."
+                raise RefusalError(why)
+            stops = []  # The instance sees the stop token, and ends the job.
         return super().body(prompt) | {
             **self._knobs(),  # all of them, or vLLM would apply the model's defaults
             "min_tokens": self.min_tokens,
-            "stop_token_ids": sorted(self.sampling.stop_token_ids),
+            "stop_token_ids": stops,
             "ignore_eos": True,
             "cache_salt": self.job.root.hex(),
             "return_token_ids": True,
@@ -108,17 +125,20 @@ class SgLang(OpenAi):
 
     @classmethod
     async def limits(cls, http: Http, card: Json) -> Limits:
-        info = await http.json("/server_info") or await http.json("/get_server_info")
+        info = as_object(
+            await http.optional("/server_info") or await http.optional("/get_server_info")
+        )
         length = card.get("max_model_len")
         return Limits(
-            length and length - 1,  # A request must stay below it.
+            length - 1 if isinstance(length, int) else None,  # A request must stay below it.
             info.get("max_total_num_tokens"),
             info.get("max_running_requests"),
         )
 
     def body(self, prompt: str | list[int]) -> Json:
-        parameters = self._knobs() | {
-            "top_k": max(0, self.sampling.top_k) or -1,
+        knobs = self._knobs()
+        parameters = knobs | {
+            "top_k": knobs["top_k"] or -1,
             "max_new_tokens": self.max_tokens,
             "min_new_tokens": self.min_tokens,
             "stop_token_ids": sorted(self.sampling.stop_token_ids),
@@ -143,7 +163,7 @@ class LlamaCpp(OpenAi):
 
     @classmethod
     async def limits(cls, http: Http, card: Json) -> Limits:
-        props = await http.json("/props")
+        props = as_object(await http.optional("/props"))
         length = props.get("default_generation_settings", {}).get("n_ctx")
         slots = props.get("total_slots")
         return Limits(length, length and slots and length * slots, slots)

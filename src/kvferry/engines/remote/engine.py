@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from kvferry.engines.http import Http
+from kvferry.engines.http import Http, as_object
 from kvferry.engines.plan import Plan
 from kvferry.engines.remote.dialects import BY_KIND, KIND_BY_OWNER, Event, Json, OpenAi
 from kvferry.engines.remote.speller import Speller
 from kvferry.engines.remote.stream import read_stream
-from kvferry.protocol.errors import EngineError, RefusalError, UsageError
+from kvferry.protocol.errors import BusyError, EngineError, RefusalError, UsageError
 from kvferry.protocol.keys import Key, blocks_for
 from kvferry.protocol.messages import Capacity, Sampling
 from kvferry.protocol.streams import Began, Blocks, Gauge, Job, Preloaded, Produced, Tell
@@ -25,6 +25,7 @@ _DEFAULT_POOL_TOKENS = 1 << 20
 _REDIAL_S = 0.5
 _GREETING_S = 60.0
 _METRICS_S = 1.0
+_TRIAL_S = 1.0
 _SAMPLE = "A ferry, 1914 tonnes, sails to Zürich."
 
 
@@ -37,6 +38,7 @@ class RemoteEngine:
         self._dialect = BY_KIND.get(plan.settings.upstream_kind, OpenAi)
         self._model: str | None = None
         self._has_metrics = False
+        self._is_suspect = False
 
     async def open(self, folder: str) -> Capacity:
         key = self._plan.settings.upstream_api_key
@@ -50,40 +52,30 @@ class RemoteEngine:
                     return await self._greet()
             except RefusalError as error:
                 raise UsageError(
-                    f"{self._url} refuses a trial request. {error} Check the URL, "
-                    "--upstream-api-key, --upstream-model and --upstream-kind."
+                    f"{self._url} refuses a trial request. Check the URL, --upstream-api-key, "
+                    f"--upstream-model and --upstream-kind. {error}"
                 ) from None
             except (EngineError, TimeoutError) as error:
                 if said != (said := str(error) or "It doesn't answer."):
                     log.warning("Warning: Waiting for %s. %s", self._url, said)
             await asyncio.sleep(_REDIAL_S)
 
-    async def probe(self) -> Gauge | None:
-        # Not /health or /metrics, which on some servers wait for a step.
-        await self._http.optional("/v1/models")
-        if self._has_metrics:
-            with suppress(TimeoutError, EngineError):
-                async with asyncio.timeout(_METRICS_S):
-                    return await self._gauge()
-        return None
+    async def probe(self) -> Gauge:
+        if self._is_suspect:  # Whose fault was that: the request's, or the server's?
+            self._is_suspect = False
+            with suppress(BusyError, TimeoutError):
+                async with asyncio.timeout(_TRIAL_S):
+                    await self._try_out()
+        with suppress(BusyError):
+            await self._models()  # Not /health or /metrics, which on some servers wait for a step.
+        return (await self._gauge() if self._has_metrics else None) or Gauge()
 
     async def generate(self, job: Job, tell: Tell) -> None:
-        def take(event: Event) -> None:
-            tokens = (
-                self._speller.continuation(event.text) if event.tokens is None else event.tokens
-            )
-            if not all(
-                type(token) is int and 0 <= token < self._plan.vocab_size for token in tokens
-            ):
-                raise EngineError("The upstream sent a token that this model doesn't have.")
-            tell(Produced(tokens, event.finish))
-
-        dialect = self._dialect(job)
-        takes_ids = "token_ids" in dialect.abilities
-        body = dialect.body(job.tokens if takes_ids else self._speller.prompt(job.tokens))
-        if self._model and dialect.path == OpenAi.path:
-            body["model"] = self._model
-        await read_stream(self._http, dialect, body, take, when_sent=lambda: tell(Began()))
+        try:
+            await self._stream(job, tell)
+        except EngineError:
+            self._is_suspect = True
+            raise
 
     async def lend(self, keys: list[Key]) -> Blocks:
         return
@@ -94,24 +86,48 @@ class RemoteEngine:
     ) -> Preloaded:
         return Preloaded(0, 0)
 
+    async def _stream(self, job: Job, tell: Tell) -> None:
+        def take(event: Event) -> None:
+            if (tokens := event.tokens) is None:
+                tokens = self._speller.continuation(event.text)
+            if not all(0 <= token < self._plan.vocab_size for token in tokens):
+                raise EngineError("The upstream sent a token that this model doesn't have.")
+            tell(Produced(tokens, event.finish))
+
+        dialect = self._dialect(job)
+        takes_ids = "token_ids" in dialect.abilities
+        body = dialect.body(job.tokens if takes_ids else self._speller.prompt(job.tokens))
+        if self._model and dialect.path == OpenAi.path:
+            body["model"] = self._model
+        await read_stream(self._http, dialect, body, take, when_sent=lambda: tell(Began()))
+
+    async def _try_out(self) -> None:
+        tokens = self._speller.tokens(_SAMPLE)
+        trial = Job(b"trial", tokens, len(tokens), Sampling(max_tokens=1, temperature=0))
+        await self._stream(trial, lambda _: None)
+
+    async def _models(self) -> list[Json]:
+        with suppress(RefusalError):  # Not every server has the route.
+            listed = as_object(await self._http.text("/v1/models")).get("data")
+            return listed if isinstance(listed, list) else []
+        return []
+
     async def _greet(self) -> Capacity:
         settings = self._plan.settings
-        card = self._choose_card((await self._http.json("/v1/models")).get("data") or [])
+        card = self._choose_card(await self._models())
         self._model = card.get("id", settings.upstream_model)
-        if (kind := settings.upstream_kind) == "auto":
-            self._dialect = BY_KIND[KIND_BY_OWNER.get(card.get("owned_by", ""), "openai")]
-        tokens = self._speller.tokens(_SAMPLE)
-        await self._check_tokenizer(tokens)
-        trial = Job(b"trial", tokens, len(tokens), Sampling(max_tokens=1, temperature=0))
-        await self.generate(trial, lambda _: None)
+        kind: str = settings.upstream_kind
+        if kind == "auto":
+            kind = KIND_BY_OWNER.get(str(card.get("owned_by")), "openai")
+        self._dialect = BY_KIND[kind]
+        await self._check_tokenizer()
+        await self._try_out()
         self._has_metrics = await self._gauge() is not None
 
         limits = await self._dialect.limits(self._http, card)
         pool_tokens = limits.pool_tokens or max(_DEFAULT_POOL_TOKENS, limits.length or 0)
         load = "its metrics" if self._has_metrics else "our own count"
-        log.info(
-            "It speaks as %s (%s), and its load is from %s", self._dialect.__name__, kind, load
-        )
+        log.info("Its kind is %s, and its load is from %s", kind, load)
         return Capacity(
             blocks=settings.kv_blocks or blocks_for(pool_tokens, _BLOCK_SIZE),
             block_size=_BLOCK_SIZE,
@@ -123,24 +139,27 @@ class RemoteEngine:
         )
 
     def _choose_card(self, listed: list[Json]) -> Json:
-        cards = {card["id"]: card for card in listed if isinstance(card, dict) and "id" in card}
+        cards = {
+            str(card["id"]): card for card in listed if isinstance(card, dict) and "id" in card
+        }
         chosen = self._plan.settings.upstream_model
         if (name := chosen or self._plan.model.name) in cards:
             return cards[name]
         if not cards or (len(cards) == 1 and not chosen):
             return next(iter(cards.values()), {})
         raise UsageError(
-            f"{self._url} doesn't serve {name}. It has {', '.join(map(str, cards))}: "
+            f"{self._url} doesn't serve {name}. It has {', '.join(cards)}: "
             "name one with --upstream-model."
         )
 
-    async def _check_tokenizer(self, ours: list[int]) -> None:
+    async def _check_tokenizer(self) -> None:
         """With another tokenizer, the ids that we send would be nonsense to it."""
         if "token_ids" not in self._dialect.abilities:
             return
         ask = {"prompt": _SAMPLE, "content": _SAMPLE, "add_special_tokens": False}
-        theirs = (await self._http.json("/tokenize", ask | {"model": self._model})).get("tokens")
-        if theirs and theirs[-len(ours) + 1 :] != ours[1:]:  # The first may differ by a space.
+        reply = as_object(await self._http.optional("/tokenize", ask | {"model": self._model}))
+        theirs, ours = reply.get("tokens"), self._speller.tokens(_SAMPLE)[1:]  # but for a space
+        if isinstance(theirs, list) and theirs[-len(ours) :] != ours:
             raise UsageError(
                 f"{self._url} has another tokenizer than {self._plan.model.name}. "
                 "MODEL must be the model that the upstreams serve."
@@ -148,7 +167,9 @@ class RemoteEngine:
 
     async def _gauge(self) -> Gauge | None:
         dialect = self._dialect
-        page = await self._http.optional("/metrics") if dialect.request_metrics else ""
+        if not dialect.request_metrics:
+            return None
+        page = await self._http.optional("/metrics", wait_s=_METRICS_S)
         requests = [value for name in dialect.request_metrics for value in _samples(page, name)]
         usage = _samples(page, dialect.usage_metric) if dialect.usage_metric else []
         return Gauge(max(usage, default=0.0), round(sum(requests))) if requests else None

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import aclosing
 
+import msgspec
+
 from kvferry.engines.http import Http
 from kvferry.engines.remote.dialects import Event, Json, OpenAi
 from kvferry.protocol.errors import EngineError
@@ -20,8 +22,9 @@ async def read_stream(
         async for raw in events:
             try:
                 event = dialect.read(raw)
-            except (KeyError, TypeError, AttributeError) as error:
-                why = f"{http.name} sent an event that {type(dialect).__name__} wouldn't: {error!r}"
+                msgspec.convert((event.tokens, event.text), tuple[list[int] | None, str])
+            except (KeyError, TypeError, AttributeError, msgspec.ValidationError) as error:
+                why = f"{http.name} sent an event in a form that kvferry can't read ({error!r})."
                 raise EngineError(why) from None
             take(event)
             if event.finish:

@@ -66,8 +66,9 @@ def checked_args(given: tuple[str, ...]) -> tuple[str, ...]:
         for word in (arg.split(maxsplit=1) if re.match(r"-[\w.-]+\s", arg) else [arg])
     )
     for flag in _flags(args):
-        if flag in _RESERVED:
-            raise UsageError(f"vLLM's --{flag} can't be passed on. {_RESERVED[flag]}")
+        for name, way_out in _RESERVED.items():
+            if name == flag or (len(flag) > 2 and name.startswith(flag)):  # It takes abbreviations.
+                raise UsageError(f"vLLM's --{flag} can't be passed on. {way_out}")
     return args
 
 

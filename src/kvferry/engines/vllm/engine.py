@@ -127,7 +127,8 @@ class VllmEngine:
         self, job: Job, tag: int, take: Callable[[Event], None], *, preloads: bool = False
     ) -> None:
         dialect, sampling = Vllm(job), job.sampling
-        own: Json = {"seed": sampling.seed - 2**63}  # It draws by seed and position.
+        # It draws by seed and position. Its seeds are signed, and -1 means none.
+        own: Json = {"seed": seed if (seed := sampling.seed - 2**63) != -1 else 0}
         is_ours = self._command.has_our_sampler and sampling.temperature > 0
         if is_ours:
             own |= {"temperature": 0, "repetition_penalty": 1}
