@@ -12,6 +12,16 @@ from tests.live.server import wait_for
 from tests.models import SEEDED, assert_equal_but_for_a_near_tie
 
 STORY = "The ferry left at dawn and came back at dusk. " * 15 + "One day,"
+FIELDS = {
+    "min_p": 0.1,
+    "min_tokens": 2,
+    "ignore_eos": True,
+    "presence_penalty": 1,
+    "frequency_penalty": 1,
+    "logit_bias": {"7": 1},
+    "logprobs": 0,
+    "response_format": {"type": "json_object"},
+}
 
 
 class Conformance:
@@ -54,12 +64,13 @@ class Conformance:
             assert len(barred) == 8
             assert plain[3] not in barred
 
-    @pytest.mark.parametrize("field", [{"min_p": 0.1}, {"min_tokens": 2}, {"ignore_eos": True}])
-    def test_a_field_is_taken_or_refused_by_name(self, server, body, abilities, field):
-        response = server.http.post("/v1/completions", json=body | {"max_tokens": 2} | field)
-        (name,) = field
-        assert response.status_code == (200 if name in abilities else 400), response.text
-        assert name in abilities or name in response.json()["error"]["message"]
+    @pytest.mark.parametrize("name", FIELDS)
+    def test_a_field_is_taken_or_refused_by_name(self, server, body, abilities, name):
+        body |= {"prompt": body["prompt"][:5], "max_tokens": 2, name: FIELDS[name]}
+        response = server.http.post("/v1/completions", json=body)
+        is_able = ("grammar" if name == "response_format" else name) in abilities
+        assert response.status_code == (200 if is_able else 400), response.text
+        assert is_able or name in response.json()["error"]["message"]
 
     def test_a_prompt_that_can_never_fit_is_refused(self, server, body):
         longest = server.openai.models.list().data[0].max_model_len
@@ -128,3 +139,8 @@ class RealConformance(Conformance):
     def assert_same(self, actual, expected, body):
         sampling = {name: body[name] for name in SEEDED if name in body}
         assert_equal_but_for_a_near_tie(actual, expected, body["prompt"], self.stock, **sampling)
+
+    def test_a_bias_and_a_penalty_reach_the_model(self, server, abilities):
+        body = {"prompt": "one two three one two three one two", "max_tokens": 12}
+        assert server.tokens(**body, logit_bias={"582": 100}) == [582] * 12
+        assert server.tokens(**body, frequency_penalty=2) != server.tokens(**body)

@@ -75,7 +75,7 @@ def assert_equal_but_for_a_near_tie(actual, expected, prompt, network, **samplin
     import torch
 
     from kvferry.engines.torch.sampling import scores
-    from kvferry.protocol.engine import Chunk
+    from kvferry.protocol.engine import Draw
     from kvferry.protocol.messages import Sampling
 
     if actual == expected:
@@ -87,9 +87,7 @@ def assert_equal_but_for_a_near_tie(actual, expected, prompt, network, **samplin
     context = prompt + expected[:index]
     with torch.no_grad():
         logits = network(torch.tensor([context])).logits[0, -1]
-    chunk = Chunk(
-        context, 0, len(context), [], len(prompt), Sampling(1, **{"temperature": 0} | sampling)
-    )
-    score = scores(logits, chunk)
+    draw = Draw(context, len(prompt), Sampling(1, **{"temperature": 0} | sampling))
+    (score,) = scores(logits[None], [draw])
     margin = float(score.max() - min(score[actual[index]], score[expected[index]]))
     assert margin < 1e-3, f"token {index} differs by a margin of {margin}: {actual} != {expected}"

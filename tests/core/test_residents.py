@@ -4,6 +4,7 @@ import pytest
 
 from kvferry.leases.actions import AbortFetch, Fetch, Step
 from kvferry.leases.stepped import Stepped
+from kvferry.protocol.engine import Drawn
 from kvferry.protocol.messages import (
     Capacity,
     Context,
@@ -19,6 +20,8 @@ from kvferry.protocol.messages import (
     Warmed,
 )
 from kvferry.protocol.roles import Send
+
+ONE = Drawn([1])
 
 
 @pytest.fixture
@@ -46,8 +49,8 @@ def step(actions):
 def test_decodes_go_first_and_a_prompt_gets_the_rest_of_the_budget(instance):
     instance.handle("g", run(1, 2), 0)
     instance.handle("g", run(2, 10), 0)
-    assert step(instance.stepped([[1]], 1)) == [(1, 2, 3), (2, 0, 7)]
-    assert step(instance.stepped([[1], []], 2)) == [(1, 3, 4), (2, 7, 10)]
+    assert step(instance.stepped([ONE], 1)) == [(1, 2, 3), (2, 0, 7)]
+    assert step(instance.stepped([ONE, Drawn([])], 2)) == [(1, 3, 4), (2, 7, 10)]
 
 
 def test_the_instance_has_the_last_word_on_room_and_tells_the_scheduler(instance):
@@ -68,13 +71,13 @@ def test_a_lease_that_nobody_ends_expires(instance):
 def test_stop_is_answered_in_the_middle_of_a_step_whose_token_is_then_dropped(instance):
     instance.handle("g", run(1, 2), 0)
     assert told(instance.handle("g", Stop(1, 10), 0)) == [Stopped("r1", 1)]
-    assert told(instance.stepped([[1]], 1)) == []
+    assert told(instance.stepped([ONE], 1)) == []
 
 
 def test_leased_blocks_are_taken_back_before_anyone_is_preempted(instance):
     instance.handle("g", run(1, 4), 0)
     instance.handle("g", Warm(context(2, 12), 10), 0)
-    actions = instance.stepped([[1]], 1)
+    actions = instance.stepped([ONE], 1)
     assert told(actions)[1:] == [Refused("r2", 2)]
     assert step(actions) == [(1, 4, 5)]
 
@@ -92,5 +95,5 @@ def test_an_attempt_that_stays_waits_for_room_and_is_preempted_in_place(instance
     instance.handle("g", run(1, 8, stays=True), 0)
     instance.handle("g", run(2, 8, stays=True), 1)
     assert told(instance.handle("g", run(3, 1, stays=True), 2)) == []
-    assert Preempted("r2", 2) in told(instance.stepped([[1]], 3))
+    assert Preempted("r2", 2, stays=True) in told(instance.stepped([ONE], 3))
     assert [s.phase for s in instance.sequences.values()] == ["running", "preempted", "waiting"]

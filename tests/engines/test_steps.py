@@ -3,9 +3,10 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from kvferry.engines.plan import engine_kind
-from kvferry.protocol.engine import Chunk
+from kvferry.protocol.engine import Chunk, Swap
 from kvferry.protocol.messages import Sampling
 from tests.models import save_tiny
 
@@ -53,13 +54,13 @@ class Text:
 def run(engine, *texts, tokens=20, chunk_limit=99):
     while live := [text for text in texts if len(text.output) < tokens]:
         for text, new in zip(live, engine.step([t.chunk(chunk_limit) for t in live]), strict=True):
-            text.tokens += new
+            text.tokens += new.tokens
     return texts[0].output
 
 
 def test_only_a_chunk_that_ends_its_sequence_yields_a_token(engine):
     sampled = engine.step([Text().chunk(5), Text(blocks=range(16, 32)).chunk(99)])
-    assert [len(tokens) for tokens in sampled] == [0, 1]
+    assert [len(drawn.tokens) for drawn in sampled] == [0, 1]
 
 
 @either_sampling
@@ -89,6 +90,29 @@ def test_a_sequence_continues_from_blocks_copied_to_another_engine(
         assert len(data) == engine.capacity.block_bytes
         other.memory.write(ours, memoryview(bytearray(data)))
     assert run(other, moved) == whole
+
+
+def test_a_sequence_continues_from_blocks_that_went_through_the_host(name, model, load_engine):
+    engine = load_engine(model, engine=name, preemption_mode="swap")
+    whole = run(engine, Text())
+    run(engine, first := Text(), tokens=6)
+    engine.swap([Swap(True, block, 99 - block) for block in range(7)])
+    run(engine, Text(prompt=PROMPT[::-1]))
+    engine.swap([Swap(False, 30 + block, 99 - block) for block in range(7)])
+    back = Text(blocks=range(30, 46), output=first.output, computed=first.computed)
+    assert run(engine, back) == whole
+
+
+@either_sampling
+@pytest.mark.parametrize("right", [0, 2, 4])
+def test_a_draft_yields_what_plain_decoding_would_up_to_its_first_miss(engine, sampling, right):
+    whole = run(engine, Text(sampling))
+    draft = (*whole[:right], *((token + 1) % 200 for token in whole[right:4]))
+    text, neighbour = Text(sampling, blocks=range(20, 36)), Text(prompt=[5])
+    drawn, _ = engine.step([replace(text.chunk(99), draft=draft), neighbour.chunk(99)])
+    assert drawn.tokens == whole[: right + 1]
+    text.tokens, text.computed = text.tokens + drawn.tokens, text.computed + right
+    assert run(engine, text) == whole
 
 
 def test_a_wrong_block_changes_the_text(engine):

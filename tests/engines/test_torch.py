@@ -1,4 +1,5 @@
 import json
+import math
 import random
 from collections import Counter
 
@@ -8,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from kvferry.engines.torch import kind
-from kvferry.engines.torch.sampling import sample
+from kvferry.engines.torch.sampling import scores
 from kvferry.engines.torch.support import FAMILIES
-from kvferry.protocol.engine import Chunk
+from kvferry.protocol.engine import Chunk, Draw
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.messages import Sampling
 from tests.models import TINY, assert_equal_but_for_a_near_tie, generate, save_tiny
@@ -31,7 +32,7 @@ def test_a_mixed_batch_gives_the_logits_of_the_stock_model(name, tmp_path, load_
         return Chunk(texts[index], start, end, blocks[index], 1, Sampling(1))
 
     engine.logits([chunk(0, 0, 40), chunk(1, 0, 13)])
-    ours = engine.logits([chunk(0, 40, 41), chunk(1, 13, 30), chunk(2, 0, 6)])
+    ours = engine.logits([chunk(1, 13, 30), chunk(0, 40, 41), chunk(2, 0, 6)])[[1, 0, 2]]
     with torch.no_grad():
         theirs = torch.stack([stock(torch.tensor([text])).logits[0, -1] for text in texts])
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
@@ -43,7 +44,7 @@ def greedy(engine, prompt, count, **sampling):
         settings = Sampling(count, temperature=0, **sampling)
         chunk = Chunk(tokens, start, len(tokens), list(range(64)), len(prompt), settings)
         start = len(tokens)
-        tokens += engine.step([chunk])[0]
+        tokens += engine.step([chunk])[0].tokens
     return tokens[len(prompt) :]
 
 
@@ -59,7 +60,8 @@ def test_bfloat16_stays_close_to_the_stock_model(tmp_path, load_engine):
     save_tiny(tmp_path)
     stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     engine, prompt = load_engine(tmp_path, dtype="bfloat16"), list(range(20))
-    ours = engine.logits([Chunk(prompt, 0, 20, list(range(5)), 20, Sampling(1))])[0]
+    engine.logits([Chunk(prompt, 0, 19, list(range(5)), 20, Sampling(1))])
+    ours = engine.logits([Chunk(prompt, 19, 20, list(range(5)), 20, Sampling(1))])[0]
     torch.testing.assert_close(ours, stock(torch.tensor([prompt])).logits[0, -1], atol=0.1, rtol=0)
     assert len(engine.memory.read(0)) == 2 * 2 * 2 * 4 * 8 * 2
 
@@ -91,6 +93,7 @@ def test_a_model_that_would_be_served_wrongly_is_refused_by_name(tmp_path, plan_
         ({"device": "tpu"}, "--device"),
         ({"max_model_len": 257}, "256 at most"),
         ({"kv_blocks": 2**45}, "--kv-blocks"),
+        ({"preemption_mode": "swap", "swap_blocks": 2**45}, "--swap-blocks"),
     ],
 )
 def test_settings_that_cant_work_are_refused_by_name(tmp_path, load_engine, fields, named):
@@ -131,16 +134,52 @@ def test_a_cache_that_cant_be_written_costs_only_memory(tmp_path, load_engine):
         ({"top_k": 2}, [0.5, 0.25, 0, 0]),
         ({"top_p": 0.8}, [0.5, 0.25, 0.15, 0]),
         ({"top_p": 0.0}, [1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.8}, [0.5, 0.25, 0, 0]),
+        ({"top_k": 9}, [0.5, 0.25, 0.15, 0.1]),
+        ({"logit_bias": ((3, math.log(5)),)}, [0.5, 0.25, 0.15, 0.5]),
         ({"min_p": 0.4}, [0.5, 0.25, 0, 0]),
     ],
 )
 def test_samples_follow_the_distribution_that_was_asked_for(fields, weights):
     draws = 3000
     logits = torch.tensor([0.5, 0.25, 0.15, 0.1]).log().repeat(draws, 1)
-    chunks = [
-        Chunk([], 0, position, [], 0, Sampling(1, seed=7, **fields)) for position in range(draws)
-    ]
-    counts = Counter(sample(logits, chunks))
+    sampling = Sampling(1, seed=7, **fields)
+    sampled = scores(logits, [Draw([0] * position, 0, sampling) for position in range(draws)])
+    counts = Counter(sampled.argmax(1).tolist())
     for token, weight in enumerate(weights):
         expected = pytest.approx(weight / sum(weights), abs=0.025 if weight else 0)
         assert counts[token] / draws == expected
+
+
+def test_a_batch_keeps_for_each_row_the_tokens_that_transformers_would():
+    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    shapes = [(0, 0.99, 0), (500, 1, 0), (0, 1, 0), (40, 0.9, 0), (0, 0.3, 0), (900, 0.95, 0.05)]
+    logits = torch.randn(len(shapes), 2000, generator=torch.Generator().manual_seed(0))
+    draws = [Draw([], 0, Sampling(1, top_k=k, top_p=p, min_p=least)) for k, p, least in shapes]
+    together = scores(logits.clone(), draws)
+    for row, (top_k, top_p, min_p) in enumerate(shapes):
+        theirs = logits[row][None]
+        for warp in (
+            TopKLogitsWarper(top_k or 2000),
+            TopPLogitsWarper(top_p),
+            MinPLogitsWarper(min_p),
+        ):
+            theirs = warp(None, theirs)
+        assert together[row].isfinite().equal(theirs[0].isfinite())
+        torch.testing.assert_close(scores(logits[[row]], [draws[row]])[0], together[row])
+
+
+def test_presence_and_frequency_count_the_output_and_repetition_the_prompt_too():
+    penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 2}
+    draw = Draw([0, 1, 2, 2], 1, Sampling(1, temperature=0, **penalties))
+    assert scores(torch.tensor([[4.0, -1, 4, 4]]), [draw]).tolist() == [[2, -2.75, 1, 4]]
+
+
+def test_the_fast_linear_layers_are_in_use_where_torch_has_them(tmp_path, load_engine):
+    save_tiny(tmp_path)
+    engine = load_engine(tmp_path)
+    with torch.profiler.profile() as profile:
+        greedy(engine, [5, 6], 2)
+    used = {event.name for event in profile.events()}
+    assert ("mkldnn::_linear_pointwise" in used) == torch.backends.mkldnn.is_available()

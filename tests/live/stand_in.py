@@ -14,6 +14,7 @@ from aiohttp import web
 kind, port, key = [*sys.argv[1:], None][:3]
 WORDS = [" the", " ferry", " sea", " wind", " and", " night", " crew", " shore", " light"]
 OPENAI_FIELDS = {"model", "prompt", "max_tokens", "seed", "temperature", "top_p", "stream", "min_p"}
+OPENAI_FIELDS |= {"presence_penalty", "frequency_penalty", "logit_bias"}
 state = {"running": 0, "strangers": 0, "served": 0, "snaps": 8, "status": 200}
 
 
@@ -70,7 +71,15 @@ async def completions(request):
             yield event(word, "" if kind == "bladellm" else None)
         yield event("", "length")
 
-    return await stream(request, events())
+    def recital():
+        """The part of the script that the prompt doesn't have yet. Its first stream breaks."""
+        said = text.rpartition("assistant\n")[2]
+        rest = state["script"].removeprefix(said)
+        for start in range(0, len(rest), 5):
+            yield event(rest[start : start + 5], None) if said or start < 90 else None
+        yield event("", "stop")
+
+    return await stream(request, recital() if "RECITE" in text else events())
 
 
 async def generate(request):

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from kvferry.models.model import find_model
+from tests.features import TOOLS, Call
 from tests.live.server import Server, wait_for
 from tests.models import SMOL
 
@@ -101,6 +102,36 @@ def test_cached_tokens_are_counted_and_a_salt_separates_them(server):
     assert first[1] == again[1] == other[1]
 
 
+def test_choices_come_prompt_by_prompt_and_share_their_prompts_blocks(server):
+    prompts, ask = [[5] * 100, [6] * 200], {"temperature": 1, "seed": 3, "max_tokens": 4}
+    reply = server.complete(prompt=prompts, n=3, **ask)
+    tokens = [choice["token_ids"] for choice in reply["choices"]]
+    assert [choice["index"] for choice in reply["choices"]] == list(range(6))
+    assert len(set(map(tuple, tokens))) == 6
+    assert tokens[::3] == [server.tokens(prompt=prompt, **ask) for prompt in prompts]
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (300, 24)
+    for index in (1, 2, 4, 5):
+        (attempt,) = server.get(f"requests/{reply['id']}.{index}")["attempts"]
+        assert attempt["computed_tokens"] <= 16
+
+
+def test_a_stop_string_ends_only_its_own_choice(server, tokenizer):
+    ask = {"prompt": "a", "n": 2, "temperature": 1, "seed": 3, "max_tokens": 9}
+    first, second = server.complete(**ask)["choices"]
+    stopped, other = server.complete(**ask, stop=tokenizer.decode(first["token_ids"][2:4]))[
+        "choices"
+    ]
+    assert (stopped["finish_reason"], other) == ("stop", second)
+
+
+def test_a_completions_id_cancels_all_of_its_choices(server):
+    call = Call(server, {"messages": CHAT, "n": 3, "max_tokens": 9000, "ignore_eos": True})
+    wait_for(lambda: call.has(2))
+    assert server.post(f"requests/{call.id}/cancel").status_code == 200
+    assert "operator cancelled" in str(call.reading.exception())
+    assert not server.get("requests")["requests"]
+
+
 def test_an_answer_ends_with_length_where_the_pool_does(server):
     (choice,) = server.complete(prompt=[7] * 16380, max_tokens=100)["choices"]
     assert (len(choice["token_ids"]), choice["finish_reason"]) == (4, "length")
@@ -112,6 +143,10 @@ def chat(**body):
 
 def text(**body):
     return "completions", json.dumps({"prompt": "a"} | body)
+
+
+def schema(schema):
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
 BAD = [
@@ -132,7 +167,9 @@ BAD = [
     (text(prompt=[49152]), 400, "49152"),
     (text(prompt=[-1]), 400, "-1"),
     (text(prompt=[1.5]), 400, "prompt"),
-    (text(prompt=["a", "b"]), 400, "several prompts"),
+    (text(prompt=["a", 7]), 400, "mixes token ids"),
+    (text(prompt=["a", ""]), 400, "empty"),
+    (text(prompt=["a"] * 9, n=128), 400, "1024 choices"),
     (text(prompt=[7] * 16384), 400, "can never fit"),
     (text(max_tokens=20000), 400, "maximum context length is 20000"),
     (text(max_tokens=0), 400, "max_tokens"),
@@ -145,14 +182,31 @@ BAD = [
     (text(priority=10**30), 400, "priority"),
     (text(stop=[1]), 400, "stop"),
     (text(stop_token_ids=[10**9]), 400, "stop_token_ids"),
-    (text(n=2), 400, "n isn't supported"),
-    (text(logprobs=0), 400, "logprobs"),
+    (text(n=0), 400, "n"),
+    (text(echo=True), 400, "echo isn't supported"),
+    (text(tools=TOOLS), 400, "tools isn't supported"),
+    (text(logprobs=21), 400, "logprobs"),
+    (text(logprobs=0), 400, "engine doesn't support logprobs"),
+    (text(presence_penalty=3), 400, "presence_penalty"),
+    (text(logit_bias={"ferry": 1}), 400, "token ids"),
+    (text(logit_bias={"49152": 1}), 400, "49152"),
+    (text(logit_bias={"1": 101}), 400, "logit_bias"),
     (chat(messages=[]), 400, "messages"),
     (chat(messages=[{"role": "wizard", "content": "a"}]), 400, "role"),
     (chat(messages=[{"role": "user"}]), 400, "content"),
     (chat(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), 400, "image_url"),
     (chat(tools=[{"type": "function"}]), 400, "tools"),
-    (chat(response_format={"type": "json_object"}), 400, "response_format"),
+    (chat(top_logprobs=2), 400, "needs logprobs"),
+    (chat(tools=TOOLS * 2), 400, "same name"),
+    (chat(tool_choice="required"), 400, "no tools"),
+    (chat(tool_choice=TOOLS[0]), 400, "plan_route"),
+    (chat(chat_template_kwargs={"chat_template": "{{ 1 }}"}), 400, "can't set chat_template"),
+    (chat(chat_template_kwargs={"messages": []}), 400, "messages"),
+    (chat(response_format={"type": "json_object"}), 400, "engine doesn't support response_format"),
+    (chat(response_format={"type": "json_schema"}), 400, "needs json_schema.schema"),
+    (chat(response_format=schema({"type": "ferry"})), 400, "ferry"),
+    (chat(response_format=schema({"$ref": "#/nowhere"})), 400, "nowhere"),
+    (chat(response_format=schema({"type": "array", "uniqueItems": True})), 400, "uniqueItems"),
 ]
 
 

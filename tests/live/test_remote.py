@@ -1,13 +1,17 @@
 """Upstreams that come, go and misbehave."""
 
+import json
 import signal
 import time
 from collections import Counter
 
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.features import TOOLS
 from tests.live.server import kvferry, wait_for
 from tests.live.upstream import remote, stand_in
+from tests.models import SMOL
 
 
 @pytest.fixture(scope="module")
@@ -144,3 +148,25 @@ def test_the_server_starts_without_an_upstream_that_is_down_and_takes_it_when_it
         assert len(server.tokens(prompt="Hi", max_tokens=3)) == 3
         with late:
             server.wait_until_idle(instances=2)
+
+
+def test_reasoning_and_calls_reach_the_official_client_across_a_broken_stream():
+    upstream, call = stand_in("openai"), {"name": "plan_route", "arguments": {"name": "Zürich"}}
+    block = f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
+    with remote([upstream], "--reasoning-parser", "qwen3") as server:
+        upstream.control(script=f"<think>A tool will do.</think>On it.\n{block}\n{block}")
+        ask = {"model": SMOL, "messages": [{"role": "user", "content": "RECITE"}], "tools": TOOLS}
+        completions, state = server.openai.chat.completions, ChatCompletionStreamState()
+        for chunk in (chunks := list(completions.create(**ask, stream=True))):
+            state.handle_chunk(chunk)
+        assert sum(bool(chunk.choices[0].delta.tool_calls) for chunk in chunks) > 4
+        for reply in (completions.create(**ask), state.get_final_completion()):
+            message = reply.choices[0].message
+            assert (message.reasoning, message.content) == ("A tool will do.", "On it.")
+            assert reply.choices[0].finish_reason == "tool_calls"
+            assert len({made.id for made in message.tool_calls}) == 2
+            for made in message.tool_calls:
+                assert json.loads(made.function.arguments) == call["arguments"]
+        assert upstream.control()["served"] >= 1 + 2 * 2  # a trial, and each answer in two parts
+        plain = completions.create(**ask, tool_choice="none").choices[0].message
+        assert (plain.tool_calls, block in plain.content) == (None, True)

@@ -169,3 +169,16 @@ def test_live_traffic_is_benchmarked_recorded_and_replayed(tmp_path, sim_flags):
     ]
     (run,) = json.loads(succeed("simulate", "--trace", served, "--instances", 1, "--json"))["runs"]
     assert run["cached"] == pytest.approx(1024 / 2300)
+
+
+def test_bench_migration_finds_the_step_and_the_prefill_of_a_known_profile(tmp_path):
+    (profile := tmp_path / "p.yaml").write_text("base_ms: 20\nprefill_token_ms: 1\n")
+    flags = "--engine", "sim", "--profile", profile, "--max-model-len", "1000", "--rounds", "1"
+    result = kvferry("bench", "migration", *flags, "--json")
+    assert result.returncode == 0, result.stderr
+    figures = json.loads(result.stdout)
+    (move,) = figures["moves"]
+    assert (move["context_tokens"], move["computed_tokens"]) == (256, 1)
+    assert move["pause_ms"] >= 10
+    assert move["recompute_ms"] >= 256
+    assert figures["neighbours"].keys() == {"context_tokens", "at_source", "at_destination"}

@@ -1,5 +1,6 @@
 """Two real llama-server processes behind `--engine remote`."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -77,3 +78,11 @@ def test_as_any_openai_server_it_is_continued_by_text(smol_gguf):
         assert stream.finished().summary["attempts"][-1]["reason"] == "crash"
         assert stream.text == server.complete(**body)["choices"][0]["text"]
         assert "ten, eleven" in stream.text
+
+
+def test_bench_engine_races_llama_cpp(smol_gguf):
+    flags = "--requests", "2", "--rounds", "1", "--json", "--llama-command", PROGRAM
+    result = kvferry("bench", "engine", "--gguf", smol_gguf, *flags)
+    assert result.returncode == 0, result.stderr
+    for race in json.loads(result.stdout)["races"]:
+        assert race["tokens_per_s"].keys() == {"kvferry", "generate", "llama.cpp"}

@@ -10,6 +10,7 @@ import httpx
 import psutil
 import pytest
 
+from tests import features
 from tests.conformance import RealConformance
 from tests.live.server import Server, is_gone, wait_for
 from tests.live.upstream import Upstream, remote
@@ -116,6 +117,16 @@ class TestSmol(RealConformance):
         assert moved["computed_tokens"] <= 2 * BLOCK_SIZE < moved["reused_tokens"]
         self.assert_same(stream.tokens, server.tokens(**body), body)
 
+    def test_no_feature_is_changed_by_a_migration_or_a_kill(self, server, abilities):
+        def kill_all(server, _):
+            for process in [processes_of(server, id)[0] for id in server.instances()]:
+                process.kill()
+
+        features.assert_each_has_its_effect(calm := features.run_all(server))
+        for disturb, reason in (features.migrate_all, "manual"), (kill_all, "crash"):
+            for name, call in features.run_all(server, disturb).items():
+                features.assert_undisturbed(name, call, calm[name], features.moved_midway(reason))
+
 
 class TestNewest:
     """It has only the V2 runner, which is the one that GPUs use."""
@@ -140,6 +151,11 @@ class TestNewest:
         assert stream.tokens == server.tokens(**body | sampling)
         greedy = generate(server.network, body["prompt"], 24, eos_token_id=None)
         assert (stream.tokens == greedy) == (not sampling)
+
+    def test_earlier_output_still_counts_as_output_after_a_migration(self, server):
+        body = {"prompt": [7] * 40, "max_tokens": 40, "logit_bias": {"9": 100}, "logprobs": 1}
+        stream, _ = migrated(server, body | {"stop_token_ids": [9], "min_tokens": 24})
+        assert (len(stream.tokens), stream.tokens.index(9), stream.finish) == (25, 24, "stop")
 
 
 class TestTensorParallel:

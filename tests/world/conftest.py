@@ -4,6 +4,7 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
+from kvferry.engines.settings import EngineSettings
 from kvferry.ledger.records import Request
 from kvferry.ledger.settings import LedgerSettings
 from kvferry.protocol.messages import Sampling
@@ -22,6 +23,7 @@ class StoryWorld(World):
         policy="ferry",
         scheduling=None,
         requests=None,
+        engine=None,
         **profile,
     ):
         settings = WorldSettings(
@@ -29,6 +31,7 @@ class StoryWorld(World):
             policy,
             SchedulerSettings(**scheduling or {}),
             LedgerSettings(**requests or {}),
+            engine=EngineSettings(**engine or {}),
         )
         super().__init__(settings, instances, gateways)
         self._ids = count()

@@ -1,14 +1,16 @@
 """The batcher. A step is `make_room`, `schedule`, the engine's work, and `complete`."""
 
+from msgspec.structs import replace
+
 from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
-from kvferry.blocks.pool import BlockPool
-from kvferry.protocol.engine import Chunk
-from kvferry.protocol.messages import Capacity, Delta, Phase
+from kvferry.blocks.device import DevicePool
+from kvferry.protocol.engine import Chunk, Drawn
+from kvferry.protocol.messages import Capacity, Phase
 
 
 class Batcher(Roster):
-    def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
+    def __init__(self, pool: DevicePool, capacity: Capacity) -> None:
         super().__init__(pool, capacity)
         self._in_step: dict[Sequence, Chunk] = {}
         self._pinned_for_step: list[int] = []
@@ -27,7 +29,7 @@ class Batcher(Roster):
             self._pinned_for_step += chunk.blocks
 
     def schedule(self) -> dict[Sequence, Chunk]:
-        """Begin a step: a token for each decoding sequence, and what budget is left for prefill."""
+        """Begin a step. Its budget goes to decoding, then to prefill, and then to drafts."""
         self.give_room()
         step = self._in_step
         prefilling = []
@@ -49,28 +51,35 @@ class Batcher(Roster):
             count = min(budget, len(table.tokens) - table.computed)
             step[sequence] = _chunk(sequence, count)
             budget -= count
+        if lookahead := self._capacity.lookahead_tokens:
+            for sequence, chunk in step.items():
+                if chunk.samples and (draft := sequence.draft(min(lookahead, budget))):
+                    step[sequence] = replace(chunk, draft=draft)
+                    budget -= len(draft)
         return step
 
-    def complete(self, sampled: list[list[int]]) -> list[tuple[Sequence, Delta]]:
-        """End the step with each chunk's new tokens. The caller removes what has finished."""
+    def complete(self, drawn: list[Drawn]) -> list[tuple[Sequence, Drawn]]:
+        """End the step, and return who drew what. The caller removes what has ended."""
         step, self._in_step = self._in_step, {}
         self._pool.unpin(self._pinned_for_step)
         self._pinned_for_step = []
         results = []
-        for (sequence, chunk), tokens in zip(step.items(), sampled, strict=True):
+        for (sequence, chunk), new in zip(step.items(), drawn, strict=True):
             if sequence.phase is not Phase.RUNNING:
                 continue
             table = sequence.table
-            if not tokens:
+            if new.error:
+                results.append((sequence, new))
+            if not new.tokens:
                 table.advance(chunk.end)
                 continue
-            index = len(table.tokens) - sequence.prompt_tokens
-            table.append(tokens)
+            table.append(new.tokens)
+            if chunk.draft:
+                table.trim()
             sequence.alone = False
             if table.missing_blocks:
                 self._outgrown.append(sequence)
-            delta = Delta(sequence.request, sequence.attempt, index, tokens, sequence.finish())
-            results.append((sequence, delta))
+            results.append((sequence, new))
         return results
 
     def plain_steps(self, limit: int) -> int:
@@ -94,7 +103,12 @@ class Batcher(Roster):
 
 def _chunk(sequence: Sequence, count: int) -> Chunk:
     table = sequence.table
-    start = table.computed
     return Chunk(
-        table.tokens, start, start + count, table.blocks, sequence.prompt_tokens, sequence.sampling
+        table.tokens,
+        table.computed,
+        table.computed + count,
+        table.blocks,
+        sequence.prompt_tokens,
+        sequence.sampling,
+        sequence.attempt,
     )

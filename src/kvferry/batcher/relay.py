@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
-from kvferry.blocks.pool import BlockPool
+from kvferry.blocks.device import DevicePool
 from kvferry.protocol.messages import Capacity, Delta, Finish, Phase
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import Job, Produced
@@ -25,7 +25,7 @@ class Abort(Action, frozen=True):
 
 
 class Relay(Roster):
-    def __init__(self, pool: BlockPool, capacity: Capacity, act: Callable[[Action], None]) -> None:
+    def __init__(self, pool: DevicePool, capacity: Capacity, act: Callable[[Action], None]) -> None:
         super().__init__(pool, capacity)
         self.sequence_of: dict[Job, Sequence] = {}
         self._job_of: dict[Sequence, Job] = {}
@@ -63,7 +63,9 @@ class Relay(Roster):
         if table.missing_blocks and sequence not in self._outgrown:
             self._outgrown.append(sequence)
         index, tokens = before - sequence.prompt_tokens, table.tokens[before:]
-        return Delta(sequence.request, sequence.attempt, index, tokens, finish or produced.finish)
+        logprobs = produced.logprobs and produced.logprobs[: len(tokens)]
+        finish = finish or produced.finish
+        return Delta(sequence.request, sequence.attempt, index, tokens, finish, logprobs)
 
     def _abort(self, sequence: Sequence) -> None:
         if job := self._job_of.pop(sequence, None):

@@ -3,22 +3,26 @@
 from bisect import insort
 
 from kvferry.batcher.sequence import Sequence
-from kvferry.blocks.pool import BlockPool
+from kvferry.blocks.device import DevicePool
+from kvferry.blocks.table import Admission
 from kvferry.protocol.messages import Capacity, Phase
 
 
 class Roster:
-    def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
+    def __init__(self, pool: DevicePool, capacity: Capacity) -> None:
         self._pool = pool
         self._capacity = capacity
         self.running: list[Sequence] = []  # by rank; each has room for its prompt
-        self.waiting: list[Sequence] = []  # by rank; each holds nothing
+        self.waiting: list[Sequence] = []  # by rank; each holds nothing on the device
         self._outgrown: list[Sequence] = []  # running, with no slot for the newest token
 
     @property
     def shortfall(self) -> int:
         """How many more blocks the running sequences need than are free."""
         return sum(sequence.table.missing_blocks for sequence in self._outgrown) - self._pool.free
+
+    def admit(self, sequence: Sequence) -> Admission:
+        return sequence.table.reserve(self._capacity.watermark, self._capacity.lookahead_tokens)
 
     def add(self, sequence: Sequence) -> None:
         has_room = bool(sequence.table.blocks)
@@ -32,14 +36,14 @@ class Roster:
                 queue.remove(sequence)
 
     def make_room(self) -> list[Sequence]:
-        """Preempt until the rest can go on. Returns the victims."""
+        """Preempt until the rest can go on. Returns the victims, of which some wait here."""
         victims = []
         while self.shortfall > 0:
             victim = self.running[-1]
             self.remove(victim)
-            victim.table.release()
             victims.append(victim)
-            if victim.stays:
+            is_swapped = victim.table.swap_out()
+            if (is_swapped or victim.stays) and victim.table.can_ever_fit:
                 self.add(victim)
                 victim.phase = Phase.PREEMPTED
         return victims
@@ -50,6 +54,6 @@ class Roster:
         while (
             self.waiting
             and len(self.running) < self._capacity.max_sequences
-            and self.waiting[0].table.reserve()
+            and self.admit(self.waiting[0]) is Admission.NOW
         ):
             self.add(self.waiting.pop(0))

@@ -1,9 +1,11 @@
 """An attempt, as its instance holds it."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
+from kvferry.batcher.lookahead import Guesser
 from kvferry.blocks.table import BlockTable
-from kvferry.protocol.messages import Finish, Phase, Resident, Run, Sampling
+from kvferry.protocol.messages import Delta, Finish, Logprobs, Phase, Resident, Run, Sampling
 
 
 @dataclass(eq=False, slots=True)
@@ -16,6 +18,7 @@ class Sequence:
     phase: Phase = Phase.ARRIVING
     fetched_bytes: int = 0
     started: bool = False
+    guesser: Guesser | None = None
 
     # These come with `Run`. Until then the sequence is only being warmed.
     sampling: Sampling = field(init=False)
@@ -41,9 +44,22 @@ class Sequence:
             return "stop"
         return "length" if len(tokens) - self.prompt_tokens >= self.sampling.max_tokens else None
 
+    def delta(self, newest: list[int], logprobs: list[Logprobs] | None) -> Delta:
+        index = len(self.table.tokens) - len(newest) - self.prompt_tokens
+        return Delta(self.request, self.attempt, index, newest, self.finish(), logprobs)
+
+    def draft(self, most: int) -> tuple[int, ...]:
+        """A guess that stops short of any finish, so only a step's last token can end it."""
+        tokens, sampling = self.table.tokens, self.sampling
+        self.guesser = self.guesser or Guesser(tokens)
+        left = sampling.max_tokens - (len(tokens) - self.prompt_tokens)
+        guess = self.guesser.guess(min(most, left - 1))
+        draft = tuple(takewhile(lambda token: token not in sampling.stop_token_ids, guess))
+        return draft[: self.table.stretch(len(draft))]
+
     def resident(self, now: float) -> Resident:
         length = len(self.table.tokens)
-        uncomputed = length - self.table.computed
+        uncomputed = length - (self.table.computed or self.table.swapped)
         return Resident(
             self.request,
             self.attempt,

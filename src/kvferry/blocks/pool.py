@@ -1,7 +1,7 @@
 """The block allocator. It knows pins and keys, and nothing of sequences."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import Presence
@@ -10,9 +10,11 @@ from kvferry.protocol.messages import Presence
 class BlockPool:
     """Every block is *held* (pinned), *cached* (keyed, and evictable) or *empty*."""
 
-    def __init__(self, total: int, block_size: int) -> None:
+    def __init__(self, total: int, block_size: int, on_evict: Callable[[int, Key], None]) -> None:
+        """`on_evict` hears of a cached block before it is given out again."""
         self.total = total
         self.block_size = block_size
+        self._on_evict = on_evict
         self._pins = [0] * total
         self._key_of: list[Key | None] = [None] * total
         self._block_of: dict[Key, int] = {}
@@ -20,6 +22,9 @@ class BlockPool:
         self._cached: OrderedDict[int, Key] = OrderedDict()  # least recently used first
         self.landmarks: dict[Key, Presence] = {}
         self.landmark_changes: dict[Key, Presence] = {}
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._block_of
 
     @property
     def cached(self) -> int:
@@ -41,8 +46,7 @@ class BlockPool:
             block, key = self._cached.popitem(last=False)
             del self._block_of[key]
             self._key_of[block] = None
-            if self.landmarks.pop(key, None):
-                self.landmark_changes[key] = Presence.EVICTED
+            self._on_evict(block, key)
         self._pins[block] = 1
         return block
 

@@ -1,9 +1,16 @@
 """One sequence's tokens, and the blocks that hold their KV."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
-from kvferry.blocks.pool import BlockPool
+from kvferry.blocks.device import DevicePool
 from kvferry.protocol.keys import Key, KeyChain, blocks_for, is_landmark
+
+
+class Admission(Enum):
+    NOW = auto()
+    LATER = auto()
+    NEVER = auto()
 
 
 class Wanted(NamedTuple):
@@ -19,11 +26,14 @@ class BlockTable:
     The last token is never reused from anywhere, since computing it is what yields the next.
     """
 
-    def __init__(self, pool: BlockPool, root: Key, tokens: list[int]) -> None:
+    def __init__(self, pool: DevicePool, root: Key, tokens: list[int]) -> None:
         self.root = root
         self.tokens = list(tokens)
         self.blocks: list[int] = []
         self.computed = 0
+        self.swapped = 0
+        """How many tokens' KV is pinned in host memory."""
+        self._host_blocks: list[int] = []
         self._pool = pool
         self._size = pool.block_size
         self._keys = KeyChain(root, self.tokens, self._size)
@@ -32,13 +42,34 @@ class BlockTable:
     def missing_blocks(self) -> int:
         return blocks_for(len(self.tokens), self._size) - len(self.blocks)
 
-    def reserve(self) -> bool:
-        """Get a block for every token, reusing what is cached. On failure, hold nothing."""
+    @property
+    def can_ever_fit(self) -> bool:
+        return len(self.tokens) <= self._pool.total * self._size
+
+    def reserve(self, watermark: int = 0, lookahead: int = 0) -> Admission:
+        """Get a block for every token, with what KV the device and the host have, or get none.
+
+        A newcomer must leave `watermark` blocks and `lookahead` slots free, unless it is alone.
+        """
+        pool, is_new, is_alone = self._pool, not self.blocks, not self._pool.held
         self.reuse_cached()
-        if self.grow():
-            return True
-        self.release()
-        return False
+        needed = self.missing_blocks
+        if is_new and not is_alone:
+            slots = len(self.tokens) + lookahead
+            needed = blocks_for(slots, self._size) - len(self.blocks) + watermark
+        if needed > pool.free:
+            self._leave_device()
+            return Admission.LATER if self.can_ever_fit else Admission.NEVER
+        # Pinned first, because the blocks that growing evicts take room on the host.
+        ends = self._ends(self.swapped or self._reusable) if is_new and pool.host.total else []
+        found = pool.host.pin_prefix(map(self._keys.ending_at, ends))
+        self.grow()
+        if found:
+            pool.swap_in(found, self.blocks[self.computed // self._size :])
+            self.advance(ends[len(found) - 1])
+            pool.host.unpin(found)
+        self._leave_host()
+        return Admission.NOW
 
     def grow(self) -> bool:
         """Get the missing blocks, or none of them."""
@@ -48,8 +79,20 @@ class BlockTable:
         self.blocks += [self._pool.allocate() for _ in range(missing)]
         return True
 
+    def stretch(self, slots: int) -> int:
+        """Get up to that many slots past the last token, for one step. Returns how many it has."""
+        wanted = blocks_for(len(self.tokens) + slots, self._size) - len(self.blocks)
+        self.blocks += [self._pool.allocate() for _ in range(min(wanted, self._pool.free))]
+        return min(slots, len(self.blocks) * self._size - len(self.tokens))
+
+    def trim(self) -> None:
+        """Give back the blocks that `stretch` got, and no token came to need."""
+        needed = blocks_for(len(self.tokens), self._size)
+        self._pool.unpin(self.blocks[needed:])
+        del self.blocks[needed:]
+
     def reuse_cached(self) -> None:
-        first, reusable = self.computed // self._size, (len(self.tokens) - 1) // self._size
+        first, reusable = self.computed // self._size, self._reusable // self._size
         hits = self._pool.pin_prefix(map(self._keys.full, range(first, reusable)))
         if hits:
             end = first + len(hits)
@@ -84,15 +127,39 @@ class BlockTable:
 
     def wanted(self, *, tail: bool) -> list[Wanted]:
         """What a source could supply."""
-        reusable = len(self.tokens) - 1
-        ends = list(range((self.computed // self._size + 1) * self._size, reusable + 1, self._size))
-        if tail and reusable % self._size and reusable > self.computed:
-            ends.append(reusable)
-        return [
-            Wanted(self._keys.ending_at(n), self.blocks[(n - 1) // self._size], n) for n in ends
-        ]
+        ends = self._ends(self._reusable - (0 if tail else self._reusable % self._size))
+        return [Wanted(self._keys.ending_at(n), self._block_at(n), n) for n in ends]
+
+    def swap_out(self) -> bool:
+        """Leave the device. Returns whether the host had room to keep all of the KV."""
+        ends = self._ends(self.computed, start=0) if self._pool.host.total else []
+        copies = self._pool.swap_out([(self._keys.ending_at(n), self._block_at(n)) for n in ends])
+        if copies:
+            self._host_blocks, self.swapped = copies, self.computed
+        self._leave_device()
+        return bool(copies)
 
     def release(self) -> None:
+        self._leave_device()
+        self._leave_host()
+
+    @property
+    def _reusable(self) -> int:
+        return len(self.tokens) - 1
+
+    def _ends(self, length: int, start: int | None = None) -> list[int]:
+        """Where each block ends, from `start` or else `computed`, with the last cut at `length`."""
+        start = self.computed if start is None else start
+        full = range((start // self._size + 1) * self._size, length, self._size)
+        return [*full, length] if length > start else []
+
+    def _block_at(self, end: int) -> int:
+        return self.blocks[(end - 1) // self._size]
+
+    def _leave_device(self) -> None:
         self._pool.unpin(self.blocks)
-        self.blocks = []
-        self.computed = 0
+        self.blocks, self.computed = [], 0
+
+    def _leave_host(self) -> None:
+        self._pool.host.unpin(self._host_blocks)
+        self._host_blocks, self.swapped = [], 0

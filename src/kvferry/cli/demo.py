@@ -8,7 +8,6 @@ import signal
 import statistics
 import time
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -16,12 +15,11 @@ import httpx
 
 from kvferry.cli import options
 from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.serve import make_server, run_server
+from kvferry.cli.own_cluster import OWN_CLUSTER, with_own_cluster
 from kvferry.cli.tables import attempts_table, console
-from kvferry.protocol.errors import CommandError, UsageError
+from kvferry.protocol.errors import CommandError
 from kvferry.runtime.settings import ServeSettings
 
-_DEFAULTS = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "instances": "2", "port": "0"}
 _QUESTION = "Tell me a story about a ferry that crosses a stormy sea."
 _TOKENS, _MIGRATE_AT, _KILL_AFTER = 120, 30, 40
 
@@ -29,31 +27,13 @@ _TOKENS, _MIGRATE_AT, _KILL_AFTER = 120, 30, 40
 def register(commands: Commands) -> None:
     parser = add_command(commands, "demo", demo)
     parser.usage = "kvferry demo [MODEL] [flags of serve]"
-    options.add_flags(parser, ServeSettings, _DEFAULTS)
+    options.add_flags(parser, ServeSettings, OWN_CLUSTER)
 
 
 def demo(args: argparse.Namespace) -> None:
     """Stream an answer, migrate it, kill its instance, and compare with an undisturbed run."""
-    settings = options.load(ServeSettings, args, os.environ, _DEFAULTS)
-    if settings.cluster.instances == 1:
-        raise UsageError("The demo needs at least 2 --instances.")
-    server = make_server(replace(settings, engine=settings.engine.slow_enough_to_watch()))
-
-    async def show() -> None:
-        def client(key: str | None) -> httpx.AsyncClient:
-            headers = {"Authorization": f"Bearer {key}"} if key else {}
-            return httpx.AsyncClient(
-                base_url=server.url, headers=headers, timeout=None, trust_env=False
-            )
-
-        async with (
-            client(settings.server.api_key) as api,
-            client(settings.server.admin_key) as admin,
-        ):
-            await _Demo(api, admin).run()
-        server.stop()
-
-    run_server(server, show)
+    settings = options.load(ServeSettings, args, os.environ, OWN_CLUSTER)
+    with_own_cluster(settings, lambda api, admin: _Demo(api, admin).run())
 
 
 class _Demo:

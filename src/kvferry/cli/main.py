@@ -7,7 +7,18 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
-from kvferry.cli import admin, bench_policy, bench_serve, demo, fuzz, profile, serve, simulate
+from kvferry.cli import (
+    admin,
+    bench_engine,
+    bench_migration,
+    bench_policy,
+    bench_serve,
+    demo,
+    fuzz,
+    profile,
+    serve,
+    simulate,
+)
 from kvferry.cli.options import spell_out_engine_args
 from kvferry.protocol.errors import CommandError, UsageError
 
@@ -32,7 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
         module.register(commands)
     bench = commands.add_parser("bench", help="Run a benchmark.")
     benchmarks = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for module in (bench_policy, bench_serve):
+    for module in (bench_policy, bench_serve, bench_migration, bench_engine):
         module.register(benchmarks)
     return parser
 

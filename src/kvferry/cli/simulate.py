@@ -1,6 +1,7 @@
 """`kvferry simulate`."""
 
 import argparse
+import logging
 import os
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,8 @@ from kvferry.simulator.replay import UNLIMITED, Scenario
 from kvferry.simulator.world import WorldSettings
 from kvferry.workloads.figures import COMPARISON_HEADERS, GOOD_SHARE, Figures
 from kvferry.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
+
+log = logging.getLogger(__name__)
 
 # A request that is turned away would make a policy's times look better.
 _DEFAULTS = {"profile": "a10-7b", "max_queued": str(UNLIMITED), "queue_timeout_s": str(UNLIMITED)}
@@ -92,12 +95,16 @@ def _scenarios(settings: SimulateSettings) -> list[Scenario]:
     }
     for policy in policies:
         make_policy(policy, settings.scheduling)  # to refuse a wrong name before any run
+    settings.engine.check_swap()
+    if settings.engine.lookahead_tokens:
+        log.warning("--lookahead-tokens is left out: a workload has no text to guess from.")
+    engine = replace(settings.engine, lookahead_tokens=0)
     profile, arrivals = choose_profile(settings.engine), settings.workload.arrivals()
     return [
         Scenario(
             arrivals,
             size,
-            WorldSettings(profile, policy, settings.scheduling, settings.requests),
+            WorldSettings(profile, policy, settings.scheduling, settings.requests, engine=engine),
             settings.engine.max_model_len,
         )
         for policy in policies

@@ -1,10 +1,17 @@
 from dataclasses import dataclass, field, fields, replace
-from typing import Literal
+from typing import Annotated, Literal
+
+import msgspec
 
 from kvferry.protocol.bounds import PositiveInt, Text
 from kvferry.protocol.errors import UsageError
+from kvferry.protocol.messages import Capacity
 
 UpstreamKind = Literal["auto", "vllm", "sglang", "llama.cpp", "bladellm", "openai"]
+
+_SWAP_BYTES = 4 << 30
+_SWAP_POOLS = 4
+_SWAP_WATERMARK = 0.01
 
 
 def _only(*engines: str) -> dict[str, tuple[str, ...]]:
@@ -36,6 +43,27 @@ class EngineSettings:
     )
     """The most tokens in a step. By default 256 on a CPU, 2048 on a GPU, or what vLLM or the
     profile says."""
+
+    preemption_mode: Literal["recompute", "swap"] = field(
+        default="recompute", metadata=_only("torch", "sim")
+    )
+    """What becomes of a preempted request's KV. swap keeps it in host memory, and evicted prefixes
+    too."""
+
+    swap_blocks: PositiveInt | None = field(default=None, metadata=_only("torch", "sim"))
+    """Blocks of host memory for each instance. By default 4 GB, or 4 times --kv-blocks if that is
+    less."""
+
+    watermark: Annotated[float, msgspec.Meta(ge=0, le=0.5)] | None = field(
+        default=None, metadata=_only("torch", "sim")
+    )
+    """The share of blocks that an admission or swap-in must leave free. By default 0.01 with swap,
+    and otherwise 0."""
+
+    lookahead_tokens: Annotated[int, msgspec.Meta(ge=0, le=64)] = field(
+        default=0, metadata=_only("torch", "sim")
+    )
+    """How many tokens to guess in each step, from a request's own. It never changes an answer."""
 
     device: Text = field(default="auto", metadata=_only("torch", "vllm"))
     """cpu, cuda, or one GPU such as cuda:1. auto takes the GPUs if there are any."""
@@ -79,6 +107,23 @@ class EngineSettings:
                 raise UsageError(
                     f"{what} is for --engine {' or '.join(owners)}, not {self.engine}."
                 )
+        self.check_swap()
+
+    def check_swap(self) -> None:
+        if self.swap_blocks and self.preemption_mode != "swap":
+            raise UsageError("--swap-blocks needs --preemption-mode swap.")
+
+    def with_batching(self, capacity: Capacity, block_bytes: int) -> Capacity:
+        """Add what concerns the batcher, which is the same for every engine that has one."""
+        swaps = self.preemption_mode == "swap"
+        host_blocks = min(_SWAP_BYTES // max(1, block_bytes), _SWAP_POOLS * capacity.blocks)
+        share = _SWAP_WATERMARK * swaps if self.watermark is None else self.watermark
+        return msgspec.structs.replace(
+            capacity,
+            host_blocks=(self.swap_blocks or host_blocks) if swaps else 0,
+            watermark=int(share * capacity.blocks),
+            lookahead_tokens=self.lookahead_tokens,
+        )
 
     def slow_enough_to_watch(self) -> "EngineSettings":
         is_instant = self.engine == "sim" and not self.profile

@@ -1,5 +1,6 @@
 """The routes that operators use."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
@@ -104,15 +105,18 @@ class AdminRoutes:
     async def _migrate(self, http: Request) -> Any:
         body = parse(await read_object(http, self._settings), _MigrateBody)
         id = (await self._request(http))["id"]
-        if why_not := await self._gateway.migrate(id, body.to):
-            raise ApiError(409, f"Can't migrate {id}: {why_not}.", code="cannot_migrate")
+        choices = self._gateway.live_choices(id) or [id]
+        why_not = await asyncio.gather(*(self._gateway.migrate(one, body.to) for one in choices))
+        if all(why_not):
+            raise ApiError(409, f"Can't migrate {id}: {why_not[0]}.", code="cannot_migrate")
         return self._gateway.summary(id)
 
     async def _cancel(self, http: Request) -> Any:
         id = http.path_params["id"]
-        if id not in self._gateway.ledgers.live:
+        if not (choices := self._gateway.live_choices(id)):
             raise ApiError(404, f"There is no live request {id!r}.", code="not_found")
-        self._gateway.close(id, Failure("cancelled", "An operator cancelled this request."))
+        for choice in choices:
+            self._gateway.close(choice, Failure("cancelled", "An operator cancelled this request."))
         return self._gateway.summary(id)
 
     async def _drain(self, http: Request) -> Any:

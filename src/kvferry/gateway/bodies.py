@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.gateway.errors import ApiError
@@ -9,6 +10,10 @@ from kvferry.protocol.bounds import NonNegativeInt, PositiveInt
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
 StopString = Annotated[str, Meta(max_length=1024)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+TopCount = Annotated[int, Meta(ge=0, le=20)]
+Json = dict[str, Any]
 
 
 class Knobs(Struct, kw_only=True):
@@ -25,8 +30,22 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
+class JsonSchema(Struct):
+    schema: Json | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
 class Body(Knobs, kw_only=True):
     model: str | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[str, Bias], Meta(max_length=1024)] = {}
+    response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     seed: int | None = None
@@ -52,6 +71,11 @@ class Body(Knobs, kw_only=True):
 class TextBody(Body, kw_only=True):
     prompt: str | list[int | str | list[int]]
     add_special_tokens: bool = True
+    logprobs: TopCount | bool | None = None
+
+    @property
+    def top_count(self) -> int | None:
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
 
 
 class Part(Struct):
@@ -59,11 +83,48 @@ class Part(Struct):
     text: str | None = None
 
 
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedChoice(Tool):
+    pass
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+    def parsed(self) -> Any:
+        """Templates want an object. A call that `max_tokens` cut short stays as it was written."""
+        if not (isinstance(self.arguments, str) and self.arguments):
+            return self.arguments or {}
+        try:
+            return msgspec.json.decode(self.arguments)
+        except (msgspec.DecodeError, RecursionError):
+            return self.arguments
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str = ""
+
+
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Part] | None = None
     name: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class ChatBody(Body, kw_only=True):
@@ -71,6 +132,19 @@ class ChatBody(Body, kw_only=True):
     add_special_tokens: bool = False
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: Annotated[list[Tool], Meta(max_length=512)] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+    @property
+    def top_count(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        return self.top_logprobs if self.logprobs else None
 
 
 # Fields of OpenAI's and vLLM's that would change the answer, with the values that change nothing.
@@ -81,10 +155,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "chat_template_kwargs": ({},),
     "documents": ([],),
     "echo": (False,),
-    "frequency_penalty": (0,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "guided_choice": (),
@@ -93,16 +165,13 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
-    "logit_bias": ({},),
     "logits_processors": ([],),
     "lora_request": (),
     "modalities": (["text"],),
-    "n": (1,),
-    "presence_penalty": (0,),
+    "logprob_token_ids": ([],),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "reasoning_effort": (),
-    "response_format": ({"type": "text"},),
     "skip_special_tokens": (True,),
     "structured_outputs": ({},),
     "suffix": ("",),
@@ -116,10 +185,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def refuse_unsupported(content: dict[str, Any]) -> None:
+def refuse_unsupported(content: Json, shape: type[Body]) -> None:
     for name, value in content.items():
-        # `logprobs: 0` asks for the chosen token's, and 0 == False.
-        asks_logprobs = name == "logprobs" and value is not False
-        if asks_logprobs or (name in _UNSUPPORTED and value not in _UNSUPPORTED[name]):
-            message = f"{name} isn't supported by this server. Leave it out."
+        is_taken = name in shape.__struct_fields__
+        if name in _UNSUPPORTED and not is_taken and value not in _UNSUPPORTED[name]:
+            message = f"{name} isn't supported on this route. Leave it out."
             raise ApiError(400, message, param=name, code="unsupported_parameter")

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from kvferry.gateway.recorder import Recorder
@@ -27,7 +27,7 @@ class Ticket:
 
     ledger: Ledger
     tokenize_s: float
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event
 
 
 class Gateway:
@@ -53,13 +53,19 @@ class Gateway:
         self.closed_because = None
         self.pool_tokens()
 
-    def open(self, request: Request, tokenize_s: float) -> Ticket:
-        ledger, actions = self.ledgers.open(request, time.monotonic())
-        ticket = self._tickets[request.id] = Ticket(ledger, tokenize_s)
+    def open(
+        self, request: Request, changed: asyncio.Event, tokenize_s: float, leader: Ledger | None
+    ) -> Ledger:
+        ledger, actions = self.ledgers.open(request, time.monotonic(), leader)
+        self._tickets[request.id] = Ticket(ledger, tokenize_s, changed)
         if self._recorder:
             self._recorder.opened(ledger)
         self.board.perform(actions)
-        return ticket
+        return ledger
+
+    def live_choices(self, id: str) -> list[str]:
+        """A completion's id stands for all of its choices."""
+        return [live for live in self._tickets if id in (live, live.partition(".")[0])]
 
     def close(self, request: str, end: Finish | Failure) -> None:
         self.board.perform(self.ledgers.close(request, end))

@@ -4,23 +4,28 @@ import asyncio
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from kvferry.chat.reading import Reader
 from kvferry.gateway.access import check_api_access, parse, read_object
 from kvferry.gateway.admin import Fleet
 from kvferry.gateway.answer import Answer
 from kvferry.gateway.bodies import ChatBody, TextBody, refuse_unsupported
+from kvferry.gateway.completion import Completion
 from kvferry.gateway.errors import ApiError, JsonResponse
-from kvferry.gateway.formats import Format
+from kvferry.gateway.formats import ChatFormat, TextFormat
 from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.intake import Intake
 from kvferry.gateway.reply import Reply
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.ledger.ledger import Ledger
 from kvferry.tokenizer.stream import Detokenizer
+
+B = TypeVar("B", ChatBody, TextBody)
 
 _SHORT_BODY_BYTES = 64 << 10
 
@@ -48,16 +53,16 @@ class InferenceRoutes:
         ]
 
     async def _chat(self, http: Request) -> Response:
-        return await self._complete(http, parse(await self._read(http), ChatBody), "chatcmpl")
+        return await self._complete(http, await self._read(http, ChatBody), "chatcmpl")
 
     async def _text(self, http: Request) -> Response:
-        return await self._complete(http, parse(await self._read(http), TextBody), "cmpl")
+        return await self._complete(http, await self._read(http, TextBody), "cmpl")
 
-    async def _read(self, http: Request) -> dict[str, Any]:
+    async def _read(self, http: Request, shape: type[B]) -> B:
         check_api_access(http, self._settings)
         content = await read_object(http, self._settings)
-        refuse_unsupported(content)
-        return content
+        refuse_unsupported(content, shape)
+        return parse(content, shape)
 
     async def _complete(self, http: Request, body: TextBody | ChatBody, prefix: str) -> Response:
         gateway, intake = self._gateway, self._intake
@@ -68,20 +73,25 @@ class InferenceRoutes:
         id, began = f"{prefix}-{uuid.uuid4().hex}", time.monotonic()
         # Long prompts take turns on a thread of their own, so that short ones never wait for them.
         is_short = int(http.headers.get("content-length", _SHORT_BODY_BYTES)) < _SHORT_BODY_BYTES
-        request = await asyncio.get_running_loop().run_in_executor(
+        requests, expected = await asyncio.get_running_loop().run_in_executor(
             None if is_short else self._long_prompts,
-            intake.request,
+            intake.requests,
             id,
             body,
             gateway.pool_tokens(),
         )
         self._check_open()
-        ticket = gateway.open(request, time.monotonic() - began)
-        # A text completion continues its prompt, which decides whether it starts with a space.
-        follows = request.prompt if isinstance(body, TextBody) else ()
-        answer = Answer(ticket.ledger, Detokenizer(intake.tokenizer, follows), body.stop_strings)
-        format = Format(id, intake.served_name, body)
-        return Reply(gateway, ticket, answer, format, self._settings, stream=body.stream)
+        tokenizer, is_chat = intake.tokenizer, isinstance(body, ChatBody)
+        markers = {id: text for text, id in tokenizer.added_tokens(expected.markers).items()}
+
+        def make_answer(index: int, ledger: Ledger) -> Answer:
+            # A text completion continues its prompt, which decides whether it starts with a space.
+            detokenizer = Detokenizer(tokenizer, () if is_chat else ledger.request.prompt, markers)
+            return Answer(index, ledger, detokenizer, body.stop_strings, Reader(expected))
+
+        completion = Completion(gateway, requests, body.n, make_answer, time.monotonic() - began)
+        format = (ChatFormat if is_chat else TextFormat)(id, intake.served_name, body, tokenizer)
+        return Reply(completion, format, self._settings, stream=body.stream)
 
     async def _embeddings(self, http: Request) -> Response:
         raise ApiError(400, "This server generates text. Embeddings aren't supported.")

@@ -1,20 +1,28 @@
-"""From a body to a request: tokens and sampling settings that no engine can choke on."""
+"""From a body to its requests: tokens and sampling settings that no engine can choke on."""
 
 import secrets
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from kvferry.chat.grammar import make_grammar
+from kvferry.chat.reading import Expected
 from kvferry.engines.plan import Plan
-from kvferry.gateway.bodies import Body, ChatBody, ChatMessage, Knobs, TextBody
+from kvferry.gateway.bodies import Body, ChatBody, Knobs, TextBody
+from kvferry.gateway.conversation import Conversations, answer_schema
 from kvferry.gateway.errors import ApiError
 from kvferry.ledger.records import Request
+from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.messages import Sampling
-from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
+from kvferry.tokenizer.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5
+_MOST_CHOICES = 1024
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+"""Large, so that the choices of one seed are not those of the next."""
 _SLICE_CHARACTERS = 1 << 17
 _TEXT_MAX_TOKENS = 16
 """OpenAI's default for a text completion."""
@@ -27,7 +35,10 @@ class _GenerationConfig(Knobs, kw_only=True):
 
 
 class Intake:
-    def __init__(self, plan: Plan, tokenizer: Tokenizer, served_name: str) -> None:
+    def __init__(
+        self, plan: Plan, tokenizer: Tokenizer, served_name: str, settings: ModelSettings
+    ) -> None:
+        self._conversations = Conversations(tokenizer, settings)
         self.served_name = served_name
         self.max_model_len = plan.max_model_len
         self.tokenizer = tokenizer
@@ -51,17 +62,37 @@ class Intake:
             message = f"The model {name!r} isn't served here. This server has {self.served_name!r}."
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    def request(self, id: str, body: TextBody | ChatBody, pool_tokens: int) -> Request:
-        """`pool_tokens` is what the smallest instance holds."""
+    def requests(
+        self, id: str, body: TextBody | ChatBody, pool_tokens: int
+    ) -> tuple[list[Request], Expected]:
+        """One for each choice, prompt by prompt. The smallest instance holds `pool_tokens`."""
         self.check_model(body.model)
+        if isinstance(body, ChatBody):
+            chat = self._conversations.render(body)
+            prompts = [self._encode(chat.prompt, body, "messages")]
+            expected, grammar = chat.expected, chat.grammar
+        else:
+            prompts, expected, schema = self._text_prompts(body), Expected(), answer_schema(body)
+            grammar = None if schema is None else make_grammar(expected, schema, {}, {})
+        common = self._sampling(body, grammar)
+        requests: list[Request] = []
+        for prompt in prompts:
+            max_tokens = self._max_tokens_for(prompt, body, pool_tokens)
+            for choice in range(body.n):
+                seed = (common.seed + choice * _SEED_STRIDE) % 2**64
+                sampling = replace(common, max_tokens=max_tokens, seed=seed)
+                own_id = f"{id}.{len(requests)}" if requests else id
+                requests.append(Request(own_id, prompt, sampling, body.priority, body.cache_salt))
+        return requests, expected
+
+    def _max_tokens_for(
+        self, prompt: list[int], body: TextBody | ChatBody, pool_tokens: int
+    ) -> int:
         is_chat = isinstance(body, ChatBody)
         param = "messages" if is_chat else "prompt"
-        prompt = self._chat_prompt(body) if isinstance(body, ChatBody) else self._text_prompt(body)
         if not prompt:
             raise ApiError(400, "The prompt is empty.", param=param)
         self._check_tokens(prompt, param)
-        self._check_tokens(body.stop_token_ids, "stop_token_ids")
-
         asked = body.max_completion_tokens or body.max_tokens
         room = self._room(len(prompt), asked, pool_tokens, param)
         default = self._max_tokens if is_chat else max(_TEXT_MAX_TOKENS, body.min_tokens)
@@ -71,22 +102,36 @@ class Intake:
                 f"min_tokens is {body.min_tokens}, but the answer ends at {max_tokens} tokens."
             )
             raise ApiError(400, message, param="min_tokens")
-        return Request(id, prompt, self._sampling(body, max_tokens), body.priority, body.cache_salt)
+        return max_tokens
 
-    def _sampling(self, body: Body, max_tokens: int) -> Sampling:
+    def _sampling(self, body: TextBody | ChatBody, grammar: str | None) -> Sampling:
+        self._check_tokens(body.stop_token_ids, "stop_token_ids")
         knobs = self._defaults | _given(body)
         if knobs.get("temperature", 1) < _GREEDY_BELOW:
             knobs["temperature"] = 0.0
+        ignore_eos = body.ignore_eos and not grammar  # Nothing may follow a grammar's end.
         return Sampling(
-            max_tokens=max_tokens,
+            max_tokens=0,
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
             min_tokens=body.min_tokens,
-            stop_token_ids=frozenset(body.stop_token_ids).union(
-                () if body.ignore_eos else self._eos
-            ),
-            ignore_eos=body.ignore_eos,
+            stop_token_ids=frozenset(body.stop_token_ids).union(() if ignore_eos else self._eos),
+            ignore_eos=ignore_eos,
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            logit_bias=self._logit_bias(body),
+            logprobs=body.top_count,
+            grammar=grammar,
             **knobs,
         )
+
+    def _logit_bias(self, body: Body) -> tuple[tuple[int, float], ...]:
+        try:
+            bias = {int(token): amount for token, amount in body.logit_bias.items()}
+        except ValueError:
+            message = 'The keys of logit_bias must be token ids, such as "42".'
+            raise ApiError(400, message, param="logit_bias") from None
+        self._check_tokens(list(bias), "logit_bias")
+        return tuple(bias.items())
 
     def _room(self, prompt: int, asked: int | None, pool_tokens: int, param: str) -> int:
         if prompt + (asked or 1) > self.max_model_len:
@@ -112,28 +157,20 @@ class Intake:
                 message = f"{param} has the token id {token}, outside 0 to {self._vocab_size - 1}."
                 raise ApiError(400, message, param=param)
 
-    def _text_prompt(self, body: TextBody) -> list[int]:
-        prompt: Any = body.prompt
-        if isinstance(prompt, list) and not all(isinstance(item, int) for item in prompt):
-            if len(prompt) > 1:
-                message = "A list of several prompts isn't supported. Send a request for each."
-                raise ApiError(400, message, param="prompt", code="unsupported_parameter")
-            prompt = prompt[0]
-        if isinstance(prompt, str):
-            return self._encode(prompt, body, "prompt")
-        return list(prompt)
-
-    def _chat_prompt(self, body: ChatBody) -> list[int]:
-        try:
-            text = self.tokenizer.render_chat(
-                [_plain(message) for message in body.messages],
-                add_generation_prompt=body.add_generation_prompt
-                and not body.continue_final_message,
-                continue_final_message=body.continue_final_message,
+    def _text_prompts(self, body: TextBody) -> list[list[int]]:
+        given: Any = body.prompt
+        if isinstance(given, str) or all(isinstance(item, int) for item in given):
+            given = [given]
+        elif any(isinstance(item, int) for item in given):
+            message = "prompt mixes token ids with prompts. Put each prompt's ids in a list."
+            raise ApiError(400, message, param="prompt")
+        if len(given) * body.n > _MOST_CHOICES:
+            message = (
+                f"{len(given)} prompts with n = {body.n} make more than {_MOST_CHOICES} choices. "
+                "Send several requests."
             )
-        except ChatTemplateError as error:
-            raise ApiError(400, str(error), param="messages") from None
-        return self._encode(text, body, "messages")
+            raise ApiError(400, message, param="prompt")
+        return [self._encode(one, body, "prompt") if isinstance(one, str) else one for one in given]
 
     def _encode(self, text: str, body: TextBody | ChatBody, param: str) -> list[int]:
         """Tokenizing takes 300 bytes a character, so a huge text is first sized up in slices."""
@@ -154,22 +191,3 @@ class Intake:
 def _given(knobs: Knobs) -> dict[str, Any]:
     values = {name: getattr(knobs, name) for name in Knobs.__struct_fields__}
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _plain(message: ChatMessage) -> dict[str, str]:
-    """A message as chat templates expect it."""
-    if message.tool_calls or message.role in ("tool", "function"):
-        raise ApiError(400, "Tool calls and their results aren't supported.", param="messages")
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise ApiError(400, f"A {message.role} message needs content.", param="messages")
-    if isinstance(content, list):
-        for part in content:
-            if part.type != "text" or part.text is None:
-                why = f"Content parts must be text with a `text` field; one is {part.type!r}."
-                raise ApiError(400, why, param="messages")
-        content = "\n".join(part.text or "" for part in content)
-    role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": content or ""} | (
-        {"name": message.name} if message.name else {}
-    )

@@ -1,4 +1,4 @@
-"""Sending an answer, whole or as a stream, for as long as its client is there."""
+"""Sending a completion, whole or as a stream, for as long as its client is there."""
 
 import asyncio
 from contextlib import suppress
@@ -8,10 +8,10 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvferry.gateway.answer import Answer, Piece
+from kvferry.gateway.answer import Piece
+from kvferry.gateway.completion import Completion
 from kvferry.gateway.errors import ApiError, JsonResponse
 from kvferry.gateway.formats import Format
-from kvferry.gateway.gateway import Gateway, Ticket
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import Failure
 
@@ -25,19 +25,9 @@ _CLIENT_LEFT = Failure("cancelled", "The client left, or stopped reading.")
 
 class Reply(Response):
     def __init__(
-        self,
-        gateway: Gateway,
-        ticket: Ticket,
-        answer: Answer,
-        format: Format,
-        settings: GatewaySettings,
-        *,
-        stream: bool,
+        self, completion: Completion, format: Format, settings: GatewaySettings, *, stream: bool
     ) -> None:
-        self._gateway = gateway
-        self._ticket = ticket
-        self._id = ticket.ledger.request.id
-        self._answer = answer
+        self._completion = completion
         self._format = format
         self._settings = settings
         self._stream = stream
@@ -47,40 +37,37 @@ class Reply(Response):
         try:
             # Headers wait for the first token, so that an early failure gets its own status.
             pieces = await self._next_pieces()
-            if self._stream and not self._answer.failure:
+            if self._stream and not self._completion.failure:
                 with suppress(TimeoutError):
                     await self._send_stream(pieces, send)
             else:
                 await (await self._whole(pieces))(scope, receive, send)
         finally:
             watcher.cancel()
-            self._gateway.close(self._id, _CLIENT_LEFT)
+            self._completion.close(self._completion.failure or _CLIENT_LEFT)
 
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._gateway.close(self._id, _CLIENT_LEFT)
+        self._completion.close(_CLIENT_LEFT)
 
     async def _next_pieces(self) -> list[Piece]:
         """Empty if the request failed, or it is time for a keep-alive."""
-        if self._answer.has_unread or self._ticket.ledger.end:
+        if self._completion.has_news:
             await asyncio.sleep(0)
         else:
-            self._ticket.changed.clear()
+            self._completion.changed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._settings.keep_alive_s):
-                    await self._ticket.changed.wait()
-        pieces = self._answer.read()
-        if self._answer.finish:  # at a stop string, which only the gateway can see
-            self._gateway.close(self._id, self._answer.finish)
-        return pieces
+                    await self._completion.changed.wait()
+        return self._completion.read()
 
     async def _whole(self, pieces: list[Piece]) -> Response:
-        while not self._answer.finish:
-            if failure := self._answer.failure:
+        while not self._completion.is_finished:
+            if failure := self._completion.failure:
                 return ApiError.of(failure).response()
             pieces += await self._next_pieces()
-        return JsonResponse(self._format.whole(pieces, self._answer.usage()))
+        return JsonResponse(self._format.whole(pieces, self._completion.usage()))
 
     async def _send_stream(self, pieces: list[Piece], send: Send) -> None:
         async def write(data: bytes, *, more: bool = True) -> None:
@@ -89,15 +76,15 @@ class Reply(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         chunks = self._format.opening() + self._format.chunks(pieces)
-        while not (self._answer.finish or self._answer.failure):
+        while not (self._completion.is_finished or self._completion.failure):
             if chunks or not pieces:
                 await write(_events(chunks) or b": keep-alive\n\n")
             pieces = await self._next_pieces()
             chunks = self._format.chunks(pieces)
-        if failure := self._answer.failure:
+        if failure := self._completion.failure:
             chunks.append(ApiError.of(failure).body())
         else:
-            chunks += self._format.closing(self._answer.usage())
+            chunks += self._format.closing(self._completion.usage())
         await write(_events(chunks) + b"data: [DONE]\n\n", more=False)
 
 

@@ -15,6 +15,7 @@ def summarize(ledger: Ledger, tokenize_s: float) -> dict[str, Any]:
         "prompt_tokens": len(ledger.request.prompt),
         "output_tokens": len(ledger.output),
         "preemptions": ledger.preemptions,
+        "swaps": ledger.swaps,
         "error": ledger.end.message if isinstance(ledger.end, Failure) else None,
         "attempts": [
             {

@@ -2,17 +2,20 @@
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
+from typing import TypeVar
 
 from kvferry.instance.instance import Instance
 from kvferry.instance.settings import Launch
-from kvferry.leases.actions import Fetch, Step
+from kvferry.leases.actions import Fetch, Step, Swaps
 from kvferry.leases.stepped import Stepped
 from kvferry.protocol.engine import Engine
 from kvferry.protocol.keys import Key
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import Blocks
+
+T = TypeVar("T")
 
 
 class SteppingInstance(Instance):
@@ -20,12 +23,18 @@ class SteppingInstance(Instance):
         self._engine = engine
         self._residents = Stepped(engine.capacity)
         self._steps = asyncio.Queue[Step]()  # holds one at most
+        # Not the engine's thread, or a read of a block could come to wait for a stuck step.
+        self._swapper = ThreadPoolExecutor(1, "swapper")
+        self._last_swaps: asyncio.Task[None] | None = None
         super().__init__(launch, fingerprint, self._residents, self._lend)
 
     def _perform(self, action: Action) -> None:
         match action:
             case Step():
                 self._steps.put_nowait(action)
+            case Swaps(swaps):
+                copies = self._swapper.submit(self._engine.swap, swaps)
+                self._last_swaps = self._tasks.create_task(self._in_time(copies))
             case Fetch():
                 self._tasks.create_task(self._fetch(action))
 
@@ -33,17 +42,28 @@ class SteppingInstance(Instance):
         thread = ThreadPoolExecutor(1, "engine")
         while True:
             step = await self._steps.get()
-            work = asyncio.wrap_future(thread.submit(self._engine.step, step.batch))
-            await asyncio.wait([work], timeout=self._launch.instance.step_timeout_s)
-            if not work.done():
-                raise self._stuck()
-            self._board.perform(self._residents.stepped(work.result(), time.monotonic()))
+            await self._swapped()
+            drawn = await self._in_time(thread.submit(self._engine.step, step.batch))
+            self._board.perform(self._residents.stepped(drawn, time.monotonic()))
+
+    async def _in_time(self, work: Future[T]) -> T:
+        waiter = asyncio.wrap_future(work)
+        await asyncio.wait([waiter], timeout=self._launch.instance.step_timeout_s)
+        if not waiter.done():
+            raise self._stuck()
+        return waiter.result()
+
+    async def _swapped(self) -> None:
+        """Wait for the copies that have been asked for so far."""
+        if self._last_swaps and not self._last_swaps.done():
+            await asyncio.wait([self._last_swaps])
 
     async def _fetch(self, fetch: Fetch) -> None:
         count = 0
 
         async def write() -> None:
             nonlocal count
+            await self._swapped()
             async with aclosing(self._read(fetch.attempt, fetch.source, fetch.keys)) as blocks:
                 async for data in blocks:
                     self._engine.memory.write(fetch.blocks[count], data)
@@ -54,9 +74,14 @@ class SteppingInstance(Instance):
         self._board.perform(self._residents.fetched(fetch.attempt, count, failed, time.monotonic()))
 
     async def _lend(self, keys: list[Key]) -> Blocks:
-        blocks = self._residents.pool.pin_prefix(keys)
+        pool = self._residents.pool
+        on_device, on_host = pool.pin_anywhere(keys)
         try:
-            for block in blocks:
+            await self._swapped()
+            for block in on_device:
                 yield self._engine.memory.read(block)
+            for block in on_host:
+                yield self._engine.host_memory.read(block)
         finally:
-            self._residents.pool.unpin(blocks)
+            pool.unpin(on_device)
+            pool.host.unpin(on_host)

@@ -1,6 +1,6 @@
 """What an instance asks of its host, besides sending messages."""
 
-from kvferry.protocol.engine import Chunk
+from kvferry.protocol.engine import Chunk, Swap
 from kvferry.protocol.keys import Key
 from kvferry.protocol.roles import Action
 
@@ -9,6 +9,12 @@ class Step(Action, frozen=True):
     """Run the engine, then call `Stepped.stepped`."""
 
     batch: list[Chunk]
+
+
+class Swaps(Action, frozen=True):
+    """Make these copies before any later step, fetch or read of a block."""
+
+    swaps: list[Swap]
 
 
 class Fetch(Action, frozen=True):

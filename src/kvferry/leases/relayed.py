@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from kvferry.batcher.relay import Relay
 from kvferry.batcher.sequence import Sequence
-from kvferry.blocks.pool import BlockPool
+from kvferry.blocks.device import DevicePool
 from kvferry.blocks.table import Wanted
 from kvferry.leases.actions import Preload
 from kvferry.leases.residents import Residents
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.messages import Capacity, Delta, Failed, Run
+from kvferry.protocol.messages import Capacity, Delta, Run
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import Began, Broke, Gauge, Job, News, Preloaded, Produced
 
@@ -24,7 +24,7 @@ _TAIL_BLOCKS = 2
 
 class Relayed(Residents):
     def __init__(self, capacity: Capacity) -> None:
-        pool = BlockPool(capacity.blocks, capacity.block_size)
+        pool = DevicePool(capacity.blocks, capacity.block_size)
         self.relay = Relay(pool, capacity, lambda action: self._actions.append(action))
         super().__init__(capacity, pool, self.relay)
         self._breaks = Counter[int]()
@@ -75,16 +75,9 @@ class Relayed(Residents):
         return self._proceed(now)
 
     def _run(self, gateway: str, run: Run, now: float) -> None:
-        lacking = run.sampling.needs() - self.capacity.abilities
-        if not lacking:
-            # It may have been accepted while every engine took longer ones.
-            most = min(run.sampling.max_tokens, self.capacity.longest - run.prompt_tokens)
-            super()._run(
-                gateway, replace(run, sampling=replace(run.sampling, max_tokens=most)), now
-            )
-            return
-        why = f"This server's engine doesn't support {' or '.join(sorted(lacking))}."
-        self._fail(self._sequence_for(gateway, run.context), Failure("engine_refused", why))
+        # It may have been accepted while every engine took longer ones.
+        most = min(run.sampling.max_tokens, self.capacity.longest - run.prompt_tokens)
+        super()._run(gateway, replace(run, sampling=replace(run.sampling, max_tokens=most)), now)
 
     def _on_broke(self, sequence: Sequence, broke: Broke) -> None:
         self._breaks[sequence.attempt] += 1
@@ -94,10 +87,6 @@ class Relayed(Residents):
             self._fail(sequence, Failure("engine_failed", f"{broke.why} (tried {_TRIES} times)"))
         else:
             self.relay.begin(sequence)
-
-    def _fail(self, sequence: Sequence, failure: Failure) -> None:
-        self._tell(sequence, Failed(sequence.request, sequence.attempt, failure))
-        self._drop(sequence)
 
     def _drop(self, sequence: Sequence) -> None:
         self._breaks.pop(sequence.attempt, None)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from kvferry.batcher.sequence import Sequence
-from kvferry.blocks.pool import BlockPool
+from kvferry.blocks.device import DevicePool
 from kvferry.protocol.messages import SCHEDULER, Load
 from kvferry.protocol.roles import Action, Send
 
@@ -13,7 +13,7 @@ _STEPS_PER_REPORT = 8
 class LoadReporter:
     """Comings and goings are reported at once, and mere growth every few steps."""
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: DevicePool) -> None:
         self.steps_left = _STEPS_PER_REPORT
         self._pool = pool
         self._counted: list[int] = []
@@ -49,7 +49,8 @@ class LoadReporter:
         blocks, strangers = self._strangers
         held = min(pool.total, pool.held + blocks)
         cached = min(pool.cached, pool.total - held)
-        load = Load(held, cached, residents, self._counted, pool.landmark_changes, strangers)
+        changes, swapped = pool.landmark_changes, pool.host.held
+        load = Load(held, cached, residents, self._counted, changes, strangers, swapped)
         self._counted, pool.landmark_changes = [], {}
         self.steps_left, self._reported_held = _STEPS_PER_REPORT, pool.held
         return [Send(SCHEDULER, load)]

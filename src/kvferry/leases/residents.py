@@ -8,17 +8,19 @@ from abc import ABC, abstractmethod
 
 from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
-from kvferry.blocks.pool import BlockPool
-from kvferry.blocks.table import BlockTable, Wanted
+from kvferry.blocks.device import DevicePool
+from kvferry.blocks.table import Admission, BlockTable, Wanted
 from kvferry.leases.actions import AbortFetch
 from kvferry.leases.leases import Leases
 from kvferry.leases.reporter import LoadReporter
+from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     SCHEDULER,
     Capacity,
     Closed,
     Context,
     Delta,
+    Failed,
     Hello,
     Message,
     Output,
@@ -37,7 +39,7 @@ from kvferry.protocol.roles import Action, Send
 
 
 class Residents(ABC):
-    def __init__(self, capacity: Capacity, pool: BlockPool, roster: Roster) -> None:
+    def __init__(self, capacity: Capacity, pool: DevicePool, roster: Roster) -> None:
         self.capacity = capacity
         self.pool = pool
         self._roster = roster
@@ -102,7 +104,7 @@ class Residents(ABC):
 
     def _warm(self, gateway: str, warm: Warm, now: float) -> None:
         sequence = self._sequence_for(gateway, warm.context)
-        if self._reserve(sequence):
+        if self._admit(sequence) is Admission.NOW:
             self._leases.grant(sequence, now + warm.lease_s)
             self._fetch(sequence, warm.context.source)
         else:
@@ -110,12 +112,19 @@ class Residents(ABC):
 
     def _run(self, gateway: str, run: Run, now: float) -> None:
         sequence = self._sequence_for(gateway, run.context)
+        if lacking := run.sampling.needs() - self.capacity.abilities:
+            names = " or ".join(sorted(_NAMES_IN_THE_API.get(name, name) for name in lacking))
+            why = f"This server's engine doesn't support {names}."
+            self._fail(sequence, Failure("engine_refused", why))
+            return
         sequence.prepare(run, now)
         self._leases.end(sequence)
         would_jump_the_queue = run.stays and self._roster.waiting and not sequence.table.blocks
-        if not would_jump_the_queue and self._reserve(sequence):
+        is_held_back = would_jump_the_queue and sequence.table.can_ever_fit
+        admission = Admission.LATER if is_held_back else self._admit(sequence)
+        if admission is Admission.NOW:
             self._fetch(sequence, run.context.source)
-        elif run.stays:
+        elif admission is Admission.LATER and run.stays:
             self._roster.add(sequence)
         else:
             self._refuse(sequence)
@@ -138,12 +147,12 @@ class Residents(ABC):
         self.sequences[context.attempt] = sequence
         return sequence
 
-    def _reserve(self, sequence: Sequence) -> bool:
-        if not sequence.table.blocks:
+    def _admit(self, sequence: Sequence) -> Admission:
+        if not sequence.table.blocks and sequence.table.can_ever_fit:
             seated = sum(s.phase in _SEATED for s in self.sequences.values())
             if seated > self.capacity.max_sequences:
-                return False
-        return sequence.table.reserve()
+                return Admission.LATER
+        return self._roster.admit(sequence)
 
     def _fetch(self, sequence: Sequence, source: str | None) -> None:
         if sequence.attempt in self._fetches:
@@ -166,6 +175,10 @@ class Residents(ABC):
 
     def _refuse(self, sequence: Sequence) -> None:
         self._tell(sequence, Refused(sequence.request, sequence.attempt))
+        self._drop(sequence)
+
+    def _fail(self, sequence: Sequence, failure: Failure) -> None:
+        self._tell(sequence, Failed(sequence.request, sequence.attempt, failure))
         self._drop(sequence)
 
     def _drop(self, sequence: Sequence) -> None:
@@ -195,8 +208,10 @@ class Residents(ABC):
         if not self._fetches.keys() <= self.sequences.keys():
             return  # An aborted fetch is about to give blocks back. Who needs one skips a step.
         for victim in self._roster.make_room():
-            self._tell(victim, Preempted(victim.request, victim.attempt))
-            if not victim.stays:
+            stays = victim.phase is Phase.PREEMPTED
+            swapped = stays and victim.table.swapped > 0
+            self._tell(victim, Preempted(victim.request, victim.attempt, stays, swapped))
+            if not stays:
                 self._drop(victim)
 
     def _start(self, sequence: Sequence, reused_tokens: int) -> None:
@@ -206,3 +221,4 @@ class Residents(ABC):
 
 
 _SEATED = (Phase.ARRIVING, Phase.RUNNING)
+_NAMES_IN_THE_API = {"grammar": "response_format, or a tool_choice that forces a call"}

@@ -2,25 +2,33 @@
 
 from kvferry.batcher.batcher import Batcher
 from kvferry.batcher.sequence import Sequence
-from kvferry.blocks.pool import BlockPool
+from kvferry.blocks.device import DevicePool
 from kvferry.blocks.table import Wanted
-from kvferry.leases.actions import Fetch, Step
+from kvferry.leases.actions import Fetch, Step, Swaps
 from kvferry.leases.residents import Residents
+from kvferry.protocol.engine import Drawn
+from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import Capacity
 from kvferry.protocol.roles import Action
 
 
 class Stepped(Residents):
     def __init__(self, capacity: Capacity) -> None:
-        pool = BlockPool(capacity.blocks, capacity.block_size)
+        pool = DevicePool(capacity.blocks, capacity.block_size, capacity.host_blocks)
         self.batcher = Batcher(pool, capacity)
         super().__init__(capacity, pool, self.batcher)
 
-    def stepped(self, sampled: list[list[int]], now: float) -> list[Action]:
-        self.reporter.count_steps(max(map(len, sampled)) or 1)
+    def stepped(self, drawn: list[Drawn], now: float) -> list[Action]:
+        self.reporter.count_steps(max(len(new.tokens) for new in drawn) or 1)
         if self.batcher.is_prefilling:
             self.reporter.hurry()
-        self._deliver(self.batcher.complete(sampled))
+        deltas = []
+        for sequence, new in self.batcher.complete(drawn):
+            if new.error:
+                self._fail(sequence, Failure("engine_refused", new.error))
+            else:
+                deltas.append((sequence, sequence.delta(new.tokens, new.logprobs)))
+        self._deliver(deltas)
         return self._proceed(now)
 
     def fetched(self, attempt: int, count: int, failed: bool, now: float) -> list[Action]:
@@ -36,8 +44,13 @@ class Stepped(Residents):
         return Fetch(sequence.attempt, source, [w.key for w in wanted], [w.block for w in wanted])
 
     def _advance(self) -> None:
-        if self.batcher.is_stepping:
-            return
+        if not self.batcher.is_stepping:
+            self._begin_step()
+        if self.pool.swaps:
+            self._actions.insert(0, Swaps(self.pool.swaps))
+            self.pool.swaps = []
+
+    def _begin_step(self) -> None:
         self._make_room()
         step = self.batcher.schedule()
         for sequence, chunk in step.items():

@@ -18,8 +18,10 @@ from kvferry.protocol.messages import (
     Delta,
     Finish,
     InstanceInfo,
+    Logprobs,
     Migrate,
     Place,
+    Preempted,
     Reason,
     Recall,
     Release,
@@ -68,11 +70,13 @@ class Ledger:
     ) -> None:
         self.request = request
         self.output: list[int] = []
+        self.logprobs: list[Logprobs] = []
         self.end: Finish | Failure | None = None
         self.attempts: list[Attempt] = []
         self.current: Attempt | None = None
         self.migration: Migration | None = None
         self.preemptions = 0
+        self.swaps = 0
         self.arrival = now
         self.queued_s = 0.0
         self.first_token_at: float | None = None
@@ -83,6 +87,8 @@ class Ledger:
         self._settings = settings
         self._stopped: Attempt | None = None  # its blocks are held until `current` has started
         self._next_reason = Reason.DISPATCH
+        self._in_line_since = now
+        self._prompt_holder: str | None = None
         self._queued_at = now
         self._starved_since = now
         self._crashes = 0
@@ -97,12 +103,17 @@ class Ledger:
         """What a later attempt reused doesn't count: it was computed for this very request."""
         return next((attempt.reused_tokens for attempt in self.attempts if attempt.started), 0)
 
+    def follow(self, leader: "Ledger") -> None:
+        """Take the place in line, and the prompt's blocks, of a request that has computed them."""
+        self.root, self._in_line_since = leader.root, leader.arrival
+        self._prompt_holder = leader.attempts[-1].instance
+
     def submit(self, now: float, *, returning: bool = True) -> list[Action]:
         submit = Submit(
             self.request.id,
             self.length,
             self.request.priority,
-            age_s=now - self.arrival,
+            age_s=now - self._in_line_since,
             landmarks=self._landmarks(),
             returning=returning,
             has_output=bool(self.output),
@@ -190,6 +201,7 @@ class Ledger:
         if delta.finish and not delta.tokens:
             return self.close(delta.finish)
         self.output += delta.tokens
+        self.logprobs += delta.logprobs or ()
         actions: list[Action] = [Advanced(delta.request)]
         if self.last_token_at is None:
             self.first_token_at, gap_s = now, None
@@ -216,11 +228,12 @@ class Ledger:
         self._stopped, self.current = self.current, None
         return actions + self._continue(self.migration.place.reason, now)
 
-    def on_preempted(self, attempt: int, now: float) -> list[Action]:
-        if not self.current or self.current.id != attempt:
+    def on_preempted(self, preempted: Preempted, now: float) -> list[Action]:
+        if not self._is_current(preempted.attempt):
             return []
         self.preemptions += 1
-        if self.current.stays:
+        self.swaps += preempted.swapped
+        if preempted.stays:
             return []
         self.current = None
         return self._continue(Reason.PREEMPT, now)
@@ -280,8 +293,8 @@ class Ledger:
 
     def _context(self, place: Place) -> Context:
         # Even an attempt that ended without holding its blocks leaves them in that cache.
-        last = self.attempts[-1].instance if self.attempts else place.instance
-        source = self._instances.get(last) if last != place.instance else None
+        last = self.attempts[-1].instance if self.attempts else self._prompt_holder
+        source = self._instances.get(last) if last and last != place.instance else None
         request = self.request
         tokens = request.prompt + self.output
         address = source.block_address if source else None
@@ -297,12 +310,10 @@ class Ledger:
         return [Send(self.current.instance, Stop(self.current.id, self._lease_s))]
 
     def _run(self, place: Place, reason: Reason, now: float) -> list[Action]:
-        request, age_s = self.request, now - self.arrival
+        request, age_s = self.request, now - self._in_line_since
         context = self._context(place)
         run = Run(context, len(request.prompt), request.sampling, age_s, place.stays, self._suspect)
-        self.current = Attempt(
-            place.attempt, place.instance, reason, len(self.output), place.stays, now
-        )
+        self.current = Attempt(place.attempt, place.instance, reason, len(self.output), now)
         self.attempts.append(self.current)
         return [Send(place.instance, run), Send(SCHEDULER, Settled(place.attempt, started=True))]
 

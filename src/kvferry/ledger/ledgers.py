@@ -39,13 +39,18 @@ class Ledgers:
         self._settings = settings
         self._has_scheduler = False
 
-    def open(self, request: Request, now: float) -> tuple[Ledger, list[Action]]:
+    def open(
+        self, request: Request, now: float, leader: Ledger | None = None
+    ) -> tuple[Ledger, list[Action]]:
+        """`leader` has the same prompt, and has been through the queue for both."""
         # Without prefix caching a request still needs keys, to migrate. They just match no other's.
         own_salt = None if self._settings.enable_prefix_caching else request.id
         root = root_key(self._fingerprint, request.cache_salt, own_salt)
         ledger = Ledger(request, root, self.instances, self._settings, now)
+        if leader:
+            ledger.follow(leader)
         self.live[request.id] = ledger
-        return ledger, ledger.submit(now, returning=False)
+        return ledger, ledger.submit(now, returning=leader is not None)
 
     def close(self, request: str, end: Finish | Failure) -> list[Action]:
         ledger = self.live.pop(request, None)
@@ -107,8 +112,8 @@ class Ledgers:
                 return live[request].on_started(message)
             case Stopped(request, attempt) if request in live:
                 return live[request].on_stopped(attempt, now)
-            case Preempted(request, attempt) if request in live:
-                return live[request].on_preempted(attempt, now)
+            case Preempted(request) if request in live:
+                return live[request].on_preempted(message, now)
         return []
 
     def _on_hello(self, peer: str, hello: Hello, now: float) -> list[Action]:

@@ -21,7 +21,6 @@ class Attempt:
     instance: str
     reason: Reason
     first_index: int
-    stays: bool
     began_at: float
     reused_tokens: int = 0
     computed_tokens: int = 0

@@ -71,6 +71,12 @@ class Vocabulary:
     size: int
     folder: str
     """Where the tokenizer's files are, which may not be with the model's."""
+    eos_token_id: int | None = None
+
+    @property
+    def file(self) -> Path:
+        """The whole tokenizer, for libraries other than transformers. Old models lack it."""
+        return Path(self.folder, "tokenizer.json")
 
 
 def find_model(name: str, revision: str | None = None, *, with_code: bool = False) -> Model:

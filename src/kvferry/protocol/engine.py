@@ -1,10 +1,27 @@
 """What the batcher asks of an engine, and what a transfer asks of its memory."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-from kvferry.protocol.messages import Capacity, Sampling
+from kvferry.protocol.messages import Capacity, Logprobs, Sampling
+
+
+class Draw(Struct, frozen=True, gc=False):
+    """The choice of the token that follows `tokens`. Given the logits, nothing else bears on it."""
+
+    tokens: list[int]
+    prompt_tokens: int
+    sampling: Sampling
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_tokens :]
+
+    @property
+    def barred_tokens(self) -> frozenset[int]:
+        too_early = len(self.tokens) - self.prompt_tokens < self.sampling.unstoppable_tokens
+        return self.sampling.stop_token_ids if too_early else frozenset()
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -19,6 +36,9 @@ class Chunk(Struct, frozen=True, gc=False):
     blocks: list[int]
     prompt_tokens: int
     sampling: Sampling
+    attempt: int = 0
+    draft: tuple[int, ...] = ()
+    """A guess at the tokens after the last. Their KV is computed too, in case it is right."""
 
     @property
     def samples(self) -> bool:
@@ -26,9 +46,37 @@ class Chunk(Struct, frozen=True, gc=False):
         return self.end == len(self.tokens)
 
     @property
-    def barred_tokens(self) -> frozenset[int]:
-        too_early = self.end - self.prompt_tokens < self.sampling.min_tokens
-        return self.sampling.stop_token_ids if too_early else frozenset()
+    def inputs(self) -> list[int]:
+        return [*self.tokens[self.start : self.end], *self.draft]
+
+    def draws(self) -> list[Draw]:
+        """One after its last token, and one after each token of the draft."""
+        if not self.samples:
+            return []
+        guesses = ([*self.tokens, *self.draft[: n + 1]] for n in range(len(self.draft)))
+        return [Draw(t, self.prompt_tokens, self.sampling) for t in (self.tokens, *guesses)]
+
+    def accepted(self, drawn: list[int]) -> list[int]:
+        """Those that plain decoding would have drawn: up to the first that wasn't guessed."""
+        misses = (n for n, guess in enumerate(self.draft) if guess != drawn[n])
+        return drawn[: next(misses, len(self.draft)) + 1]
+
+
+class Drawn(Struct, frozen=True, gc=False):
+    """What a chunk yields."""
+
+    tokens: list[int]
+    logprobs: list[Logprobs] | None = None
+    error: str | None = None
+    """Why this one sequence can't go on."""
+
+
+class Swap(NamedTuple):
+    """A copy of one block, between the device and host memory."""
+
+    to_host: bool
+    device_block: int
+    host_block: int
 
 
 class BlockMemory(Protocol):
@@ -49,8 +97,14 @@ class Engine(Protocol):
     @property
     def memory(self) -> BlockMemory: ...
 
-    def step(self, batch: list[Chunk]) -> list[list[int]]:
+    @property
+    def host_memory(self) -> BlockMemory: ...
+
+    def step(self, batch: list[Chunk]) -> list[Drawn]:
         """Compute every chunk, and return each one's new tokens: none unless it `samples`."""
+
+    def swap(self, swaps: list[Swap]) -> None:
+        """Make the copies, in order. A step may be running, on other blocks."""
 
     def transfer_delay_s(self, blocks: int) -> float:
         """How much longer than the real copy a fetch should take. Only a simulation adds any."""

@@ -5,7 +5,7 @@ and every message that follows from that booking carries the name.
 """
 
 from enum import IntEnum, StrEnum
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 from msgspec import Struct
 
@@ -19,9 +19,19 @@ SCHEDULER = "scheduler"
 
 Finish = Literal["stop", "length"]
 
-Ability = Literal["kv", "token_ids", "same_draws", "min_p", "min_tokens", "ignore_eos"]
+OptionalField = Literal[
+    "min_p",
+    "min_tokens",
+    "ignore_eos",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "logprobs",
+    "grammar",
+]
+Ability = Literal["kv", "token_ids", "same_draws", OptionalField]
 """Its blocks move; it takes and gives token ids, not text; a request that it continues is drawn
-with the same random numbers; and it honours each of the three fields."""
+with the same random numbers; and it honours that field of `Sampling`."""
 
 EVERY_ABILITY = frozenset[Ability](get_args(Ability))
 
@@ -45,7 +55,7 @@ class Phase(StrEnum):
     WAITING = "waiting"
     """It has no room yet."""
     PREEMPTED = "preempted"
-    """It lost its room, and waits to get it back."""
+    """It lost its room, and waits to get it back. Its KV may be in host memory."""
     RUNNING = "running"
     STOPPED = "stopped"
     """Its blocks are held for the next attempt to read."""
@@ -77,10 +87,35 @@ class Sampling(Record, frozen=True):
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
     """`stop_token_ids` already allows for it. It is for engines that stop of their own accord."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    """If log-probabilities are wanted, for how many of the likeliest tokens besides."""
+    grammar: str | None = None
+    """What the output must match, in llguidance's Lark."""
+
+    @property
+    def unstoppable_tokens(self) -> int:
+        """A grammar decides by itself where the output may end."""
+        return 0 if self.grammar else self.min_tokens
 
     def needs(self) -> set[Ability]:
-        fields: tuple[Ability, ...] = ("min_p", "min_tokens", "ignore_eos")
-        return {field for field in fields if getattr(self, field)}
+        return {f for f in _OPTIONAL_FIELDS if getattr(self, f) != getattr(_PLAIN, f)}
+
+
+_OPTIONAL_FIELDS: tuple[OptionalField, ...] = get_args(OptionalField)
+_PLAIN = Sampling(max_tokens=1)
+
+
+class Logprobs(Record, frozen=True):
+    """Of one token, and of the likeliest at its position, best first."""
+
+    FLOOR: ClassVar[float] = -9999.0
+    """JSON has no minus infinity."""
+
+    chosen: float
+    top: list[tuple[int, float]]
 
 
 class Capacity(Record, frozen=True):
@@ -92,6 +127,10 @@ class Capacity(Record, frozen=True):
     max_length: int | None = None
     """The engine's own limit on a sequence, where the plan couldn't know it."""
     abilities: frozenset[Ability] = EVERY_ABILITY
+    host_blocks: int = 0
+    watermark: int = 0
+    """Blocks that an admission must leave free."""
+    lookahead_tokens: int = 0
 
     @property
     def moves_blocks(self) -> bool:
@@ -131,6 +170,7 @@ class Delta(Record, frozen=True):
     index: int
     tokens: list[int]
     finish: Finish | None
+    logprobs: list[Logprobs] | None = None
 
 
 class Resident(Record, frozen=True):
@@ -318,10 +358,12 @@ class Stopped(Message, frozen=True):
 
 
 class Preempted(Message, frozen=True):
-    """The attempt lost its blocks. Unless it stays, it has ended."""
+    """The attempt lost its room. Unless it stays, it has ended."""
 
     request: str
     attempt: int
+    stays: bool = False
+    swapped: bool = False
 
 
 class Failed(Message, frozen=True):
@@ -346,6 +388,7 @@ class Load(Message, frozen=True):
     """Those that have changed since the last report."""
     strangers: int = 0
     """Requests that other clients have on the same engine. `blocks_held` includes theirs."""
+    blocks_swapped: int = 0
 
 
 class Drain(Message, frozen=True):

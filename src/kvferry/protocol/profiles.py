@@ -19,15 +19,16 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     max_num_batched_tokens: PositiveInt = 2048
     link_gb_per_s: NonNegativeFloat = 0.0
     """0 means that a transfer takes no time."""
+    swap_gb_per_s: NonNegativeFloat = 0.0
 
     def step_s(self, batch: list[Chunk]) -> float:
         context = prefill = pairs = 0
         for chunk in batch:
             context += chunk.start
-            count = chunk.end - chunk.start
+            count = chunk.end - chunk.start + len(chunk.draft)
             if count > 1 or chunk.end <= chunk.prompt_tokens:
                 prefill += count
-                pairs += count * (chunk.start + chunk.end - 1) // 2
+                pairs += count * (2 * chunk.start + count - 1) // 2
         return (
             self.base_ms
             + self.sequence_ms * len(batch)
@@ -37,10 +38,19 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
         ) / 1000
 
     def transfer_s(self, blocks: int) -> float:
-        if not self.link_gb_per_s:
-            return 0.0
-        return blocks * self.block_size * self.kv_bytes_per_token / (self.link_gb_per_s * 1e9)
+        return self._copy_s(blocks, self.link_gb_per_s)
 
+    def swap_s(self, blocks: int) -> float:
+        return self._copy_s(blocks, self.swap_gb_per_s)
+
+    def _copy_s(self, blocks: int, gb_per_s: float) -> float:
+        if not gb_per_s:
+            return 0.0
+        return blocks * self.block_size * self.kv_bytes_per_token / (gb_per_s * 1e9)
+
+
+_PCIE_GB_PER_S = 20
+"""An estimate of what 16 lanes of PCIe 4 carry."""
 
 BUILT_IN = {
     "instant": Profile(),
@@ -53,6 +63,7 @@ BUILT_IN = {
         kv_blocks=851,
         kv_bytes_per_token=524_288,
         link_gb_per_s=3,
+        swap_gb_per_s=_PCIE_GB_PER_S,
     ),
     # These two are fitted to LLMServingSim's per-layer measurements of Llama-3.1-8B.
     "rtx4090-8b": Profile(
@@ -64,6 +75,7 @@ BUILT_IN = {
         kv_blocks=2588,
         kv_bytes_per_token=131_072,
         link_gb_per_s=3,
+        swap_gb_per_s=_PCIE_GB_PER_S,
     ),
     "pro6000-8b": Profile(
         base_ms=11.1,
@@ -75,5 +87,6 @@ BUILT_IN = {
         block_size=256,
         kv_bytes_per_token=131_072,
         link_gb_per_s=3,
+        swap_gb_per_s=_PCIE_GB_PER_S,
     ),
 }

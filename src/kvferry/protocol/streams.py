@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from msgspec import Struct
 
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Capacity, Finish, Sampling
+from kvferry.protocol.messages import Capacity, Finish, Logprobs, Sampling
 
 Blocks = AsyncGenerator[memoryview, None]
 """The bytes of one block after another. Each view is good until the next is asked for."""
@@ -34,6 +34,7 @@ class Began(Struct, frozen=True):
 class Produced(Struct, frozen=True):
     tokens: list[int]
     finish: Finish | None = None
+    logprobs: list[Logprobs] | None = None
 
 
 class Broke(Struct, frozen=True):

@@ -54,7 +54,7 @@ class Server:
         self._plan = kind.plan(model, settings.engine, instances, tokenizer.vocabulary)
         self._fingerprint = kind.fingerprint(self._plan)
         self.served_name = settings.server.served_model_name or chosen.model
-        self._intake = Intake(self._plan, tokenizer, self.served_name)
+        self._intake = Intake(self._plan, tokenizer, self.served_name, chosen)
         hello = Hello(VERSION, self._fingerprint, "gateway")
         records, seats = settings.logging.records, len(self._plan.seats)
         recorder = Recorder(records, settings.policy.policy, seats) if records else None

@@ -258,6 +258,7 @@ class Supervisor:
             "blocks_total": view.capacity.blocks if view else 0,
             "blocks_held": view.load.blocks_held if view else 0,
             "blocks_cached": view.load.blocks_cached if view else 0,
+            "blocks_swapped": view.load.blocks_swapped if view else 0,
         }
 
 

@@ -109,7 +109,7 @@ def _headroom(instance: InstanceView, steps: int) -> float:
     """In blocks, with one more request there. A request that is alone may fill its instance."""
     if not instance.requests:
         return 0
-    return (instance.requests + 1) * steps / instance.capacity.block_size
+    return max(instance.margin, (instance.requests + 1) * steps / instance.capacity.block_size)
 
 
 def _admission_headroom(instance: InstanceView, queued: Queued) -> float:

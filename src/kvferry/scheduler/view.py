@@ -61,6 +61,7 @@ class InstanceView:
         """Tokens that have yet to be computed before their requests can decode."""
         self.top_priority = math.inf
         """That of its most urgent request."""
+        self._margin = capacity.watermark + self.blocks_for(capacity.lookahead_tokens)
         self._cluster = cluster
         # An engine's own limit counts the token that it has yet to produce.
         self._most_tokens = capacity.longest - (capacity.longest == capacity.max_length)
@@ -77,6 +78,11 @@ class InstanceView:
     def is_empty(self) -> bool:
         return not self.residents and not self.booked
 
+    @property
+    def margin(self) -> int:
+        """The blocks that the instance itself wants free after an admission."""
+        return self._margin if self.requests else 0
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.capacity.block_size)
 
@@ -86,9 +92,8 @@ class InstanceView:
 
     def fits(self, tokens: int, spare_blocks: float = 0) -> bool:
         has_seat = self.requests < self.capacity.max_sequences
-        return (
-            has_seat and self.room - self.blocks_for(tokens) >= spare_blocks and self.holds(tokens)
-        )
+        left = self.room - self.blocks_for(tokens)
+        return has_seat and left >= spare_blocks and left >= self.margin and self.holds(tokens)
 
     def cached_tokens(self, queued: Queued) -> int:
         """How much of the request's context is here already, to within an eighth."""
@@ -143,6 +148,8 @@ class InstanceView:
                 waiting += 1
                 claimed += self.blocks_for(resident.tokens)
                 prefill += resident.uncomputed_tokens
+                if resident.attempt in departing:
+                    leaving += self.blocks_for(resident.tokens)
         for claim in self.booked.values():
             claimed += self.blocks_for(claim.tokens)
             prefill += claim.uncomputed_tokens

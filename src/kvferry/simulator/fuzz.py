@@ -7,6 +7,7 @@ from itertools import count
 from random import Random
 from typing import Any
 
+from kvferry.engines.settings import EngineSettings
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.ledgers import Ledgers
 from kvferry.ledger.records import Request
@@ -71,7 +72,15 @@ class _Trial(World):
         self._cancelled: set[str] = set()
         self._names = map("i{}".format, count())
         self._quiet_at = _TROUBLE_S
-        self._prefix = random.choices(range(VOCAB_SIZE), k=60)
+        engine = EngineSettings(
+            preemption_mode=random.choice(("recompute", "swap")),
+            swap_blocks=random.choice((8, 100)),
+            watermark=random.choice((0, 0, 0.1)),
+            lookahead_tokens=random.choice((0, 0, 0, 2, 6)),
+        )
+        # Only in a tiny vocabulary is a guess ever right.
+        self._vocabulary = range(3 if engine.lookahead_tokens else VOCAB_SIZE)
+        self._prefix = random.choices(self._vocabulary, k=60)
         profile = Profile(
             base_ms=40,
             prefill_token_ms=random.choice((0.2, 3)),
@@ -81,6 +90,7 @@ class _Trial(World):
             max_num_seqs=random.choice((2, 16)),
             max_num_batched_tokens=random.choice((16, 256)),
             link_gb_per_s=random.choice((0.1, 3)),
+            swap_gb_per_s=3,
         )
         drawn = random.choice(["ferry"] * 8 + ["llumnix"] * 3 + list(BUILT_IN))
         scheduling = SchedulerSettings(
@@ -93,11 +103,18 @@ class _Trial(World):
         )
         slowest_s = random.choice((0.001, 0.03, 0.3))
         settings = WorldSettings(
-            profile, policy or drawn, scheduling, requests, lambda: slowest_s * random.random() ** 4
+            profile,
+            policy or drawn,
+            scheduling,
+            requests,
+            lambda: slowest_s * random.random() ** 4,
+            engine,
+            len(self._vocabulary),
         )
         instances = [next(self._names) for _ in range(random.randint(1, 4))]
         super().__init__(settings, instances, ("g0", "g1")[: random.randint(1, 2)])
         log(f"{settings.policy} on {', '.join(instances)}, with {profile}")
+        log(f"{engine.preemption_mode}, and a lookahead of {engine.lookahead_tokens}")
 
     def run(self) -> None:
         random, requests = self._random, self._random.randint(3, 14)
@@ -147,7 +164,7 @@ class _Trial(World):
     def _arrive(self) -> None:
         random = self._random
         prompt = self._prefix[: random.choice((0, 0, 17, 60))]
-        prompt += random.choices(range(VOCAB_SIZE), k=random.randint(1, 10))
+        prompt += random.choices(self._vocabulary, k=random.randint(1, 10))
         sampling = Sampling(
             max_tokens=random.choice((1, 2, 12, 34, 34)), seed=random.getrandbits(64)
         )

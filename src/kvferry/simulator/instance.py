@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 
 from kvferry.engines.sim.engine import SimEngine
-from kvferry.leases.actions import AbortFetch, Fetch, Step
+from kvferry.leases.actions import AbortFetch, Fetch, Step, Swaps
 from kvferry.leases.stepped import Stepped
+from kvferry.protocol.engine import Swap
 from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import VERSION, Hello, InstanceInfo
 from kvferry.protocol.roles import Action
 from kvferry.simulator.network import Network, Node
 from kvferry.transfer.settings import TransferSettings
+
+Loan = tuple[list[int], list[int]]
+"""Blocks on the device, and then on the host."""
 
 
 class VirtualInstance(Node[Stepped]):
@@ -21,6 +25,7 @@ class VirtualInstance(Node[Stepped]):
         self.engine = engine
         self.is_stuck = False
         """Its engine finishes no step, while the rest of the process works."""
+        self._swapped_at = 0.0
         self._peers = peers
         self._fetches: dict[int, Fetch] = {}
 
@@ -28,21 +33,33 @@ class VirtualInstance(Node[Stepped]):
     def is_fetching(self) -> bool:
         return bool(self._fetches)
 
-    def lend(self, keys: list[Key]) -> list[int]:
-        return self.role.pool.pin_prefix(keys)
+    def lend(self, keys: list[Key]) -> Loan:
+        return self.role.pool.pin_anywhere(keys)
 
     def _act(self, action: Action) -> None:
         match action:
             case Step():
                 self._begin_step(action)
+            case Swaps(swaps):
+                self._swap(swaps)
+                self._swapped_at = self._free_at + self.engine.profile.swap_s(len(swaps))
             case Fetch(attempt):
                 self._fetches[attempt] = action
                 self.after(self._network.delay_s(), self._begin_copy, action)
             case AbortFetch(attempt):
                 self.after(0, self._end_fetch, self._fetches[attempt], 0, True)
 
+    @property
+    def _free_at(self) -> float:
+        """When a step could begin."""
+        return max(self._clock.now, self._swapped_at)
+
+    def _swap(self, swaps: list[Swap]) -> None:
+        self.engine.copy(swaps)
+
     def _begin_step(self, step: Step) -> None:
-        self.after(self.engine.profile.step_s(step.batch), self._finish_step, step)
+        wait_s = self._free_at - self._clock.now
+        self.after(wait_s + self.engine.profile.step_s(step.batch), self._finish_step, step)
 
     def _finish_step(self, step: Step) -> None:
         # The KV is written last of all, which is the worst time for a block given away too soon.
@@ -54,23 +71,27 @@ class VirtualInstance(Node[Stepped]):
         if not self._network.reaches(self, source):
             self._break_off(fetch, source, 0)
             return
-        lent = source.lend(fetch.keys)
-        self._clock.after(self.engine.transfer_delay_s(len(lent)), self._copy, fetch, source, lent)
+        loan = source.lend(fetch.keys)
+        delay_s = self.engine.transfer_delay_s(sum(map(len, loan)))
+        self._clock.after(delay_s, self._copy, fetch, source, loan)
 
-    def _copy(self, fetch: Fetch, source: "VirtualInstance", lent: list[int]) -> None:
+    def _copy(self, fetch: Fetch, source: "VirtualInstance", loan: Loan) -> None:
         is_whole = self._network.reaches(self, source)
-        count = len(lent) if is_whole else len(lent) // 2
+        count = sum(map(len, loan)) // (1 if is_whole else 2)
         if self._fetches.get(fetch.attempt) is fetch:
-            self._write(lent[:count], fetch.blocks, source)
-        source.call(source.role.pool.unpin, lent)
+            self._write(loan, fetch.blocks[:count], source)
+        source.call(source.role.pool.unpin, loan[0])
+        source.call(source.role.pool.host.unpin, loan[1])
         if is_whole:
             self._end_fetch(fetch, count, False)
         else:
             self._break_off(fetch, source, count)
 
-    def _write(self, theirs: list[int], ours: list[int], source: "VirtualInstance") -> None:
-        for their_block, our_block in zip(theirs, ours, strict=False):
-            self.engine.memory.write(our_block, source.engine.memory.read(their_block))
+    def _write(self, loan: Loan, blocks: list[int], source: "VirtualInstance") -> None:
+        memories = source.engine.memory, source.engine.host_memory
+        data = (memory.read(b) for memory, lent in zip(memories, loan, strict=True) for b in lent)
+        for block in blocks:
+            self.engine.memory.write(block, next(data))
 
     def _break_off(self, fetch: Fetch, source: "VirtualInstance", count: int) -> None:
         notice_s = TransferSettings.transfer_timeout_s if source.is_alive else 0

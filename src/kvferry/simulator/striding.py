@@ -8,9 +8,10 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from kvferry.leases.actions import Step
+from kvferry.protocol.engine import Drawn, Swap
 from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import Message
-from kvferry.simulator.instance import VirtualInstance
+from kvferry.simulator.instance import Loan, VirtualInstance
 
 _READ_LINGER_S = 1.0
 
@@ -26,7 +27,7 @@ class StridingInstance(VirtualInstance):
         self._catch_up()
         super().handle(sender, message)
 
-    def lend(self, keys: list[Key]) -> list[int]:
+    def lend(self, keys: list[Key]) -> Loan:
         self._catch_up()
         # A gateway is about to wait for the next token, in order to stop just after it.
         linger_s = self.engine.transfer_delay_s(len(keys)) + _READ_LINGER_S
@@ -36,7 +37,7 @@ class StridingInstance(VirtualInstance):
     def _begin_step(self, step: Step) -> None:
         profile, count, start = self.engine.profile, 1, self._resumed_at
         if start is None:
-            start = self._clock.now
+            start = self._free_at
             if start >= self._single_until and not self.is_fetching:
                 count = self.role.batcher.plain_steps(self.role.reporter.steps_left)
         first_s, growth_s = (
@@ -54,8 +55,8 @@ class StridingInstance(VirtualInstance):
     def _take_steps(self, count: int) -> None:
         assert self._step
         batch, self._ends = self._step.batch, ()
-        sampled = [[chunk.sampling.seed] * count if chunk.samples else [] for chunk in batch]
-        self.perform(self.role.stepped(sampled, self._clock.now))
+        drawn = [Drawn([chunk.sampling.seed] * count if chunk.samples else []) for chunk in batch]
+        self.perform(self.role.stepped(drawn, self._clock.now))
 
     def _catch_up(self) -> None:
         """Take the steps that are over by now, and leave only the current one in flight."""
@@ -69,7 +70,10 @@ class StridingInstance(VirtualInstance):
             self._ends = self._ends[:1]
             self._clock.at(self._ends[0], self._end_stride, self._ends)
 
-    def _write(self, theirs: list[int], ours: list[int], source: VirtualInstance) -> None:
+    def _swap(self, swaps: list[Swap]) -> None:
+        pass
+
+    def _write(self, loan: Loan, blocks: list[int], source: VirtualInstance) -> None:
         pass
 
     def _tick(self) -> None:

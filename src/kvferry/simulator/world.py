@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.ledgers import Ledgers
@@ -40,6 +41,8 @@ class WorldSettings:
     requests: LedgerSettings = field(default_factory=LedgerSettings)
     delay_s: Callable[[], float] = _steady_delay_s
     """How long a message takes."""
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    vocab_size: int = VOCAB_SIZE
 
 
 class World:
@@ -79,7 +82,7 @@ class World:
         )
 
     def add_instance(self, name: str) -> None:
-        engine = SimEngine(self.settings.profile, VOCAB_SIZE)
+        engine = SimEngine(self.settings.profile, self.settings.vocab_size, self.settings.engine)
         instance = self.instances[name] = self._kind(self.network, name, engine, self.instances)
         for peer in (SCHEDULER, *self.gateways):
             self.network.connect(self.node(peer), instance)
@@ -128,11 +131,13 @@ class World:
         """The request's output on an engine of its own, with none of the cluster's code."""
         sampling, tokens, computed = request.sampling, list(request.prompt), 0
         blocks = list(range(blocks_for(len(tokens) + sampling.max_tokens, Profile().block_size)))
-        engine = SimEngine(Profile(kv_blocks=len(blocks)), VOCAB_SIZE)
+        engine = SimEngine(
+            Profile(kv_blocks=len(blocks)), self.settings.vocab_size, EngineSettings()
+        )
         for _ in range(sampling.max_tokens):
             chunk = Chunk(tokens, computed, len(tokens), blocks, len(request.prompt), sampling)
             computed = len(tokens)
-            tokens += engine.compute([chunk])[0]
+            tokens += engine.compute([chunk])[0].tokens
             if tokens[-1] in sampling.stop_token_ids:
                 break
         return tokens[len(request.prompt) :]
@@ -148,6 +153,7 @@ class World:
             **{f"blocks counted as taken on {v.id}": v.capacity.blocks - v.room for v in views},
             **{f"suspects that {v.id} waits for": bool(v.set_aside_for) for v in views},
             **{f"blocks held on {i.name}": i.role.pool.held for i in living},
+            **{f"blocks swapped on {i.name}": i.role.pool.host.held for i in living},
             **{f"attempts on {i.name}": len(i.role.sequences) for i in living},
         }
         return [f"{amount:d} {what}" for what, amount in amounts.items() if amount]

@@ -1,6 +1,6 @@
 """Text from tokens as they come, without ever taking any back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kvferry.tokenizer.tokenizer import Tokenizer
 
@@ -11,7 +11,14 @@ _CONTEXT_TOKENS = 8
 class Detokenizer:
     """Decodes each token behind the last ones, since its spelling may depend on them."""
 
-    def __init__(self, tokenizer: Tokenizer, follows: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        follows: Sequence[int] = (),
+        markers: Mapping[int, str] | None = None,
+    ) -> None:
+        """Special tokens have no text, except those among `markers`."""
+        self._markers = markers or {}
         self._tokenizer = tokenizer
         self._pending: list[int] = []
         # Context that is cut inside a character would spoil the bytes that follow it.
@@ -23,7 +30,7 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         if token in self._tokenizer.special_ids:
-            return ""
+            return self._markers.get(token, "")
         self._pending.append(token)
         text = self.rest()
         if not text or text.endswith(_PARTIAL_CHARACTER):

@@ -1,5 +1,8 @@
 """The model's tokenizer and chat template."""
 
+import inspect
+import re
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -8,6 +11,12 @@ from kvferry.files.text import read_text, user_path
 from kvferry.models.model import Model, Vocabulary, find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.errors import UsageError, blaming_input
+
+# A byte-level vocabulary writes printable bytes as themselves, and the rest from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
+}
 
 
 class ChatTemplateError(Exception):
@@ -26,10 +35,13 @@ class Tokenizer:
             )
         if not self.encode("a", special_tokens=False):
             raise UsageError(f"{source.name} has no tokenizer files. Name some with --tokenizer.")
-        self.vocabulary = Vocabulary(len(self._tokenizer), source.folder)
+        eos = self._tokenizer.eos_token_id
+        self.vocabulary = Vocabulary(len(self._tokenizer), source.folder, eos)
         added = self._tokenizer.added_tokens_decoder
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        self.eos_token_ids = frozenset({self._tokenizer.eos_token_id} - {None})
+        self.eos_token_ids = frozenset({eos} - {None})
+        self._added = {token.content: id for id, token in added.items()}
+        self.token_bytes = cache(self._token_bytes)
         # The Rust decoder is several times faster without its Python wrapper.
         self._decoder = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
         if settings.chat_template:
@@ -41,16 +53,49 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return str(self._decoder.decode(tokens))
 
-    def render_chat(self, messages: list[dict[str, Any]], **options: Any) -> str:
+    def added_tokens(self, texts: list[str]) -> dict[str, int]:
+        """Those of `texts` that have a token of their own."""
+        return {text: self._added[text] for text in texts if text in self._added}
+
+    @property
+    def template_for_tools(self) -> str:
+        has_one = self._tokenizer.chat_template
+        return str(self._tokenizer.get_chat_template(tools=[{}])) if has_one else ""
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> str:
+        render, variables = self._tokenizer.apply_chat_template, variables or {}
+        # Among those arguments is the template itself, which is no client's to choose.
+        if variables and (taken := variables.keys() & inspect.signature(render).parameters):
+            raise ChatTemplateError(f"chat_template_kwargs can't set {min(taken)}.")
         if not self._tokenizer.chat_template:
             raise ChatTemplateError(
                 "This model has no chat template. Use /v1/completions, or serve it with "
                 "--chat-template."
             )
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            return str(render(messages, tokenize=False, **options, **variables))
+        except (jinja2.TemplateError, RecursionError, TypeError, ValueError) as error:
             raise ChatTemplateError(f"The chat template refuses these messages: {error}") from error
+
+    def _token_bytes(self, token: int) -> bytes:
+        """What it spells in the middle of a text, which may be only a part of a character."""
+        if token >= self.vocabulary.size:
+            return b""
+        piece = str(self._tokenizer.convert_ids_to_tokens(token))
+        if token in self.special_ids:
+            return piece.encode()
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        anchor = self.encode("a", special_tokens=False)
+        text = self.decode([*anchor, token]).removeprefix(self.decode(anchor))
+        if "\N{REPLACEMENT CHARACTER}" in text and set(piece) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()
 
     def _use_template(self, given: str) -> None:
         is_inline = "{{" in given or "{%" in given

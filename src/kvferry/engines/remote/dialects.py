@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvferry.engines.http import Http, as_object
 from kvferry.protocol.errors import RefusalError
-from kvferry.protocol.messages import EVERY_ABILITY, Ability, Finish
+from kvferry.protocol.messages import EVERY_ABILITY, Ability, Finish, Logprobs
 from kvferry.protocol.streams import Job
 
 Json = dict[str, Any]
@@ -22,6 +22,7 @@ class Event:
     """None if the server gave only their text."""
     text: str
     finish: Finish | None
+    logprobs: list[Logprobs] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class OpenAi:
 
     path = "/v1/completions"
     authorization = "Bearer {}"
-    abilities = frozenset[Ability]({"min_p"})
+    abilities = frozenset[Ability]({"min_p", "presence_penalty", "frequency_penalty", "logit_bias"})
     usage_metric: str | None = None
     request_metrics: tuple[str, ...] = ()
 
@@ -51,7 +52,7 @@ class OpenAi:
         self.job = job
         self.sampling = job.sampling
         self.max_tokens = job.sampling.max_tokens - job.output_tokens
-        self.min_tokens = max(0, job.sampling.min_tokens - job.output_tokens)
+        self.min_tokens = max(0, job.sampling.unstoppable_tokens - job.output_tokens)
         # The same seed would start the same random numbers again.
         self.seed = (job.sampling.seed + job.output_tokens) % (2**31 - 1)
         self._count = 0
@@ -74,6 +75,12 @@ class OpenAi:
     def _knobs(self) -> Json:
         names = ("temperature", "top_p", "min_p", "repetition_penalty")
         knobs = {name: getattr(self.sampling, name) for name in names}
+        optional = {
+            "presence_penalty": self.sampling.presence_penalty,
+            "frequency_penalty": self.sampling.frequency_penalty,
+            "logit_bias": {str(token): amount for token, amount in self.sampling.logit_bias},
+        }
+        knobs |= {name: value for name, value in optional.items() if value}
         if not self.sampling.top_p:  # Many servers refuse it, and it means the best token alone.
             return knobs | {"top_p": 1.0, "top_k": 1}
         return knobs | {"top_k": max(0, self.sampling.top_k)}
@@ -89,7 +96,8 @@ class BladeLlm(OpenAi):
 
 
 class Vllm(OpenAi):
-    abilities = EVERY_ABILITY - {"kv", "same_draws"}
+    # No server can take up a grammar halfway, so an answer under one couldn't be resumed.
+    abilities = EVERY_ABILITY - {"kv", "same_draws", "grammar"}
     usage_metric = "vllm:kv_cache_usage_perc"
     request_metrics = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
@@ -114,12 +122,26 @@ class Vllm(OpenAi):
             "ignore_eos": True,
             "cache_salt": self.job.root.hex(),
             "return_token_ids": True,
+            "logprobs": self.sampling.logprobs,
+            "return_tokens_as_token_ids": True,
         }
+
+    def read(self, event: Json) -> Event:
+        plain, count = super().read(event), self.sampling.logprobs
+        if count is None or not plain.tokens:
+            return plain
+        given, found = event["choices"][0]["logprobs"], []
+        for index in range(len(plain.tokens)):
+            named = given["top_logprobs"][index].items()  # The chosen one is among them.
+            top = [(int(name.removeprefix("token_id:")), float(value)) for name, value in named]
+            top.sort(key=lambda pair: -pair[1])
+            found.append(Logprobs(float(given["token_logprobs"][index]), top[:count]))
+        return replace(plain, logprobs=found)
 
 
 class SgLang(OpenAi):
     path = "/generate"
-    abilities = Vllm.abilities
+    abilities = Vllm.abilities - {"logprobs"}
     usage_metric = "sglang:token_usage"
     request_metrics = ("sglang:num_running_reqs", "sglang:num_queue_reqs")
 
@@ -158,7 +180,7 @@ class SgLang(OpenAi):
 
 class LlamaCpp(OpenAi):
     path = "/completion"
-    abilities = Vllm.abilities - {"min_tokens"}
+    abilities = Vllm.abilities - {"min_tokens", "logprobs"}
     request_metrics = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
 
     @classmethod
@@ -175,6 +197,7 @@ class LlamaCpp(OpenAi):
             "seed": self.seed,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
             "repeat_penalty": self.sampling.repetition_penalty,
+            "logit_bias": self.sampling.logit_bias,
             "repeat_last_n": -1,
             "ignore_eos": self.sampling.ignore_eos,
             "return_tokens": True,

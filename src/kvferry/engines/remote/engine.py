@@ -92,7 +92,7 @@ class RemoteEngine:
                 tokens = self._speller.continuation(event.text)
             if not all(0 <= token < self._plan.vocab_size for token in tokens):
                 raise EngineError("The upstream sent a token that this model doesn't have.")
-            tell(Produced(tokens, event.finish))
+            tell(Produced(tokens, event.finish, event.logprobs))
 
         dialect = self._dialect(job)
         takes_ids = "token_ids" in dialect.abilities
@@ -102,7 +102,8 @@ class RemoteEngine:
         await read_stream(self._http, dialect, body, take, when_sent=lambda: tell(Began()))
 
     async def _try_out(self) -> None:
-        tokens = self._speller.tokens(_SAMPLE)
+        # A tokenizer may know tokens that its model doesn't, and vLLM dies of those.
+        tokens = [min(token, self._plan.vocab_size - 1) for token in self._speller.tokens(_SAMPLE)]
         trial = Job(b"trial", tokens, len(tokens), Sampling(max_tokens=1, temperature=0))
         await self._stream(trial, lambda _: None)
 

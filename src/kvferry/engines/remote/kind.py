@@ -1,7 +1,5 @@
 """Planning and loading the remote engine."""
 
-from pathlib import Path
-
 from kvferry.engines.plan import Plan, Seat, upstream_seat
 from kvferry.engines.remote.engine import RemoteEngine
 from kvferry.engines.settings import EngineSettings
@@ -25,7 +23,7 @@ def plan(
         )
     if not (key := settings.upstream_api_key or "").isascii() or not key.isprintable():
         raise UsageError("--upstream-api-key has characters that a header can't hold.")
-    if not Path(vocabulary.folder, "tokenizer.json").exists():
+    if not vocabulary.file.exists():
         raise UsageError(
             f"--engine remote needs a tokenizer.json, and {model.name} has none. "
             "Name a copy of its tokenizer that has one, with --tokenizer."

@@ -23,7 +23,13 @@ async def read_stream(
             try:
                 event = dialect.read(raw)
                 msgspec.convert((event.tokens, event.text), tuple[list[int] | None, str])
-            except (KeyError, TypeError, AttributeError, msgspec.ValidationError) as error:
+            except (
+                LookupError,
+                TypeError,
+                AttributeError,
+                ValueError,
+                msgspec.ValidationError,
+            ) as error:
                 why = f"{http.name} sent an event in a form that kvferry can't read ({error!r})."
                 raise EngineError(why) from None
             take(event)

@@ -5,8 +5,9 @@ import time
 from hashlib import blake2b
 from zlib import crc32
 
-from kvferry.protocol.engine import Chunk
-from kvferry.protocol.messages import Capacity
+from kvferry.engines.settings import EngineSettings
+from kvferry.protocol.engine import Chunk, Draw, Drawn, Swap
+from kvferry.protocol.messages import EVERY_ABILITY, Capacity
 from kvferry.protocol.profiles import Profile
 
 _SLOT = struct.Struct("<I")
@@ -25,29 +26,48 @@ class SimMemory:
 
 
 class SimEngine:
-    def __init__(self, profile: Profile, vocab_size: int) -> None:
+    def __init__(self, profile: Profile, vocab_size: int, settings: EngineSettings) -> None:
         self.memory = SimMemory(profile.kv_blocks, profile.block_size)
-        self.capacity = Capacity(
+        capacity = Capacity(
             profile.kv_blocks,
             profile.block_size,
             self.memory.block_bytes,
             min(profile.max_num_seqs, profile.max_num_batched_tokens),
             profile.max_num_batched_tokens,
+            abilities=EVERY_ABILITY - {"logprobs", "grammar"},
         )
+        real_bytes = profile.block_size * profile.kv_bytes_per_token
+        self.capacity = settings.with_batching(capacity, real_bytes)
+        self.host_memory = SimMemory(self.capacity.host_blocks, profile.block_size)
         self.profile = profile
         self._vocab_size = vocab_size
 
-    def step(self, batch: list[Chunk]) -> list[list[int]]:
+    def step(self, batch: list[Chunk]) -> list[Drawn]:
         done_at = time.monotonic() + self.profile.step_s(batch)
-        sampled = self.compute(batch)
+        drawn = self.compute(batch)
         time.sleep(max(0.0, done_at - time.monotonic()))
-        return sampled
+        return drawn
 
-    def compute(self, batch: list[Chunk]) -> list[list[int]]:
+    def compute(self, batch: list[Chunk]) -> list[Drawn]:
         """A step without its delay, for a host that keeps virtual time."""
         for chunk in batch:
             self._write_kv(chunk)
-        return [[self._sample(chunk)] if chunk.samples else [] for chunk in batch]
+        return [
+            Drawn(chunk.accepted([self._sample(draw, chunk.blocks) for draw in chunk.draws()]))
+            for chunk in batch
+        ]
+
+    def swap(self, swaps: list[Swap]) -> None:
+        self.copy(swaps)
+        time.sleep(self.profile.swap_s(len(swaps)))
+
+    def copy(self, swaps: list[Swap]) -> None:
+        """A swap without its delay."""
+        for to_host, device_block, host_block in swaps:
+            if to_host:
+                self.host_memory.write(host_block, self.memory.read(device_block))
+            else:
+                self.memory.write(device_block, self.host_memory.read(host_block))
 
     def transfer_delay_s(self, blocks: int) -> float:
         return self.profile.transfer_s(blocks)
@@ -59,14 +79,14 @@ class SimEngine:
     def _write_kv(self, chunk: Chunk) -> None:
         # As in a real model, a token's KV depends on all that came before it.
         (value,) = _SLOT.unpack_from(*self._slot(chunk, chunk.start - 1)) if chunk.start else (0,)
-        for position in range(chunk.start, chunk.end):
-            value = crc32(_SLOT.pack(chunk.tokens[position]), value)
+        for position, token in enumerate(chunk.inputs, chunk.start):
+            value = crc32(_SLOT.pack(token), value)
             _SLOT.pack_into(*self._slot(chunk, position), value)
 
-    def _sample(self, chunk: Chunk) -> int:
-        kv = b"".join(map(self.memory.read, chunk.blocks))[: chunk.end * _SLOT.size]
-        seed = chunk.sampling.seed if chunk.sampling.temperature else 0
-        draw = int.from_bytes(blake2b(kv, digest_size=8, salt=seed.to_bytes(8)).digest())
-        barred = chunk.barred_tokens
-        candidates = ((draw + shift) % self._vocab_size for shift in range(len(barred) + 1))
+    def _sample(self, draw: Draw, blocks: list[int]) -> int:
+        kv = b"".join(map(self.memory.read, blocks))[: len(draw.tokens) * _SLOT.size]
+        seed = draw.sampling.seed if draw.sampling.temperature else 0
+        number = int.from_bytes(blake2b(kv, digest_size=8, salt=seed.to_bytes(8)).digest())
+        barred = draw.barred_tokens
+        candidates = ((number + shift) % self._vocab_size for shift in range(len(barred) + 1))
         return next((token for token in candidates if token not in barred), 0)

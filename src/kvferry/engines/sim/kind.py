@@ -29,4 +29,4 @@ def fingerprint(plan: Plan) -> str:
 
 def load(plan: Plan, seat: Seat) -> SimEngine:
     assert plan.profile
-    return SimEngine(plan.profile, plan.vocab_size)
+    return SimEngine(plan.profile, plan.vocab_size, plan.settings)

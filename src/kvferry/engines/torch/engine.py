@@ -1,43 +1,95 @@
 """One forward pass for a mixed batch."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kvferry.engines.torch.attention import PagedBatch
+from kvferry.engines.torch.guides import Guides
 from kvferry.engines.torch.memory import KvMemory
-from kvferry.engines.torch.sampling import sample
-from kvferry.protocol.engine import Chunk
-from kvferry.protocol.messages import Capacity
+from kvferry.engines.torch.sampling import logprobs, scores
+from kvferry.protocol.engine import Chunk, Draw, Drawn, Swap
+from kvferry.protocol.errors import RefusalError
+from kvferry.protocol.messages import Capacity, Logprobs
 
 
 class TorchEngine:
-    def __init__(self, network: Any, memory: KvMemory, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        network: Any,
+        memory: KvMemory,
+        host_memory: KvMemory,
+        guides: Guides,
+        capacity: Capacity,
+    ) -> None:
         self._network = network
+        self._guides = guides
         self.memory = memory
+        self.host_memory = host_memory
         self.capacity = capacity
 
     @torch.inference_mode()
-    def step(self, batch: list[Chunk]) -> list[list[int]]:
-        tokens = iter(sample(self.logits(batch), [chunk for chunk in batch if chunk.samples]))
+    def step(self, batch: list[Chunk]) -> list[Drawn]:
+        drawn = self._draw(batch, self.logits(batch).float())
         if self.memory.kv.is_cuda:
             # Blocks get their keys when the step returns, and may be read at once.
             torch.cuda.current_stream(self.memory.kv.device).synchronize()
-        return [[next(tokens)] if chunk.samples else [] for chunk in batch]
+        return drawn
 
     @torch.inference_mode()
-    def logits(self, batch: list[Chunk]) -> torch.Tensor:
-        """Compute the batch's KV, and a row of logits for each chunk that samples."""
-        paged = PagedBatch(batch, self.memory.kv)
+    def logits(self, batch: list[Chunk]) -> Tensor:
+        """Compute the batch's KV, and a row of logits for each draw."""
+        paged = PagedBatch(batch, self.memory.kv, self._network.config.num_attention_heads)
         output = self._network(
             input_ids=paged.tokens[None],
             position_ids=paged.positions[None],
-            logits_to_keep=paged.sampling_rows,
+            logits_to_keep=paged.drawing_rows,
             use_cache=False,
             paged_batch=paged,
         )
-        logits: torch.Tensor = output.logits[0]
+        logits: Tensor = output.logits[0]
         return logits
+
+    def swap(self, swaps: list[Swap]) -> None:
+        self.memory.swap(self.host_memory, swaps)
 
     def transfer_delay_s(self, blocks: int) -> float:
         return 0.0
+
+    def _draw(self, batch: list[Chunk], logits: Tensor) -> list[Drawn]:
+        by_chunk = [chunk.draws() for chunk in batch]
+        draws = [draw for some in by_chunk for draw in some]
+        firsts = list(accumulate(map(len, by_chunk), initial=0))
+        asking = [row for row, draw in enumerate(draws) if draw.sampling.logprobs is not None]
+        distribution = logits[asking].log_softmax(1)  # the model's own, before any sampling field
+        errors = [self._constrain(logits[firsts[i] :], chunk) for i, chunk in enumerate(batch)]
+        tokens = scores(logits, draws).argmax(1).tolist()
+        found = _logprobs_by_row(distribution, asking, tokens, draws)
+
+        drawn = []
+        for chunk, error, first, end in zip(batch, errors, firsts, firsts[1:], strict=False):
+            new = [] if error else chunk.accepted(tokens[first:end])
+            own = [found[row] for row in range(first, first + len(new)) if row in found]
+            drawn.append(Drawn(new, own or None, error))
+        return drawn
+
+    def _constrain(self, logits: Tensor, chunk: Chunk) -> str | None:
+        """Returns why the sequence can't go on, if it can't."""
+        if chunk.samples and chunk.sampling.grammar:
+            try:
+                self._guides.constrain(logits, chunk)
+            except RefusalError as error:
+                return str(error)
+        return None
+
+
+def _logprobs_by_row(
+    distribution: Tensor, rows: list[int], tokens: list[int], draws: list[Draw]
+) -> dict[int, Logprobs]:
+    if not rows:
+        return {}
+    counts = [draws[row].sampling.logprobs or 0 for row in rows]
+    found = logprobs(distribution, [tokens[row] for row in rows], counts)
+    return dict(zip(rows, found, strict=True))

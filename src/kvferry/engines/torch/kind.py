@@ -1,5 +1,7 @@
 """Planning and loading the torch engine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -7,6 +9,8 @@ import torch
 from kvferry.engines.plan import Plan, Seat
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.torch.engine import TorchEngine
+from kvferry.engines.torch.guides import Guides
+from kvferry.engines.torch.linear import speed_up
 from kvferry.engines.torch.memory import KvMemory, block_bytes, block_shape
 from kvferry.engines.torch.seats import choose_seats
 from kvferry.engines.torch.support import supported_config
@@ -15,7 +19,7 @@ from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import keys
 from kvferry.protocol.engine import Chunk
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import Capacity, Sampling
+from kvferry.protocol.messages import EVERY_ABILITY, Capacity, Sampling
 
 _KV_LAYOUT = "block, layer, k/v, head, token, dimension"
 _DEFAULT_BLOCK_SIZE = 16
@@ -39,7 +43,8 @@ def plan(
         dtype = own if own and seats[0].devices != ("cpu",) else "float32"
         settings = replace(settings, dtype=dtype)  # type: ignore[arg-type]
     model.fetch_weights()
-    return Plan(model, settings, seats, config.vocab_size, settings.max_model_len or limit)
+    length = settings.max_model_len or limit
+    return Plan(model, settings, seats, config.vocab_size, length, vocabulary=vocabulary)
 
 
 def fingerprint(plan: Plan) -> str:
@@ -55,6 +60,8 @@ def load(plan: Plan, seat: Seat) -> TorchEngine:
     device, dtype = torch.device(seat.devices[0]), getattr(torch, settings.dtype)
     on_cpu = device.type == "cpu"
     network = load_network(plan.model, config, dtype, device)
+    if on_cpu:
+        speed_up(network)
 
     block_size = settings.block_size or _DEFAULT_BLOCK_SIZE
     shape = block_shape(config, block_size)
@@ -62,23 +69,34 @@ def load(plan: Plan, seat: Seat) -> TorchEngine:
     blocks = settings.kv_blocks or (_CPU_KV_BYTES if on_cpu else _gpu_kv_bytes(seat)) // size
     if blocks < 1:
         raise UsageError(f"{seat} has no room for a block. Try fewer --instances.")
-    try:
+    with _allocating(blocks * size, str(seat), "--kv-blocks"):
         memory = KvMemory(blocks, shape, dtype, device)
-    except RuntimeError:
-        raise UsageError(
-            f"{blocks} blocks take {blocks * size / 1e9:.1f} GB, which {seat} doesn't have. "
-            "Lower --kv-blocks."
-        ) from None
 
     # On a CPU a prompt token costs milliseconds, and the whole batch waits for it.
     step_tokens = settings.max_num_batched_tokens or (256 if on_cpu else 2048)
     sequences = min(settings.max_num_seqs or (64 if on_cpu else 256), step_tokens)
-    engine = TorchEngine(
-        network, memory, Capacity(blocks, block_size, size, sequences, step_tokens)
+    assert plan.vocabulary
+    abilities = EVERY_ABILITY if plan.vocabulary.file.exists() else EVERY_ABILITY - {"grammar"}
+    capacity = settings.with_batching(
+        Capacity(blocks, block_size, size, sequences, step_tokens, abilities=abilities), size
     )
+    with _allocating(capacity.host_blocks * size, "this machine", "--swap-blocks"):
+        host = KvMemory(capacity.host_blocks, shape, dtype, torch.device("cpu"), pinned=not on_cpu)
+    guides = Guides(plan.vocabulary, plan.vocab_size, most=2 * sequences)
+    engine = TorchEngine(network, memory, host, guides, capacity)
     # The first step pages the weights in. Let no request wait for that.
     engine.step([Chunk([0], 0, 1, [0], 1, Sampling(max_tokens=1))])
     return engine
+
+
+@contextmanager
+def _allocating(size: int, place: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError:
+        raise UsageError(
+            f"Its blocks take {size / 1e9:.1f} GB, which {place} doesn't have. Lower {flag}."
+        ) from None
 
 
 def _gpu_kv_bytes(seat: Seat) -> int:

@@ -1,9 +1,12 @@
 """The tensor that holds every block."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+
+from kvferry.protocol.engine import Swap
 
 
 def block_shape(config: Any, block_size: int) -> tuple[int, ...]:
@@ -21,11 +24,17 @@ class KvMemory:
     """The block is the outermost dimension, so that each is one range of bytes."""
 
     def __init__(
-        self, blocks: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+        self,
+        blocks: int,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        pinned: bool = False,
     ) -> None:
-        self.kv = torch.empty((blocks, *shape), dtype=dtype, device=device)
+        self.kv = torch.empty((blocks, *shape), dtype=dtype, device=device, pin_memory=pinned)
         self.block_bytes = block_bytes(shape, dtype)
-        self._bytes = self.kv.view(blocks, -1).view(torch.uint8)
+        self._bytes = self.kv.flatten(1).view(torch.uint8)
         # On a stream of their own, copies don't queue behind the step's kernels.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -42,3 +51,14 @@ class KvMemory:
         with self._stream:
             self._bytes[block].copy_(torch.frombuffer(data, dtype=torch.uint8))
         self._stream.synchronize()
+
+    def swap(self, host: "KvMemory", swaps: list[Swap]) -> None:
+        # A stream object can't be entered from two threads at once.
+        stream = self._stream and torch.cuda.Stream(self.kv.device)
+        with stream or nullcontext():
+            for to_host, device_block, host_block in swaps:
+                ours, theirs = self._bytes[device_block], host._bytes[host_block]
+                target, source = (theirs, ours) if to_host else (ours, theirs)
+                target.copy_(source, non_blocking=True)
+        if stream:
+            stream.synchronize()

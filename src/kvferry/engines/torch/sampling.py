@@ -1,55 +1,119 @@
-"""Sampling by Gumbel-max, with noise that is a function of the seed and the position.
+"""Sampling by Gumbel-max, with noise that is a function of the seed, the position and the token.
 
 There is no generator to carry from one attempt to the next. And where a rounding error in the
 logits would shift every later interval of an inverse CDF, here it matters only at a near-tie.
 """
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kvferry.protocol.engine import Chunk
+from kvferry.protocol.engine import Draw
+from kvferry.protocol.messages import Logprobs, Sampling
+
+_USUAL_NUCLEUS = 256
+"""Finding this many of the best tokens is much faster than sorting them all."""
+_NOISY_ROWS = {"cpu": 4, "cuda": 256}
+"""So many rows at a time. On a CPU, they then stay in its cache."""
+
+# SplitMix64's constants (Steele, Lea and Flood, 2014).
+_GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-def sample(logits: Tensor, chunks: list[Chunk]) -> list[int]:
-    best = [scores(row, chunk).argmax() for row, chunk in zip(logits.float(), chunks, strict=True)]
-    return torch.stack(best).tolist() if best else []
+def scores(logits: Tensor, draws: list[Draw]) -> Tensor:
+    """In each row, the token with the highest score is the sample. Overwrites `logits`."""
+    for row, draw in zip(logits, draws, strict=True):
+        _adjust(row, draw)
+    noisy = [index for index, draw in enumerate(draws) if draw.sampling.temperature]
+    size = _NOISY_ROWS[logits.device.type]
+    for start in range(0, len(noisy), size):
+        rows = noisy[start : start + size]
+        logits[rows] = _perturbed(logits[rows], [draws[row] for row in rows])
+    return logits
 
 
-def scores(logits: Tensor, chunk: Chunk) -> Tensor:
-    """The token with the highest score is the sample. Overwrites `logits`."""
-    sampling = chunk.sampling
+def logprobs(distribution: Tensor, tokens: list[int], counts: list[int]) -> list[Logprobs]:
+    """From rows of log-probabilities: that of each row's token, and of its `count` best."""
+    distribution = distribution.nan_to_num(nan=Logprobs.FLOOR).clamp_(min=Logprobs.FLOOR)
+    chosen = distribution[range(len(tokens)), tokens].tolist()
+    values, ids = (t.tolist() for t in distribution.topk(min(max(counts), distribution.shape[1])))
+    return [
+        Logprobs(chosen[row], list(zip(ids[row][:count], values[row], strict=False)))
+        for row, count in enumerate(counts)
+    ]
+
+
+def _adjust(logits: Tensor, draw: Draw) -> None:
+    """What concerns only a few tokens, in vLLM's order. Most draws have none of it."""
+    sampling = draw.sampling
+    if sampling.logit_bias:
+        _add(logits, dict(sampling.logit_bias))
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = list(set(chunk.tokens))
+        seen = list(set(draw.tokens))
         before = logits[seen]
         logits[seen] = torch.where(before > 0, before / penalty, before * penalty)
-    if barred := chunk.barred_tokens:
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        once, each = sampling.presence_penalty, sampling.frequency_penalty
+        _add(logits, {token: -once - each * n for token, n in Counter(draw.output).items()})
+    if barred := draw.barred_tokens:
         logits[list(barred)] = -math.inf
-    if not sampling.temperature:
-        return logits
-    logits = (logits - logits.max()) / sampling.temperature
-    if 0 < sampling.top_k < len(logits):
-        logits[logits < logits.topk(sampling.top_k).values[-1]] = -math.inf
-    if sampling.top_p < 1:
-        logits[logits < _nucleus_floor(logits, sampling.top_p)] = -math.inf
-    if sampling.min_p:
-        logits[logits < math.log(sampling.min_p)] = -math.inf
-    return logits + _gumbel(sampling.seed, chunk.end, len(logits)).to(logits.device)
 
 
-def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
-    """The lowest logit among the fewest tokens whose probabilities add up to `top_p`."""
-    ordered = logits[logits > -math.inf].sort(descending=True).values
-    if not len(ordered):
-        return logits[0]
-    short_of_it = int((ordered.softmax(0).cumsum(0) < top_p).sum())
-    return ordered[min(short_of_it, len(ordered) - 1)]
+def _add(logits: Tensor, amounts: dict[int, float]) -> None:
+    logits[list(amounts)] += logits.new_tensor(list(amounts.values()))
 
 
-def _gumbel(seed: int, position: int, size: int) -> Tensor:
+def _perturbed(logits: Tensor, draws: list[Draw]) -> Tensor:
+    samplings = [draw.sampling for draw in draws]
+    logits -= logits.amax(1, keepdim=True)
+    logits /= _column(logits, (s.temperature for s in samplings))
+    floors = _column(logits, (math.log(s.min_p) if s.min_p else -math.inf for s in samplings))
+    if any(s.top_k > 0 or s.top_p < 1 for s in samplings):
+        floors = floors.maximum(_nucleus_floors(logits, samplings, _USUAL_NUCLEUS))
+    logits.masked_fill_(logits < floors, -math.inf)
+    return logits.add_(_gumbel(draws, logits.shape[1], logits.device))
+
+
+def _nucleus_floors(logits: Tensor, samplings: list[Sampling], width: int) -> Tensor:
+    """In each row, the lowest logit that `top_k` and then `top_p` keep. Its best logit is 0."""
+    size = logits.shape[1]
+    top_k = _column(logits, (s.top_k if 0 < s.top_k < size else math.inf for s in samplings))
+    top_p = _column(logits, (s.top_p for s in samplings))
+    width = min(size, max([width, *(s.top_k for s in samplings if s.top_k < size)]))
+    best = logits.topk(width).values
+    is_kept = torch.arange(width, device=logits.device) < top_k
+    mass = (best.exp() * is_kept).cumsum(1)
+    total = torch.where(top_k < size, mass[:, -1:], logits.exp().sum(1, keepdim=True))
+    short_of_it = torch.where(top_p < 1, (mass < top_p * total).sum(1, keepdim=True), size)
+    last = short_of_it.minimum(top_k - 1).long()
+    if width < size and ((last >= width) & (top_p < 1)).any():
+        return _nucleus_floors(logits, samplings, size)
+    return torch.where(last < width, best.gather(1, last.clamp(max=width - 1)), -math.inf)
+
+
+def _column(like: Tensor, values: Iterable[float]) -> Tensor:
+    return like.new_tensor(list(values))[:, None]
+
+
+def _gumbel(draws: list[Draw], size: int, device: torch.device) -> Tensor:
     # Not torch's generator, which ignores a seed's upper 32 bits and differs between devices.
-    generator = np.random.Generator(np.random.Philox(key=seed << 64 | position))
-    uniform = torch.from_numpy(generator.random(size))
-    return uniform.clamp_(min=1e-300).log_().neg_().log_().neg_().float()
+    seeds = torch.tensor([_signed(draw.sampling.seed) for draw in draws])
+    starts = _mix(_mix(seeds) + torch.tensor([len(draw.tokens) for draw in draws])).to(device)
+    bits = _mix(starts[:, None] + torch.arange(size, device=device) * _signed(_GOLDEN))
+    # Small values of it make the winners, and they are where a float is finest.
+    uniform = (bits.bitwise_and_(2**62 - 1) + 1).float().mul_(2**-62).clamp_(max=1 - 2**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _mix(bits: Tensor) -> Tensor:
+    for shift, factor in ((30, _MIX_1), (27, _MIX_2), (31, 1)):
+        bits ^= (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)
+        bits *= _signed(factor)
+    return bits
+
+
+def _signed(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63

@@ -24,7 +24,8 @@ _LONGEST_SOCKET_FOLDER = 60
 
 _OURS = (
     "api-key block-size dtype host max-model-len max-num-batched-tokens max-num-seqs port revision "
-    "served-model-name tensor-parallel-size tokenizer trust-remote-code no-enable-prefix-caching"
+    "served-model-name tensor-parallel-size tokenizer trust-remote-code no-enable-prefix-caching "
+    "reasoning-parser tool-call-parser"
 )
 _RESERVED = {
     **{name: f"Give kvferry its own --{name}, before `--`." for name in _OURS.split()},
@@ -42,6 +43,7 @@ _RESERVED = {
             "ssl-certfile",
             "generation-config",
             "enable-extensible-kv-cache",
+            "structured-outputs-config",
         ),
         "kvferry decides it.",
     ),
@@ -87,6 +89,7 @@ def make_command(plan: Plan, seat: Seat, folder: Path) -> Command:
         "tokenizer": plan.vocabulary and plan.vocabulary.folder,
         "generation-config": "vllm",  # The gateway has applied the model's defaults.
         "kv-transfer-config": json.dumps(connector),
+        "structured-outputs-config": json.dumps({"backend": "guidance"}),
         "tensor-parallel-size": settings.tensor_parallel_size,
         "dtype": settings.dtype,
         "max-model-len": settings.max_model_len or "auto",

@@ -35,6 +35,7 @@ class _Tracked:
     began_at: int | None = None
     """How many tokens it reused when it was last admitted, once it is in a step."""
     listed_blocks: int = 0
+    was_admitted: bool = False
 
 
 class Connector(KVConnectorBase_V1, SupportsHMA):
@@ -81,7 +82,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             config.scheduler_config.max_num_seqs,
             config.scheduler_config.max_num_batched_tokens,
             config.model_config.max_model_len,
-            getattr(config, "use_v2_model_runner", True) and not config.speculative_config,
+            is_v2 := getattr(config, "use_v2_model_runner", True),
+            is_v2 and not config.speculative_config,
             self._why_not_movable,
         )
         self._line = Line(self._path, hello, self._answer)
@@ -89,6 +91,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Any) -> None:
         if request.kv_transfer_params:
             note = msgspec.convert(request.kv_transfer_params, wire.Note)
+            if note.output:
+                request.append_output_token_ids(note.output)
+                request.take_prefill_stats()  # They would count those tokens as prompt.
             keys = KeyChain(note.root, request.all_token_ids, self._block_size)
             self._tracked[request.request_id] = _Tracked(request, note, keys, note.preloads)
 
@@ -104,6 +109,10 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if not (tracked := self._tracked.get(request.request_id)):
             return
+        if request.use_structured_output and not tracked.was_admitted:
+            earlier = request.all_token_ids[tracked.note.prompt_tokens :]
+            request.structured_output_request.grammar.accept_tokens(request.request_id, earlier)
+        tracked.was_admitted = True
         tracked.may_preload, tracked.began_at, tracked.listed_blocks = False, None, 0
         if num_external_tokens:
             end = self._full_blocks(request)

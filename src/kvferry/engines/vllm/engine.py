@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from kvferry.engines.http import Http
 from kvferry.engines.plan import Plan, Seat
@@ -29,6 +30,13 @@ Listener = Callable[[wire.Offer | wire.Scheduled], None]
 _POLL_S = 0.1
 _READ_AHEAD_BYTES = 16 << 20
 _ONE_TOKEN = Sampling(max_tokens=1, temperature=0)
+_LEFT_TO_OUR_SAMPLER: Json = {
+    "temperature": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "logit_bias": None,
+}
 
 
 class VllmEngine:
@@ -51,7 +59,7 @@ class VllmEngine:
             await self._process.check()
             await asyncio.sleep(_POLL_S)
         hello = self._connectors.settle()
-        self._block_size = hello.block_size
+        self._block_size, self._takes_output = hello.block_size, hello.takes_output
         # Its first step may compile kernels. Let no request wait for that.
         await self.generate(Job(b"first step", [0], 1, _ONE_TOKEN), lambda _: None)
         return Capacity(
@@ -79,7 +87,7 @@ class VllmEngine:
 
         with self._listening(listen) as tag:
             await self._run(
-                job, tag, lambda event: tell(Produced(event.tokens or [], event.finish))
+                job, tag, lambda e: tell(Produced(e.tokens or [], e.finish, e.logprobs))
             )
 
     async def lend(self, keys: list[Key]) -> Blocks:
@@ -126,16 +134,27 @@ class VllmEngine:
     async def _run(
         self, job: Job, tag: int, take: Callable[[Event], None], *, preloads: bool = False
     ) -> None:
-        dialect, sampling = Vllm(job), job.sampling
+        sampling, has_our_sampler = job.sampling, self._command.has_our_sampler
         # It draws by seed and position. Its seeds are signed, and -1 means none.
         own: Json = {"seed": seed if (seed := sampling.seed - 2**63) != -1 else 0}
-        is_ours = self._command.has_our_sampler and sampling.temperature > 0
-        if is_ours:
-            own |= {"temperature": 0, "repetition_penalty": 1}
-        drawn = sampling if is_ours else None
-        note = wire.Note(tag, self._root(job), preloads, drawn, job.prompt_tokens)
+        if sampling.grammar:
+            own["structured_outputs"] = {"grammar": sampling.grammar}
+        if has_our_sampler:
+            own |= _LEFT_TO_OUR_SAMPLER
+        # Penalties tell prompt from output, so either vLLM or our sampler must know which is which.
+        cut = job.prompt_tokens if self._takes_output else len(job.tokens)
+        drawn = replace(sampling, grammar=None, min_tokens=sampling.unstoppable_tokens)
+        note = wire.Note(
+            tag,
+            self._root(job),
+            preloads,
+            drawn if has_our_sampler else None,
+            job.prompt_tokens,
+            job.tokens[cut:],
+        )
         own["kv_transfer_params"] = msgspec.to_builtins(note)
-        await read_stream(self._http, dialect, dialect.body(job.tokens) | own, take)
+        dialect = Vllm(Job(job.root, job.tokens[:cut], job.prompt_tokens, sampling))
+        await read_stream(self._http, dialect, dialect.body(dialect.job.tokens) | own, take)
 
     def _root(self, job: Job) -> Key:
         """On different GPUs, vLLM may lay the same KV out differently. Then no key matches."""
@@ -172,5 +191,5 @@ class VllmEngine:
             log.warning("Warning: This model's KV can't move, as %s. It is recomputed.", why)
         if not (hello.draws_by_position or self._command.has_our_sampler):
             abilities.remove("same_draws")
-            log.warning("Warning: With these flags of vLLM's, a move changes a seeded answer.")
+            log.warning("Warning: With these flags of vLLM's, a move may change an answer.")
         return frozenset(abilities)

@@ -12,7 +12,7 @@ from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
 from kvferry.engines.torch.sampling import scores
 from kvferry.engines.vllm.wire import Note
-from kvferry.protocol.engine import Chunk
+from kvferry.protocol.engine import Draw
 
 
 class Sampler(AdapterLogitsProcessor):
@@ -27,7 +27,6 @@ class Sampler(AdapterLogitsProcessor):
             return None
 
         def process(context: list[int], output: list[int], logits: Tensor) -> Tensor:
-            tokens = context + output
-            return scores(logits, Chunk(tokens, 0, len(tokens), [], note.prompt_tokens, sampling))
+            return scores(logits[None], [Draw(context + output, note.prompt_tokens, sampling)])[0]
 
         return process

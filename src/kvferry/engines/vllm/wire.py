@@ -21,6 +21,8 @@ class Note(Struct, frozen=True):
     sampling: Sampling | None = None
     """If it is here, our sampler draws the tokens."""
     prompt_tokens: int = 0
+    output: list[int] = []
+    """That of earlier attempts, if it isn't sent as a part of the prompt."""
 
 
 class Frame(Struct, frozen=True, array_like=True, tag=True):
@@ -36,6 +38,8 @@ class SchedulerHello(Frame, frozen=True):
     max_sequences: int
     max_step_tokens: int
     max_length: int
+    takes_output: bool
+    """Its runner can start a request that has output already."""
     draws_by_position: bool
     why_not_movable: str | None
 

@@ -1,0 +1,38 @@
+"""For a command that starts a server, and uses it as any client would."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import httpx
+
+from kvferry.cli.serve import make_server, run_server
+from kvferry.protocol.errors import UsageError
+from kvferry.runtime.settings import ServeSettings
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OWN_CLUSTER = {"model": SMALL_MODEL, "instances": "2", "port": "0"}
+
+
+def with_own_cluster(
+    settings: ServeSettings, use: Callable[[httpx.AsyncClient, httpx.AsyncClient], Awaitable[None]]
+) -> None:
+    """`use` gets a client for the inference routes, and one for the admin routes."""
+    if settings.cluster.instances == 1:
+        raise UsageError("A migration needs at least 2 --instances.")
+    server = make_server(replace(settings, engine=settings.engine.slow_enough_to_watch()))
+
+    def client(key: str | None) -> httpx.AsyncClient:
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return httpx.AsyncClient(
+            base_url=server.url, headers=headers, timeout=None, trust_env=False
+        )
+
+    async def when_ready() -> None:
+        async with (
+            client(settings.server.api_key) as api,
+            client(settings.server.admin_key) as admin,
+        ):
+            await use(api, admin)
+        server.stop()
+
+    run_server(server, when_ready)

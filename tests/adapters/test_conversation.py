@@ -1,0 +1,143 @@
+"""From a chat to its prompt and its grammar, and back from tokens that the grammar allows."""
+
+import json
+import random
+
+import jsonschema
+import msgspec
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from transformers import AutoTokenizer
+
+from kvferry.chat.reading import Reader
+from kvferry.chat.said import Said
+from kvferry.gateway.bodies import ChatBody
+from kvferry.gateway.conversation import Conversations
+from kvferry.gateway.errors import ApiError
+from kvferry.models.model import find_model
+from kvferry.models.settings import ModelSettings
+from kvferry.tokenizer.stream import Detokenizer
+from kvferry.tokenizer.tokenizer import Tokenizer
+from tests.features import CHAT, SCHEMA, TOOLS
+from tests.models import SMOL
+
+SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "[THINK]", "[/THINK]"]
+ORDINARY = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+DUMP = "{{ tools | tojson }}\n{{ messages | tojson }}\n{{ mood }}"
+CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+HISTORY = [
+    *CHAT,
+    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL]},
+    {"role": "tool", "tool_call_id": "call_1", "content": "one"},
+    {"role": "tool", "tool_call_id": "call_1", "content": [{"type": "text", "text": "two"}]},
+]
+
+
+@pytest.fixture(scope="module")
+def marked(tmp_path_factory):
+    """Its markers are tokens, special or not as in the models that use them."""
+    base = AutoTokenizer.from_pretrained(SMOL)
+    base.add_tokens(SPECIAL, special_tokens=True)
+    base.add_tokens(ORDINARY)
+    base.save_pretrained(folder := str(tmp_path_factory.mktemp("marked")))
+    return Tokenizer(find_model(folder), ModelSettings(folder, chat_template=f"{DUMP} [ARGS]"))
+
+
+def render(tokenizer, parser="auto", reasoning=None, **body):
+    settings = ModelSettings(SMOL, tool_call_parser=parser, reasoning_parser=reasoning)
+    return Conversations(tokenizer, settings).render(
+        msgspec.convert({"messages": CHAT} | body, ChatBody)
+    )
+
+
+def random_answer(tokenizer, rendered, seed):
+    """Takes a marker or the end half of the time that it may."""
+    vocabulary, rng = tokenizer.vocabulary, random.Random(seed)
+    guide = LLTokenizer(vocabulary.file.read_text(), eos_token=vocabulary.eos_token_id)
+    matcher, said = LLMatcher(guide, rendered.grammar), Said()
+    markers = {id: text for text, id in tokenizer.added_tokens(rendered.expected.markers).items()}
+    detokenizer, reader = Detokenizer(tokenizer, (), markers), Reader(rendered.expected)
+    while True:
+        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        assert not matcher.is_error(), matcher.get_error()
+        ways_on = [token for token in (*markers, guide.eos_token) if bits[token]]
+        token = int(rng.choice(ways_on if ways_on and rng.random() < 0.5 else bits.nonzero()[0]))
+        said.add(reader.add(detokenizer.add(token), is_last=token == guide.eos_token))
+        if token == guide.eos_token:
+            return said
+        matcher.consume_token(token)
+
+
+@pytest.mark.parametrize(
+    ("parser", "reasoning"),
+    [("hermes", "deepseek_r1"), ("llama3_json", None), ("mistral", "mistral")],
+)
+def test_whatever_a_forced_call_may_be_is_read_as_valid_calls(marked, parser, reasoning):
+    rendered = render(marked, parser, reasoning, tools=TOOLS, tool_choice="required")
+    answers = [random_answer(marked, rendered, seed) for seed in range(5)]
+    for said in answers:
+        assert said.calls
+        assert not said.content
+        for call in said.calls:
+            assert call.name == "plan_route"
+            jsonschema.validate(json.loads(call.arguments), SCHEMA)
+    assert any(len(said.calls) > 1 for said in answers)
+    assert any(said.reasoning for said in answers) == bool(reasoning)
+
+
+def test_with_tools_and_a_format_an_answer_is_a_call_or_in_that_format(marked):
+    format = {"type": "json_schema", "json_schema": {"schema": {"const": {"name": "f"}}}}
+    rendered = render(marked, "llama3_json", tools=TOOLS, response_format=format)
+    answers = [random_answer(marked, rendered, seed) for seed in range(8)]
+    assert {(said.content, bool(said.calls)) for said in answers} == {
+        ('{"name": "f"}', False),
+        ("", True),
+    }
+
+
+def test_reasoning_may_come_before_json_even_if_its_markers_arent_tokens(tokenizer):
+    grammar = render(tokenizer, reasoning="qwen3", response_format={"type": "json_object"}).grammar
+    guide = LLTokenizer(tokenizer.vocabulary.file.read_text())
+
+    def allows(text):
+        matcher = LLMatcher(guide, grammar, log_level=0)
+        return matcher.consume_tokens(guide.tokenize_str(text)) and matcher.is_accepting()
+
+    assert allows("<think>Hm.\n{</think>\n\n{}")
+    assert allows('{"a": 1}')
+    assert not allows("<think>Hm.</think>No.</think>{}")
+
+
+def test_a_template_gets_tools_calls_and_variables_as_it_expects_them(marked):
+    prompt = render(
+        marked, "mistral", messages=HISTORY, tools=TOOLS, chat_template_kwargs={"mood": "calm"}
+    ).prompt
+    tools, messages, mood = prompt.split("\n")
+    call, result = json.loads(messages)[2]["tool_calls"][0], json.loads(messages)[3]
+    assert (json.loads(tools), mood, call["function"]["arguments"]) == (
+        TOOLS,
+        "calm [ARGS]",
+        {"a": 1},
+    )
+    assert call["id"] == result["tool_call_id"]
+    assert (len(call["id"]), call["id"].isalnum()) == (9, True)
+
+
+def test_a_template_that_knows_no_tools_gets_them_as_text(tokenizer):
+    prompt = render(tokenizer, messages=HISTORY, tools=TOOLS).prompt
+    assert "Be brief.\n\nYou can call these functions:\n" in prompt
+    assert json.dumps(SCHEMA, ensure_ascii=False) in prompt
+    assert prompt.count('<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>') == 2
+    assert "user\n<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n" in prompt
+
+
+def test_tools_are_refused_by_name_where_their_calls_couldnt_be_read(marked):
+    with pytest.raises(ApiError, match="--tool-call-parser"):
+        render(marked, tools=TOOLS)
+
+
+def test_a_tokens_bytes_add_up_to_the_text(tokenizer):
+    text = "Zürich 渡し場 🚢\n\x00\xad!"
+    tokens = tokenizer.encode(text, special_tokens=False)
+    assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
