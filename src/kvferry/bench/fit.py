@@ -44,10 +44,6 @@ def measure(plan: Plan, seat: Seat) -> Measurement:
             "Write its profile by hand, and check it with `kvferry bench serve`."
         )
     batches = list(_batches(engine.capacity, plan.max_model_len))
-    # Memory that was never written reads faster than any real KV would.
-    zeros = memoryview(bytearray(engine.capacity.block_bytes))
-    for block in {block for batch in batches for chunk in batch for block in chunk.blocks}:
-        engine.memory.write(block, zeros)
     rounds = [[_time_step(engine, batch) for batch in batches] for _ in range(_ROUNDS)]
     # A profile is linear, so one with a single term of 1 s counts that term in a batch.
     probes = [Profile(**{term: 1000}) for term in _TERMS]

@@ -16,10 +16,12 @@ import httpx
 
 from kvferry.protocol.errors import CommandError
 
-SPARE_TOKENS = 64
+SPARE_TOKENS = 128
 """The least that a context must leave for its answer."""
 _USUAL_GAPS = 12
 _NEIGHBOUR_TOKENS = 32
+_SAME_MOMENT = 0.2
+"""Tokens that arrive within this share of a step came from the same step."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,14 @@ class _Stream:
     def usual_gap_s(self) -> float:
         return statistics.median(b - a for a, b in pairwise(self.times[-_USUAL_GAPS:]))
 
-    def steps_lost(self, start: float, end: float, gap_s: float) -> float:
-        return sum((b - a) / gap_s - 1 for a, b in pairwise(self.times) if start < b <= end)
+    def steps_lost(self, start: float, stop: float, end: float, gap_before_s: float) -> float:
+        """A step that began after the mover's `stop` had the new batch, and counts against that."""
+        changed_at, gap_after_s = stop + _SAME_MOMENT * gap_before_s, self.usual_gap_s()
+        return sum(
+            (b - a) / (gap_after_s if a > changed_at else gap_before_s) - 1
+            for a, b in pairwise(self.times)
+            if b > start and a < end - _SAME_MOMENT * gap_before_s
+        )
 
 
 class Mover:
@@ -106,9 +114,12 @@ class Mover:
             destination = await self._home(waits)
             await asyncio.gather(*(stream.more(_USUAL_GAPS) for stream in neighbours))
             gaps, start = [stream.usual_gap_s() for stream in neighbours], time.perf_counter()
-            await self._call(mover, "/migrate", to=destination)
-            end = time.perf_counter()
-        return [s.steps_lost(start, end, gap) for s, gap in zip(neighbours, gaps, strict=True)]
+            moved = (await self._call(mover, "/migrate", to=destination))["attempts"][-1]
+            await asyncio.gather(*(stream.more(_USUAL_GAPS + 1) for stream in neighbours))
+        stop, end = mover.times[moved["first_index"] - 1 :][:2]
+        return [
+            s.steps_lost(start, stop, end, gap) for s, gap in zip(neighbours, gaps, strict=True)
+        ]
 
     async def _home(self, stream: _Stream) -> str:
         return str((await self._call(stream))["instance"])

@@ -71,6 +71,7 @@ def load(plan: Plan, seat: Seat) -> TorchEngine:
         raise UsageError(f"{seat} has no room for a block. Try fewer --instances.")
     with _allocating(blocks * size, str(seat), "--kv-blocks"):
         memory = KvMemory(blocks, shape, dtype, device)
+    memory.kv.zero_()  # Paging it in during a migration would cost the neighbours several steps.
 
     # On a CPU a prompt token costs milliseconds, and the whole batch waits for it.
     step_tokens = settings.max_num_batched_tokens or (256 if on_cpu else 2048)
@@ -93,7 +94,7 @@ def load(plan: Plan, seat: Seat) -> TorchEngine:
 def _allocating(size: int, place: str, flag: str) -> Iterator[None]:
     try:
         yield
-    except RuntimeError:
+    except (OSError, OverflowError, RuntimeError):
         raise UsageError(
             f"Its blocks take {size / 1e9:.1f} GB, which {place} doesn't have. Lower {flag}."
         ) from None

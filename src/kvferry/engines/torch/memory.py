@@ -1,7 +1,8 @@
 """The tensor that holds every block."""
 
 import math
-from contextlib import nullcontext
+import mmap
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -32,8 +33,11 @@ class KvMemory:
         *,
         pinned: bool = False,
     ) -> None:
-        self.kv = torch.empty((blocks, *shape), dtype=dtype, device=device, pin_memory=pinned)
         self.block_bytes = block_bytes(shape, dtype)
+        if device.type == "cpu" and blocks and not pinned:
+            self.kv = _in_huge_pages(blocks * self.block_bytes).view(dtype).view(blocks, *shape)
+        else:
+            self.kv = torch.empty((blocks, *shape), dtype=dtype, device=device, pin_memory=pinned)
         self._bytes = self.kv.flatten(1).view(torch.uint8)
         # On a stream of their own, copies don't queue behind the step's kernels.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -62,3 +66,10 @@ class KvMemory:
                 target.copy_(source, non_blocking=True)
         if stream:
             stream.synchronize()
+
+
+def _in_huge_pages(size: int) -> torch.Tensor:
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Not every system has them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
