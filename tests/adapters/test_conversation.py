@@ -124,6 +124,18 @@ def test_a_template_gets_tools_calls_and_variables_as_it_expects_them(marked):
     assert (len(call["id"]), call["id"].isalnum()) == (9, True)
 
 
+def test_llamas_template_gets_one_call_a_turn(marked):
+    messages = render(marked, "llama3_json", messages=HISTORY).prompt.split("\n")[1]
+    assert [len(turn.get("tool_calls", ())) for turn in json.loads(messages)] == [0, 0, 1, 1, 0, 0]
+
+
+def test_an_unknown_format_is_only_a_hint(tokenizer):
+    properties = {"format": {"format": "uuid4"}, "b": {"const": {"format": "x"}}}
+    format = {"type": "json_schema", "json_schema": {"schema": {"properties": properties}}}
+    grammar = render(tokenizer, response_format=format).grammar
+    assert '{"format": {}, "b": {"const": {"format": "x"}}}' in grammar
+
+
 def test_a_template_that_knows_no_tools_gets_them_as_text(tokenizer):
     prompt = render(tokenizer, messages=HISTORY, tools=TOOLS).prompt
     assert "Be brief.\n\nYou can call these functions:\n" in prompt

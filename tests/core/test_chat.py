@@ -13,7 +13,7 @@ TWO = [("f", ODD), ("g.h-2", "{}")]
 
 
 def read(pieces, **expected):
-    reader, whole = Reader(Expected(**expected)), Said()
+    reader, whole = Reader(Expected(functions={"f"}, **expected)), Said()
     for piece in pieces:
         whole.add(reader.add(piece, is_last=False))
     whole.add(reader.add("", is_last=True))
@@ -49,7 +49,7 @@ def test_what_a_markup_writes_is_read_back(markup):
         (
             HERMES,
             '<tool_call>{"name":"f","arguments":{}\n</tool_call>\nDone. ',
-            "Done. ",
+            "\nDone. ",
             [("f", "{}")],
         ),
         (
@@ -84,6 +84,8 @@ def test_calls_as_models_really_write_them(markup, text, content, calls):
         (HERMES, '{"name": "f", "arguments": {}}'),
         (LLAMA3, '{"name": "Ada", "age": 36} is a person'),
         (LLAMA3, "[1, 2]"),
+        (LLAMA3, '[{"name": "Ada"}]'),
+        (LLAMA3, '{"name": "Adam", "parameters": {"lr": 1}} is an optimizer'),
         (LLAMA3, "<|python_tag|>print(1)"),
         (MISTRAL, "[TOOL_CALLS] no call here"),
     ],
@@ -92,10 +94,16 @@ def test_what_isnt_a_call_stays_text(markup, text):
     assert read_however_cut(text, calls=markup) == ("", text, [])
 
 
+@pytest.mark.parametrize("markup", [HERMES, LLAMA3, MISTRAL, NEWER_MISTRAL])
+def test_text_after_a_call_is_kept_whole(markup):
+    assert read_however_cut(f"{markup.write(TWO)}\n[1] See", calls=markup) == ("", "\n[1] See", TWO)
+
+
 def test_arguments_are_passed_on_before_their_end():
     reader = Reader(Expected(calls=HERMES))
     (part,) = reader.add('<tool_call>{"name": "f", "arguments": {"a', is_last=False).calls
     assert (part.name, part.arguments) == ("f", '{"a')
+    assert not reader.has_calls
 
 
 @pytest.mark.parametrize(

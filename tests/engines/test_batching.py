@@ -102,3 +102,10 @@ def test_a_grammar_that_cant_go_on_fails_only_its_own_request(tokenizer, ample):
     outcome = Outcome(tokenizer, asks)
     assert outcome.tokens == {"0": ample.tokens["0"][:3]}
     assert "grammar" in outcome.failures[0].failure.message
+
+
+def test_any_stop_token_may_end_a_finished_grammar_and_none_before(tokenizer):
+    fields = {"stop_token_ids": frozenset({0, 2}), "logit_bias": ((0, 100),), "min_tokens": 9}
+    outcome = Outcome(tokenizer, [(LOOP, Sampling(20, grammar='start: "yes"', **fields))])
+    *text, end = outcome.tokens["0"]
+    assert (tokenizer.decode(text), end) == ("yes", 0)

@@ -13,7 +13,7 @@ from kvferry.engines.torch.sampling import scores
 from kvferry.engines.torch.support import FAMILIES
 from kvferry.protocol.engine import Chunk, Draw
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import Sampling
+from kvferry.protocol.messages import EVERY_ABILITY, Sampling
 from tests.models import TINY, assert_equal_but_for_a_near_tie, generate, save_tiny
 
 
@@ -183,3 +183,11 @@ def test_the_fast_linear_layers_are_in_use_where_torch_has_them(tmp_path, load_e
         greedy(engine, [5, 6], 2)
     used = {event.name for event in profile.events()}
     assert ("mkldnn::_linear_pointwise" in used) == torch.backends.mkldnn.is_available()
+
+
+def test_a_tokenizer_that_llguidance_cant_read_costs_only_grammars(tmp_path, load_engine):
+    from tokenizers import SentencePieceBPETokenizer
+
+    save_tiny(tmp_path)
+    SentencePieceBPETokenizer({"<unk>": 0}, []).save(str(tmp_path / "tokenizer.json"))
+    assert EVERY_ABILITY - load_engine(tmp_path).capacity.abilities == {"grammar"}

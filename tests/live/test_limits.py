@@ -66,3 +66,12 @@ def test_a_client_that_never_reads_is_cancelled():
         (request,) = wait_for(lambda: server.get("requests")["requests"])
         wait_for(lambda: server.get(f"requests/{request['id']}")["state"] == "cancelled")
         server.wait_until_idle(instances=1)
+
+
+def test_a_completion_with_many_choices_neither_fills_the_queue_nor_is_refused_by_it(sim_flags):
+    with Server(*sim_flags, "--max-num-seqs", 4, "--max-queued", 20) as server:
+        many = server.in_background(server.complete, prompt=["a"] * 30, n=4, max_tokens=8)
+        while not many.done():
+            assert server.get("instances")["queued"] <= 16
+            assert server.tokens(prompt="b", max_tokens=1)
+        assert many.result()["usage"]["completion_tokens"] == 30 * 4 * 8

@@ -2,6 +2,8 @@
 
 import pytest
 
+from kvferry.protocol.messages import Delta
+
 SWAP = {"preemption_mode": "swap"}
 
 
@@ -52,3 +54,11 @@ def test_a_prefix_that_was_evicted_to_the_host_still_draws_its_request(make_worl
         )
         assert second.attempts[0].instance == first.attempts[0].instance
         assert second.cached_tokens == 496
+
+
+def test_a_gap_is_the_time_between_steps_however_many_tokens_they_yield(world):
+    request = world.submit(10, 50)
+    world.run_until(lambda: request.output)
+    before, attempt = request.last_token_at, request.current.id
+    request.on_delta(Delta("r0", attempt, 1, [7, 7, 7], None), before + 0.3)
+    assert request.worst_gap_s == pytest.approx(0.3)

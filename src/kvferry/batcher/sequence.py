@@ -44,9 +44,9 @@ class Sequence:
             return "stop"
         return "length" if len(tokens) - self.prompt_tokens >= self.sampling.max_tokens else None
 
-    def delta(self, newest: list[int], logprobs: list[Logprobs] | None) -> Delta:
+    def delta(self, newest: list[int], logprobs: list[Logprobs] | None, steps: int) -> Delta:
         index = len(self.table.tokens) - len(newest) - self.prompt_tokens
-        return Delta(self.request, self.attempt, index, newest, self.finish(), logprobs)
+        return Delta(self.request, self.attempt, index, newest, self.finish(), logprobs, steps)
 
     def draft(self, most: int) -> tuple[int, ...]:
         """A guess that stops short of any finish, so only a step's last token can end it."""

@@ -5,7 +5,7 @@ Arguments are passed on as they are written. What looks like a call but isn't on
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from kvferry.chat.markup import CallMarkup
 from kvferry.chat.said import CallPart, Said, before_marker
@@ -19,20 +19,28 @@ _UNFINISHED_BARE_HEAD = re.compile(r"[\w.-]*(\[[\w\[\]]*)?\s*")
 class CallReader:
     """Each state takes what it can from `_held`, and returns whether another state follows."""
 
-    def __init__(self, markup: CallMarkup, *, only_one: bool, may_skip_opener: bool) -> None:
-        self.count = 0
+    def __init__(self, markup: CallMarkup, *, only_one: bool, unannounced: Collection[str]) -> None:
+        """An answer may start with a call to one of `unannounced`, without the opener."""
+        self._count = 0
+        self._unannounced = unannounced
         self._markup = markup
         self._only_one = only_one
         markers = "|".join(map(re.escape, markup.markers))
         self._filler = re.compile(rf"(?:{markers}|[\s,;\[\]}}])*")
         self._end_of_call = re.compile(rf"{markers}|\}}")
-        self._state: Callable[[], bool] = self._between if may_skip_opener else self._text
+        ends = (rf"\s*{re.escape(end)}" for end in (*markup.other_markers, markup.after) if end)
+        self._trailer = re.compile(rf"(\s*\}})?({'|'.join(ends)})?")
+        self._state: Callable[[], bool] = self._between if unannounced else self._text
         self._follows_call = False
         self._is_wrapped = False
         self._object_at = 0
         self._nesting = _Nesting(0)
         self._held = ""
         self._said = Said()
+
+    @property
+    def has_whole_calls(self) -> bool:
+        return self._count > 0 and self._state != self._arguments
 
     def add(self, new: str, *, is_last: bool) -> Said:
         self._held += new
@@ -66,21 +74,23 @@ class CallReader:
         starts = (rest, f"[{rest}") if filler[0].endswith("[") else (rest,)
         if any(marker.startswith(start) for marker in self._markup.markers for start in starts):
             return False
-        passed = self._take(filler.end())
-        self._said.content += "" if self._follows_call else passed
+        if self._follows_call:
+            self._held = self._trailer.sub("", self._held, count=1)
+        else:
+            self._said.content += self._take(filler.end())
         self._follows_call = False
         return self._go(self._text)
 
     def _head(self) -> bool:
-        if head := _HEAD.match(self._held, self._object_at):
+        if (head := _HEAD.match(self._held, self._object_at)) and self._is_meant(head[1]):
             return self._begin(head, is_wrapped=True)
         if (end := self._nesting.end_in(self._held)) is None:
             return False
-        written = self._take(end)
-        if call := _as_call(written[self._object_at :]):
+        if (call := _as_call(self._held[self._object_at : end])) and self._is_meant(call[0]):
+            self._take(end)
             self._say_call(*call)
             return self._go(self._between)
-        self._said.content += written
+        self._said.content += self._take(end)
         self._follows_call = False
         return self._go(self._text)
 
@@ -97,6 +107,11 @@ class CallReader:
             self._take(found.start())
         return bool(found) and self._go(self._between)
 
+    def _is_meant(self, name: str) -> bool:
+        """Plenty of JSON has a name."""
+        is_announced = self._follows_call or self._markup.opener in self._held[: self._object_at]
+        return is_announced or name in self._unannounced
+
     def _begin(self, head: re.Match[str], *, is_wrapped: bool) -> bool:
         self._take(head.end())
         self._say_call(head[1], "")
@@ -104,10 +119,10 @@ class CallReader:
         return self._go(self._arguments)
 
     def _say_call(self, name: str | None, arguments: str) -> None:
-        self.count += name is not None
+        self._count += name is not None
         self._follows_call = True
-        if self.count == 1 or not self._only_one:
-            self._said.add_call(CallPart(self.count - 1, name, arguments))
+        if self._count == 1 or not self._only_one:
+            self._said.add_call(CallPart(self._count - 1, name, arguments))
 
     def _take(self, end: int | None) -> str:
         taken = self._held[:end]

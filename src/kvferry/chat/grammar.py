@@ -14,6 +14,18 @@ Schema = dict[str, Any]
 
 # Where space is free, a model that would rather stop can write nothing else until `max_tokens`.
 _ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_FORMATS = {
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
+}
 _ANY_TEXT = r"/(?s:.*)/"
 
 
@@ -86,4 +98,18 @@ def _literal(text: str, tokens: Mapping[str, int]) -> str:
 
 
 def _json_rule(schema: Schema) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _ON_ONE_LINE}, ensure_ascii=False)}"
+    whole = _known_formats(schema) | {"x-guidance": _ON_ONE_LINE}
+    return f"%json {json.dumps(whole, ensure_ascii=False)}"
+
+
+def _known_formats(part: Any) -> Any:
+    """A format is only a hint in JSON Schema, but llguidance refuses one that it doesn't know."""
+    if isinstance(part, list):
+        return [_known_formats(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    return {
+        key: value if key in ("const", "enum") else _known_formats(value)
+        for key, value in part.items()
+        if not (key == "format" and isinstance(value, str) and value not in _FORMATS)
+    }

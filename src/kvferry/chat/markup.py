@@ -14,6 +14,8 @@ class CallMarkup:
     other_markers: tuple[str, ...] = ()
     may_skip_opener: bool = False
     """An answer that starts with a call's JSON is that call."""
+    is_one_a_turn: bool = False
+    """Its chat templates refuse a message with several calls."""
     is_mistrals: bool = False
     """A name may follow the opener directly, and an id must be nine letters or digits."""
 
@@ -59,6 +61,7 @@ LLAMA3 = CallMarkup(
     before="<|python_tag|>",
     between="; ",
     may_skip_opener=True,
+    is_one_a_turn=True,
 )
 MISTRAL = CallMarkup(
     "[TOOL_CALLS]",

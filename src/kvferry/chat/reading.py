@@ -15,6 +15,7 @@ class Expected:
     reasoning: ReasoningMarkup | None = None
     reasoning_is_open: bool = False
     calls: CallMarkup | None = None
+    functions: frozenset[str] = frozenset()
     only_one_call: bool = False
     is_json: bool = False
 
@@ -33,12 +34,14 @@ class Reader:
         self._calls = calls and CallReader(
             calls,
             only_one=expected.only_one_call,
-            may_skip_opener=calls.may_skip_opener and not expected.is_json,
+            unannounced=expected.functions
+            if calls.may_skip_opener and not expected.is_json
+            else (),
         )
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._calls and self._calls.count)
+        return bool(self._calls and self._calls.has_whole_calls)
 
     def add(self, text: str, *, is_last: bool) -> Said:
         said = self._reasoning.add(text, is_last=is_last) if self._reasoning else Said(text)

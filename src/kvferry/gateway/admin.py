@@ -107,8 +107,12 @@ class AdminRoutes:
         id = (await self._request(http))["id"]
         choices = self._gateway.live_choices(id) or [id]
         why_not = await asyncio.gather(*(self._gateway.migrate(one, body.to) for one in choices))
-        if all(why_not):
-            raise ApiError(409, f"Can't migrate {id}: {why_not[0]}.", code="cannot_migrate")
+        for choice, why in zip(choices, why_not, strict=True):
+            if why and (all(why_not) or choice in self._gateway.ledgers.live):
+                others = f" {moved} other choices moved." if (moved := why_not.count(None)) else ""
+                raise ApiError(
+                    409, f"Can't migrate {choice}: {why}.{others}", code="cannot_migrate"
+                )
         return self._gateway.summary(id)
 
     async def _cancel(self, http: Request) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from kvferry.gateway.answer import Answer, Piece
@@ -9,6 +10,9 @@ from kvferry.gateway.gateway import Gateway
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.records import Request
 from kvferry.protocol.errors import Failure
+
+_MOST_WAITING = 16
+"""So that one completion neither fills the queue, nor runs out of time behind itself."""
 
 
 class Completion:
@@ -28,42 +32,45 @@ class Completion:
         self._per_prompt = per_prompt
         self._make_answer = make_answer
         self._tokenize_s = tokenize_s
-        self._answers: list[Answer] = []
+        self._answers: dict[int, Answer] = {}
+        self._unopened = list(range(len(requests)))
         self._closed_with: Failure | None = None
-        self._leaders = [self._open(index) for index in range(0, len(requests), per_prompt)]
-        self._unfollowed = list(self._leaders)
+        self._open_more()
 
     @property
     def has_news(self) -> bool:
-        return bool(self.failure) or any(answer.has_unread for answer in self._answers)
+        return bool(self.failure) or any(answer.has_unread for answer in self._answers.values())
 
     @property
     def is_finished(self) -> bool:
-        return sum(bool(answer.finish) for answer in self._answers) == len(self._requests)
+        return sum(bool(answer.finish) for answer in self._answers.values()) == len(self._requests)
 
     @property
     def failure(self) -> Failure | None:
-        return self._closed_with or next((a.failure for a in self._answers if a.failure), None)
+        return self._closed_with or next(
+            (a.failure for a in self._answers.values() if a.failure), None
+        )
 
     def read(self) -> list[Piece]:
-        self._open_followers()
+        self._open_more()
         pieces = []
-        for answer in self._answers:
+        for answer in self._answers.values():
             pieces += (new := answer.read())
             if new and answer.finish:  # perhaps at a stop string, which only the gateway can see
                 self._gateway.close(answer.ledger.request.id, answer.finish)
         return pieces
 
     def close(self, why: Failure) -> None:
-        self._closed_with, self._unfollowed = why, []
+        self._closed_with = why
         self.changed.set()
-        for answer in self._answers:
+        for answer in self._answers.values():
             self._gateway.close(answer.ledger.request.id, why)
 
     def usage(self) -> dict[str, Any]:
-        prompt = sum(len(leader.ledger.request.prompt) for leader in self._leaders)
-        cached = sum(leader.ledger.cached_tokens for leader in self._leaders)
-        output = sum(answer.tokens_read for answer in self._answers)
+        leaders = [self._answers[i] for i in range(0, len(self._requests), self._per_prompt)]
+        prompt = sum(len(leader.ledger.request.prompt) for leader in leaders)
+        cached = sum(leader.ledger.cached_tokens for leader in leaders)
+        output = sum(answer.tokens_read for answer in self._answers.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": output,
@@ -71,15 +78,22 @@ class Completion:
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
-    def _open_followers(self) -> None:
-        for leader in [a for a in self._unfollowed if a.has_unread]:
-            self._unfollowed.remove(leader)
-            if isinstance(leader.ledger.end, Failure):
-                continue
-            for index in range(leader.index + 1, leader.index + self._per_prompt):
-                self._open(index, leader.ledger)
+    def _open_more(self) -> None:
+        if not self._unopened or self.failure:
+            return
+        waiting = sum(not _has_begun(answer) for answer in self._answers.values())
+        ready = (i for i in self._unopened if not i % self._per_prompt or self._leader_of(i))
+        for index in list(islice(ready, _MOST_WAITING - waiting)):
+            self._unopened.remove(index)
+            request, leader = self._requests[index], self._leader_of(index)
+            ledger = self._gateway.open(request, self.changed, self._tokenize_s, leader, index > 0)
+            self._answers[index] = self._make_answer(index, ledger)
 
-    def _open(self, index: int, leader: Ledger | None = None) -> Answer:
-        ledger = self._gateway.open(self._requests[index], self.changed, self._tokenize_s, leader)
-        self._answers.append(answer := self._make_answer(index, ledger))
-        return answer
+    def _leader_of(self, index: int) -> Ledger | None:
+        """Once it has computed the prompt."""
+        leader = self._answers.get(index - index % self._per_prompt)
+        return leader.ledger if leader and _has_begun(leader) else None
+
+
+def _has_begun(answer: Answer) -> bool:
+    return bool(answer.ledger.output or answer.ledger.end)

@@ -54,6 +54,7 @@ class Conversations:
             self._reasoning,
             bool(self._reasoning and self._reasoning.is_open_after(prompt)),
             self._calls if functions else None,
+            frozenset(function.name for function in functions),
             only_one_call=not body.parallel_tool_calls or isinstance(body.tool_choice, NamedChoice),
             is_json=answer is not None,
         )
@@ -73,6 +74,8 @@ class Conversations:
         tools = msgspec.to_builtins(body.tools)
         if self._calls and not self._knows_tools:
             turns, tools = _in_plain_text(turns, tools, self._calls), []
+        elif self._calls and self._calls.is_one_a_turn:
+            turns = [one for turn in turns for one in _call_by_call(turn)]
         try:
             return self._tokenizer.render_chat(
                 turns,
@@ -165,6 +168,10 @@ def _text(message: ChatMessage) -> str:
             why = f"Content parts must be text with a `text` field; one is {part.type!r}."
             raise ApiError(400, why, param="messages")
     return "\n".join(part.text or "" for part in content)
+
+
+def _call_by_call(turn: Turn) -> list[Turn]:
+    return [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
 
 
 def _in_plain_text(turns: list[Turn], tools: list[Any], markup: CallMarkup) -> list[Turn]:

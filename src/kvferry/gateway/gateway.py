@@ -54,9 +54,14 @@ class Gateway:
         self.pool_tokens()
 
     def open(
-        self, request: Request, changed: asyncio.Event, tokenize_s: float, leader: Ledger | None
+        self,
+        request: Request,
+        changed: asyncio.Event,
+        tokenize_s: float,
+        leader: Ledger | None,
+        is_accepted: bool,
     ) -> Ledger:
-        ledger, actions = self.ledgers.open(request, time.monotonic(), leader)
+        ledger, actions = self.ledgers.open(request, time.monotonic(), leader, is_accepted)
         self._tickets[request.id] = Ticket(ledger, tokenize_s, changed)
         if self._recorder:
             self._recorder.opened(ledger)

@@ -18,7 +18,7 @@ class Stepped(Residents):
         self.batcher = Batcher(pool, capacity)
         super().__init__(capacity, pool, self.batcher)
 
-    def stepped(self, drawn: list[Drawn], now: float) -> list[Action]:
+    def stepped(self, drawn: list[Drawn], now: float, steps: int = 1) -> list[Action]:
         self.reporter.count_steps(max(len(new.tokens) for new in drawn) or 1)
         if self.batcher.is_prefilling:
             self.reporter.hurry()
@@ -27,7 +27,7 @@ class Stepped(Residents):
             if new.error:
                 self._fail(sequence, Failure("engine_refused", new.error))
             else:
-                deltas.append((sequence, sequence.delta(new.tokens, new.logprobs)))
+                deltas.append((sequence, sequence.delta(new.tokens, new.logprobs, steps)))
         self._deliver(deltas)
         return self._proceed(now)
 

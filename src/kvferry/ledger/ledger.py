@@ -205,7 +205,7 @@ class Ledger:
         actions: list[Action] = [Advanced(delta.request)]
         if self.last_token_at is None:
             self.first_token_at, gap_s = now, None
-        elif (gap_s := (now - self.last_token_at) / len(delta.tokens)) > self.worst_gap_s:
+        elif (gap_s := (now - self.last_token_at) / delta.steps) > self.worst_gap_s:
             self.worst_gap_s = gap_s
         if not attempt.delivered:
             attempt.delivered, attempt.pause_s, self._crashes = True, gap_s, 0

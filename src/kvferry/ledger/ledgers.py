@@ -40,9 +40,9 @@ class Ledgers:
         self._has_scheduler = False
 
     def open(
-        self, request: Request, now: float, leader: Ledger | None = None
+        self, request: Request, now: float, leader: Ledger | None = None, is_accepted: bool = False
     ) -> tuple[Ledger, list[Action]]:
-        """`leader` has the same prompt, and has been through the queue for both."""
+        """`leader` has computed the same prompt. A full queue refuses none that `is_accepted`."""
         # Without prefix caching a request still needs keys, to migrate. They just match no other's.
         own_salt = None if self._settings.enable_prefix_caching else request.id
         root = root_key(self._fingerprint, request.cache_salt, own_salt)
@@ -50,7 +50,7 @@ class Ledgers:
         if leader:
             ledger.follow(leader)
         self.live[request.id] = ledger
-        return ledger, ledger.submit(now, returning=leader is not None)
+        return ledger, ledger.submit(now, returning=is_accepted)
 
     def close(self, request: str, end: Finish | Failure) -> list[Action]:
         ledger = self.live.pop(request, None)

@@ -171,6 +171,8 @@ class Delta(Record, frozen=True):
     tokens: list[int]
     finish: Finish | None
     logprobs: list[Logprobs] | None = None
+    steps: int = 1
+    """A simulation may report several at once. A real client would have seen each."""
 
 
 class Resident(Record, frozen=True):

@@ -56,7 +56,7 @@ class StridingInstance(VirtualInstance):
         assert self._step
         batch, self._ends = self._step.batch, ()
         drawn = [Drawn([chunk.sampling.seed] * count if chunk.samples else []) for chunk in batch]
-        self.perform(self.role.stepped(drawn, self._clock.now))
+        self.perform(self.role.stepped(drawn, self._clock.now, count))
 
     def _catch_up(self) -> None:
         """Take the steps that are over by now, and leave only the current one in flight."""

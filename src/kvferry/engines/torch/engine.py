@@ -21,7 +21,7 @@ class TorchEngine:
         network: Any,
         memory: KvMemory,
         host_memory: KvMemory,
-        guides: Guides,
+        guides: Guides | None,
         capacity: Capacity,
     ) -> None:
         self._network = network
@@ -78,6 +78,7 @@ class TorchEngine:
     def _constrain(self, logits: Tensor, chunk: Chunk) -> str | None:
         """Returns why the sequence can't go on, if it can't."""
         if chunk.samples and chunk.sampling.grammar:
+            assert self._guides
             try:
                 self._guides.constrain(logits, chunk)
             except RefusalError as error:

@@ -1,6 +1,8 @@
 """The KV connector that vLLM loads: once in its scheduler, and once in each worker."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -158,6 +160,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        _unname_ranks_memory()
         share_bytes, layout = 0, ""
         caches, blocks = list(kv_caches.values()), self._kv_cache_config.num_blocks
         if len(self._kv_cache_config.kv_cache_groups) == 1 and Shares.can_copy(caches, blocks):
@@ -190,3 +193,10 @@ def _why_not_movable(config: Any, groups: Any) -> str | None:
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
         return "context parallelism spreads a block over ranks"
     return None
+
+
+def _unname_ranks_memory() -> None:
+    """CPU ranks talk through shared memory that would outlive a kill. By now all have mapped it."""
+    if own := os.environ.get("VLLM_DIST_IDENT"):
+        for file in Path("/dev/shm").glob(f"{own}-*-cpushm_*"):
+            file.unlink(missing_ok=True)

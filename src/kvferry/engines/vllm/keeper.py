@@ -5,14 +5,12 @@ since it would also take the helper with which Python removes their shared memor
 """
 
 import os
-import re
 import signal
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 _GRACE_S = 5.0
 _POLL_S = 0.05
@@ -24,7 +22,6 @@ def keep(command: list[str]) -> int:
     following.start()
     while following.is_alive() and child.poll() is None:
         following.join(_POLL_S)
-    leftovers = _ranks_memory(child.pid)
     with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of zombies
         os.killpg(child.pid, signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_S
@@ -33,21 +30,8 @@ def keep(command: list[str]) -> int:
             os.killpg(child.pid, signal.SIGCONT)
             time.sleep(_POLL_S)
         os.killpg(child.pid, signal.SIGKILL)
-    for file in leftovers:
-        Path(file).unlink(missing_ok=True)
     code = child.wait()
     return code if code >= 0 else 128 - code
-
-
-def _ranks_memory(group: int) -> set[str]:
-    """On a CPU, ranks talk through shared memory that nothing removes when they get a signal."""
-    found = set()
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            if os.getpgid(int(process.name)) == group:
-                maps = (process / "maps").read_text(errors="replace")
-                found.update(re.findall(r"/dev/shm/vllm_dist_\S+", maps))
-    return found
 
 
 if __name__ == "__main__":
