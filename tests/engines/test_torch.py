@@ -2,6 +2,7 @@ import json
 import math
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -174,6 +175,17 @@ def test_presence_and_frequency_count_the_output_and_repetition_the_prompt_too()
     penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 2}
     draw = Draw([0, 1, 2, 2], 1, Sampling(1, temperature=0, **penalties))
     assert scores(torch.tensor([[4.0, -1, 4, 4]]), [draw]).tolist() == [[2, -2.75, 1, 4]]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_lone_token_gives_the_logits_of_the_stock_model(tmp_path, load_engine, request, threads):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    stock = save_tiny(tmp_path, "qwen2")
+    torch.nn.init.normal_(stock.model.layers[0].self_attn.v_proj.bias)
+    stock.save_pretrained(tmp_path)
+    ours = load_engine(tmp_path).logits([Chunk([5], 0, 1, [0], 1, Sampling(1))])
+    torch.testing.assert_close(ours, stock(torch.tensor([[5]])).logits[0], atol=1e-4, rtol=1e-4)
 
 
 def test_the_fast_linear_layers_are_in_use_where_torch_has_them(tmp_path, load_engine):

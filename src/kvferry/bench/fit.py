@@ -11,7 +11,7 @@ from itertools import combinations
 import numpy as np
 
 from kvferry.engines.plan import Plan, Seat, engine_kind
-from kvferry.protocol.engine import Chunk, Engine
+from kvferry.protocol.engine import Chunk, Engine, Swap
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.keys import Key, blocks_for
 from kvferry.protocol.messages import Capacity, Sampling
@@ -32,6 +32,7 @@ class Measurement:
     steps: list[tuple[list[float], float]]
     """For each shape of step, how much of each term it has, and the seconds that it took."""
     link_gb_per_s: float
+    swap_gb_per_s: float
 
 
 def measure(plan: Plan, seat: Seat) -> Measurement:
@@ -51,7 +52,7 @@ def measure(plan: Plan, seat: Seat) -> Measurement:
         ([probe.step_s(batch) for probe in probes], statistics.median(times))
         for batch, *times in zip(batches, *rounds, strict=True)
     ]
-    return Measurement(engine.capacity, steps, asyncio.run(_time_copy(engine)))
+    return Measurement(engine.capacity, steps, asyncio.run(_time_copy(engine)), _time_swap(engine))
 
 
 def fit(measurements: list[Measurement]) -> tuple[Profile, float]:
@@ -75,6 +76,7 @@ def fit(measurements: list[Measurement]) -> tuple[Profile, float]:
         max_num_seqs=capacity.max_sequences,
         max_num_batched_tokens=capacity.max_step_tokens,
         link_gb_per_s=_rounded(statistics.mean(m.link_gb_per_s for m in measurements)),
+        swap_gb_per_s=_rounded(statistics.mean(m.swap_gb_per_s for m in measurements)),
     )
     return profile, float(np.abs(relative @ best - 1).mean())
 
@@ -107,6 +109,17 @@ def _time_step(engine: Engine, batch: list[Chunk]) -> float:
     began = time.perf_counter()
     engine.step(batch)
     return time.perf_counter() - began
+
+
+def _time_swap(engine: Engine) -> float:
+    """0 if it has no host memory."""
+    capacity, times = engine.capacity, []
+    count = min(capacity.blocks, capacity.host_blocks, 128)
+    for _ in range(_ROUNDS):
+        began = time.perf_counter()
+        engine.swap([Swap(True, block, block) for block in range(count)])
+        times.append(time.perf_counter() - began)
+    return count and count * capacity.block_bytes / statistics.median(times) / 1e9
 
 
 async def _time_copy(engine: Engine) -> float:

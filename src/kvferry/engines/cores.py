@@ -8,14 +8,13 @@ from pathlib import Path
 def share_of_cores(processes: int) -> dict[str, str]:
     """The environment that keeps each of them to its share."""
     threads = str(max(1, _cores() // processes))
-    return {
+    # A thread that spins while it waits for work takes a neighbour's core.
+    asleep = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"} if processes > 1 else {}
+    return asleep | {
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": threads,
         "OPENBLAS_NUM_THREADS": threads,
         "VECLIB_MAXIMUM_THREADS": threads,
-        # A thread that spins while it waits for work takes a neighbour's core.
-        "OMP_WAIT_POLICY": "PASSIVE",
-        "KMP_BLOCKTIME": "0",
     }
 
 

@@ -10,7 +10,6 @@ from kvferry.engines.plan import Plan, Seat
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.torch.engine import TorchEngine
 from kvferry.engines.torch.guides import load_guides
-from kvferry.engines.torch.linear import speed_up
 from kvferry.engines.torch.memory import KvMemory, block_bytes, block_shape
 from kvferry.engines.torch.seats import choose_seats
 from kvferry.engines.torch.support import supported_config
@@ -60,8 +59,6 @@ def load(plan: Plan, seat: Seat) -> TorchEngine:
     device, dtype = torch.device(seat.devices[0]), getattr(torch, settings.dtype)
     on_cpu = device.type == "cpu"
     network = load_network(plan.model, config, dtype, device)
-    if on_cpu:
-        speed_up(network)
 
     block_size = settings.block_size or _DEFAULT_BLOCK_SIZE
     shape = block_shape(config, block_size)

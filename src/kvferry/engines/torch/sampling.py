@@ -90,7 +90,7 @@ def _nucleus_floors(logits: Tensor, samplings: list[Sampling], width: int) -> Te
     short_of_it = torch.where(top_p < 1, (mass < top_p * total).sum(1, keepdim=True), size)
     last = short_of_it.minimum(top_k - 1).long()
     if width < size and ((last >= width) & (top_p < 1)).any():
-        return _nucleus_floors(logits, samplings, size)
+        return _nucleus_floors(logits, samplings, 16 * width)
     return torch.where(last < width, best.gather(1, last.clamp(max=width - 1)), -math.inf)
 
 

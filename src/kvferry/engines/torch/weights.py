@@ -14,6 +14,7 @@ import transformers
 from filelock import FileLock
 from transformers import AutoModelForCausalLM
 
+from kvferry.engines.torch import linear
 from kvferry.engines.torch.attention import ATTENTION
 from kvferry.models.model import Model
 from kvferry.protocol import keys
@@ -30,7 +31,14 @@ def load_network(model: Model, config: Any, dtype: torch.dtype, device: torch.de
         path = _converted(model, dtype)
     except OSError as error:
         log.warning("Keeping a private copy of the weights, as they can't be cached: %s", error)
-        return _load_private(model, dtype)
+        network = _load_for_cpu(model, dtype)
+    else:
+        network = _mapped(path, config, dtype)
+    linear.speed_up(network)
+    return network
+
+
+def _mapped(path: Path, config: Any, dtype: torch.dtype) -> Any:
     tensors = torch.load(path, mmap=True, weights_only=True)
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(
@@ -46,7 +54,7 @@ def load_network(model: Model, config: Any, dtype: torch.dtype, device: torch.de
 
 def _converted(model: Model, dtype: torch.dtype) -> Path:
     name = keys.fingerprint(
-        model.weights_digest(), model.config, str(dtype), transformers.__version__
+        model.weights_digest(), model.config, str(dtype), transformers.__version__, linear.LAYOUT
     )
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvferry", "weights")
     folder.mkdir(parents=True, exist_ok=True)
@@ -54,7 +62,7 @@ def _converted(model: Model, dtype: torch.dtype) -> Path:
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             log.info("Converting the weights to %s, once, into %s", dtype, folder)
-            tensors = _tensors(_load_private(model, dtype))
+            tensors = _tensors(_load_for_cpu(model, dtype))
             partial = path.with_suffix(".partial")
             try:
                 with partial.open("wb") as file:
@@ -67,6 +75,11 @@ def _converted(model: Model, dtype: torch.dtype) -> Path:
             finally:
                 partial.unlink(missing_ok=True)
     return path
+
+
+def _load_for_cpu(model: Model, dtype: torch.dtype) -> Any:
+    linear.lay_out(network := _load_private(model, dtype))
+    return network
 
 
 def _load_private(model: Model, dtype: torch.dtype) -> Any:
