@@ -114,7 +114,7 @@ def test_bench_policy_runs_each_part(part, rows):
 def test_a_fit_recovers_the_costs_and_never_makes_one_negative():
     shapes = [[1, n, n * c, p, p * c] for n in (1, 8) for c in (10, 999) for p in (0, 50)]
     steps = [(s, 0.03 + 0.002 * s[1] - 1e-9 * s[2] + 0.004 * s[3]) for s in shapes]
-    profile, error = fit([Measurement(Capacity(9, 16, 64, 8, 99), steps, 2.0)])
+    profile, error = fit([Measurement(Capacity(9, 16, 64, 8, 99), steps, 2.0, 0.0)])
     costs = profile.base_ms, profile.sequence_ms, profile.context_token_ms, profile.prefill_token_ms
     assert costs == (30, 2, 0, 4)
     assert error < 0.001

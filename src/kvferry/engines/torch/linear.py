@@ -30,7 +30,7 @@ def speed_up(network: torch.nn.Module) -> None:
         log.info("This torch has no oneDNN linear layers, so steps will be slower")
         return
     for layer in _layers(network):
-        layer.forward = _Forward(layer)  # type: ignore[method-assign]
+        layer.forward = _Forward(layer)  # type: ignore[assignment, method-assign]
 
 
 def _layers(network: torch.nn.Module) -> list[torch.nn.Linear]:
