@@ -88,9 +88,9 @@ class Call:
         return self
 
 
-def run_all(server, disturb=None, after_tokens=6):
+def run_all(server, disturb=None):
     calls = {name: Call(server, body) for name, body in FEATURES.items()}
-    wait_for(lambda: all(call.has(after_tokens) for call in calls.values()))
+    wait_for(lambda: all(call.has(6) for call in calls.values()))
     if disturb:
         disturb(server, calls.values())
     return {name: call.finished() for name, call in calls.items()}

@@ -14,8 +14,8 @@ ROOT = root_key("model")
 NOW, LATER, NEVER = Admission
 
 
-def computed(pool, tokens, root=ROOT):
-    table = BlockTable(pool, root, tokens)
+def computed(pool, tokens):
+    table = BlockTable(pool, ROOT, tokens)
     assert table.reserve() is NOW
     table.advance(len(tokens))
     return table

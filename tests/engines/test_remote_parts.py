@@ -23,14 +23,14 @@ def sentencepiece_style(tmp_path):
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(left=1)])
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    return str(tmp_path), tokenizer.encode("Go").ids
+    tokenizer.save(str(file := tmp_path / "tokenizer.json"))
+    return file, tokenizer.encode("Go").ids
 
 
 def test_streamed_text_comes_back_as_the_same_text(tokenizer, sentencepiece_style):
-    smol = tokenizer.vocabulary.folder, tokenizer.encode("Go", special_tokens=True)
-    for folder, prompt in (smol, sentencepiece_style):
-        speller = Speller(folder)
+    smol = tokenizer.vocabulary.file, tokenizer.encode("Go", special_tokens=True)
+    for file, prompt in (smol, sentencepiece_style):
+        speller = Speller(file)
         output = [token for piece in PIECES for token in speller.continuation(piece)]
         assert speller.prompt(prompt + output) == "Go" + "".join(PIECES)
     assert tokenizer.special_ids.isdisjoint(Speller(smol[0]).continuation("<|im_end|>"))

@@ -25,6 +25,7 @@ Ask = tuple[list[int], int]
 """A prompt, and how many tokens to answer with."""
 
 _PROMPTS, _OUTPUTS = (8, 200), (8, 64)
+_LONGEST = _PROMPTS[1] + _OUTPUTS[1]
 _ALONE = 32, 64
 
 
@@ -41,8 +42,8 @@ def compare(plan: Plan, batch: int, rounds: int, llama: LlamaServer | None) -> l
     os.environ.update((seat := plan.seats[0]).environment)
     engine = engine_kind(plan.settings).load(plan, seat)
     assert not isinstance(engine, StreamEngine)
-    if min(engine.capacity.longest, plan.max_model_len) < _PROMPTS[1] + _OUTPUTS[1]:
-        raise UsageError(f"The benchmark needs room for {_PROMPTS[1] + _OUTPUTS[1]} tokens.")
+    if min(engine.capacity.longest, plan.max_model_len) < _LONGEST:
+        raise UsageError(f"The benchmark needs room for {_LONGEST} tokens.")
     contenders: dict[str, Callable[[list[Ask]], None]] = {
         "kvferry": partial(_serve, engine),
         "generate": partial(_generate, _stock(plan)),
@@ -50,8 +51,7 @@ def compare(plan: Plan, batch: int, rounds: int, llama: LlamaServer | None) -> l
     with ExitStack() as stack:
         if llama:
             threads = seat.environment["OMP_NUM_THREADS"]
-            slots = batch, _PROMPTS[1] + _OUTPUTS[1]
-            contenders["llama.cpp"] = stack.enter_context(llama.running(threads, *slots))
+            contenders["llama.cpp"] = stack.enter_context(llama.running(threads, batch, _LONGEST))
         for contender in contenders.values():
             contender([([0] * 8, 2)])
         return [_race(contenders, asks, rounds) for asks in _workloads(plan.vocab_size, batch)]

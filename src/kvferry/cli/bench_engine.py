@@ -3,17 +3,15 @@
 import argparse
 import logging
 import os
-import shutil
 from dataclasses import dataclass
 
 from kvferry.cli import options, results
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.own_cluster import SMALL_MODEL
 from kvferry.cli.tables import console, table
-from kvferry.engines.plan import engine_kind
+from kvferry.engines.plan import plan_for_timing
 from kvferry.engines.settings import EngineSettings
-from kvferry.files.text import user_path
-from kvferry.models.model import Vocabulary, find_model
+from kvferry.files.text import user_path, user_program
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt, Text
 from kvferry.protocol.errors import UsageError
@@ -70,9 +68,7 @@ def bench_engine(args: argparse.Namespace) -> None:
     if settings.engine.engine != EngineSettings.engine:
         raise UsageError(f"bench engine is for --engine {EngineSettings.engine}. Try bench serve.")
     files = _llama_files(race.llama_command, race.gguf) if race.gguf else None
-    model = find_model(settings.model.model, settings.model.revision)
-    vocabulary = Vocabulary(model.vocab_size or 1, model.folder)
-    plan = engine_kind(settings.engine).plan(model, settings.engine, race.instances, vocabulary)
+    plan = plan_for_timing(settings.model, settings.engine, race.instances)
     llama = files and LlamaServer(*files, plan.settings.dtype)
     log.info("Racing for %d rounds. On a CPU that takes a few minutes", race.rounds)
     with workers(1) as pool:
@@ -95,7 +91,7 @@ def bench_engine(args: argparse.Namespace) -> None:
 def _llama_files(command: str, gguf: str) -> tuple[str, str]:
     if not (path := user_path(gguf)).is_file():
         raise UsageError(f"--gguf {gguf} isn't a file.")
-    if not (program := shutil.which(user_path(command) if "/" in command else command)):
+    if not (program := user_program(command)):
         raise UsageError(
             f"There is no program {command}. Install llama.cpp, which conda-forge has, and give "
             "its llama-server as --llama-command."

@@ -10,9 +10,8 @@ import msgspec
 
 from kvferry.cli import options, results
 from kvferry.cli.commands import Commands, add_command
-from kvferry.engines.plan import engine_kind
+from kvferry.engines.plan import plan_for_timing
 from kvferry.engines.settings import EngineSettings
-from kvferry.models.model import Vocabulary, find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt, Text
 from kvferry.runtime.settings import ServeSettings
@@ -50,16 +49,12 @@ def profile(args: argparse.Namespace) -> None:
     settings = options.load(ProfileSettings, args, os.environ, beside=ServeSettings)
     results.check_outputs(reads=settings.engine.profile, output=settings.profile.output)
     settings.engine.check()
-    model = find_model(settings.model.model, settings.model.revision)
-    vocabulary = Vocabulary(model.config.get("vocab_size", 1), model.folder)
-    plan = engine_kind(settings.engine).plan(
-        model, settings.engine, settings.profile.instances, vocabulary
-    )
+    plan = plan_for_timing(settings.model, settings.engine, settings.profile.instances)
     log.info("Timing steps on %d instances. On a CPU that takes a minute or two", len(plan.seats))
     with workers(len(plan.seats)) as pool:
         fitted, error = fit(list(pool.map(partial(measure, plan), plan.seats)))
 
-    origin = f"{model.name} on {len(plan.seats)} instances of {plan.settings.engine}"
+    origin = f"{plan.model.name} on {len(plan.seats)} instances of {plan.settings.engine}"
     text = f"# {origin}. Mean error of a step: {error:.0%}.\n{msgspec.yaml.encode(fitted).decode()}"
     if settings.profile.output:
         results.write(settings.profile.output, text.encode())

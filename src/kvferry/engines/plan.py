@@ -6,7 +6,8 @@ from typing import Protocol, cast
 
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.urls import upstream_url
-from kvferry.models.model import Model, Vocabulary
+from kvferry.models.model import Model, Vocabulary, find_model
+from kvferry.models.settings import ModelSettings
 from kvferry.protocol.engine import Engine
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.profiles import Profile
@@ -56,6 +57,13 @@ class EngineKind(Protocol):
 
 def engine_kind(settings: EngineSettings) -> EngineKind:
     return cast(EngineKind, import_module(f"kvferry.engines.{settings.engine}.kind"))
+
+
+def plan_for_timing(chosen: ModelSettings, settings: EngineSettings, instances: int | None) -> Plan:
+    """Timing steps takes no text, so no tokenizer is loaded."""
+    model = find_model(chosen.model, chosen.revision)
+    vocabulary = Vocabulary(model.vocab_size or 1, model.folder)
+    return engine_kind(settings).plan(model, settings, instances, vocabulary)
 
 
 def upstream_seat(given: str, taken: list[Seat]) -> Seat:

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import os
+import shutil
 import zlib
 from pathlib import Path
 
@@ -14,6 +15,11 @@ _GZIP_MAGIC = b"\x1f\x8b"
 def user_path(given: str) -> Path:
     """Unlike `Path.expanduser`, this doesn't raise at a `~name` that is nobody's."""
     return Path(os.path.expanduser(given))  # noqa: PTH111
+
+
+def user_program(given: str) -> str | None:
+    """By its path, or by its name on PATH."""
+    return shutil.which(user_path(given) if "/" in given else given)
 
 
 def read_text(path: Path, *, lenient: bool = False) -> str:

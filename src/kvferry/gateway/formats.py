@@ -7,10 +7,8 @@ from typing import Any
 
 from kvferry.chat.said import CallPart, Said
 from kvferry.gateway.answer import Piece
-from kvferry.gateway.bodies import Body, ChatBody, NamedChoice
+from kvferry.gateway.bodies import Body, ChatBody, Json, NamedChoice
 from kvferry.tokenizer.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 
 class Format(ABC):

@@ -5,7 +5,7 @@ and every message that follows from that booking carries the name.
 """
 
 from enum import IntEnum, StrEnum
-from typing import ClassVar, Literal, get_args
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -110,9 +110,6 @@ _PLAIN = Sampling(max_tokens=1)
 
 class Logprobs(Record, frozen=True):
     """Of one token, and of the likeliest at its position, best first."""
-
-    FLOOR: ClassVar[float] = -9999.0
-    """JSON has no minus infinity."""
 
     chosen: float
     top: list[tuple[int, float]]

@@ -34,7 +34,7 @@ class RemoteEngine:
         assert plan.vocabulary
         self._plan = plan
         self._url = url
-        self._speller = Speller(plan.vocabulary.folder)
+        self._speller = Speller(plan.vocabulary.file)
         self._dialect = BY_KIND.get(plan.settings.upstream_kind, OpenAi)
         self._model: str | None = None
         self._has_metrics = False

@@ -9,8 +9,8 @@ _ANCHORS = ("\n", "0", "a")
 
 
 class Speller:
-    def __init__(self, folder: str) -> None:
-        self._tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+    def __init__(self, file: Path) -> None:
+        self._tokenizer = Tokenizer.from_file(str(file))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True  # In an answer, they are only text.

@@ -14,6 +14,8 @@ from torch import Tensor
 from kvferry.protocol.engine import Draw
 from kvferry.protocol.messages import Logprobs, Sampling
 
+_LEAST_LOGPROB = -9999.0
+"""JSON has no minus infinity."""
 _USUAL_NUCLEUS = 256
 """Finding this many of the best tokens is much faster than sorting them all."""
 _NOISY_ROWS = {"cpu": 4, "cuda": 256}
@@ -37,7 +39,7 @@ def scores(logits: Tensor, draws: list[Draw]) -> Tensor:
 
 def logprobs(distribution: Tensor, tokens: list[int], counts: list[int]) -> list[Logprobs]:
     """From rows of log-probabilities: that of each row's token, and of its `count` best."""
-    distribution = distribution.nan_to_num(nan=Logprobs.FLOOR).clamp_(min=Logprobs.FLOOR)
+    distribution = distribution.nan_to_num(nan=_LEAST_LOGPROB).clamp_(min=_LEAST_LOGPROB)
     chosen = distribution[range(len(tokens)), tokens].tolist()
     values, ids = (t.tolist() for t in distribution.topk(min(max(counts), distribution.shape[1])))
     return [

@@ -33,7 +33,6 @@ class _Tracked:
     request: Any
     note: wire.Note
     keys: KeyChain
-    may_preload: bool
     began_at: int | None = None
     """How many tokens it reused when it was last admitted, once it is in a step."""
     listed_blocks: int = 0
@@ -97,13 +96,13 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
                 request.append_output_token_ids(note.output)
                 request.take_prefill_stats()  # They would count those tokens as prompt.
             keys = KeyChain(note.root, request.all_token_ids, self._block_size)
-            self._tracked[request.request_id] = _Tracked(request, note, keys, note.preloads)
+            self._tracked[request.request_id] = _Tracked(request, note, keys)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int, bool]:
         tracked = self._tracked.get(request.request_id)
-        if not (tracked and tracked.may_preload):
+        if not (tracked and tracked.note.preloads) or tracked.was_admitted:
             return 0, False
         missing = self._full_blocks(request) * self._block_size - num_computed_tokens
         return missing, missing > 0
@@ -114,8 +113,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         if request.use_structured_output and not tracked.was_admitted:
             earlier = request.all_token_ids[tracked.note.prompt_tokens :]
             request.structured_output_request.grammar.accept_tokens(request.request_id, earlier)
-        tracked.was_admitted = True
-        tracked.may_preload, tracked.began_at, tracked.listed_blocks = False, None, 0
+        tracked.was_admitted, tracked.began_at, tracked.listed_blocks = True, None, 0
         if num_external_tokens:
             end = self._full_blocks(request)
             first = end - num_external_tokens // self._block_size

@@ -8,7 +8,6 @@ from itertools import count
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from kvferry.engines.http import Http
 from kvferry.engines.plan import Plan, Seat
@@ -143,12 +142,11 @@ class VllmEngine:
             own |= _LEFT_TO_OUR_SAMPLER
         # Penalties tell prompt from output, so either vLLM or our sampler must know which is which.
         cut = job.prompt_tokens if self._takes_output else len(job.tokens)
-        drawn = replace(sampling, grammar=None, min_tokens=sampling.unstoppable_tokens)
         note = wire.Note(
             tag,
             self._root(job),
             preloads,
-            drawn if has_our_sampler else None,
+            sampling if has_our_sampler else None,
             job.prompt_tokens,
             job.tokens[cut:],
         )

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from kvferry.engines.settings import EngineSettings
 from kvferry.engines.vllm.command import OFFLINE, TESTED_VERSIONS, checked_args
 from kvferry.engines.vllm.engine import VllmEngine
 from kvferry.engines.vllm.seats import choose_seats, visible_gpus
-from kvferry.files.text import user_path
+from kvferry.files.text import user_program
 from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import keys
 from kvferry.protocol.errors import UsageError
@@ -54,7 +53,7 @@ def load(plan: Plan, seat: Seat) -> VllmEngine:
 
 
 def _find_program(command: str) -> str:
-    if not (program := shutil.which(user_path(command) if "/" in command else command)):
+    if not (program := user_program(command)):
         raise UsageError(
             f"--engine vllm needs vLLM, and there is no program {command}. Install it with "
             f"`pip install vllm=={TESTED_VERSIONS[-1]}.*`, in any environment, and give its "
