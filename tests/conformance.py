@@ -130,8 +130,6 @@ class Conformance:
 class RealConformance(Conformance):
     """For SmolLM2 in float32."""
 
-    length = 24
-
     @pytest.fixture(autouse=True)
     def _stock(self, stock):
         self.stock = stock

@@ -67,7 +67,7 @@ class TestWithAmpleRoom(RealConformance):
     ):
         story = f"Log {len(sampling)}. " + "The ferry left at dawn and came back at dusk. " * 200
         prompt = tokenizer.encode(story, special_tokens=False)[:2000]
-        body = {"prompt": prompt, "max_tokens": 50, "ignore_eos": True, **sampling}
+        body = {"prompt": prompt, "max_tokens": 100, "ignore_eos": True, **sampling}
         stream = server.stream(**body).until(3)
         assert server.post(f"requests/{stream.id}/migrate").status_code == 200
 

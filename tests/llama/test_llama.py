@@ -22,8 +22,6 @@ def llama_server(model, *flags):
 
 
 class TestNative(KillsTheUpstream, RealConformance):
-    length = 40
-
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, smol_gguf):

@@ -57,7 +57,8 @@ def metric(server, instance, pattern):
 
 def migrated(server, body):
     stream = server.stream(**body).until(2)
-    assert server.post(f"requests/{stream.id}/migrate").status_code == 200
+    response = server.post(f"requests/{stream.id}/migrate")
+    assert response.status_code == 200, response.text
     return stream.finished(), stream.summary["attempts"][1]
 
 
@@ -99,10 +100,11 @@ class TestSmol(RealConformance):
     @pytest.mark.parametrize("sampling", [{}, SEEDED], ids=["greedy", "seeded"])
     def test_two_thousand_tokens_migrate_with_their_blocks(self, server, body, sampling):
         body |= {"prompt": (body["prompt"] * 20)[:2000], "ignore_eos": True, **sampling}
-        stream, moved = migrated(server, body | {"max_tokens": 40})
+        body["max_tokens"] = 200  # It has to outlast a copy into memory that is still untouched.
+        stream, moved = migrated(server, body)
         assert moved["computed_tokens"] <= 2 * BLOCK_SIZE
         assert moved["fetched_bytes"] >= (2000 - BLOCK_SIZE) * 46080
-        self.assert_same(stream.tokens, server.tokens(**body | {"max_tokens": 40}), body)
+        self.assert_same(stream.tokens, server.tokens(**body), body)
 
     def test_blocks_are_read_while_the_step_loop_is_stuck(self, server, body):
         stream = server.stream(**body).until(2)
