@@ -5,7 +5,7 @@ import pytest
 
 from tests.models import SMOL
 
-pytest.register_assert_rewrite("tests.conformance", "tests.features")
+pytest.register_assert_rewrite("tests.backends", "tests.conformance", "tests.features")
 
 
 @pytest.fixture(scope="session")

@@ -3,22 +3,26 @@ import tempfile
 
 import pytest
 
+from kvferry.links.calls import Calls
 from kvferry.links.link import Link
 from kvferry.links.settings import LinkSettings
 from kvferry.links.switchboard import Switchboard
-from kvferry.protocol.errors import PeerError
+from kvferry.protocol.errors import AnswerError, PeerError
 from kvferry.protocol.messages import VERSION, Closed, Hello, Release
+from kvferry.protocol.questions import ShowRequest
 from kvferry.protocol.roles import Send
+from kvferry.protocol.secret import Secret
 
-HELLO = Hello(VERSION, "model", "caller")
+HELLO, FAR = Hello(VERSION, "model", "caller"), Hello(VERSION, "model", "far")
+SECRET = Secret(b"ours")
 
 
 class Listener:
     """A role that writes down what it hears."""
 
-    def __init__(self, hello, timeout_s=5.0):
+    def __init__(self, hello, timeout_s=5.0, secret=SECRET):
         self.heard = asyncio.Queue()
-        self.board = Switchboard(hello, self, print, LinkSettings(timeout_s))
+        self.board = Switchboard(hello, self, print, LinkSettings(timeout_s), secret)
 
     def handle(self, sender, message, now):
         self.heard.put_nowait(message)
@@ -31,41 +35,83 @@ def path():
         yield f"{folder}/link"
 
 
-def test_messages_arrive_in_order_between_a_hello_and_a_closed(path):
+@pytest.mark.parametrize("host", [None, "127.0.0.1"], ids=["unix", "tcp"])
+def test_messages_arrive_in_order_between_a_hello_and_a_closed(path, host):
     async def story():
-        far, near = Listener(Hello(VERSION, "model", "far")), Listener(HELLO)
-        await far.board.listen(path)
-        dial = asyncio.create_task(near.board.dial(path))
-        await near.heard.get()
-        near.board.perform([Send("far", Release(n)) for n in range(1000)])
-        assert [await far.heard.get() for _ in range(1001)] == [HELLO, *map(Release, range(1000))]
-        dial.cancel()
-        assert await far.heard.get() == Closed()
+        far, near = Listener(FAR), Listener(HELLO)
+        async with far.board.listen(host or path) as address:
+            near.board.keep([address])
+            assert (await near.heard.get()).address == address
+            near.board.perform([Send("far", Release(n)) for n in range(1000)])
+            heard = [await far.heard.get() for _ in range(1001)]
+            assert heard == [HELLO, *map(Release, range(1000))]
+            near.board.keep([])
+            assert await far.heard.get() == await near.heard.get() == Closed()
 
     asyncio.run(story())
 
 
 def test_a_silent_peer_loses_its_link(path):
     async def story():
-        far = Listener(Hello(VERSION, "model", "far"), timeout_s=0.5)
-        await far.board.listen(path)
-        silent = Link(*await asyncio.open_unix_connection(path), 5)
-        await silent.open(HELLO)
-        assert [await far.heard.get() for _ in range(2)] == [HELLO, Closed()]
+        far = Listener(FAR, timeout_s=0.5)
+        async with far.board.listen(path):
+            silent = Link(*await asyncio.open_unix_connection(path), 5)
+            await silent.open(HELLO, SECRET, is_caller=True)
+            assert [await far.heard.get() for _ in range(2)] == [HELLO, Closed()]
 
     asyncio.run(story())
 
 
 @pytest.mark.parametrize(
-    ("hello", "named"),
-    [(Hello(VERSION + 1, "model", "far"), "version"), (Hello(VERSION, "x", "far"), "fingerprint")],
+    ("hello", "secret", "named"),
+    [
+        (Hello(VERSION + 1, "model", "far"), SECRET, "far .*version"),
+        (Hello(VERSION, "x", "far"), SECRET, "far .*fingerprint"),
+        (FAR, Secret(b"theirs"), "secret"),
+    ],
 )
-def test_a_peer_from_another_cluster_is_refused_by_name(path, hello, named):
+def test_a_peer_from_another_cluster_is_refused_by_name(path, hello, secret, named):
     async def story():
-        far = Listener(hello)
-        await far.board.listen(path)
-        with pytest.raises(PeerError, match=f"far .*{named}"):
-            await Listener(HELLO).board.dial(path)
+        far = Listener(hello, secret=secret)
+        async with far.board.listen(path):
+            with pytest.raises(PeerError, match=named):
+                await Listener(HELLO).board.dial(path)
         assert far.heard.empty()
+
+    asyncio.run(story())
+
+
+def test_a_caller_without_the_secret_learns_nothing(path):
+    async def story():
+        async with Listener(FAR).board.listen(path):
+            reader, writer = await asyncio.open_unix_connection(path)
+            writer.write(b"?" * 48)
+            assert (await reader.read())[16:] == bytes(32)
+
+    asyncio.run(story())
+
+
+def test_a_question_gets_its_answer_its_refusal_or_word_that_the_link_is_down(path):
+    async def story():
+        linked = asyncio.Event()
+
+        async def answer(peer, question):
+            if question.id == "refused":
+                raise AnswerError(409, "No.")
+            if question.id == "unanswered":
+                near.board.keep([])
+                await asyncio.Event().wait()
+            return [peer, question.id]
+
+        far = Calls(FAR, answer, print, LinkSettings(), SECRET)
+        near = Calls(HELLO, answer, lambda *_: linked.set(), LinkSettings(), SECRET)
+        async with far.board.listen(path):
+            near.board.keep([path])
+            await linked.wait()
+            assert await near.ask("far", ShowRequest("a")) == ["caller", "a"]
+            for id, status in (("refused", 409), ("unanswered", 503), ("a", 503)):
+                with pytest.raises(AnswerError) as caught:
+                    await near.ask("far", ShowRequest(id))
+                assert caught.value.fields[0] == status
 
     asyncio.run(story())

@@ -5,8 +5,8 @@ import pytest
 from kvferry.cli import options
 from kvferry.cli.main import make_parser
 from kvferry.protocol.errors import UsageError
+from kvferry.runtime.keeper import back_off_s
 from kvferry.runtime.settings import ServeSettings
-from kvferry.runtime.supervisor import back_off_s
 
 
 @pytest.fixture

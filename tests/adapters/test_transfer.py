@@ -1,82 +1,63 @@
+"""The backends that need no library, and what is common to all. tests/cluster has the others."""
+
 import asyncio
-import random
-from contextlib import suppress
+import sys
+from contextlib import asynccontextmanager
 
 import pytest
 
-from kvferry.engines.sim.engine import SimMemory
-from kvferry.transfer.tcp import TcpBackend
+from kvferry.protocol.secret import Secret
+from kvferry.transfer.backend import Site
+from kvferry.transfer.courier import Courier
+from kvferry.transfer.settings import TransferSettings
+from tests.backends import BackendConformance
 
 
-class End:
-    """Holds the block n under the key bytes([n]), for n below 3."""
-
-    def __init__(self, timeout_s=5.0):
-        self.memory = SimMemory(4, block_size=4_000_000)  # more than a socket buffers
-        self.backend = TcpBackend(self.lend, timeout_s)
-        self.lent, self.returned = asyncio.Event(), asyncio.Event()
-
-    async def lend(self, keys):
-        self.lent.set()
-        try:
-            for block in [key[0] for key in keys if key[0] < 3]:
-                yield self.memory.read(block)
-        finally:
-            self.returned.set()
-
-    async def fetch(self, source, keys):
-        keys, targets = [bytes([key]) for key in keys], iter([3, 1, 0])
-        async for data in self.backend.fetch(source.backend.address, keys, self.memory.block_bytes):
-            self.memory.write(block := next(targets), data)
-            yield block
+class TestBuiltIn(BackendConformance):
+    @pytest.fixture(scope="class", params=["tcp", *["shm"] * (sys.platform == "linux")])
+    @classmethod
+    def backend(cls, request):
+        return request.param
 
 
-def test_the_prefix_that_the_source_holds_arrives_byte_for_byte():
+def courier(lend=None, **settings):
+    return Courier(Site("127.0.0.1", Secret(b"ours"), TransferSettings(**settings), 4, lend))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shm needs Linux")
+def test_auto_takes_shm_within_a_machine_and_tcp_between_two():
     async def story():
-        source, reader = End(), End()
-        for block in range(3):
-            source.memory.write(block, random.Random(block).randbytes(source.memory.block_bytes))
-        serving = asyncio.create_task(source.backend.serve())
-        assert [block async for block in reader.fetch(source, [2, 0, 9])] == [3, 1]
-        assert bytes(reader.memory.read(3)) == bytes(source.memory.read(2))
-        assert bytes(reader.memory.read(1)) == bytes(source.memory.read(0))
-        await source.returned.wait()
-        serving.cancel()
+        async with courier().listen() as near:
+            far = near.replace("shm=", "shm=elsewhere")
+            assert [courier().backend_for(source) for source in (near, far)] == ["shm", "tcp"]
+            with pytest.raises(ConnectionError, match="shm can't reach another machine"):
+                await anext(courier(migration_backend="shm").fetch(far, [b"k"]))
 
     asyncio.run(story())
 
 
-def test_a_reader_gives_up_on_a_frozen_source():
+def test_migrations_past_the_limit_wait_their_turn_but_a_tail_does_not():
     async def story():
-        with pytest.raises(TimeoutError):
-            await anext(End(timeout_s=0.1).fetch(End(), [0]))
+        asked, go_on = [], asyncio.Event()
 
-    asyncio.run(story())
+        @asynccontextmanager
+        async def lend(keys):
+            asked.append(keys[0])
+            if len(keys) > 1:
+                await go_on.wait()
+            yield [memoryview(b"four")] * len(keys)
 
+        reader = courier(max_migration_concurrency=2, transfer_timeout_s=60)
 
-def test_a_source_that_dies_mid_copy_leaves_the_blocks_that_came_whole():
-    async def story():
-        source = End()
-        serving = asyncio.create_task(source.backend.serve())
-        blocks = End().fetch(source, [0, 1, 2])
-        assert await anext(blocks) == 3
-        serving.cancel()
-        with suppress(asyncio.CancelledError):
-            await serving
-        with pytest.raises(ConnectionError):
-            await anext(blocks)
+        async def count(keys):
+            return len([block async for block in reader.fetch(source, keys)])
 
-    asyncio.run(story())
-
-
-def test_a_source_takes_its_blocks_back_from_a_frozen_reader():
-    async def story():
-        source = End(timeout_s=1)
-        serving = asyncio.create_task(source.backend.serve())
-        blocks = End().fetch(source, [0, 1, 2])
-        await anext(blocks)
-        assert not source.returned.is_set()
-        await source.returned.wait()
-        assert not serving.done()
+        async with courier(lend, transfer_timeout_s=60).listen() as source:
+            copies = [asyncio.create_task(count([key] * 9)) for key in (b"a", b"b", b"c")]
+            for _ in range(3):
+                assert await count([b"tail"]) == 1
+            assert set(asked) == {b"a", b"b", b"tail"}
+            go_on.set()
+            assert await asyncio.gather(*copies) == [9] * 3
 
     asyncio.run(story())

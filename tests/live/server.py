@@ -59,7 +59,11 @@ class Server:
             self.process.kill()
             raise
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False)
+        # Each call has a new connection, and so may reach any gateway.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=200, limits=limits, trust_env=False
+        )
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         return self
 
@@ -80,6 +84,9 @@ class Server:
 
     def instances(self, state="ready"):
         return {i["id"]: i for i in self.get("instances")["instances"] if i["state"] == state}
+
+    def gateways(self):
+        return {g["id"]: g for g in self.get("instances")["gateways"] if g["state"] == "ready"}
 
     def signal(self, instance, number):
         os.kill(pid := self.instances()[instance]["pid"], number)

@@ -11,10 +11,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from tests.live.load import ENDLESS, assert_undisturbed, start_load
 from tests.live.server import Server, is_gone, kvferry, wait_for
 from tests.models import SMOL, save_tiny
-
-ENDLESS = {"prompt": "a", "max_tokens": 16000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -27,19 +26,6 @@ def shared_server(sim_flags):
 def server(shared_server):
     yield shared_server
     shared_server.wait_until_idle()
-
-
-def start_load(server, count=8, max_tokens=200):
-    body = {"max_tokens": max_tokens, "temperature": 1, "ignore_eos": True}
-    streams = [server.stream(prompt=[n] * (n * 40 + 1), seed=n, **body) for n in range(count)]
-    return [stream.until(3) for stream in streams]
-
-
-def assert_undisturbed(server, streams):
-    for stream in streams:
-        assert stream.finished().finish == "length"
-    for stream, calm in [(s, server.stream(**s.body, cache_salt="calm")) for s in streams]:
-        assert (stream.tokens, stream.text) == (calm.finished().tokens, calm.text)
 
 
 def test_after_a_kill_every_stream_finishes_and_the_instance_comes_back(server):

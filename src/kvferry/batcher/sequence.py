@@ -17,6 +17,7 @@ class Sequence:
     table: BlockTable
     phase: Phase = Phase.ARRIVING
     fetched_bytes: int = 0
+    backend: str | None = None
     started: bool = False
     guesser: Guesser | None = None
 

@@ -4,21 +4,25 @@ import asyncio
 import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
 from kvferry.engines.plan import Plan, Seat, engine_kind
+from kvferry.protocol.addresses import LOOPBACK
 from kvferry.protocol.engine import Chunk, Engine, Swap
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.keys import Key, blocks_for
 from kvferry.protocol.messages import Capacity, Sampling
 from kvferry.protocol.profiles import Profile
-from kvferry.protocol.streams import Blocks, StreamEngine
+from kvferry.protocol.secret import Secret
+from kvferry.protocol.streams import StreamEngine
+from kvferry.transfer.backend import Site
+from kvferry.transfer.courier import Courier
 from kvferry.transfer.settings import TransferSettings
-from kvferry.transfer.tcp import TcpBackend
 
 _TERMS = ("base_ms", "sequence_ms", "context_token_ms", "prefill_token_ms", "prefill_pair_ms")
 _ROUNDS = 3
@@ -126,19 +130,21 @@ async def _time_copy(engine: Engine) -> float:
     size = engine.capacity.block_bytes
     blocks = list(range(max(1, min(engine.capacity.blocks, 128, _COPY_BYTES // size))))
 
-    async def lend(_: list[Key]) -> Blocks:
-        for block in blocks:
-            yield engine.memory.read(block)
+    memory, times = engine.memory, []
 
-    backend = TcpBackend(lend, TransferSettings.transfer_timeout_s)
-    serving, times = asyncio.create_task(backend.serve()), []
-    for _ in range(_ROUNDS):
-        began = time.perf_counter()
-        targets = iter(blocks)
-        async for data in backend.fetch(backend.address, [b""] * len(blocks), size):
-            engine.memory.write(next(targets), data)
-        times.append(time.perf_counter() - began)
-    serving.cancel()
+    @asynccontextmanager
+    async def lend(keys: list[Key]) -> AsyncIterator[list[memoryview]]:
+        yield [memory.read(key[0]) for key in keys]
+
+    courier = Courier(Site(LOOPBACK, Secret(), TransferSettings(), size, lend))
+    async with courier.listen() as source:
+        for _ in range(_ROUNDS):
+            began, targets = time.perf_counter(), reversed(blocks)
+            into = list(map(memory.view, reversed(blocks))) if memory.is_on_host else None
+            async for data in courier.fetch(source, [bytes([block]) for block in blocks], into):
+                if not into:
+                    memory.write(next(targets), data)
+            times.append(time.perf_counter() - began)
     return len(blocks) * size / statistics.median(times) / 1e9
 
 

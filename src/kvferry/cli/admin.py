@@ -4,16 +4,17 @@ import argparse
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
 import httpx
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 from rich.live import Live
 
 from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.tables import attempts_table, console, table
+from kvferry.cli.status import cordons_line, event_lines, status_tables
+from kvferry.cli.tables import attempts_table, console
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import CommandError, UsageError
 
@@ -48,12 +49,18 @@ def register(commands: Commands) -> None:
     parser = add("drain", drain)
     parser.add_argument("instance", metavar="INSTANCE")
     parser.add_argument("--restart", action="store_true", help="Start a new instance in its place.")
+    parser.add_argument(
+        "--cordon", choices=("device", "node"), help="Keep new instances off where it ran."
+    )
+    for parser in (add("cordon", cordon), add("uncordon", uncordon)):
+        parser.add_argument("node", metavar="NODE", help="Its address, as `status` shows it.")
+        parser.add_argument("--device", help="Only this device of it, such as cuda:1.")
 
 
 def status(args: argparse.Namespace) -> None:
     """Show the instances and the live requests."""
     if not args.watch:
-        _show(args, _call(args, "/instances"), lambda cluster: _status_tables(args, cluster))
+        _show(args, _call(args, "/instances"), lambda cluster: _status(args, cluster))
         return
     with Live(console=console, auto_refresh=False) as live:
         while True:
@@ -61,15 +68,15 @@ def status(args: argparse.Namespace) -> None:
             if args.json:
                 print(json.dumps(cluster), flush=True)
             elif console.is_terminal:
-                live.update(_status_tables(args, cluster), refresh=True)
+                live.update(_status(args, cluster), refresh=True)
             else:
-                console.print(_status_tables(args, cluster))
+                console.print(_status(args, cluster))
             time.sleep(1)
 
 
 def events(args: argparse.Namespace) -> None:
     """Show recent starts, drains and deaths."""
-    _show(args, _call(args, "/events"), lambda reply: "\n".join(_event_lines(reply["events"])))
+    _show(args, _call(args, "/events"), lambda reply: "\n".join(event_lines(reply["events"])))
 
 
 def migrate(args: argparse.Namespace) -> None:
@@ -94,8 +101,21 @@ def drain(args: argparse.Namespace) -> None:
     """Move all requests off an instance, then remove or restart it."""
     path = f"/instances/{quote(args.instance, safe='')}/drain"
     fate = "is being replaced" if args.restart else "removed"
-    reply = _call(args, path, {"restart": args.restart})
+    reply = _call(args, path, {"restart": args.restart, "cordon": args.cordon})
     _show(args, reply, lambda _: f"{args.instance} is drained and {fate}.")
+
+
+def cordon(args: argparse.Namespace) -> None:
+    """Drain a node or a device, and keep new instances off it."""
+    reply = _call(args, f"/nodes/{quote(args.node, safe='')}/cordon", {"device": args.device})
+    drained = ", ".join(reply["drained"]) or "nothing"
+    _show(args, reply, lambda _: f"Drained {drained}. {cordons_line(reply)}")
+
+
+def uncordon(args: argparse.Namespace) -> None:
+    """Let instances onto a node or a device again."""
+    path = f"/nodes/{quote(args.node, safe='')}/uncordon"
+    _show(args, _call(args, path, {"device": args.device}), cordons_line)
 
 
 def base_url(given: str) -> str:
@@ -133,30 +153,5 @@ def _show(args: argparse.Namespace, reply: Any, render: Callable[[Any], Renderab
         console.print(render(reply))
 
 
-def _status_tables(args: argparse.Namespace, cluster: Any) -> RenderableType:
-    instances = table(
-        ("instance", "state", "device", "pid", "running", "waiting", "held", "cached", "blocks"),
-        (
-            (
-                *(i["id"], i["state"], ",".join(i["devices"]), i["pid"], i["running"]),
-                *(i["waiting"], i["blocks_held"], i["blocks_cached"], i["blocks_total"]),
-            )
-            for i in cluster["instances"]
-        ),
-    )
-    live = _call(args, "/requests")["requests"]
-    requests = table(
-        ("request", "instance", "prompt", "output", "attempts"),
-        (
-            (r["id"], r["instance"], r["prompt_tokens"], r["output_tokens"], len(r["attempts"]))
-            for r in live
-        ),
-    )
-    counts = f"\n{len(live)} live requests, {cluster['queued']} of them queued"
-    return Group(instances, counts, *([requests] if live else []))
-
-
-def _event_lines(events: Iterable[Any]) -> Iterable[str]:
-    for event in events:
-        yield f"{event['time']}  {event['instance']}  {event['kind']:<5}  {event['reason']}"
-        yield from (f"    {line}" for line in event.get("last_lines", ()))
+def _status(args: argparse.Namespace, cluster: Any) -> RenderableType:
+    return status_tables(cluster, _call(args, "/requests")["requests"])

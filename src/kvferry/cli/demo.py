@@ -17,7 +17,7 @@ from kvferry.cli import options
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.own_cluster import OWN_CLUSTER, with_own_cluster
 from kvferry.cli.tables import attempts_table, console
-from kvferry.protocol.errors import CommandError
+from kvferry.protocol.errors import CommandError, UsageError
 from kvferry.runtime.settings import ServeSettings
 
 _QUESTION = "Tell me a story about a ferry that crosses a stormy sea."
@@ -33,6 +33,8 @@ def register(commands: Commands) -> None:
 def demo(args: argparse.Namespace) -> None:
     """Stream an answer, migrate it, kill its instance, and compare with an undisturbed run."""
     settings = options.load(ServeSettings, args, os.environ, OWN_CLUSTER)
+    if settings.cluster.ray_address:
+        raise UsageError("The demo kills a process on this machine, so it takes no --ray-address.")
     with_own_cluster(settings, lambda api, admin: _Demo(api, admin).run())
 
 

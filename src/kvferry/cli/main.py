@@ -13,6 +13,7 @@ from kvferry.cli import (
     bench_migration,
     bench_policy,
     bench_serve,
+    bench_transfer,
     demo,
     fuzz,
     profile,
@@ -43,7 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
         module.register(commands)
     bench = commands.add_parser("bench", help="Run a benchmark.")
     benchmarks = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for module in (bench_policy, bench_serve, bench_migration, bench_engine):
+    for module in (bench_policy, bench_serve, bench_migration, bench_transfer, bench_engine):
         module.register(benchmarks)
     return parser
 

@@ -7,9 +7,13 @@ from pathlib import Path
 
 def share_of_cores(processes: int) -> dict[str, str]:
     """The environment that keeps each of them to its share."""
-    threads = str(max(1, _cores() // processes))
+    return thread_limits(max(1, _cores() // processes), is_alone=processes == 1)
+
+
+def thread_limits(cores: int, *, is_alone: bool) -> dict[str, str]:
+    threads = str(cores)
     # A thread that spins while it waits for work takes a neighbour's core.
-    asleep = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"} if processes > 1 else {}
+    asleep = {} if is_alone else {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"}
     return asleep | {
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": threads,

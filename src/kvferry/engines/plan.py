@@ -1,6 +1,6 @@
 """An engine is planned once, in the server's process, and loaded in each instance's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -24,6 +24,10 @@ class Seat:
     upstream: str | None = None
     """The URL of a server that someone else runs."""
 
+    @property
+    def gpus(self) -> int:
+        return sum(device.startswith("cuda") for device in self.devices)
+
     def __str__(self) -> str:
         return self.upstream or ", ".join(self.devices)
 
@@ -40,15 +44,33 @@ class Plan:
     vocabulary: Vocabulary | None = None
     version: str | None = None
     """That of an engine which is installed apart from kvferry."""
+    has_weights: bool = False
+
+    def on_this_node(self, *, with_weights: bool) -> "Plan":
+        """For a machine other than the one that made the plan, which may lack the files."""
+        model, vocabulary = self.model.on_this_node(), self.vocabulary
+        if with_weights and self.has_weights:
+            model.fetch_weights()
+        if vocabulary and vocabulary.source:
+            vocabulary = replace(vocabulary, folder=vocabulary.source.on_this_node().folder)
+        return replace(self, model=model, vocabulary=vocabulary)
 
 
 class EngineKind(Protocol):
     """What the module `kvferry.engines.NAME.kind` provides."""
 
     def plan(
-        self, model: Model, settings: EngineSettings, instances: int | None, vocabulary: Vocabulary
+        self,
+        model: Model,
+        settings: EngineSettings,
+        instances: int | None,
+        vocabulary: Vocabulary,
+        cluster_gpus: int | None = None,
     ) -> Plan:
-        """Settle the defaults, and fetch what is needed. Refuses what it can't do, by name."""
+        """Settle the defaults, and fetch what is needed. Refuses what it can't do, by name.
+
+        With `cluster_gpus`, the seats are on that many GPUs, and not on this machine's.
+        """
 
     def fingerprint(self, plan: Plan) -> str: ...
 

@@ -1,7 +1,6 @@
 """Who may use which routes, and reading what they send."""
 
 import hmac
-import ipaddress
 import re
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.protocol.addresses import is_loopback
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def check_api_access(request: Request, settings: GatewaySettings) -> None:
 def check_admin_access(request: Request, settings: GatewaySettings) -> None:
     if settings.admin_key:
         _check_key(request, settings.admin_key, "--admin-key")
-    elif not _is_loopback(settings.host):
+    elif not is_loopback(settings.host):
         raise ApiError(403, f"On {settings.host}, the admin routes are off without --admin-key.")
     elif request.headers.get("origin", own := str(request.base_url).rstrip("/")) != own:
         raise ApiError(403, "A web page of another origin can't use the admin routes.")
@@ -62,10 +62,3 @@ def _check_key(request: Request, key: str, flag: str) -> None:
     if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), key.encode()):
         message = f"This route needs the server's {flag} as a bearer token."
         raise ApiError(401, message, code="invalid_api_key")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

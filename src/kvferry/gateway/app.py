@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kvferry.gateway.admin import AdminRoutes, Fleet
+from kvferry.gateway.admin import AdminRoutes, AskSupervisor
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.inference import InferenceRoutes
@@ -14,12 +14,12 @@ from kvferry.gateway.settings import GatewaySettings
 
 
 def make_app(
-    gateway: Gateway, intake: Intake, fleet: Fleet, settings: GatewaySettings
+    gateway: Gateway, intake: Intake, ask: AskSupervisor, settings: GatewaySettings
 ) -> Starlette:
     return Starlette(
         routes=[
-            *InferenceRoutes(gateway, intake, fleet, settings).routes(),
-            *AdminRoutes(gateway, fleet, settings).routes(),
+            *InferenceRoutes(gateway, intake, settings).routes(),
+            *AdminRoutes(ask, settings).routes(),
         ],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _on_error),
     )

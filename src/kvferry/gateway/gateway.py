@@ -16,7 +16,11 @@ from kvferry.links.settings import LinkSettings
 from kvferry.links.switchboard import Switchboard
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import Finish, Hello
+from kvferry.protocol.questions import Directory
 from kvferry.protocol.roles import Action
+from kvferry.protocol.secret import Secret
+
+SHUTTING_DOWN = Failure("shutting_down", "The server is shutting down.")
 
 _FINISHED_KEPT = 4096
 
@@ -32,26 +36,31 @@ class Ticket:
 
 class Gateway:
     def __init__(
-        self, hello: Hello, settings: LedgerSettings, links: LinkSettings, recorder: Recorder | None
+        self,
+        hello: Hello,
+        settings: LedgerSettings,
+        links: LinkSettings,
+        secret: Secret,
+        recorder: Recorder | None,
     ) -> None:
         self._recorder = recorder
         self.ledgers = Ledgers(hello.fingerprint, settings)
-        self.board = Switchboard(hello, self.ledgers, self._on_action, links)
-        self.closed_because: str | None = "The model is still loading."
-        self._pool_tokens = 0
+        self.board = Switchboard(hello, self.ledgers, self._on_action, links, secret)
+        self.directory = Directory()
+        self.is_closing = False
         self._tickets: dict[str, Ticket] = {}
         self._finished: OrderedDict[str, dict[str, Any]] = OrderedDict()
         self._migrations: dict[str, asyncio.Future[str | None]] = {}
 
-    def pool_tokens(self) -> int:
-        """What the smallest instance holds; while there is none, what the last one did."""
-        sizes = (info.capacity.longest for info in self.ledgers.instances.values())
-        self._pool_tokens = min(sizes, default=self._pool_tokens)
-        return self._pool_tokens
+    @property
+    def closed_because(self) -> str | None:
+        if self.is_closing:
+            return SHUTTING_DOWN.message
+        return None if self.directory.is_open else "The model is still loading."
 
-    def start_accepting(self) -> None:
-        self.closed_because = None
-        self.pool_tokens()
+    @property
+    def has_an_instance(self) -> bool:
+        return bool(self.ledgers.instances.keys() - self.directory.draining)
 
     def open(
         self,
@@ -87,8 +96,11 @@ class Gateway:
 
     def summary(self, request: str) -> dict[str, Any] | None:
         if ticket := self._tickets.get(request):
-            return summarize(ticket.ledger, ticket.tokenize_s)
+            return self._summarize(ticket)
         return self._finished.get(request)
+
+    def _summarize(self, ticket: Ticket) -> dict[str, Any]:
+        return summarize(ticket.ledger, self.board.hello.name, ticket.tokenize_s)
 
     def _on_action(self, action: Action) -> None:
         match action:
@@ -101,6 +113,6 @@ class Gateway:
                 ticket.changed.set()
                 if self._recorder:
                     self._recorder.ended(ticket.ledger)
-                self._finished[request] = summarize(ticket.ledger, ticket.tokenize_s)
+                self._finished[request] = self._summarize(ticket)
                 if len(self._finished) > _FINISHED_KEPT:
                     self._finished.popitem(last=False)

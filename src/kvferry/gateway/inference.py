@@ -12,7 +12,6 @@ from starlette.routing import Route
 
 from kvferry.chat.reading import Reader
 from kvferry.gateway.access import check_api_access, parse, read_object
-from kvferry.gateway.admin import Fleet
 from kvferry.gateway.answer import Answer
 from kvferry.gateway.bodies import ChatBody, TextBody, refuse_unsupported
 from kvferry.gateway.completion import Completion
@@ -31,12 +30,9 @@ _SHORT_BODY_BYTES = 64 << 10
 
 
 class InferenceRoutes:
-    def __init__(
-        self, gateway: Gateway, intake: Intake, fleet: Fleet, settings: GatewaySettings
-    ) -> None:
+    def __init__(self, gateway: Gateway, intake: Intake, settings: GatewaySettings) -> None:
         self._gateway = gateway
         self._intake = intake
-        self._fleet = fleet
         self._long_prompts = ThreadPoolExecutor(1, "tokenizer")
         self._settings = settings
         self._created = int(time.time())
@@ -78,7 +74,7 @@ class InferenceRoutes:
             intake.requests,
             id,
             body,
-            gateway.pool_tokens(),
+            gateway.directory.pool_tokens,
         )
         self._check_open()
         tokenizer, is_chat = intake.tokenizer, isinstance(body, ChatBody)
@@ -110,7 +106,7 @@ class InferenceRoutes:
 
     async def _ready(self, http: Request) -> Response:
         self._check_open()
-        if not any(instance["state"] == "ready" for instance in self._fleet.instances()):
+        if not self._gateway.has_an_instance:
             raise ApiError(503, "No instance is ready.", code="not_ready")
         return JsonResponse({"status": "ready"})
 
@@ -125,5 +121,5 @@ class InferenceRoutes:
             "object": "model",
             "created": self._created,
             "owned_by": "kvferry",
-            "max_model_len": min(limit, self._gateway.pool_tokens() or limit),
+            "max_model_len": min(limit, self._gateway.directory.pool_tokens or limit),
         }

@@ -6,11 +6,12 @@ from kvferry.ledger.ledger import Ledger
 from kvferry.protocol.errors import Failure
 
 
-def summarize(ledger: Ledger, tokenize_s: float) -> dict[str, Any]:
+def summarize(ledger: Ledger, gateway: str, tokenize_s: float) -> dict[str, Any]:
     last = ledger.attempts[-1] if ledger.attempts and (ledger.current or ledger.end) else None
     return {
         "id": ledger.request.id,
         "state": _state(ledger),
+        "gateway": gateway,
         "instance": last.instance if last else None,
         "prompt_tokens": len(ledger.request.prompt),
         "output_tokens": len(ledger.output),
@@ -25,6 +26,7 @@ def summarize(ledger: Ledger, tokenize_s: float) -> dict[str, Any]:
                 "reused_tokens": attempt.reused_tokens,
                 "computed_tokens": attempt.computed_tokens,
                 "fetched_bytes": attempt.fetched_bytes,
+                "backend": attempt.backend,
                 "pause_ms": None if attempt.pause_s is None else _ms(attempt.pause_s),
             }
             for attempt in ledger.attempts

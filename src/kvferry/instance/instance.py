@@ -6,45 +6,54 @@ So heartbeats, `Stop` and reads of blocks are all answered while the engine is m
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from typing import Any
 
-from kvferry.instance.settings import Launch
+from msgspec.structs import replace
+
+from kvferry.instance.settings import Post
 from kvferry.leases.actions import AbortFetch
 from kvferry.leases.residents import Residents
 from kvferry.links.switchboard import Switchboard
 from kvferry.protocol.errors import EngineError
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import SCHEDULER, VERSION, Drain, Hello, InstanceInfo
-from kvferry.protocol.roles import Action, Send
+from kvferry.protocol.messages import VERSION, Hello, InstanceInfo
+from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import Blocks
-from kvferry.transfer.tcp import Lend, TcpBackend
+from kvferry.transfer.backend import Site
+from kvferry.transfer.courier import Courier
 
 log = logging.getLogger(__name__)
 
 
 class Instance(ABC):
-    def __init__(self, launch: Launch, fingerprint: str, residents: Residents, lend: Lend) -> None:
-        self._launch = launch
-        self._block_bytes = residents.capacity.block_bytes
-        self._backend = TcpBackend(lend, launch.transfer.transfer_timeout_s)
-        info = InstanceInfo(residents.capacity, self._backend.address)
-        hello = Hello(VERSION, fingerprint, launch.id, info)
-        self._board = Switchboard(hello, residents, self._on_action, launch.links)
+    def __init__(self, post: Post, residents: Residents) -> None:
+        self._post = post
+        self._role = residents
+        size = residents.capacity.block_bytes
+        self._courier = Courier(
+            Site(post.host, post.secret, post.transfer, size, self._lend, post.device)
+        )
+        hello = Hello(VERSION, post.fingerprint, post.id)
+        self.board = Switchboard(hello, residents, self._on_action, post.links, post.secret)
         self._tasks = asyncio.TaskGroup()
         self._aborts: dict[int, asyncio.Event] = {}
         self._broken: set[int] = set()
 
-    async def serve(self) -> None:
-        """Runs until something fails. An instance doesn't recover; it is replaced."""
-        async with self._tasks, await self._board.listen(self._launch.socket_path):
-            self._tasks.create_task(self._backend.serve())
-            self._tasks.create_task(self._watch_engine())
-            await self._board.keep_time()
+    @asynccontextmanager
+    async def serving(self, where: str) -> AsyncIterator[None]:
+        """Until something fails. An instance doesn't recover; it is replaced."""
+        async with self._tasks, self._courier.listen() as source:
+            info = InstanceInfo(self._role.capacity, source)
+            self.board.hello = replace(self.board.hello, instance=info)
+            async with self.board.listen(where):
+                self._tasks.create_task(self._watch_engine())
+                self._tasks.create_task(self.board.keep_time())
+                yield
 
-    def ask_to_drain(self) -> None:
-        self._board.perform([Send(SCHEDULER, Drain())])
+    @abstractmethod
+    def _lend(self, keys: list[Key]) -> AbstractAsyncContextManager[list[memoryview]]: ...
 
     @abstractmethod
     def _perform(self, action: Action) -> None: ...
@@ -72,16 +81,19 @@ class Instance(ABC):
         self._broken.discard(attempt)
         return copy.cancelled() or copy.result() or broke
 
-    async def _read(self, attempt: int, source: str, keys: list[Key]) -> Blocks:
+    async def _read(
+        self, attempt: int, source: str, keys: list[Key], into: list[memoryview] | None = None
+    ) -> Blocks:
         """What `source` lends. If the copy breaks, this just ends, and the fetch has failed."""
+        self._role.note_backend(attempt, backend := self._courier.backend_for(source))
         try:
-            async with aclosing(self._backend.fetch(source, keys, self._block_bytes)) as blocks:
+            async with aclosing(self._courier.fetch(source, keys, into)) as blocks:
                 async for data in blocks:
                     yield data
         except OSError as error:
-            log.warning("A copy from %s broke: %r", source, error)
+            log.warning("A copy through %s broke: %r", backend or "no backend", error)
             self._broken.add(attempt)
 
     def _stuck(self) -> EngineError:
-        limit_s = self._launch.instance.step_timeout_s
+        limit_s = self._post.instance.step_timeout_s
         return EngineError(f"The engine finished no step in {limit_s:g} s (--step-timeout-s).")

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
-from kvferry.engines.plan import Plan, Seat
 from kvferry.links.settings import LinkSettings
 from kvferry.protocol.bounds import PositiveFloat
+from kvferry.protocol.secret import Secret
 from kvferry.transfer.settings import TransferSettings
 
 
@@ -13,18 +13,15 @@ class InstanceSettings:
 
 
 @dataclass(frozen=True)
-class Launch:
-    """All that a new instance is told."""
+class Post:
+    """An instance's place in its cluster."""
 
     id: str
-    folder: str
-    """Its own, for sockets."""
-    plan: Plan
-    seat: Seat
+    fingerprint: str
+    secret: Secret
+    host: str
+    """Where it serves blocks."""
+    device: str
     instance: InstanceSettings
     links: LinkSettings
     transfer: TransferSettings
-
-    @property
-    def socket_path(self) -> str:
-        return f"{self.folder}/link"

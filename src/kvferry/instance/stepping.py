@@ -2,31 +2,31 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from typing import TypeVar
 
 from kvferry.instance.instance import Instance
-from kvferry.instance.settings import Launch
+from kvferry.instance.settings import Post
 from kvferry.leases.actions import Fetch, Step, Swaps
 from kvferry.leases.stepped import Stepped
-from kvferry.protocol.engine import Engine
+from kvferry.protocol.engine import BlockMemory, Engine
 from kvferry.protocol.keys import Key
 from kvferry.protocol.roles import Action
-from kvferry.protocol.streams import Blocks
 
 T = TypeVar("T")
 
 
 class SteppingInstance(Instance):
-    def __init__(self, launch: Launch, fingerprint: str, engine: Engine) -> None:
+    def __init__(self, post: Post, engine: Engine) -> None:
         self._engine = engine
         self._residents = Stepped(engine.capacity)
         self._steps = asyncio.Queue[Step]()  # holds one at most
         # Not the engine's thread, or a read of a block could come to wait for a stuck step.
         self._swapper = ThreadPoolExecutor(1, "swapper")
         self._last_swaps: asyncio.Task[None] | None = None
-        super().__init__(launch, fingerprint, self._residents, self._lend)
+        super().__init__(post, self._residents)
 
     def _perform(self, action: Action) -> None:
         match action:
@@ -44,11 +44,11 @@ class SteppingInstance(Instance):
             step = await self._steps.get()
             await self._swapped()
             drawn = await self._in_time(thread.submit(self._engine.step, step.batch))
-            self._board.perform(self._residents.stepped(drawn, time.monotonic()))
+            self.board.perform(self._residents.stepped(drawn, time.monotonic()))
 
     async def _in_time(self, work: Future[T]) -> T:
         waiter = asyncio.wrap_future(work)
-        await asyncio.wait([waiter], timeout=self._launch.instance.step_timeout_s)
+        await asyncio.wait([waiter], timeout=self._post.instance.step_timeout_s)
         if not waiter.done():
             raise self._stuck()
         return waiter.result()
@@ -64,24 +64,32 @@ class SteppingInstance(Instance):
         async def write() -> None:
             nonlocal count
             await self._swapped()
-            async with aclosing(self._read(fetch.attempt, fetch.source, fetch.keys)) as blocks:
+            memory = self._engine.memory
+            into = list(map(memory.view, fetch.blocks)) if self._is_direct(memory) else None
+            async with aclosing(
+                self._read(fetch.attempt, fetch.source, fetch.keys, into)
+            ) as blocks:
                 async for data in blocks:
-                    self._engine.memory.write(fetch.blocks[count], data)
+                    if not into:
+                        memory.write(fetch.blocks[count], data)
                     count += 1
             await asyncio.sleep(self._engine.transfer_delay_s(count))
 
         failed = await self._copy(fetch.attempt, write())
-        self._board.perform(self._residents.fetched(fetch.attempt, count, failed, time.monotonic()))
+        self.board.perform(self._residents.fetched(fetch.attempt, count, failed, time.monotonic()))
 
-    async def _lend(self, keys: list[Key]) -> Blocks:
-        pool = self._residents.pool
+    def _is_direct(self, memory: BlockMemory) -> bool:
+        """Whether a backend can copy its blocks where they lie."""
+        return memory.is_on_host or self._courier.takes_tensors
+
+    @asynccontextmanager
+    async def _lend(self, keys: list[Key]) -> AsyncIterator[list[memoryview]]:
+        pool, memory = self._residents.pool, self._engine.memory
         on_device, on_host = pool.pin_anywhere(keys)
         try:
             await self._swapped()
-            for block in on_device:
-                yield self._engine.memory.read(block)
-            for block in on_host:
-                yield self._engine.host_memory.read(block)
+            lend = memory.view if self._is_direct(memory) else memory.read
+            yield [*map(lend, on_device), *map(self._engine.host_memory.view, on_host)]
         finally:
             pool.unpin(on_device)
             pool.host.unpin(on_host)

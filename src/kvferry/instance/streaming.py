@@ -2,15 +2,17 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from kvferry.batcher.relay import Abort, Begin
 from kvferry.instance.instance import Instance
-from kvferry.instance.settings import Launch
+from kvferry.instance.settings import Post
 from kvferry.leases.actions import Preload
 from kvferry.leases.relayed import Relayed
 from kvferry.protocol.errors import EngineError, RefusalError
+from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import Capacity
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import Broke, Gauge, Job, News, Preloaded, Produced, StreamEngine
@@ -20,16 +22,18 @@ _RETRY_S = 0.5
 
 
 class StreamingInstance(Instance):
-    def __init__(
-        self, launch: Launch, fingerprint: str, engine: StreamEngine, capacity: Capacity
-    ) -> None:
+    def __init__(self, post: Post, engine: StreamEngine, capacity: Capacity) -> None:
         self._engine = engine
         self._residents = Relayed(capacity)
         self._jobs: dict[Job, asyncio.Task[None]] = {}
         self._token_at: dict[Job, float] = {}
         self._news: list[tuple[Job, News]] = []
         self._progress_at = time.monotonic()
-        super().__init__(launch, fingerprint, self._residents, engine.lend)
+        super().__init__(post, self._residents)
+
+    @asynccontextmanager
+    async def _lend(self, keys: list[Key]) -> AsyncIterator[list[memoryview]]:
+        yield await self._engine.lend(keys)
 
     def _perform(self, action: Action) -> None:
         match action:
@@ -42,11 +46,11 @@ class StreamingInstance(Instance):
                 self._tasks.create_task(self._preload(action))
 
     async def _watch_engine(self) -> None:
-        last, limit_s = None, self._launch.instance.step_timeout_s
+        last, limit_s = None, self._post.instance.step_timeout_s
         while True:
             gauge, now = await self._probe(), time.monotonic()
             if gauge:
-                self._board.perform(self._residents.gauged(gauge, now))
+                self.board.perform(self._residents.gauged(gauge, now))
             if not (self._jobs or self._aborts) or (gauge and gauge != last):
                 self._progress_at, last = now, gauge
             elif now - self._progress_at > limit_s:
@@ -56,7 +60,7 @@ class StreamingInstance(Instance):
             await asyncio.sleep(_PROBE_S)
 
     async def _probe(self) -> Gauge | None:
-        limit_s, began = self._launch.links.heartbeat_timeout_s, time.monotonic()
+        limit_s, began = self._post.links.heartbeat_timeout_s, time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(limit_s):
                 return await self._engine.probe()
@@ -84,7 +88,7 @@ class StreamingInstance(Instance):
 
     def _pass_on(self) -> None:
         news, self._news = self._news, []
-        self._board.perform(self._residents.heard(news, time.monotonic()))
+        self.board.perform(self._residents.heard(news, time.monotonic()))
 
     async def _preload(self, preload: Preload) -> None:
         result = None
@@ -97,4 +101,4 @@ class StreamingInstance(Instance):
 
         failed = await self._copy(preload.attempt, load()) or not result
         result, now = result or Preloaded(0, 0), time.monotonic()
-        self._board.perform(self._residents.preloaded(preload.attempt, result, failed, now))
+        self.board.perform(self._residents.preloaded(preload.attempt, result, failed, now))

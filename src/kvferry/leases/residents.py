@@ -71,6 +71,10 @@ class Residents(ABC):
             self._refuse(sequence)
         return self._proceed(now)
 
+    def note_backend(self, attempt: int, backend: str | None) -> None:
+        if sequence := self.sequences.get(attempt):
+            sequence.backend = backend
+
     @abstractmethod
     def _wanted(self, sequence: Sequence) -> list[Wanted]:
         """The blocks that are worth fetching."""
@@ -216,8 +220,8 @@ class Residents(ABC):
 
     def _start(self, sequence: Sequence, reused_tokens: int) -> None:
         sequence.started = True
-        fetched = sequence.fetched_bytes
-        self._tell(sequence, Started(sequence.request, sequence.attempt, reused_tokens, fetched))
+        fetched = sequence.fetched_bytes, sequence.backend if sequence.fetched_bytes else None
+        self._tell(sequence, Started(sequence.request, sequence.attempt, reused_tokens, *fetched))
 
 
 _SEATED = (Phase.ARRIVING, Phase.RUNNING)

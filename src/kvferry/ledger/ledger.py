@@ -190,7 +190,7 @@ class Ledger:
             return []
         attempt.reused_tokens = started.reused_tokens
         attempt.computed_tokens = self.length - started.reused_tokens
-        attempt.fetched_bytes = started.fetched_bytes
+        attempt.fetched_bytes, attempt.backend = started.fetched_bytes, started.backend
         return self._release_stopped()
 
     def on_delta(self, delta: Delta, now: float) -> list[Action]:

@@ -25,6 +25,7 @@ class Attempt:
     reused_tokens: int = 0
     computed_tokens: int = 0
     fetched_bytes: int = 0
+    backend: str | None = None
     pause_s: float | None = None
     delivered: bool = False
 

@@ -1,7 +1,7 @@
 """One link: length-prefixed messages on a stream socket, with a heartbeat."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import reduce
 from operator import or_
 
@@ -9,6 +9,7 @@ import msgspec
 
 from kvferry.protocol.errors import PeerError
 from kvferry.protocol.messages import Heartbeat, Hello, Message
+from kvferry.protocol.secret import Secret
 
 _BEATS_PER_TIMEOUT = 5
 _MAX_HELLO_BYTES = 4096
@@ -21,16 +22,22 @@ class Link:
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout_s: float
     ) -> None:
-        self._reader = reader
+        self.reader = reader
+        self.write: Callable[[bytes], None] = writer.write
         self._writer = writer
         self._timeout_s = timeout_s
         self._silent_beats = 0
 
-    async def open(self, ours: Hello) -> Hello:
+    @property
+    def is_closed(self) -> bool:
+        return self._writer.is_closing()
+
+    async def open(self, ours: Hello, secret: Secret, *, is_caller: bool) -> Hello:
         """Exchange greetings. Raises `PeerError` at a mismatch, and `OSError` at silence."""
-        self.send(ours)
         try:
             async with asyncio.timeout(self._timeout_s):
+                await secret.challenge(self._say, self.reader.readexactly, is_caller=is_caller)
+                self.send(ours)
                 frame = await self._read_frame(_MAX_HELLO_BYTES)
             # Only this much of a greeting can be read whatever its version.
             _, version, fingerprint, name, *_ = msgspec.msgpack.decode(frame, type=list)
@@ -43,9 +50,15 @@ class Link:
 
     def send(self, message: Message) -> None:
         """Never blocks. What a stalled peer leaves unread is bounded by the heartbeat's timeout."""
-        if not self._writer.is_closing():
+        if not self.is_closed:
             payload = _encode(message)
-            self._writer.write(len(payload).to_bytes(4) + payload)
+            self.write(len(payload).to_bytes(4) + payload)
+
+    async def receive(self) -> Message:
+        """One message, before the heartbeat has begun."""
+        async with asyncio.timeout(self._timeout_s):
+            message: Message = _decode(await self._read_frame())
+        return message
 
     async def messages(self) -> AsyncIterator[Message]:
         """Ends when the link does."""
@@ -64,11 +77,15 @@ class Link:
     def close(self) -> None:
         self._writer.transport.abort()
 
+    async def _say(self, data: bytes) -> None:
+        if not self.is_closed:
+            self.write(data)
+
     async def _read_frame(self, limit: int = 2**32) -> bytes:
-        size = int.from_bytes(await self._reader.readexactly(4))
+        size = int.from_bytes(await self.reader.readexactly(4))
         if size > limit:
             raise ValueError(size)
-        return await self._reader.readexactly(size)
+        return await self.reader.readexactly(size)
 
     async def _beat(self) -> None:
         # Beats are counted, not timed, so that a pause of our own isn't blamed on the peer.

@@ -3,34 +3,50 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from kvferry.links.link import Link
 from kvferry.links.settings import LinkSettings
+from kvferry.protocol.addresses import is_path, join_address, split_address
 from kvferry.protocol.errors import PeerError
 from kvferry.protocol.messages import Closed, Hello, Message
 from kvferry.protocol.roles import TICK_S, Action, Role, Send
+from kvferry.protocol.secret import Secret
 
 log = logging.getLogger(__name__)
 
+Detour = Callable[[Link, Hello], AbstractAsyncContextManager[object]]
+"""Meanwhile, one direction of a link that has just opened goes another way than its socket."""
+
 _REDIAL_S = 0.05
+_STRANGER_REDIAL_S = 5.0
 
 
 class Switchboard:
     """Feeds a role its messages and sends what it says. Other actions go to `on_action`."""
 
     def __init__(
-        self, hello: Hello, role: Role, on_action: Callable[[Action], None], settings: LinkSettings
+        self,
+        hello: Hello,
+        role: Role,
+        on_action: Callable[[Action], None],
+        settings: LinkSettings,
+        secret: Secret,
     ) -> None:
-        self._hello = hello
+        self.hello = hello
+        self.detour: Detour = lambda link, peer: nullcontext()
         self._role = role
         self._on_action = on_action
         self._timeout_s = settings.heartbeat_timeout_s
+        self._secret = secret
         self._senders: dict[str, Callable[[Message], object]] = {}
         self._links: dict[str, Link] = {}
+        self._dials: dict[str, asyncio.Task[None]] = {}
 
     def perform(self, actions: list[Action]) -> None:
         for action in actions:
@@ -40,47 +56,89 @@ class Switchboard:
                 send(action.message)
 
     async def keep_time(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(TICK_S)
-            self.perform(self._role.tick(time.monotonic()))
+        """Raises whatever the role has raised on a link that `keep` made."""
+        try:
+            while True:
+                await asyncio.sleep(TICK_S)
+                self.perform(self._role.tick(time.monotonic()))
+                for dial in self._dials.values():
+                    if dial.done():
+                        dial.result()
+        finally:
+            self.keep(())
 
     def join(self, other: "Switchboard") -> None:
         """Link two roles that share a process."""
         loop = asyncio.get_running_loop()
         for near, far in ((self, other), (other, self)):
-            deliver = partial(far._receive, near._hello.name)
+            deliver = partial(far._receive, near.hello.name)
             send: Callable[[Message], object] = partial(loop.call_soon, deliver)
-            near._senders[far._hello.name] = send
-            send(near._hello)
+            near._senders[far.hello.name] = send
+            send(near.hello)
 
-    async def listen(self, path: str) -> asyncio.Server:
+    @asynccontextmanager
+    async def listen(self, where: str) -> AsyncIterator[str]:
+        """At a path, or at any free port of a host. The address goes into our greeting."""
+
         async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             try:
-                await self._carry(Link(reader, writer, self._timeout_s))
+                await self._carry(Link(reader, writer, self._timeout_s), is_caller=False)
             except PeerError as error:
                 log.warning("Refused a link. %s", error)
 
-        return await asyncio.start_unix_server(accept, path)
+        if is_path(where):
+            server, address = await asyncio.start_unix_server(accept, where), where
+        else:
+            server = await asyncio.start_server(accept, where, 0)
+            address = join_address(where, server.sockets[0].getsockname()[1])
+        self.hello = replace(self.hello, address=address)
+        try:
+            yield address
+        finally:
+            server.close()
 
-    async def dial(self, path: str) -> NoReturn:
-        """Keep a link to whoever listens at `path`, until cancelled or a `PeerError`."""
+    async def dial(self, address: str) -> NoReturn:
+        """Keep a link to whoever listens there, until cancelled or a `PeerError`."""
         while True:
             with suppress(OSError):
-                await self._carry(Link(*await asyncio.open_unix_connection(path), self._timeout_s))
+                async with asyncio.timeout(self._timeout_s):
+                    streams = await (
+                        asyncio.open_unix_connection(address)
+                        if is_path(address)
+                        else asyncio.open_connection(*split_address(address))
+                    )
+                await self._carry(Link(*streams, self._timeout_s), is_caller=True)
             await asyncio.sleep(_REDIAL_S)
 
-    async def _carry(self, link: Link) -> None:
+    def keep(self, addresses: Iterable[str]) -> None:
+        """From now on, keep links to these and to no others."""
+        wanted = set(addresses)
+        for address in self._dials.keys() - wanted:
+            self._dials.pop(address).cancel()
+        for address in wanted - self._dials.keys():
+            self._dials[address] = asyncio.create_task(self._insist(address))
+
+    async def _insist(self, address: str) -> None:
+        while True:
+            try:
+                await self.dial(address)
+            except PeerError as error:  # A stranger may have taken the port of one that died.
+                log.warning("No link to %s. %s", address, error)
+                await asyncio.sleep(_STRANGER_REDIAL_S)
+
+    async def _carry(self, link: Link, *, is_caller: bool) -> None:
         peer = None
         try:
-            hello = await link.open(self._hello)
-            peer = hello.name
-            self._hang_up(peer)  # It gave up on its last link before we noticed.
-            self._links[peer], self._senders[peer] = link, link.send
-            self._receive(peer, hello)
-            async for message in link.messages():
-                if self._links.get(peer) is link:
-                    self._receive(peer, message)
-        except OSError:
+            hello = await link.open(self.hello, self._secret, is_caller=is_caller)
+            async with self.detour(link, hello):
+                peer = hello.name
+                self._hang_up(peer)  # It gave up on its last link before we noticed.
+                self._links[peer], self._senders[peer] = link, link.send
+                self._receive(peer, hello)
+                async for message in link.messages():
+                    if self._links.get(peer) is link:
+                        self._receive(peer, message)
+        except (OSError, EOFError):
             pass
         finally:
             link.close()

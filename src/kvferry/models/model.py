@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,15 @@ class Model:
         own = self._size("max_position_embeddings") or self._size("n_positions")
         return own if own and not stretched else _LONGEST_CONTEXT
 
+    def on_this_node(self) -> "Model":
+        """The same commit from the hub, or a folder at the same path."""
+        if self.on_hub:
+            here = find_model(self.name, Path(self.folder).name, with_code=self.has_code)
+            return replace(self, folder=here.folder)
+        if not Path(self.folder).is_dir():
+            raise UsageError(f"This node has no folder {self.folder}. Put it on every node.")
+        return self
+
     def fetch_weights(self) -> None:
         for pattern in _WEIGHT_PATTERNS:
             if self.on_hub:
@@ -72,6 +81,7 @@ class Vocabulary:
     folder: str
     """Where the tokenizer's files are, which may not be with the model's."""
     eos_token_id: int | None = None
+    source: Model | None = None
 
     @property
     def file(self) -> Path:

@@ -1,6 +1,6 @@
 """What the batcher asks of an engine, and what a transfer asks of its memory."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -84,6 +84,12 @@ class BlockMemory(Protocol):
 
     @property
     def block_bytes(self) -> int: ...
+
+    @property
+    def is_on_host(self) -> bool: ...
+
+    def view(self, block: int) -> Any:
+        """The block where it lies: a memoryview on the host, and a tensor on a GPU."""
 
     def read(self, block: int) -> memoryview: ...
 

@@ -22,8 +22,23 @@ def blaming_input(what: str) -> Iterator[None]:
         ) from error
 
 
+def first_of(error: BaseException) -> BaseException:
+    """The cause, where task groups have wrapped it."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 class CommandError(Exception):
     """A command couldn't do its job, through no mistake of the operator's."""
+
+
+class AnswerError(Exception):
+    """A question is refused, as it would be over HTTP."""
+
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.fields = status, message, code, param
 
 
 class PeerError(Exception):

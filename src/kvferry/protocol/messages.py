@@ -5,17 +5,18 @@ and every message that follows from that booking carries the name.
 """
 
 from enum import IntEnum, StrEnum
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.keys import Key
 
-VERSION = 1
+VERSION = 2
 
 SCHEDULER = "scheduler"
 """The scheduler's name on every link. Gateways and instances go by their ids."""
+SUPERVISOR = "supervisor"
 
 Finish = Literal["stop", "length"]
 
@@ -200,6 +201,8 @@ class Hello(Message, frozen=True):
     fingerprint: str
     name: str
     instance: InstanceInfo | None = None
+    address: str | None = None
+    """Where it listens for links, if it does."""
 
 
 class Heartbeat(Message, frozen=True):
@@ -208,6 +211,19 @@ class Heartbeat(Message, frozen=True):
 
 class Closed(Message, frozen=True):
     """Never sent: a role gets it, as the peer's last word, when their link has ended."""
+
+
+class Ask(Message, frozen=True):
+    """One of `protocol.questions`. Without an id, it wants no answer."""
+
+    id: int | None
+    question: bytes
+
+
+class Answer(Message, frozen=True):
+    id: int
+    value: Any = None
+    error: tuple[int, str, str | None, str | None] | None = None
 
 
 # Gateway to scheduler.
@@ -319,6 +335,13 @@ class Release(Message, frozen=True):
     attempt: int
 
 
+class Mailbox(Message, frozen=True):
+    """With `--output-queue rayqueue` it follows the greeting: put all that you say in there."""
+
+    queue: str
+    slot: str
+
+
 # Instance to gateway.
 
 
@@ -343,6 +366,7 @@ class Started(Message, frozen=True):
     attempt: int
     reused_tokens: int
     fetched_bytes: int
+    backend: str | None = None
 
 
 class Output(Message, frozen=True):
@@ -388,7 +412,3 @@ class Load(Message, frozen=True):
     strangers: int = 0
     """Requests that other clients have on the same engine. `blocks_held` includes theirs."""
     blocks_swapped: int = 0
-
-
-class Drain(Message, frozen=True):
-    """The instance has been told to terminate, and wants its requests taken first."""

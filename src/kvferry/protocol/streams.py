@@ -9,7 +9,7 @@ from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import Capacity, Finish, Logprobs, Sampling
 
 Blocks = AsyncGenerator[memoryview, None]
-"""The bytes of one block after another. Each view is good until the next is asked for."""
+"""The bytes of one block after another."""
 
 
 class Job(Struct, frozen=True, eq=False):
@@ -76,8 +76,8 @@ class StreamEngine(Protocol):
     async def generate(self, job: Job, tell: Tell) -> None:
         """Return after telling of a finish."""
 
-    def lend(self, keys: list[Key]) -> Blocks:
-        """The longest prefix of `keys` that it holds. This must not wait for a step."""
+    async def lend(self, keys: list[Key]) -> list[memoryview]:
+        """A copy of the longest prefix of `keys` that it holds. This must not wait for a step."""
 
     async def preload(
         self, root: Key, tokens: list[int], fetch: Callable[[list[Key]], Blocks]

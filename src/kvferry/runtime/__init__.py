@@ -1,1 +1,1 @@
-"""Hosting the roles: gateway and scheduler in this process, and each instance in a child."""
+"""Hosting the roles: in this process, in its children, or in Ray actors."""

@@ -2,144 +2,144 @@
 
 import asyncio
 import logging
-import socket
+import os
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
 
-import uvicorn
-
-from kvferry.engines.plan import engine_kind
-from kvferry.gateway.app import make_app
-from kvferry.gateway.gateway import Gateway
-from kvferry.gateway.intake import Intake
-from kvferry.gateway.recorder import Recorder
-from kvferry.gateway.settings import GatewaySettings
+from kvferry.engines.plan import Seat, engine_kind
+from kvferry.files.text import user_path
 from kvferry.models.model import find_model
 from kvferry.policy.choose import make_policy
-from kvferry.protocol.errors import Failure, UsageError
-from kvferry.protocol.messages import VERSION, Hello
+from kvferry.protocol.addresses import LOOPBACK
+from kvferry.protocol.errors import first_of
+from kvferry.protocol.questions import ListRequests
+from kvferry.protocol.secret import Secret
+from kvferry.runtime.checks import check_plan, check_settings
+from kvferry.runtime.desk import Desk
+from kvferry.runtime.launch import Launch, read_secret
 from kvferry.runtime.limits import raise_open_file_limit
+from kvferry.runtime.local import LocalRuntime
+from kvferry.runtime.members import Member
+from kvferry.runtime.port import bind, hold_for_gateways, url_of
+from kvferry.runtime.process import Process, Runtime
+from kvferry.runtime.ray.cluster import ray_cluster
+from kvferry.runtime.records import RecordsFile
+from kvferry.runtime.roles.gateway import GatewayHost
+from kvferry.runtime.roles.scheduler import SchedulerHost
 from kvferry.runtime.settings import ServeSettings
 from kvferry.runtime.supervisor import Supervisor
 from kvferry.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 4096
-_LAST_WRITES_S = 2
-_IDLE_CONNECTION_S = 75
-"""Longer than clients and proxies keep one, so that they never reuse one that we are closing."""
-
 
 class Server:
     def __init__(self, settings: ServeSettings) -> None:
         """Does the slow, blocking part of starting: downloads, and loading the tokenizer."""
-        self._settings = settings
-        settings.engine.check()
+        check_settings(settings)
+        if file := settings.links.cluster_secret_file:
+            read_secret(file := str(user_path(file).absolute()))
+            settings = replace(settings, links=replace(settings.links, cluster_secret_file=file))
         self._policy = make_policy(settings.policy.policy, settings.scheduling)
         raise_open_file_limit()
-        self._listener = _bind(settings.server)
-        host, port = settings.server.host, self._listener.getsockname()[1]
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._listener = bind(settings.server)  # A port in use is found before a download.
+        self.url = url_of(settings.server.host, self._listener)
 
         chosen = settings.model
         model = find_model(chosen.model, chosen.revision, with_code=chosen.trust_remote_code)
         log.info("Loading the tokenizer")
-        tokenizer = Tokenizer(model, chosen)
-        kind = engine_kind(settings.engine)
-        instances = settings.cluster.instances
-        self._plan = kind.plan(model, settings.engine, instances, tokenizer.vocabulary)
-        self._fingerprint = kind.fingerprint(self._plan)
-        self.served_name = settings.server.served_model_name or chosen.model
-        self._intake = Intake(self._plan, tokenizer, self.served_name, chosen)
-        hello = Hello(VERSION, self._fingerprint, "gateway")
-        records, seats = settings.logging.records, len(self._plan.seats)
-        recorder = Recorder(records, settings.policy.policy, seats) if records else None
-        self._gateway = Gateway(hello, settings.requests, settings.links, recorder)
+        self._tokenizer = Tokenizer(model, chosen)
+        self._belongings = ExitStack()
+        self._runtime = runtime = _make_runtime(settings, self._belongings)
+        kind, vocabulary = engine_kind(settings.engine), self._tokenizer.vocabulary
+        plan = kind.plan(
+            model, settings.engine, settings.cluster.instances, vocabulary, runtime.gpus
+        )
+        check_plan(settings, plan)
+        server = replace(settings.server, port=self._listener.getsockname()[1])
+        settings = replace(settings, server=server, model=self._tokenizer.settings)
+        secret = None if file else Secret()
+        self._common = Launch(settings, plan, kind.fingerprint(plan), secret, runtime.host)
+        self._records = RecordsFile(name) if (name := settings.logging.records) else None
         self._stopping = asyncio.Event()
-        self._hurried = False
+        self._hurried = asyncio.Event()
 
     def stop(self) -> None:
         """Let streams finish, and end. Asked twice, don't wait for them."""
-        self._hurried = self._stopping.is_set()
-        self._stopping.set()
+        (self._hurried if self._stopping.is_set() else self._stopping).set()
 
     async def run(self, when_ready: Callable[[], Awaitable[None]] | None = None) -> None:
         """Serve until stopped."""
-        with tempfile.TemporaryDirectory(prefix="kvferry-", ignore_cleanup_errors=True) as folder:
+        folder = tempfile.TemporaryDirectory(prefix="kvferry-", ignore_cleanup_errors=True)
+        with folder, self._belongings:
+            common = replace(self._common, folder=folder.name)
+            supervisor = Supervisor(common, self._runtime, self._records)
+            supervisor.answer_operator = Desk(supervisor).answer
             try:
-                await self._serve(Path(folder), when_ready)
+                await self._serve(supervisor, when_ready)
             except ExceptionGroup as group:
-                first: Exception = group
-                while isinstance(first, ExceptionGroup):
-                    first = first.exceptions[0]
-                raise first from None
+                raise first_of(group) from None
 
-    async def _serve(self, folder: Path, when_ready: Callable[[], Awaitable[None]] | None) -> None:
-        gateway, settings = self._gateway, self._settings
-        supervisor = Supervisor(
-            self._plan, self._fingerprint, settings, self._policy, gateway, folder
-        )
-        config = uvicorn.Config(
-            make_app(gateway, self._intake, supervisor, settings.server),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            backlog=_BACKLOG,
-            timeout_keep_alive=_IDLE_CONNECTION_S,
-            timeout_graceful_shutdown=_LAST_WRITES_S,
-        )
-        http = _Http(config)
+    async def _serve(
+        self, supervisor: Supervisor, when_ready: Callable[[], Awaitable[None]] | None
+    ) -> None:
+        settings = self._common.settings
 
-        async def open_when_ready() -> None:
-            await supervisor.all_ready.wait()
-            gateway.start_accepting()
-            count = len(gateway.ledgers.instances)
-            log.info("Serving %s on %d instances at %s", self.served_name, count, self.url)
+        async def announce() -> None:
+            await supervisor.whole.wait()
+            await supervisor.ask_gateways(ListRequests())  # So they have heard that they are open.
+            count = sum(member.state == "ready" for member in supervisor.members("instance"))
+            log.info("Serving %s on %d instances at %s", settings.served_name, count, self.url)
             if when_ready:
                 await when_ready()
 
-        async with asyncio.TaskGroup() as tasks:
-            serving = tasks.create_task(http.serve([self._listener]))
-            cluster = tasks.create_task(supervisor.run())
-            clock = tasks.create_task(gateway.board.keep_time())
-            opening = tasks.create_task(open_when_ready())
+        async def hurry() -> None:
+            await self._hurried.wait()
+            await supervisor.close_gateways(0)
+
+        if settings.cluster.gateways == 1:
+            lodgers = self._lodge(supervisor)
+        else:
+            lodgers, self._listener = [], hold_for_gateways(self._listener)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(work) for work in (*lodgers, supervisor.run(), hurry())]
+            announcing = group.create_task(announce())
             await self._stopping.wait()
-            opening.cancel()
-            await self._let_streams_finish(http)
-            http.should_exit = True
-            await serving
-            cluster.cancel()
-            clock.cancel()
+            announcing.cancel()
+            await supervisor.close_gateways(settings.cluster.shutdown_timeout_s)
+            for task in tasks:
+                task.cancel()
 
-    async def _let_streams_finish(self, http: uvicorn.Server) -> None:
-        live, limit_s = self._gateway.ledgers.live, self._settings.cluster.shutdown_timeout_s
-        self._gateway.closed_because = why = "The server is shutting down."
-        log.info("Shutting down. %d requests have %g s to finish", len(live), limit_s)
-        deadline = time.monotonic() + limit_s
-        replies = http.server_state.tasks  # A reply outlives its ledger if the client is slow.
-        while replies and not self._hurried and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
-        for request in list(live):
-            self._gateway.close(request, Failure("shutting_down", why))
+    def _lodge(self, supervisor: Supervisor) -> list[Coroutine[Any, Any, None]]:
+        """A lone gateway and the scheduler run in this process, where a link is a call."""
+        launches = [supervisor.launch(role, 0, Seat()) for role in ("gateway", "scheduler")]
+        gateway = GatewayHost(launches[0], self._tokenizer)
+        scheduler = SchedulerHost(launches[1], self._policy)
+        for launch, calls in zip(launches, (gateway.calls, scheduler.calls), strict=True):
+            supervisor.lodgers.append(Member(launch, _Self(launch), ready_at=time.monotonic()))
+            supervisor.calls.board.join(calls.board)
+        scheduler.board.join(gateway.gateway.board)
+        return [gateway.run(lambda: self._listener), scheduler.run()]
 
 
-class _Http(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Uvicorn would close the port at a signal, but /ready has yet to say 503."""
-        return nullcontext()
+class _Self(Process):
+    ending = exit_code = None
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch.id, launch.host or LOOPBACK, os.getpid(), ())
+
+    async def end(self) -> None:
+        pass
 
 
-def _bind(settings: GatewaySettings) -> socket.socket:
-    """Done first, so that a port in use is found before a download rather than after."""
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        return socket.create_server((settings.host, settings.port), family=family)
-    except OSError as error:
-        raise UsageError(
-            f"Can't listen on {settings.host} port {settings.port}: {error.strerror}. "
-            "Choose another --host or --port."
-        ) from None
+def _make_runtime(settings: ServeSettings, belongings: ExitStack) -> Runtime:
+    if settings.cluster.runtime == "local":
+        return LocalRuntime()
+    belongings.enter_context(ray_cluster(settings.cluster.ray_address))
+    from kvferry.runtime.ray.runtime import RayRuntime
+
+    return RayRuntime()

@@ -1,5 +1,7 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from kvferry.engines.settings import EngineSettings
 from kvferry.gateway.settings import GatewaySettings
@@ -17,8 +19,22 @@ class RuntimeSettings:
     instances: PositiveInt | None = None
     """How many instances to run. By default one for each GPU, or 2 on a CPU."""
 
-    runtime: Literal["local"] = "local"
-    """Where instances run. local is child processes on this machine."""
+    gateways: Annotated[int, Meta(gt=0, le=1024)] = 1
+    """How many processes serve HTTP. They share the port, and on Ray are spread over the nodes."""
+
+    runtime: Literal["local", "ray"] = "local"
+    """Where instances run: in child processes on this machine, or in Ray actors."""
+
+    ray_address: Text | None = None
+    """[ray] HOST:PORT of a cluster that this machine is a node of, or auto. By default, kvferry
+    starts a Ray of its own."""
+
+    cpus_per_instance: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
+    """[ray] The CPUs that an instance reserves, and computes on. By default 1, or on kvferry's own
+    Ray a share of the machine."""
+
+    gpus_per_instance: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
+    """[ray] The GPUs that an instance reserves. By default, what its engine uses."""
 
     startup_timeout_s: PositiveFloat = 1800.0
     """How long an instance may take to load."""
@@ -59,3 +75,7 @@ class ServeSettings:
     links: LinkSettings
     instance: InstanceSettings
     logging: LogSettings
+
+    @property
+    def served_name(self) -> str:
+        return self.server.served_model_name or self.model.model

@@ -11,7 +11,6 @@ from kvferry.protocol.messages import (
     CannotMigrate,
     Capacity,
     Closed,
-    Drain,
     Hello,
     Load,
     Message,
@@ -81,8 +80,6 @@ class Scheduler:
                 self._on_migrate(sender, message)
             case Reach(instances):
                 self.cluster.reach[sender] = instances
-            case Drain():
-                return self.drain(sender, now)
             case Hello(instance=info) if info:
                 self._capacities[sender] = info.capacity
             case Closed():

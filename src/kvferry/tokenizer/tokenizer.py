@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -36,7 +37,7 @@ class Tokenizer:
         if not self.encode("a", special_tokens=False):
             raise UsageError(f"{source.name} has no tokenizer files. Name some with --tokenizer.")
         eos = self._tokenizer.eos_token_id
-        self.vocabulary = Vocabulary(len(self._tokenizer), source.folder, eos)
+        self.vocabulary = Vocabulary(len(self._tokenizer), source.folder, eos, source)
         added = self._tokenizer.added_tokens_decoder
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self.eos_token_ids = frozenset({eos} - {None})
@@ -44,8 +45,11 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
         # The Rust decoder is several times faster without its Python wrapper.
         self._decoder = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
+        self.settings = settings
+        """With the text of the template that it was given, and not the name of its file."""
         if settings.chat_template:
             self._use_template(settings.chat_template)
+            self.settings = replace(settings, chat_template=self._tokenizer.chat_template)
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))

@@ -77,9 +77,8 @@ class RemoteEngine:
             self._is_suspect = True
             raise
 
-    async def lend(self, keys: list[Key]) -> Blocks:
-        return
-        yield
+    async def lend(self, keys: list[Key]) -> list[memoryview]:
+        return []
 
     async def preload(
         self, root: Key, tokens: list[int], fetch: Callable[[list[Key]], Blocks]

@@ -9,7 +9,11 @@ from kvferry.protocol.errors import UsageError
 
 
 def plan(
-    model: Model, settings: EngineSettings, instances: int | None, vocabulary: Vocabulary
+    model: Model,
+    settings: EngineSettings,
+    instances: int | None,
+    vocabulary: Vocabulary,
+    cluster_gpus: int | None = None,
 ) -> Plan:
     seats: list[Seat] = []
     for url in filter(None, ",".join(settings.upstream).split(",")):

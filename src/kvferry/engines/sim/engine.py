@@ -14,12 +14,16 @@ _SLOT = struct.Struct("<I")
 
 
 class SimMemory:
+    is_on_host = True
+
     def __init__(self, blocks: int, block_size: int) -> None:
         self.block_bytes = block_size * _SLOT.size
         self._bytes = memoryview(bytearray(blocks * self.block_bytes))
 
     def read(self, block: int) -> memoryview:
         return self._bytes[block * self.block_bytes : (block + 1) * self.block_bytes]
+
+    view = read
 
     def write(self, block: int, data: memoryview) -> None:
         self.read(block)[:] = data

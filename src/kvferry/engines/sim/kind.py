@@ -12,13 +12,24 @@ _DEFAULT_MAX_TOKENS = 256
 
 
 def plan(
-    model: Model, settings: EngineSettings, instances: int | None, vocabulary: Vocabulary
+    model: Model,
+    settings: EngineSettings,
+    instances: int | None,
+    vocabulary: Vocabulary,
+    cluster_gpus: int | None = None,
 ) -> Plan:
     profile = choose_profile(settings)
     max_model_len = settings.max_model_len or profile.kv_blocks * profile.block_size
     seats = [Seat()] * (instances or 2)
     return Plan(
-        model, settings, seats, vocabulary.size, max_model_len, _DEFAULT_MAX_TOKENS, profile
+        model,
+        settings,
+        seats,
+        vocabulary.size,
+        max_model_len,
+        _DEFAULT_MAX_TOKENS,
+        profile,
+        vocabulary,
     )
 
 

@@ -28,7 +28,11 @@ _GPU_SHARE = 0.85
 
 
 def plan(
-    model: Model, settings: EngineSettings, instances: int | None, vocabulary: Vocabulary
+    model: Model,
+    settings: EngineSettings,
+    instances: int | None,
+    vocabulary: Vocabulary,
+    cluster_gpus: int | None = None,
 ) -> Plan:
     config = supported_config(model)
     limit = config.max_position_embeddings
@@ -36,14 +40,16 @@ def plan(
         raise UsageError(
             f"--max-model-len is {settings.max_model_len}, but {model.name} takes {limit} at most."
         )
-    seats = choose_seats(settings.device, instances)
+    seats = choose_seats(settings.device, instances, cluster_gpus)
     if settings.dtype == "auto":
         own = {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype)
         dtype = own if own and seats[0].devices != ("cpu",) else "float32"
         settings = replace(settings, dtype=dtype)  # type: ignore[arg-type]
     model.fetch_weights()
     length = settings.max_model_len or limit
-    return Plan(model, settings, seats, config.vocab_size, length, vocabulary=vocabulary)
+    return Plan(
+        model, settings, seats, config.vocab_size, length, vocabulary=vocabulary, has_weights=True
+    )
 
 
 def fingerprint(plan: Plan) -> str:
@@ -67,7 +73,7 @@ def load(plan: Plan, seat: Seat) -> TorchEngine:
     if blocks < 1:
         raise UsageError(f"{seat} has no room for a block. Try fewer --instances.")
     with _allocating(blocks * size, str(seat), "--kv-blocks"):
-        memory = KvMemory(blocks, shape, dtype, device)
+        memory = KvMemory(blocks, shape, dtype, device, shared=True)
     memory.kv.zero_()  # Paging it in during a migration would cost the neighbours several steps.
 
     # On a CPU a prompt token costs milliseconds, and the whole batch waits for it.

@@ -1,13 +1,13 @@
 """The tensor that holds every block."""
 
 import math
-import mmap
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from kvferry.protocol.engine import Swap
+from kvferry.transfer.shared import allocate
 
 
 def block_shape(config: Any, block_size: int) -> tuple[int, ...]:
@@ -32,15 +32,22 @@ class KvMemory:
         device: torch.device,
         *,
         pinned: bool = False,
+        shared: bool = False,
     ) -> None:
+        """Peers on this machine can read blocks straight out of `shared` memory."""
+        self.is_on_host = device.type == "cpu"
         self.block_bytes = block_bytes(shape, dtype)
-        if device.type == "cpu" and blocks and not pinned:
-            self.kv = _in_huge_pages(blocks * self.block_bytes).view(dtype).view(blocks, *shape)
+        if self.is_on_host and blocks and not pinned:
+            pages = allocate(blocks * self.block_bytes, shared=shared)
+            self.kv = torch.frombuffer(pages, dtype=dtype).view(blocks, *shape)
         else:
             self.kv = torch.empty((blocks, *shape), dtype=dtype, device=device, pin_memory=pinned)
         self._bytes = self.kv.flatten(1).view(torch.uint8)
         # On a stream of their own, copies don't queue behind the step's kernels.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def view(self, block: int) -> Any:
+        return self.read(block) if self.is_on_host else self._bytes[block]
 
     def read(self, block: int) -> memoryview:
         if not self._stream:
@@ -66,10 +73,3 @@ class KvMemory:
                 target.copy_(source, non_blocking=True)
         if stream:
             stream.synchronize()
-
-
-def _in_huge_pages(size: int) -> torch.Tensor:
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Not every system has them.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=torch.uint8)

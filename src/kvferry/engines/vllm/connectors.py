@@ -78,25 +78,26 @@ class Connectors:
             raise EngineError(_GONE)
         return (await self._scheduler.call(wire.Measure(), wire.Measured)).gauge
 
-    async def read(self, keys: list[Key]) -> Blocks:
-        for start in range(0, len(keys), self._batch):
-            locate = wire.Locate(keys[start : start + self._batch])
-            if not (places := (await self._scheduler.call(locate, wire.Located)).places):
-                return
-            read = wire.Read([block for block, _ in places])
-            shares = await asyncio.gather(*(w.call(read, wire.Shares) for w in self._workers))
-            now = (await self._scheduler.call(locate, wire.Located)).places
-            for index in range(len(locate.keys)):
-                if index >= min(len(places), len(now)) or now[index] != places[index]:
-                    return
-                parts = [share.data[index] for share in shares]
-                yield parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+    async def read(self, keys: list[Key]) -> list[memoryview]:
+        """Those whose blocks weren't reused while they were read."""
+        locate = wire.Locate(keys)
+        if not (places := (await self._scheduler.call(locate, wire.Located)).places):
+            return []
+        read = wire.Read([block for block, _ in places])
+        shares = await asyncio.gather(*(w.call(read, wire.Shares) for w in self._workers))
+        now = (await self._scheduler.call(locate, wire.Located)).places
+        blocks = []
+        for before, after, *parts in zip(places, now, *(s.data for s in shares), strict=False):
+            if before != after:
+                break
+            blocks.append(parts[0] if len(parts) == 1 else memoryview(b"".join(parts)))
+        return blocks
 
     async def fill(self, blocks: list[int], arriving: Blocks) -> int:
         """Returns how many of `blocks` are written, or will be before any later word is read."""
         count, batch = 0, list[memoryview]()
         async for data in arriving:
-            batch.append(memoryview(bytes(data)))
+            batch.append(data)
             if len(batch) == self._batch:
                 count += await self._write(blocks[count:], batch)
                 batch = []

@@ -89,11 +89,10 @@ class VllmEngine:
                 job, tag, lambda e: tell(Produced(e.tokens or [], e.finish, e.logprobs))
             )
 
-    async def lend(self, keys: list[Key]) -> Blocks:
+    async def lend(self, keys: list[Key]) -> list[memoryview]:
         with suppress(EngineError):  # The next probe deals with that.
-            async with aclosing(self._connectors.read(keys)) as blocks:
-                async for data in blocks:
-                    yield data
+            return await self._connectors.read(keys)
+        return []
 
     async def preload(
         self, root: Key, tokens: list[int], fetch: Callable[[list[Key]], Blocks]
@@ -186,8 +185,8 @@ class VllmEngine:
         if hello.why_not_movable or not self._connectors.can_copy:
             abilities.remove("kv")
             why = hello.why_not_movable or "kvferry doesn't know its layout"
-            log.warning("Warning: This model's KV can't move, as %s. It is recomputed.", why)
+            log.warning("This model's KV can't move, as %s. It is recomputed.", why)
         if not (hello.draws_by_position or self._command.has_our_sampler):
             abilities.remove("same_draws")
-            log.warning("Warning: With these flags of vLLM's, a move may change an answer.")
+            log.warning("With these flags of vLLM's, a move may change an answer.")
         return frozenset(abilities)

@@ -21,17 +21,30 @@ log = logging.getLogger(__name__)
 
 
 def plan(
-    model: Model, settings: EngineSettings, instances: int | None, vocabulary: Vocabulary
+    model: Model,
+    settings: EngineSettings,
+    instances: int | None,
+    vocabulary: Vocabulary,
+    cluster_gpus: int | None = None,
 ) -> Plan:
     engine_args = checked_args(settings.engine_args)
     program = _find_program(settings.vllm_command)
     version = _tested_version(program)
-    gpus = [] if version.endswith("cpu") else visible_gpus()
+    gpus = visible_gpus() if cluster_gpus is None else list(map(str, range(cluster_gpus)))
     seats = choose_seats(settings, instances, gpus, has_cpu_build=version.endswith("cpu"))
     settings = replace(settings, vllm_command=program, engine_args=engine_args)
     model.fetch_weights()
     size, length = model.vocab_size or vocabulary.size, settings.max_model_len or model.max_length
-    return Plan(model, settings, seats, size, length, vocabulary=vocabulary, version=version)
+    return Plan(
+        model,
+        settings,
+        seats,
+        size,
+        length,
+        vocabulary=vocabulary,
+        version=version,
+        has_weights=True,
+    )
 
 
 def fingerprint(plan: Plan) -> str:

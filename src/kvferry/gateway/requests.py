@@ -1,0 +1,35 @@
+"""What an operator asks about this gateway's requests. Of another's, the answer is None."""
+
+import asyncio
+from typing import Any
+
+from kvferry.gateway.gateway import Gateway
+from kvferry.protocol import questions as q
+from kvferry.protocol.errors import AnswerError, Failure
+
+_CANCELLED = Failure("cancelled", "An operator cancelled this request.")
+
+
+async def answer_about_requests(gateway: Gateway, question: q.Question) -> Any:
+    match question:
+        case q.ListRequests():
+            return [gateway.summary(id) for id in gateway.ledgers.live]
+        case q.ShowRequest(id):
+            return gateway.summary(id)
+        case q.MigrateRequest(id, to) if gateway.summary(id):
+            await _migrate(gateway, id, to)
+            return gateway.summary(id)
+        case q.CancelRequest(id) if choices := gateway.live_choices(id):
+            for choice in choices:
+                gateway.close(choice, _CANCELLED)
+            return gateway.summary(id)
+    return None
+
+
+async def _migrate(gateway: Gateway, id: str, to: str | None) -> None:
+    choices = gateway.live_choices(id) or [id]
+    why_not = await asyncio.gather(*(gateway.migrate(choice, to) for choice in choices))
+    for choice, why in zip(choices, why_not, strict=True):
+        if why and (all(why_not) or choice in gateway.ledgers.live):
+            others = f" {moved} other choices moved." if (moved := why_not.count(None)) else ""
+            raise AnswerError(409, f"Can't migrate {choice}: {why}.{others}", "cannot_migrate")

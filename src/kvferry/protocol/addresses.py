@@ -1,0 +1,25 @@
+"""Where a role listens: the path of a Unix socket, or HOST:PORT."""
+
+import ipaddress
+
+LOOPBACK = "127.0.0.1"
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_path(address: str) -> bool:
+    return address.startswith("/")

@@ -1,0 +1,123 @@
+"""What the supervisor and the processes that it keeps ask of each other.
+
+No token and no placement waits for any of this. It is about who runs where, and for operators.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Scope = Literal["device", "node"]
+
+
+class Question(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+# From the supervisor.
+
+
+class Directory(Question, frozen=True):
+    """Who listens where. It is sent again at every change."""
+
+    scheduler: str | None = None
+    """None while there is none, or if it shares the gateway's process."""
+    instances: dict[str, str] = {}
+    draining: frozenset[str] = frozenset()
+    pool_tokens: int = 0
+    """What the smallest instance holds; while there is none, what the last one did."""
+    is_open: bool = False
+    """Whether the cluster has ever been whole."""
+
+
+class Survey(Question, frozen=True):
+    """To the scheduler: the queue's length, and each instance's load."""
+
+
+class Close(Question, frozen=True):
+    """To a gateway: refuse new requests, and answer once the rest have ended or been cut off."""
+
+    limit_s: float
+
+
+# To the supervisor.
+
+
+class Reachable(Question, frozen=True):
+    """From the scheduler: the instances to which it could send any gateway's request."""
+
+    instances: frozenset[str]
+
+
+class Emptied(Question, frozen=True):
+    """From the scheduler: a draining instance has nothing left."""
+
+    instance: str
+
+
+class Listening(Question, frozen=True):
+    url: str
+
+
+class Arrived(Question, frozen=True):
+    request: str
+
+
+class Recorded(Question, frozen=True):
+    request: str
+    record: bytes
+
+
+# From an operator, through any gateway, to the supervisor.
+
+
+class ListInstances(Question, frozen=True):
+    pass
+
+
+class ListEvents(Question, frozen=True):
+    pass
+
+
+class AddUpstream(Question, frozen=True):
+    url: str
+
+
+class DrainInstance(Question, frozen=True):
+    """An instance that gets SIGTERM asks this for itself."""
+
+    id: str
+    restart: bool
+    cordon: Scope | None = None
+
+
+class Cordon(Question, frozen=True):
+    """Drain a node, or one device of it, and keep new instances off it."""
+
+    node: str
+    device: str | None = None
+
+
+class Uncordon(Question, frozen=True):
+    node: str
+    device: str | None = None
+
+
+# The same, and from there to every gateway. One that doesn't have the request answers None.
+
+
+class ListRequests(Question, frozen=True):
+    pass
+
+
+class ShowRequest(Question, frozen=True):
+    id: str
+
+
+class MigrateRequest(Question, frozen=True):
+    id: str
+    to: str | None
+
+
+class CancelRequest(Question, frozen=True):
+    id: str

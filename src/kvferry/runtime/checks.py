@@ -1,0 +1,46 @@
+"""Settings that can't go together, refused before any process starts."""
+
+from kvferry.engines.plan import Plan
+from kvferry.protocol.errors import UsageError
+from kvferry.runtime.settings import ServeSettings
+from kvferry.transfer.choose import backend_names, check_backend, require_extra
+
+
+def check_settings(settings: ServeSettings) -> None:
+    settings.engine.check()
+    cluster, transfer = settings.cluster, settings.transfer
+    for_ray = {
+        "--ray-address": cluster.ray_address,
+        "--cpus-per-instance": cluster.cpus_per_instance,
+        "--gpus-per-instance": cluster.gpus_per_instance,
+        "--output-queue rayqueue": settings.links.output_queue == "rayqueue",
+        "--migration-backend rayrpc": transfer.migration_backend == "rayrpc",
+    }
+    if cluster.runtime == "ray":
+        require_extra("--runtime ray", "ray", "ray")
+        if settings.engine.device.startswith("cuda:"):
+            raise UsageError("On Ray, --device can't name a GPU. Use cuda, and cordon the others.")
+    elif flag := next((flag for flag, is_given in for_ray.items() if is_given), None):
+        raise UsageError(f"{flag} needs --runtime ray.")
+    if (gpus := cluster.gpus_per_instance or 0) > 1 and gpus % 1:
+        raise UsageError(f"--gpus-per-instance is {gpus:g}. Above 1 it must be a whole number.")
+    if transfer.kvtransfer_protocol == "rdma" and "kvtransfer" not in backend_names(transfer):
+        raise UsageError("--kvtransfer-protocol rdma needs --migration-backend kvtransfer or auto.")
+
+
+def check_plan(settings: ServeSettings, plan: Plan) -> None:
+    """Each instance checks its own machine again."""
+    transfer, seat = settings.transfer, plan.seats[0]
+    if transfer.migration_backend == "nccl" and seat.gpus:
+        if plan.settings.engine != "torch":
+            raise UsageError(
+                f"--migration-backend nccl is for --engine torch. The blocks of "
+                f"{plan.settings.engine} pass through host memory, so use shm or tcp."
+            )
+        if seat.sharers > 1:
+            raise UsageError(
+                "--migration-backend nccl needs a GPU for each instance. Use fewer --instances."
+            )
+    if not settings.cluster.ray_address:
+        for name in backend_names(transfer):
+            check_backend(name, transfer, next(iter(seat.devices), "cpu"))

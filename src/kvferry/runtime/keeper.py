@@ -1,0 +1,187 @@
+"""Keeps one unit alive: places it, watches it, and replaces it.
+
+A gateway and the scheduler are each kept as a unit of one.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from kvferry.protocol.errors import CommandError, UsageError
+from kvferry.runtime.launch import Launch
+from kvferry.runtime.members import Events, Member
+from kvferry.runtime.process import Runtime, Spot
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_RELINK_POLLS = 40
+"""A process whose link broke gets this long to answer again. Only then is it killed."""
+_PROGRESS_POLLS = 200
+_OVERDUE_S = 10.0
+"""Room and upstreams aren't ours to make, so nothing waits longer than this for them."""
+_STABLE_S = 15.0
+
+
+def back_off_s(failures: int) -> float:
+    """The wait before a restart, after this many short lives in a row."""
+    return 0.0 if failures <= 1 else min(30.0, 2.0 ** min(failures - 3, 5))
+
+
+class Overseer(Protocol):
+    runtime: Runtime
+    events: Events
+    cordons: set[Spot]
+    is_whole: bool
+    """Whether the cluster has ever been. Until then, a death ends the server."""
+
+    def could_serve(self) -> bool: ...
+
+    def changed(self) -> None: ...
+
+
+class Keeper:
+    def __init__(
+        self, name: str, launch: Callable[[], list[Launch]], overseer: Overseer, reason: str
+    ) -> None:
+        self.name = name
+        self.restart = True
+        self._launch = launch
+        self._overseer = overseer
+        self._events = overseer.events
+        self._begin(reason)
+
+    async def run(self) -> None:
+        """Until its unit has gone and isn't to be restarted."""
+        failures = 0
+        while True:
+            members = self.members
+            try:
+                death = await self._live()
+            except OSError as error:  # out of files, memory or processes, which may pass
+                if not self._overseer.is_whole:
+                    raise CommandError(f"Can't start {members[0].id}: {error}.") from None
+                log.warning("Can't start %s, and will try again: %s", members[0].id, error)
+                await asyncio.sleep(back_off_s(failures := failures + 1))
+                continue
+            if death:
+                self._record_death(*death)
+                ready_at = min(member.ready_at or time.monotonic() for member in members)
+                failures = 1 if time.monotonic() - ready_at > _STABLE_S else failures + 1
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(members[0].drained.wait(), back_off_s(failures))
+            for member in members:
+                if not death:
+                    self._events.record("stop", member.id, "it was drained")
+                member.gone.set()
+            if not self.restart:
+                return
+            self._begin(f"it replaces {', '.join(member.id for member in members)}")
+
+    def _begin(self, reason: str) -> None:
+        self.members = [Member(launch) for launch in self._launch()]
+        for member in self.members:
+            self._events.record("start", member.id, reason)
+
+    @property
+    def _is_drained(self) -> bool:
+        return all(member.drained.is_set() for member in self.members)
+
+    async def _live(self) -> tuple[Member, str] | None:
+        """Returns who ended the unit and how, or None if it was drained."""
+        if not await self._place():
+            return None
+        try:
+            return await self._watch()
+        finally:
+            for member in self.members:
+                member.is_alive = member.is_linked = False
+            self._overseer.changed()
+            ends = asyncio.gather(*(m.process.end() for m in self.members if m.process))
+            try:
+                await asyncio.shield(ends)
+            finally:
+                await ends  # even if the server stops meanwhile
+
+    async def _place(self) -> bool:
+        overseer, began = self._overseer, time.monotonic()
+        launches = [member.launch for member in self.members]
+
+        async def place() -> None:
+            processes = await overseer.runtime.place(launches, overseer.cordons, self._wait_for)
+            for member, process in zip(self.members, processes, strict=True):
+                member.process, member.waits_for, member.is_overdue = process, None, False
+
+        placing = asyncio.create_task(place())
+        try:
+            while not (placing.done() or self._is_drained):
+                await asyncio.wait([placing], timeout=_POLL_S)
+                if self.members[0].waits_for:
+                    self._check_overdue(time.monotonic() - began)
+        finally:
+            placing.cancel()
+            await asyncio.wait([placing])
+        return not placing.cancelled() and placing.result() is None
+
+    def _wait_for(self, lack: str) -> None:
+        for member in self.members:
+            if member.waits_for != lack:
+                member.waits_for = lack
+                self._events.record("wait", member.id, lack)
+
+    async def _watch(self) -> tuple[Member, str] | None:
+        began, unlinked_polls = time.monotonic(), dict.fromkeys(self.members, 0)
+        while not self._is_drained:
+            await asyncio.sleep(_POLL_S)
+            for member, polls in unlinked_polls.items():
+                unlinked_polls[member] = polls = 0 if member.is_linked else polls + 1
+                if cause := self._check(member, time.monotonic() - began, polls):
+                    return member, cause
+        return None
+
+    def _check(self, member: Member, waited_s: float, unlinked_polls: int) -> str | None:
+        """Returns why it has to go, if it has to."""
+        assert member.process
+        limit_s = member.launch.settings.cluster.startup_timeout_s
+        if ending := member.process.ending:
+            return ending
+        if member.hello and unlinked_polls > _RELINK_POLLS:
+            return "it stopped answering heartbeats"
+        if member.ready_at:
+            return None
+        if member.is_serving:
+            member.ready_at = time.monotonic()
+            where = f" on {member.node}" if member.launch.host else ""
+            self._events.record("ready", member.id, f"it loaded in {waited_s:.1f} s{where}")
+            self._overseer.changed()
+        elif member.launch.seat.upstream and self._overseer.could_serve():
+            self._check_overdue(waited_s)
+        elif waited_s > limit_s:
+            return f"it wasn't ready in {limit_s:g} s (--startup-timeout-s)"
+        elif unlinked_polls and unlinked_polls % _PROGRESS_POLLS == 0:
+            log.info("%s: Still loading, after %.0f s", member.id, waited_s)
+        return None
+
+    def _check_overdue(self, waited_s: float) -> None:
+        if waited_s > _OVERDUE_S and self._overseer.could_serve():
+            for member in self.members:
+                if not member.is_overdue:
+                    member.is_overdue = True
+                    self._overseer.changed()
+
+    def _record_death(self, member: Member, cause: str) -> None:
+        assert member.process
+        code, lines = member.process.exit_code, tuple(member.process.last_lines)
+        launch = member.launch
+        may_go = launch.seat.upstream and (member.ready_at or launch.seat not in launch.plan.seats)
+        if not (self._overseer.is_whole or may_go):
+            where = f" on {member.node}" if launch.host else ""
+            if code == 2 and lines:
+                raise UsageError(f"{member.id}{where}: {lines[-1]}" if where else lines[-1])
+            raise CommandError(
+                "\n".join((f"{member.id} didn't start{where}: {cause}.", *lines[-3:]))
+            )
+        self._events.record("death", member.id, cause, exit_code=code, last_lines=lines)

@@ -1,0 +1,74 @@
+"""All that a new process is told."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from kvferry.engines.plan import Plan, Seat
+from kvferry.files.text import user_path
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.messages import VERSION, Hello
+from kvferry.protocol.secret import Secret
+from kvferry.runtime.settings import ServeSettings
+
+RoleName = Literal["instance", "gateway", "scheduler"]
+
+_SHORTEST_SECRET = 16
+
+
+@dataclass(frozen=True)
+class Launch:
+    settings: ServeSettings
+    plan: Plan
+    fingerprint: str
+    made_secret: Secret | None
+    """None if each node reads the secret from its own file, so that it never travels."""
+    host: str | None
+    """Its node's address. None if the cluster is one machine, and links are Unix sockets."""
+    folder: str = ""
+    """Its own, for sockets."""
+    supervisor: str = ""
+    role: RoleName = "instance"
+    id: str = ""
+    index: int = 0
+    """Its replacement has the same."""
+    seat: Seat = field(default_factory=Seat)
+
+    @cached_property
+    def secret(self) -> Secret:
+        return self.made_secret or read_secret(str(self.settings.links.cluster_secret_file))
+
+    @property
+    def hello(self) -> Hello:
+        return Hello(VERSION, self.fingerprint, self.id)
+
+    @property
+    def listens_at(self) -> str:
+        return self.host or f"{self.folder}/link"
+
+    def make_folder(self) -> None:
+        for folder in (Path(self.folder).parent, Path(self.folder)):
+            folder.mkdir(0o700, exist_ok=True)
+
+    def clear_away(self) -> None:
+        """For when the supervisor can't. The last one out removes the server's folder."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        with suppress(OSError):
+            (Path(self.folder).parent / "link").unlink(missing_ok=True)
+            Path(self.folder).parent.rmdir()
+
+
+def read_secret(file: str) -> Secret:
+    try:
+        key = user_path(file).read_bytes().strip()
+    except OSError as error:
+        raise UsageError(f"Can't read --cluster-secret-file {file}: {error.strerror}.") from None
+    if len(key) < _SHORTEST_SECRET:
+        raise UsageError(
+            f"--cluster-secret-file {file} has {len(key)} bytes, and a secret needs "
+            f"{_SHORTEST_SECRET}. Make one with `openssl rand -hex 32`."
+        )
+    return Secret(key)

@@ -1,0 +1,69 @@
+"""The cluster as the supervisor knows it: its processes, and what has happened to them."""
+
+import asyncio
+import logging
+from collections import deque
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from kvferry.protocol.events import Event, EventKind
+from kvferry.protocol.messages import Hello
+from kvferry.runtime.launch import Launch
+from kvferry.runtime.process import Process
+
+log = logging.getLogger(__name__)
+
+_EVENTS_KEPT = 1000
+
+
+@dataclass(eq=False)
+class Member:
+    """One life of an instance, a gateway or the scheduler."""
+
+    launch: Launch
+    process: Process | None = None
+    waits_for: str | None = None
+    """Why it has no process yet."""
+    hello: Hello | None = None
+    """The last that it has sent."""
+    is_alive: bool = True
+    is_linked: bool = False
+    is_serving: bool = False
+    url: str | None = None
+    ready_at: float | None = None
+    is_overdue: bool = False
+    """It waits for room, or for an upstream that is down, and the rest go on without it."""
+    is_draining: bool = False
+    drained: asyncio.Event = field(default_factory=asyncio.Event)
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def id(self) -> str:
+        return self.launch.id
+
+    @property
+    def node(self) -> str | None:
+        return self.process.node if self.process else None
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self.process.devices if self.process else ()
+
+    @property
+    def state(self) -> str:
+        if self.ready_at and self.is_linked:
+            return "draining" if self.is_draining else "ready"
+        has_ended = self.process and self.process.ending
+        return "broken" if self.ready_at or has_ended else "starting"
+
+
+class Events:
+    def __init__(self) -> None:
+        self.recent: deque[Event] = deque(maxlen=_EVENTS_KEPT)
+
+    def record(self, kind: EventKind, subject: str, reason: str, **details: Any) -> None:
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        self.recent.append(Event(now, kind, subject, reason, **details))
+        level = logging.WARNING if kind in ("death", "wait") else logging.INFO
+        log.log(level, "%s %s: %s", subject, kind, reason)

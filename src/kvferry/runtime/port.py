@@ -1,0 +1,43 @@
+"""The port that clients use."""
+
+import socket
+
+from kvferry.gateway.settings import GatewaySettings
+from kvferry.protocol.addresses import is_loopback, join_address
+from kvferry.protocol.errors import UsageError
+
+WILDCARDS = ("0.0.0.0", "::")
+
+
+def bind(settings: GatewaySettings, *, shared: bool = False) -> socket.socket:
+    """The kernel deals connections out among those that listen on a `shared` port."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (settings.host, settings.port), family=family, reuse_port=shared
+        )
+    except OSError as error:
+        raise UsageError(
+            f"Can't listen on {settings.host} port {settings.port}: {error.strerror}. "
+            "Choose another --host or --port."
+        ) from None
+
+
+def hold_for_gateways(listener: socket.socket) -> socket.socket:
+    """Swap a port that has proved to be free for a claim on it, which takes no connections."""
+    claim, address = socket.socket(listener.family), listener.getsockname()
+    listener.close()
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        claim.setsockopt(socket.SOL_SOCKET, option, 1)
+    claim.bind(address)
+    return claim
+
+
+def address_on(node: str, host: str) -> str:
+    """What `--host` means on another node, which doesn't have this one's address."""
+    return host if host in WILDCARDS or is_loopback(host) else node
+
+
+def url_of(host: str, listener: socket.socket, node: str | None = None) -> str:
+    reached_at = node if node and host in WILDCARDS else host
+    return f"http://{join_address(reached_at, listener.getsockname()[1])}"

@@ -1,0 +1,1 @@
+"""`--runtime ray`. Ray itself is imported only then."""

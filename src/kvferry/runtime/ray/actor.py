@@ -1,0 +1,95 @@
+"""The actor that plays a role, on Ray's own event loop."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+from math import ceil
+
+import msgspec
+import ray
+
+from kvferry.engines.cores import thread_limits
+from kvferry.protocol.errors import UsageError
+from kvferry.runtime.launch import Launch
+from kvferry.runtime.port import address_on
+from kvferry.runtime.roles.play import play
+from kvferry.transfer.rayrpc import Lender
+
+_LINES_BUFFERED = 1000
+_POLL_S = 0.1
+
+
+class RoleActor(Lender):
+    def __init__(self) -> None:
+        self._launch: Launch | None = None
+        self._lines: deque[bytes] = deque(maxlen=_LINES_BUFFERED)
+        self._playing: asyncio.Task[int] | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._terminated = asyncio.Event()
+        with suppress(ValueError):  # Only the main thread may.
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    async def whereabouts(self) -> tuple[str, int, list[str]]:
+        gpus = [f"cuda:{gpu}" for gpu in ray.get_gpu_ids()]
+        return ray.util.get_node_ip_address(), os.getpid(), gpus
+
+    async def begin(self, launch: bytes) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._launch = msgspec.json.decode(launch, type=Launch)
+        self._capture_output()
+        self._playing = asyncio.create_task(play(self._launch, self._terminated, _settle_in))
+
+    async def news(self) -> tuple[list[bytes], int | None]:
+        """Waits for output, or for the role to fail with an exit code."""
+        assert self._playing
+        while not (self._lines or self._playing.done()):
+            await asyncio.wait([self._playing], timeout=_POLL_S)
+        code = self._playing.result() if self._playing.done() else None
+        await asyncio.sleep(0 if code is None else _POLL_S)  # Its last words are still in the pipe.
+        return [self._lines.popleft() for _ in range(len(self._lines))], code
+
+    async def clear_away(self) -> None:
+        if self._launch:
+            self._launch.clear_away()
+
+    def _on_sigterm(self, *_: object) -> None:
+        if not (self._loop and self._launch and self._launch.role == "instance"):
+            os._exit(1)
+        self._loop.call_soon_threadsafe(self._terminated.set)
+
+    def _capture_output(self) -> None:
+        source, sink = os.pipe()
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(sink, stream.fileno())
+
+        def keep() -> None:
+            for line in os.fdopen(source, "rb"):
+                self._lines.append(line)
+
+        threading.Thread(target=keep, daemon=True).start()
+
+
+def _settle_in(launch: Launch) -> Launch:
+    """The launch, for the node and the GPUs that Ray has given it."""
+    host, seat, settings = ray.util.get_node_ip_address(), launch.seat, launch.settings
+    cluster, environment = settings.cluster, dict(seat.environment)
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    if cluster.ray_address or cluster.cpus_per_instance:
+        environment |= thread_limits(ceil(cluster.cpus_per_instance or 1), is_alone=False)
+    os.environ.update(environment)
+    if seat.gpus:
+        if len(ray.get_gpu_ids()) < seat.gpus:
+            raise UsageError(f"It needs {seat.gpus} GPUs. Raise --gpus-per-instance.")
+        sharers = max(seat.sharers, int(1 / (cluster.gpus_per_instance or 1)))
+        seat = replace(seat, devices=tuple(f"cuda:{n}" for n in range(seat.gpus)), sharers=sharers)
+    launch = replace(launch, seat=seat)
+    if host == launch.host:
+        return launch
+    plan = launch.plan.on_this_node(with_weights=launch.role == "instance")
+    server = replace(settings.server, host=address_on(host, settings.server.host))
+    return replace(launch, host=host, plan=plan, settings=replace(settings, server=server))

@@ -1,0 +1,63 @@
+"""An actor, seen from the supervisor."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from ray.exceptions import RayError
+
+from kvferry.runtime.launch import Launch
+from kvferry.runtime.process import Process
+
+_CLEARING_WAIT_S = 0.5
+
+
+class Actor(Process):
+    def __init__(
+        self, launch: Launch, handle: Any, whereabouts: tuple[str, int, list[str]]
+    ) -> None:
+        node, pid, gpus = whereabouts
+        super().__init__(launch.id, node, pid, tuple(gpus) or launch.seat.devices)
+        self._launch = launch
+        self._handle = handle
+        self._ending: str | None = None
+        self._exit_code: int | None = None
+
+    def begin(self, kill: Callable[[], Awaitable[None]]) -> None:
+        """`kill` ends it, and frees what it was given."""
+        self._kill = kill
+        self._following = asyncio.create_task(self._follow())
+
+    @property
+    def ending(self) -> str | None:
+        return self._ending
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._exit_code
+
+    async def end(self) -> None:
+        self._following.cancel()
+        with suppress(RayError, TimeoutError):
+            async with asyncio.timeout(_CLEARING_WAIT_S):
+                await self._handle.clear_away.remote()
+        await self._kill()
+
+    async def _follow(self) -> None:
+        try:
+            await self._handle.begin.remote(msgspec.json.encode(self._launch))
+            while self._exit_code is None:
+                lines, self._exit_code = await self._handle.news.remote()
+                for line in lines:
+                    self._hear(line)
+            self._ending = f"it exited with code {self._exit_code}"
+        except RayError as error:
+            self._ending = f"Ray lost it: {cause_of(error)}"
+
+
+def cause_of(error: RayError) -> str:
+    """Ray's messages run to many lines, and end with the cause."""
+    last = str(error).strip().splitlines()[-1]
+    return last.partition(" Some common causes")[0].strip().rstrip(".")[:300]

@@ -1,0 +1,1 @@
+"""What a process does to play each role."""

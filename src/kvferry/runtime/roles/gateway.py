@@ -1,0 +1,137 @@
+"""Playing a gateway: its HTTP server, from an open port to the end of the last stream."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import uvicorn
+
+from kvferry.gateway.app import make_app
+from kvferry.gateway.gateway import SHUTTING_DOWN, Gateway
+from kvferry.gateway.intake import Intake
+from kvferry.gateway.recorder import Recorder
+from kvferry.gateway.requests import answer_about_requests
+from kvferry.links.calls import Calls
+from kvferry.protocol import questions as q
+from kvferry.protocol.messages import SUPERVISOR, Hello
+from kvferry.runtime.launch import Launch
+from kvferry.runtime.limits import raise_open_file_limit
+from kvferry.runtime.port import bind, url_of
+from kvferry.tokenizer.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_LAST_WRITES_S = 2
+_IDLE_CONNECTION_S = 75
+"""Longer than clients and proxies keep one, so that they never reuse one that we are closing."""
+_POLL_S = 0.05
+_LINKS_WAIT_S = 2.0
+
+
+async def play_gateway(launch: Launch) -> None:
+    raise_open_file_limit()
+    assert launch.plan.vocabulary
+    chosen = replace(launch.settings.model, tokenizer=launch.plan.vocabulary.folder)
+    tokenizer = await asyncio.to_thread(Tokenizer, launch.plan.model, chosen)
+    host = GatewayHost(launch, tokenizer)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(host.calls.board.dial(launch.supervisor))
+        await host.run(partial(bind, launch.settings.server, shared=True))
+
+
+class GatewayHost:
+    def __init__(self, launch: Launch, tokenizer: Tokenizer) -> None:
+        settings, secret = launch.settings, launch.secret
+        self._launch = launch
+        self.calls = Calls(launch.hello, self._answer, self._on_link, settings.links, secret)
+        self._tell = partial(self.calls.tell, SUPERVISOR)
+        recorder = None
+        if settings.logging.records:
+            recorder = Recorder(self._tell, secret, settings.policy.policy, len(launch.plan.seats))
+        self.gateway = Gateway(launch.hello, settings.requests, settings.links, secret, recorder)
+        intake = Intake(launch.plan, tokenizer, settings.served_name, settings.model)
+        config = uvicorn.Config(
+            make_app(self.gateway, intake, partial(self.calls.ask, SUPERVISOR), settings.server),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            backlog=_BACKLOG,
+            timeout_keep_alive=_IDLE_CONNECTION_S,
+            timeout_graceful_shutdown=_LAST_WRITES_S,
+        )
+        self._http = _Http(config)
+        self._url: str | None = None
+        self._has_directory = asyncio.Event()
+        self._closed = asyncio.Event()
+
+    async def run(self, open_port: Callable[[], socket.socket]) -> None:
+        """Until cancelled."""
+        board, links = self.gateway.board, self._launch.settings.links
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(board.keep_time())
+            if links.output_queue == "rayqueue":
+                from kvferry.links.rayqueue import Inbox
+
+                board.detour = (inbox := Inbox(links)).detour
+                tasks.create_task(inbox.run())
+            await self._wait_for_links()
+            listener = open_port()
+            listener.listen(_BACKLOG)
+            self._url = url_of(self._launch.settings.server.host, listener, self._launch.host)
+            self._tell(q.Listening(self._url))
+            await self._http.serve([listener])
+            self._closed.set()
+
+    async def _wait_for_links(self) -> None:
+        """One that joins a running cluster mustn't take connections only to turn them away."""
+        await self._has_directory.wait()
+        gateway, deadline = self.gateway, time.monotonic() + _LINKS_WAIT_S
+        while gateway.directory.is_open and time.monotonic() < deadline:
+            if gateway.ledgers.instances.keys() >= gateway.directory.instances.keys():
+                return
+            await asyncio.sleep(_POLL_S)
+
+    async def _answer(self, peer: str, question: q.Question) -> Any:
+        match question:
+            case q.Directory(scheduler, instances):
+                self.gateway.directory = question
+                self.gateway.board.keep(filter(None, (scheduler, *instances.values())))
+                self._has_directory.set()
+            case q.Close(limit_s):
+                await self._close(limit_s)
+            case _:
+                return await answer_about_requests(self.gateway, question)
+        return None
+
+    def _on_link(self, peer: str, hello: Hello | None) -> None:
+        if hello and self._url:
+            self._tell(q.Listening(self._url))
+
+    async def _close(self, limit_s: float) -> None:
+        gateway, deadline = self.gateway, time.monotonic() + limit_s
+        if not gateway.is_closing:
+            count = len(gateway.ledgers.live)
+            log.info("Shutting down. %d requests have %g s to finish", count, limit_s)
+        gateway.is_closing = True
+        replies = (
+            self._http.server_state.tasks
+        )  # A reply outlives its ledger if the client is slow.
+        while replies and not self._http.should_exit and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
+        for request in list(gateway.ledgers.live):
+            gateway.close(request, SHUTTING_DOWN)
+        self._http.should_exit = True
+        await self._closed.wait()
+
+
+class _Http(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """Uvicorn would close the port at a signal, but /ready has yet to say 503."""
+        return nullcontext()

@@ -1,0 +1,81 @@
+"""Playing the scheduler. All that a new one needs, it gets from the directory and its peers."""
+
+import asyncio
+import secrets
+import time
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from kvferry.links.calls import Calls
+from kvferry.links.switchboard import Switchboard
+from kvferry.policy.choose import make_policy
+from kvferry.protocol import questions as q
+from kvferry.protocol.messages import SCHEDULER, SUPERVISOR, Hello, Phase
+from kvferry.protocol.roles import TICK_S, Action
+from kvferry.runtime.launch import Launch
+from kvferry.scheduler.policy import Policy
+from kvferry.scheduler.scheduler import Drained, Scheduler
+from kvferry.scheduler.view import InstanceView
+
+
+async def play_scheduler(launch: Launch) -> None:
+    settings = launch.settings
+    host = SchedulerHost(launch, make_policy(settings.policy.policy, settings.scheduling))
+    async with host.board.listen(launch.listens_at) as address, asyncio.TaskGroup() as tasks:
+        host.calls.board.hello = replace(launch.hello, address=address)
+        tasks.create_task(host.calls.board.dial(launch.supervisor))
+        await host.run()
+
+
+class SchedulerHost:
+    def __init__(self, launch: Launch, policy: Policy) -> None:
+        links, secret = launch.settings.links, launch.secret
+        self._scheduler = Scheduler(launch.settings.scheduling, policy, secrets.randbits(62))
+        hello = replace(launch.hello, name=SCHEDULER)
+        self.board = Switchboard(hello, self._scheduler, self._on_action, links, secret)
+        self.calls = Calls(launch.hello, self._answer, self._on_link, links, secret)
+        self._reachable: frozenset[str] | None = None
+
+    async def run(self) -> NoReturn:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.board.keep_time())
+            cluster = self._scheduler.cluster
+            while True:
+                await asyncio.sleep(TICK_S)
+                reach = cluster.reach.values() or [frozenset[str]()]
+                if (
+                    reachable := frozenset(cluster.instances).intersection(*reach)
+                ) != self._reachable:
+                    self._reachable = reachable
+                    self.calls.tell(SUPERVISOR, q.Reachable(reachable))
+
+    async def _answer(self, peer: str, question: q.Question) -> Any:
+        cluster = self._scheduler.cluster
+        match question:
+            case q.Directory():
+                self.board.keep(question.instances.values())
+                for instance in question.draining:
+                    self.board.perform(self._scheduler.drain(instance, time.monotonic()))
+            case q.Survey():
+                loads = {id: _load(instance) for id, instance in cluster.instances.items()}
+                return {"queued": len(cluster.queue), "loads": loads}
+        return None
+
+    def _on_link(self, peer: str, hello: Hello | None) -> None:
+        self._reachable = None
+
+    def _on_action(self, action: Action) -> None:
+        assert isinstance(action, Drained)
+        self.calls.tell(SUPERVISOR, q.Emptied(action.instance))
+
+
+def _load(instance: InstanceView) -> dict[str, int]:
+    load = instance.load
+    return {
+        "running": sum(resident.phase is Phase.RUNNING for resident in load.residents),
+        "waiting": instance.waiting,
+        "blocks_held": load.blocks_held,
+        "blocks_cached": load.blocks_cached,
+        "blocks_swapped": load.blocks_swapped,
+    }

@@ -1,0 +1,102 @@
+"""What a migration backend is: a way to read one batch of blocks from a peer."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kvferry.protocol.keys import Key
+from kvferry.protocol.secret import Secret
+from kvferry.transfer.settings import TransferSettings
+
+T = TypeVar("T")
+
+Lend = Callable[[list[Key]], AbstractAsyncContextManager[list[memoryview]]]
+"""The blocks of the longest prefix of the keys that is held. They stay as they are meanwhile."""
+
+_threads = ThreadPoolExecutor(256, "transfer")
+
+
+@dataclass(frozen=True)
+class Site:
+    """The instance that a backend works for."""
+
+    host: str
+    secret: Secret
+    settings: TransferSettings
+    block_bytes: int
+    lend: Lend
+    device: str = "cpu"
+
+
+class Backend(ABC):
+    batch_bytes = 4 << 20
+    window = 2
+    """How many batches of one copy are under way at once."""
+    takes_tensors = False
+    """It copies from GPU to GPU, so it is lent and given blocks as they lie there."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.batch_blocks = max(1, self.batch_bytes // max(1, site.block_bytes))
+
+    @abstractmethod
+    def listen(self) -> AbstractAsyncContextManager[str]:
+        """Lend blocks to peers meanwhile. Gives the address that they read from."""
+
+    def reaches(self, address: str) -> bool:
+        return True
+
+    @abstractmethod
+    async def read(self, address: str, keys: list[Key], into: list[memoryview]) -> int:
+        """Copy the prefix of `keys` that the peer holds, and return its length.
+
+        Raises `OSError` if the peer breaks or is late. However this ends, even if it is cancelled,
+        nothing is written to `into` afterwards.
+        """
+
+    @asynccontextmanager
+    async def in_time(self) -> AsyncIterator[None]:
+        """A lender waits no longer than this, so what a reader finishes late may not be whole."""
+        limit_s = self.site.settings.transfer_timeout_s
+        deadline = time.monotonic() + limit_s
+        async with asyncio.timeout(limit_s):
+            yield
+        if time.monotonic() > deadline:
+            raise TimeoutError
+
+
+async def on_a_thread(function: Callable[..., T], *args: Any) -> T:
+    """If it is cancelled it still waits for the thread, which may be writing to a block."""
+    work = asyncio.wrap_future(_threads.submit(function, *args))
+    try:
+        return await asyncio.shield(work)
+    finally:
+        while not work.done():
+            try:
+                await asyncio.wait([work])
+            except asyncio.CancelledError:  # A deadline and an abort may both come.
+                continue
+        work.exception()
+
+
+def scatter(data: Any, into: list[memoryview]) -> int:
+    """Copy blocks that lie end to end, and count them. Unlike a view, numpy frees the GIL."""
+    rows = np.frombuffer(data, np.uint8).reshape(-1, len(into[0]))
+    for row, block in zip(rows, into, strict=False):
+        np.asarray(block)[:] = row
+    return min(len(rows), len(into))
+
+
+def gather(blocks: list[memoryview], out: Any = None) -> np.ndarray:
+    """Lay blocks end to end."""
+    if not blocks:
+        return np.empty(0, np.uint8)
+    size = sum(map(len, blocks))
+    return np.concatenate(blocks, out=None if out is None else out[:size])

@@ -1,0 +1,70 @@
+"""From `--migration-backend` to backends, or to why one can't run here."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from kvferry.protocol.errors import UsageError
+from kvferry.transfer.backend import Backend, Site
+from kvferry.transfer.settings import BackendName, TransferSettings
+from kvferry.transfer.shared import CAN_SHARE
+
+_CLASSES: dict[BackendName, str] = {
+    "shm": "shm:Shm",
+    "tcp": "tcp:Tcp",
+    "gloo": "collective:Gloo",
+    "nccl": "collective:Nccl",
+    "rayrpc": "rayrpc:RayRpc",
+    "grpc": "grpc:Grpc",
+    "kvtransfer": "kvtransfer:KvTransfer",
+}
+_EXTRAS = {"rayrpc": ("ray", "ray"), "grpc": ("grpc", "grpc"), "kvtransfer": ("nixl_cu12", "nixl")}
+"""The module that a backend needs, and the extra that has it."""
+
+
+def backend_names(settings: TransferSettings) -> list[BackendName]:
+    """The fastest first."""
+    if settings.migration_backend != "auto":
+        return [settings.migration_backend]
+    within: list[BackendName] = ["shm"] if CAN_SHARE else []
+    over_rdma: list[BackendName] = ["kvtransfer"] if settings.kvtransfer_protocol == "rdma" else []
+    return [*within, *over_rdma, "tcp"]
+
+
+def make_backend(name: BackendName, site: Site) -> Backend:
+    check_backend(name, site.settings, site.device)
+    module, _, class_name = _CLASSES[name].partition(":")
+    try:
+        kind = getattr(import_module(f"kvferry.transfer.{module}"), class_name)
+        backend: Backend = kind(site)
+    except (ImportError, OSError) as error:
+        raise UsageError(f"--migration-backend {name} can't start: {error}. Use tcp.") from None
+    return backend
+
+
+def check_backend(name: BackendName, settings: TransferSettings, device: str) -> None:
+    """Raises `UsageError` if it can't run on this machine, for an instance on `device`."""
+    check_extra(name)
+    flag = f"--migration-backend {name}"
+    if name == "shm" and not CAN_SHARE:
+        raise UsageError(f"{flag} needs Linux. Use tcp.")
+    if name == "nccl" and not device.startswith("cuda"):
+        raise UsageError(f"{flag} needs a CUDA device, and the instance has none. Use shm or tcp.")
+    is_rdma = name == "kvtransfer" and settings.kvtransfer_protocol == "rdma"
+    if is_rdma and not any(Path("/sys/class/infiniband").glob("*")):
+        raise UsageError(
+            "--kvtransfer-protocol rdma needs an RDMA device, and this machine has none. Use tcp."
+        )
+
+
+def check_extra(name: BackendName) -> None:
+    if name in _EXTRAS:
+        require_extra(f"--migration-backend {name}", *_EXTRAS[name])
+
+
+def require_extra(what: str, module: str, extra: str) -> None:
+    if not find_spec(module):
+        raise UsageError(
+            f"{what} needs kvferry's extra `{extra}`. In its checkout, run "
+            f"`pip install '.[{extra}]'`, or `./run install {extra}` if you use ./run."
+        )

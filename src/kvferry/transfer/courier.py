@@ -1,0 +1,85 @@
+"""An instance's block traffic: which backend serves a pair, and the batches of a copy."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from itertools import islice
+
+import numpy as np
+
+from kvferry.protocol.keys import Key
+from kvferry.protocol.streams import Blocks
+from kvferry.transfer.backend import Backend, Site
+from kvferry.transfer.choose import backend_names, make_backend
+
+_TAIL_BLOCKS = 4
+"""A request is paused while its tail is copied, so that waits for no other copy."""
+
+
+class Courier:
+    def __init__(self, site: Site) -> None:
+        self._block_bytes = site.block_bytes
+        self._backends: dict[str, Backend] = {
+            name: make_backend(name, site) for name in backend_names(site.settings)
+        }
+        self._turns = asyncio.Semaphore(site.settings.max_migration_concurrency)
+        self.takes_tensors = any(backend.takes_tensors for backend in self._backends.values())
+
+    @asynccontextmanager
+    async def listen(self) -> AsyncIterator[str]:
+        """Gives the source that peers fetch from: an address for each backend."""
+        async with AsyncExitStack() as stack:
+            yield " ".join(
+                [
+                    f"{name}={await stack.enter_async_context(backend.listen())}"
+                    for name, backend in self._backends.items()
+                ]
+            )
+
+    def backend_for(self, source: str) -> str | None:
+        addresses = _addresses(source)
+        shared = ((name, b) for name, b in self._backends.items() if name in addresses)
+        return next((name for name, backend in shared if backend.reaches(addresses[name])), None)
+
+    async def fetch(
+        self, source: str, keys: list[Key], into: list[memoryview] | None = None
+    ) -> Blocks:
+        """The prefix of `keys` that `source` holds: in `into`, or else in buffers of their own.
+
+        Raises `OSError` if the source breaks or stalls. Once this is closed, nothing is written.
+        """
+        if not (name := self.backend_for(source)):
+            raise ConnectionError(f"{', '.join(self._backends)} can't reach another machine")
+        backend, address = self._backends[name], _addresses(source)[name]
+        size = backend.batch_blocks
+
+        def begin(start: int) -> tuple[asyncio.Task[int], list[memoryview]]:
+            some = keys[start : start + size]
+            room = into[start : start + size] if into else self._buffers(len(some))
+            return asyncio.create_task(backend.read(address, some, room)), room
+
+        async with self._turns if len(keys) > _TAIL_BLOCKS else nullcontext():
+            batches = map(begin, range(0, len(keys), size))
+            under_way = deque(islice(batches, backend.window))
+            try:
+                while under_way:
+                    reading, room = under_way[0]
+                    count = await reading
+                    under_way.popleft()
+                    under_way.extend(islice(batches, int(count == len(room))))
+                    for block in room[:count]:
+                        yield block
+                    if count < len(room):
+                        return
+            finally:
+                for reading, _ in under_way:
+                    reading.cancel()
+                await asyncio.gather(*(task for task, _ in under_way), return_exceptions=True)
+
+    def _buffers(self, count: int) -> list[memoryview]:
+        return [row.data for row in np.empty((count, self._block_bytes), np.uint8)]
+
+
+def _addresses(source: str) -> dict[str, str]:
+    return dict(part.split("=", 1) for part in source.split())

@@ -1,0 +1,78 @@
+"""Blocks as the answers to gRPC calls. A call is signed with the cluster's secret."""
+
+import hmac
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+import msgspec
+
+from kvferry.protocol.addresses import join_address
+from kvferry.protocol.keys import Key
+from kvferry.transfer.backend import Backend, Site, scatter
+
+OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.so_reuseport", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+_SIGNATURE = "signature-bin"
+_CHANNELS_KEPT = 64
+
+
+class Grpc(Backend):
+    batch_bytes = 1 << 20
+    window = 4
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._channels: OrderedDict[str, Any] = OrderedDict()
+
+    @asynccontextmanager
+    async def listen(self) -> AsyncIterator[str]:
+        methods = {"Read": grpc.unary_unary_rpc_method_handler(self._answer)}
+        service = grpc.method_handlers_generic_handler("kvferry.Blocks", methods)
+        server = grpc.aio.server(handlers=[service], options=OPTIONS)
+        port = server.add_insecure_port(join_address(self.site.host, 0))
+        await server.start()
+        try:
+            yield join_address(self.site.host, port)
+        finally:
+            self._channels.clear()
+            await server.stop(None)
+
+    async def read(self, address: str, keys: list[Key], into: list[memoryview]) -> int:
+        ask = msgspec.msgpack.encode(keys)
+        call = self._channel(address).unary_unary("/kvferry.Blocks/Read")
+        signature = [(_SIGNATURE, self.site.secret.sign("read", ask))]
+        try:
+            # With the deadline, the lender too lets go of its answer.
+            data = await call(
+                ask, metadata=signature, timeout=self.site.settings.transfer_timeout_s
+            )
+        except grpc.aio.AioRpcError as error:
+            self._channels.pop(address, None)  # It would back off before it tried again.
+            raise ConnectionError(error.details()) from None
+        return scatter(data, into)
+
+    def _channel(self, address: str) -> Any:
+        """One that is dropped closes when its last call has ended."""
+        channels = self._channels
+        channels[address] = channels.pop(address, None) or grpc.aio.insecure_channel(
+            address, OPTIONS
+        )
+        if len(channels) > _CHANNELS_KEPT:
+            channels.popitem(last=False)
+        return channels[address]
+
+    async def _answer(self, ask: bytes, context: Any) -> bytes:
+        signature = dict(context.invocation_metadata()).get(_SIGNATURE, b"")
+        if not hmac.compare_digest(signature, self.site.secret.sign("read", ask)):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "It lacks the cluster's secret.")
+        keys = msgspec.msgpack.decode(ask, type=list[Key])
+        async with self.site.lend(keys[: self.batch_blocks]) as blocks:
+            return b"".join(blocks)

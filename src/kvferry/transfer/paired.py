@@ -1,0 +1,143 @@
+"""Backends in which two peers keep a connection, and set up between themselves what else they need.
+
+So peers come and go with no group to rebuild. On a connection the reader sends a batch of keys,
+and the lender says how many of them it holds and hands those over. A key is rooted in the model's
+fingerprint, so a peer with another KV format holds none.
+"""
+
+import asyncio
+import logging
+import socket
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from typing import Generic, TypeVar
+
+from kvferry.protocol.addresses import join_address, split_address
+from kvferry.protocol.errors import PeerError
+from kvferry.protocol.keys import Key
+from kvferry.transfer.backend import Backend, Site
+from kvferry.transfer.connection import Connection
+
+log = logging.getLogger(__name__)
+
+Pair = TypeVar("Pair")
+
+_IDLE_S = 60.0
+_ACCEPT_RETRY_S = 0.1
+
+
+class PairedBackend(Backend, Generic[Pair]):
+    pairing_s = 0.0
+    """How much longer than a batch it may take to set a pair up."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._idle: dict[Connection, tuple[str, Pair, asyncio.TimerHandle]] = {}
+
+    @abstractmethod
+    async def _pair(self, connection: Connection, *, is_reader: bool) -> Pair: ...
+
+    @abstractmethod
+    async def _give(self, connection: Connection, pair: Pair, blocks: list[memoryview]) -> None:
+        """Return once the blocks may change."""
+
+    @abstractmethod
+    async def _take(self, connection: Connection, pair: Pair, into: list[memoryview]) -> None: ...
+
+    def _bind(self) -> tuple[socket.socket, str]:
+        listener = socket.create_server((self.site.host, 0), family=_family(self.site.host))
+        return listener, join_address(self.site.host, listener.getsockname()[1])
+
+    def _target(self, address: str) -> tuple[socket.AddressFamily, str | tuple[str, int]]:
+        host, port = split_address(address)
+        return _family(host), (host, port)
+
+    @asynccontextmanager
+    async def listen(self) -> AsyncIterator[str]:
+        listener, address = self._bind()
+        listener.setblocking(False)
+        with listener:
+            async with asyncio.TaskGroup() as tasks:
+                accepting = tasks.create_task(self._accept(listener))
+                yield address
+                accepting.cancel()
+        for connection in list(self._idle):
+            self._discard(connection)
+
+    async def read(self, address: str, keys: list[Key], into: list[memoryview]) -> int:
+        idle = next((c for c, (peer, *_) in self._idle.items() if peer == address), None)
+        connection, pair = (idle, self._wake(idle)) if idle else await self._connect(address)
+        try:
+            async with self.in_time():
+                await connection.send_value(keys)
+                if count := min(len(keys), await connection.receive_value(int)):
+                    await self._take(connection, pair, into[:count])
+        except BaseException:
+            connection.close()
+            raise
+        loop = asyncio.get_running_loop()
+        self._idle[connection] = address, pair, loop.call_later(_IDLE_S, self._discard, connection)
+        loop.add_reader(connection.socket.fileno(), self._discard, connection)  # Its peer is gone.
+        return count
+
+    def _wake(self, connection: Connection) -> Pair:
+        _, pair, timer = self._idle.pop(connection)
+        timer.cancel()
+        asyncio.get_running_loop().remove_reader(connection.socket.fileno())
+        return pair
+
+    def _discard(self, connection: Connection) -> None:
+        self._wake(connection)
+        connection.close()
+
+    async def _connect(self, address: str) -> tuple[Connection, Pair]:
+        family, target = self._target(address)
+        connection = Connection(socket.socket(family))
+        try:
+            async with self.in_time():
+                await asyncio.get_running_loop().sock_connect(connection.socket, target)
+            return connection, await self._open(connection, is_reader=True)
+        except BaseException:
+            connection.close()
+            raise
+
+    async def _open(self, connection: Connection, *, is_reader: bool) -> Pair:
+        site = self.site
+        try:
+            async with self.in_time():
+                await site.secret.challenge(
+                    connection.send, connection.receive, is_caller=is_reader
+                )
+        except PeerError as error:
+            raise PermissionError(str(error)) from None
+        async with asyncio.timeout(site.settings.transfer_timeout_s + self.pairing_s):
+            return await self._pair(connection, is_reader=is_reader)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        async with asyncio.TaskGroup() as readers:
+            while True:
+                try:
+                    sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+                    readers.create_task(self._answer(Connection(sock)))
+                except OSError:  # out of files, or the reader has already left
+                    await asyncio.sleep(_ACCEPT_RETRY_S)
+
+    async def _answer(self, connection: Connection) -> None:
+        try:
+            with closing(connection):
+                pair = await self._open(connection, is_reader=False)
+                while True:
+                    async with asyncio.timeout(2 * _IDLE_S):
+                        keys = await connection.receive_value(list[Key])
+                    async with self.in_time(), self.site.lend(keys[: self.batch_blocks]) as blocks:
+                        await connection.send_value(len(blocks))
+                        if blocks:
+                            await self._give(connection, pair, blocks)
+                    await asyncio.sleep(0)  # A fast peer must not keep heartbeats waiting.
+        except OSError as error:
+            log.debug("A reader of blocks went away: %r", error)
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,0 +1,59 @@
+"""Blocks as the results of calls to the lender's Ray actor, through Ray's object store."""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import numpy as np
+import ray
+
+from kvferry.protocol.keys import Key
+from kvferry.transfer.backend import Backend, Site, gather, scatter
+
+
+class Lender:
+    """An actor that uses this backend inherits from it, and has a name."""
+
+    site: ClassVar[Site | None] = None
+
+    async def read_blocks(self, keys: list[Key], signature: bytes) -> np.ndarray | None:
+        site = Lender.site
+        if not site or not hmac.compare_digest(signature, _signature(site, keys)):
+            return None
+        async with site.lend(keys) as blocks:
+            return gather(blocks)
+
+
+class RayRpc(Backend):
+    batch_bytes = 8 << 20
+
+    @asynccontextmanager
+    async def listen(self) -> AsyncIterator[str]:
+        Lender.site = self.site
+        try:
+            yield str(ray.get_runtime_context().get_actor_name())
+        finally:
+            Lender.site = None
+
+    async def read(self, address: str, keys: list[Key], into: list[memoryview]) -> int:
+        try:
+            async with self.in_time():
+                lender = await asyncio.to_thread(_actor, address)
+                data = await lender.read_blocks.remote(keys, _signature(self.site, keys))
+        except (ray.exceptions.RayError, ValueError) as error:  # the latter if it has no such actor
+            raise ConnectionError(str(error).partition("\n")[0]) from None
+        if data is None:
+            raise PermissionError("The peer doesn't have this cluster's secret.")
+        return scatter(data, into)
+
+
+@lru_cache(maxsize=256)
+def _actor(name: str) -> Any:
+    return ray.get_actor(name)
+
+
+def _signature(site: Site, keys: list[Key]) -> bytes:
+    return site.secret.sign("read", b"".join(keys))

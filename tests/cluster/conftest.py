@@ -1,0 +1,18 @@
+import socket
+
+import pytest
+
+from tests.cluster.nodes import Nodes
+from tests.live.conftest import sim_flags  # noqa: F401
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated():
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.exit("Ray must have no way out. Run these tests with `./run test cluster`.", 2)
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with Nodes() as nodes:
+        yield nodes

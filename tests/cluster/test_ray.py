@@ -1,0 +1,163 @@
+"""Two Ray nodes, each with a network of its own."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.cluster.nodes import ADDRESS, HEAD, WORKER
+from tests.conformance import Conformance
+from tests.live.load import ENDLESS, assert_undisturbed, start_load
+from tests.live.server import Server, is_gone, kvferry, wait_for
+from tests.models import SEEDED, SMOL, assert_equal_but_for_a_near_tie
+
+ON_RAY = "--runtime", "ray", "--ray-address", ADDRESS
+
+
+def nodes_of(server):
+    return sorted(instance["node"] for instance in server.instances().values())
+
+
+def instance_on(server, node):
+    return next(id for id, instance in server.instances().items() if instance["node"] == node)
+
+
+def waiting(server):
+    return [i["waits_for"] for i in server.instances("starting").values() if i["waits_for"]]
+
+
+def move(server, stream, node):
+    if server.instances()[stream.summary["instance"]]["node"] != node:
+        moved = server.post(f"requests/{stream.id}/migrate", to=instance_on(server, node))
+        assert moved.status_code == 200, moved.text
+
+
+class TestOutputQueues(Conformance):
+    length = 100
+
+    @pytest.fixture(scope="class", params=["zmq", "rayqueue"])
+    @classmethod
+    def server(cls, request, nodes, sim_flags):
+        with Server(*sim_flags, *ON_RAY, "--output-queue", request.param) as server:
+            server.output_queue = request.param
+            yield server
+
+    def test_a_frozen_instance_is_written_off_and_ended(self, server, abilities):
+        streams = start_load(server)
+        pid = server.signal(streams[0].summary["instance"], signal.SIGSTOP)
+        assert_undisturbed(server, streams)
+        wait_for(lambda: is_gone(pid))
+
+    def test_sigterm_drains_an_instance(self, server, abilities):
+        stream = server.stream(**ENDLESS).until(1)
+        server.signal(stream.summary["instance"], signal.SIGTERM)
+        wait_for(lambda: len(stream.summary["attempts"]) > 1)
+        assert stream.summary["attempts"][1]["reason"] == "drain"
+        stream.leave()
+
+    def test_only_rayqueue_has_a_queue_and_its_death_loses_no_token(self, server, abilities):
+        queues = [
+            p
+            for p in psutil.process_iter()
+            if "ray::OutputQueue" in "".join(p.cmdline() if p.status() != "zombie" else "")
+        ]
+        assert len(queues) == (server.output_queue == "rayqueue")
+        for queue in queues:
+            streams = start_load(server)
+            queue.kill()
+            assert_undisturbed(server, streams)
+            assert streams[0].summary["attempts"][-1]["reason"] == "crash"
+
+
+def test_gateways_spread_and_a_node_or_a_device_is_cordoned_and_let_back_in(nodes, sim_flags):
+    flags = "--gateways", 2, "--host", HEAD, "--admin-key", "k", "--instances", 3
+    with Server(*sim_flags, *ON_RAY, *flags, "--gpus-per-instance", 1, key="k") as server:
+
+        def run(*args):
+            result = kvferry(*args, "--url", server.url, "--admin-key", "k")
+            assert result.returncode == 0, result.stderr
+            return result.stdout
+
+        def places():
+            return {(i["node"], *i["devices"]) for i in server.instances().values()}
+
+        urls = {gateway["node"]: gateway["url"] for gateway in server.gateways().values()}
+        assert urls.keys() == {HEAD, WORKER}
+        far = server.http.post(f"{urls[WORKER]}/v1/completions", json={"prompt": "a"}).json()
+        assert server.get(f"requests/{far['id']}")["gateway"].startswith("g1")
+
+        every = {(node, device) for node in (HEAD, WORKER) for device in ("cuda:0", "cuda:1")}
+        victim, streams = server.instances()[instance_on(server, WORKER)], start_load(server)
+        run("drain", victim["id"], "--restart", "--cordon", "device")
+        assert_undisturbed(server, streams)
+        server.wait_until_idle(3)
+        assert places() == every - {(WORKER, *victim["devices"])}
+
+        streams = start_load(server)
+        run("cordon", WORKER)
+        assert_undisturbed(server, streams)
+        wait_for(lambda: waiting(server) and len(server.gateways()) == 2)
+        assert nodes_of(server) == [HEAD, HEAD]
+        assert {gateway["node"] for gateway in server.gateways().values()} == {HEAD}
+        assert "waits: no node has 1 CPU and 1 GPU free" in run("status")
+        run("uncordon", WORKER)
+        server.wait_until_idle(3)
+
+        pids = [one["pid"] for one in (*server.instances().values(), *server.gateways().values())]
+        server.signal(instance_on(server, WORKER), signal.SIGSTOP)
+        server.process.terminate()
+        assert server.process.wait() == 0
+        wait_for(lambda: all(map(is_gone, pids)))
+        assert nodes.leftovers() == "[]"
+
+
+def test_a_server_opens_without_what_has_no_room_and_a_killed_one_leaves_no_actor(nodes, sim_flags):
+    with Server(*sim_flags, *ON_RAY, "--instances", 3, "--cpus-per-instance", 2) as server:
+        assert waiting(server) == ["no node has 2 CPU free; the Ray cluster has 4 CPU in all"]
+        assert server.tokens(prompt="a", max_tokens=1)
+        pids = [instance["pid"] for instance in server.instances().values()]
+    wait_for(lambda: all(map(is_gone, pids)) and nodes.leftovers() == "[]")
+
+
+def test_a_node_with_another_secret_is_refused_by_name(nodes, sim_flags):
+    """The path is the same everywhere, and what it holds depends on the node."""
+    file = "/proc/self/net/fib_trie"
+    result = kvferry(
+        "serve", SMOL, *map(str, sim_flags), *ON_RAY, "--port", "0", "--cluster-secret-file", file
+    )
+    assert result.returncode == 2, result.stderr
+    assert f"on {WORKER}: The peer doesn't have this cluster's secret" in result.stderr
+
+
+def test_a_real_request_crosses_nodes_and_outlives_a_killed_node_and_a_cut_link(
+    nodes, stock, tokenizer, tmp_path
+):
+    (secret := tmp_path / "secret").write_text(os.urandom(32).hex() + "\n")
+    prompts = [tokenizer.encode(f"Chapter {n}. " * 9, special_tokens=False) for n in range(4)]
+    bodies = [{"prompt": p, "max_tokens": 70, "ignore_eos": True, **SEEDED} for p in prompts]
+    flags = "--device", "cpu", "--kv-blocks", 200, "--cluster-secret-file", secret
+    with Server(*ON_RAY, *flags) as server:
+        calm = [s.finished().tokens for s in [server.stream(**body) for body in bodies]]
+
+        def under_load(salt, fault):
+            assert nodes_of(server) == [HEAD, WORKER]
+            streams = [s.until(1) for s in [server.stream(**b, cache_salt=salt) for b in bodies]]
+            move(server, streams[0], HEAD)
+            move(server, streams[0], WORKER)
+            moved = streams[0].summary["attempts"][-1]
+            assert (moved["backend"], moved["computed_tokens"]) == ("tcp", 1)
+            fault()
+            streams += [server.stream(**body, cache_salt=f"late {salt}") for body in bodies]
+            for stream, prompt, expected in zip(streams, prompts * 2, calm * 2, strict=True):
+                tokens = stream.finished().tokens
+                assert_equal_but_for_a_near_tie(tokens, expected, prompt, stock, **SEEDED)
+            assert streams[0].summary["attempts"][-1]["reason"] == "crash"
+            server.wait_until_idle()
+            assert nodes_of(server) == [HEAD, HEAD]
+
+        under_load("kill", nodes.kill_worker)
+        nodes.start_worker()
+        assert server.post(f"instances/{instance_on(server, HEAD)}/drain", restart=True).is_success
+        server.wait_until_idle()
+        under_load("cut", lambda: nodes.set_link("down"))
