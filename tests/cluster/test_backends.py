@@ -2,6 +2,7 @@
 
 import os
 import signal
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -28,8 +29,8 @@ class TestRayRpc(BackendConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def host(cls):
-        environment = dict(os.environ)
-        with ray_cluster(None):
+
+        with patch.dict(os.environ), ray_cluster(None):
             import ray
 
             from kvferry.transfer.rayrpc import Lender
@@ -48,8 +49,6 @@ class TestRayRpc(BackendConformance):
                 return call
 
             yield in_an_actor
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp", "gloo", "grpc", "kvtransfer", "rayrpc"])

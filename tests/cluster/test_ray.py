@@ -103,6 +103,8 @@ def test_gateways_spread_and_a_node_or_a_device_is_cordoned_and_let_back_in(node
         assert "waits: no node has 1 CPU and 1 GPU free" in run("status")
         run("uncordon", WORKER)
         server.wait_until_idle(3)
+        run("drain", instance_on(server, HEAD))
+        assert len(server.get("instances")["instances"]) == 2
 
         pids = [one["pid"] for one in (*server.instances().values(), *server.gateways().values())]
         server.signal(instance_on(server, WORKER), signal.SIGSTOP)
@@ -128,6 +130,11 @@ def test_a_node_with_another_secret_is_refused_by_name(nodes, sim_flags):
     )
     assert result.returncode == 2, result.stderr
     assert f"on {WORKER}: The peer doesn't have this cluster's secret" in result.stderr
+
+
+def test_shm_is_refused_between_machines(nodes):
+    result = kvferry("serve", SMOL, *ON_RAY, "--port", "0", "--migration-backend", "shm")
+    assert (result.returncode, "the cluster has 2" in result.stderr) == (2, True)
 
 
 def test_a_real_request_crosses_nodes_and_outlives_a_killed_node_and_a_cut_link(

@@ -52,7 +52,8 @@ class Plan:
         if with_weights and self.has_weights:
             model.fetch_weights()
         if vocabulary and vocabulary.source:
-            vocabulary = replace(vocabulary, folder=vocabulary.source.on_this_node().folder)
+            source = model if vocabulary.source == self.model else vocabulary.source.on_this_node()
+            vocabulary = replace(vocabulary, folder=source.folder)
         return replace(self, model=model, vocabulary=vocabulary)
 
 

@@ -55,6 +55,10 @@ class Emptied(Question, frozen=True):
     instance: str
 
 
+class Terminating(Question, frozen=True):
+    """From an instance that has had SIGTERM: it wants its requests taken first."""
+
+
 class Listening(Question, frozen=True):
     url: str
 
@@ -84,8 +88,6 @@ class AddUpstream(Question, frozen=True):
 
 
 class DrainInstance(Question, frozen=True):
-    """An instance that gets SIGTERM asks this for itself."""
-
     id: str
     restart: bool
     cordon: Scope | None = None

@@ -28,9 +28,14 @@ def check_settings(settings: ServeSettings) -> None:
         raise UsageError("--kvtransfer-protocol rdma needs --migration-backend kvtransfer or auto.")
 
 
-def check_plan(settings: ServeSettings, plan: Plan) -> None:
+def check_plan(settings: ServeSettings, plan: Plan, machines: int) -> None:
     """Each instance checks its own machine again."""
     transfer, seat = settings.transfer, plan.seats[0]
+    if transfer.migration_backend == "shm" and machines > 1:
+        raise UsageError(
+            f"--migration-backend shm works within a machine, and the cluster has {machines}. "
+            "Use auto, which takes shm where it can."
+        )
     if transfer.migration_backend == "nccl" and seat.gpus:
         if plan.settings.engine != "torch":
             raise UsageError(
@@ -41,6 +46,5 @@ def check_plan(settings: ServeSettings, plan: Plan) -> None:
             raise UsageError(
                 "--migration-backend nccl needs a GPU for each instance. Use fewer --instances."
             )
-    if not settings.cluster.ray_address:
-        for name in backend_names(transfer):
-            check_backend(name, transfer, next(iter(seat.devices), "cpu"))
+    for name in backend_names(transfer):
+        check_backend(name, transfer, next(iter(seat.devices), "cpu"), is_here=machines == 1)

@@ -23,6 +23,7 @@ _POLL_S = 0.05
 class LocalRuntime:
     host = None
     gpus = None
+    machines = 1
 
     async def spots(self) -> set[Spot]:
         return {Spot(LOOPBACK)}

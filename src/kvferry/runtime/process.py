@@ -66,6 +66,10 @@ class Runtime(Protocol):
     def gpus(self) -> int | None:
         """How many the cluster has, unless it is one machine."""
 
+    @property
+    def machines(self) -> int:
+        """How many it had at the start."""
+
     async def spots(self) -> set[Spot]:
         """The nodes that there are, and those of their devices that it knows of."""
 

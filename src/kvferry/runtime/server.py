@@ -59,7 +59,7 @@ class Server:
         plan = kind.plan(
             model, settings.engine, settings.cluster.instances, vocabulary, runtime.gpus
         )
-        check_plan(settings, plan)
+        check_plan(settings, plan, runtime.machines)
         server = replace(settings.server, port=self._listener.getsockname()[1])
         settings = replace(settings, server=server, model=self._tokenizer.settings)
         secret = None if file else Secret()

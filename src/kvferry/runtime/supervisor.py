@@ -149,6 +149,9 @@ class Supervisor:
             case q.Emptied(id):
                 if member := self._member(id):
                     member.drained.set()
+            case q.Terminating():  # Ray also says SIGTERM to an actor that we are ending.
+                if (member := self._member(peer)) and member.is_alive and not member.is_draining:
+                    await self.answer_operator(q.DrainInstance(peer, restart=True))
             case q.Listening(url):
                 if member := self._member(peer):
                     member.is_serving, member.url = True, url

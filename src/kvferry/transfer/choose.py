@@ -18,7 +18,11 @@ _CLASSES: dict[BackendName, str] = {
     "grpc": "grpc:Grpc",
     "kvtransfer": "kvtransfer:KvTransfer",
 }
-_EXTRAS = {"rayrpc": ("ray", "ray"), "grpc": ("grpc", "grpc"), "kvtransfer": ("nixl_cu12", "nixl")}
+_EXTRAS: dict[BackendName, tuple[str, str]] = {
+    "rayrpc": ("ray", "ray"),
+    "grpc": ("grpc", "grpc"),
+    "kvtransfer": ("nixl_cu12", "nixl"),
+}
 """The module that a backend needs, and the extra that has it."""
 
 
@@ -42,24 +46,22 @@ def make_backend(name: BackendName, site: Site) -> Backend:
     return backend
 
 
-def check_backend(name: BackendName, settings: TransferSettings, device: str) -> None:
-    """Raises `UsageError` if it can't run on this machine, for an instance on `device`."""
-    check_extra(name)
+def check_backend(
+    name: BackendName, settings: TransferSettings, device: str, *, is_here: bool = True
+) -> None:
+    """Raises `UsageError` if it can't run for an instance on `device`, here or on another node."""
     flag = f"--migration-backend {name}"
+    if name in _EXTRAS:
+        require_extra(flag, *_EXTRAS[name])
     if name == "shm" and not CAN_SHARE:
         raise UsageError(f"{flag} needs Linux. Use tcp.")
     if name == "nccl" and not device.startswith("cuda"):
         raise UsageError(f"{flag} needs a CUDA device, and the instance has none. Use shm or tcp.")
     is_rdma = name == "kvtransfer" and settings.kvtransfer_protocol == "rdma"
-    if is_rdma and not any(Path("/sys/class/infiniband").glob("*")):
+    if is_rdma and is_here and not any(Path("/sys/class/infiniband").glob("*")):
         raise UsageError(
             "--kvtransfer-protocol rdma needs an RDMA device, and this machine has none. Use tcp."
         )
-
-
-def check_extra(name: BackendName) -> None:
-    if name in _EXTRAS:
-        require_extra(f"--migration-backend {name}", *_EXTRAS[name])
 
 
 def require_extra(what: str, module: str, extra: str) -> None:

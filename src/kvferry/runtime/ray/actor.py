@@ -6,9 +6,9 @@ import signal
 import sys
 import threading
 from collections import deque
-from contextlib import suppress
 from dataclasses import replace
 from math import ceil
+from typing import Self
 
 import msgspec
 import ray
@@ -22,17 +22,22 @@ from kvferry.transfer.rayrpc import Lender
 
 _LINES_BUFFERED = 1000
 _POLL_S = 0.1
+_POLLS_PER_CALL = 20
 
 
 class RoleActor(Lender):
+    def __new__(cls) -> Self:
+        """Only the main thread may handle a signal, and Ray calls nothing else of ours on it."""
+        actor = super().__new__(cls)
+        signal.signal(signal.SIGTERM, actor._on_sigterm)
+        return actor
+
     def __init__(self) -> None:
         self._launch: Launch | None = None
         self._lines: deque[bytes] = deque(maxlen=_LINES_BUFFERED)
         self._playing: asyncio.Task[int] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._terminated = asyncio.Event()
-        with suppress(ValueError):  # Only the main thread may.
-            signal.signal(signal.SIGTERM, self._on_sigterm)
 
     async def whereabouts(self) -> tuple[str, int, list[str]]:
         gpus = [f"cuda:{gpu}" for gpu in ray.get_gpu_ids()]
@@ -47,8 +52,9 @@ class RoleActor(Lender):
     async def news(self) -> tuple[list[bytes], int | None]:
         """Waits for output, or for the role to fail with an exit code."""
         assert self._playing
-        while not (self._lines or self._playing.done()):
-            await asyncio.wait([self._playing], timeout=_POLL_S)
+        for _ in range(_POLLS_PER_CALL):  # Ray won't let an actor exit in the middle of a call.
+            if not self._lines:
+                await asyncio.wait([self._playing], timeout=_POLL_S)
         code = self._playing.result() if self._playing.done() else None
         await asyncio.sleep(0 if code is None else _POLL_S)  # Its last words are still in the pipe.
         return [self._lines.popleft() for _ in range(len(self._lines))], code
@@ -77,7 +83,10 @@ class RoleActor(Lender):
 def _settle_in(launch: Launch) -> Launch:
     """The launch, for the node and the GPUs that Ray has given it."""
     host, seat, settings = ray.util.get_node_ip_address(), launch.seat, launch.settings
-    cluster, environment = settings.cluster, dict(seat.environment)
+    cluster, environment = (
+        settings.cluster,
+        seat.environment | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+    )
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     if cluster.ray_address or cluster.cpus_per_instance:
         environment |= thread_limits(ceil(cluster.cpus_per_instance or 1), is_alone=False)

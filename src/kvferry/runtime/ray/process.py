@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.process import Process
@@ -25,9 +25,9 @@ class Actor(Process):
         self._ending: str | None = None
         self._exit_code: int | None = None
 
-    def begin(self, kill: Callable[[], Awaitable[None]]) -> None:
+    def begin(self, kill: Callable[[], Awaitable[None]], on_silence: Callable[[str], None]) -> None:
         """`kill` ends it, and frees what it was given."""
-        self._kill = kill
+        self._kill, self._on_silence = kill, on_silence
         self._following = asyncio.create_task(self._follow())
 
     @property
@@ -40,9 +40,12 @@ class Actor(Process):
 
     async def end(self) -> None:
         self._following.cancel()
-        with suppress(RayError, TimeoutError):
-            async with asyncio.timeout(_CLEARING_WAIT_S):
-                await self._handle.clear_away.remote()
+        try:
+            with suppress(RayError):
+                async with asyncio.timeout(_CLEARING_WAIT_S):
+                    await self._handle.clear_away.remote()
+        except TimeoutError:
+            self._on_silence(self.node)
         await self._kill()
 
     async def _follow(self) -> None:
@@ -59,5 +62,7 @@ class Actor(Process):
 
 def cause_of(error: RayError) -> str:
     """Ray's messages run to many lines, and end with the cause."""
+    if isinstance(error, ActorUnavailableError):
+        return "its process or its node is gone"
     last = str(error).strip().splitlines()[-1]
     return last.partition(" Some common causes")[0].strip().rstrip(".")[:300]

@@ -12,7 +12,7 @@ from kvferry.instance.streaming import StreamingInstance
 from kvferry.links.calls import Calls
 from kvferry.protocol.addresses import LOOPBACK
 from kvferry.protocol.messages import SUPERVISOR
-from kvferry.protocol.questions import DrainInstance
+from kvferry.protocol.questions import Terminating
 from kvferry.protocol.streams import StreamEngine
 from kvferry.runtime.launch import Launch
 
@@ -39,7 +39,7 @@ async def play_instance(launch: Launch, terminated: asyncio.Event) -> NoReturn:
         async def ask_to_be_drained() -> None:
             await terminated.wait()
             await is_linked.wait()
-            calls.tell(SUPERVISOR, DrainInstance(launch.id, restart=True))
+            calls.tell(SUPERVISOR, Terminating())
 
         tasks.create_task(ask_to_be_drained())
         await calls.board.dial(launch.supervisor)
