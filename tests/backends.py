@@ -45,7 +45,7 @@ class End:
         for block, row in enumerate(self.own):
             row[:] = contents(block)
         self.targets = np.zeros((2, BLOCKS, BLOCK_BYTES), np.uint8)
-        settings = TransferSettings(backend, transfer_timeout_s=TIMEOUT_S)
+        settings = TransferSettings(backend, transfer_timeout_s=TIMEOUT_S, migration_batch_mb=3)
         self.courier = Courier(Site("127.0.0.1", secret, settings, BLOCK_BYTES, self.lend))
         self.stack, self.lent, self.most_lent, self.loans = AsyncExitStack(), 0, 0, 0
 
@@ -179,7 +179,7 @@ class BackendConformance:
     def test_a_copy_goes_in_bounded_batches(self, pair):
         lender, reader = pair
         assert reader.fetch(lender) == WHOLE
-        assert 0 < lender.call("get", "most_lent") * BLOCK_BYTES <= 32 << 20
+        assert 0 < lender.call("get", "most_lent") * BLOCK_BYTES <= 4 * (3 << 20)
 
     def test_it_listens_on_loopback_alone(self, pair):
         lender, reader = pair

@@ -65,7 +65,9 @@ def bench_transfer(args: argparse.Namespace) -> None:
     names = (settings.backends or ",".join(get_args(_OnHost))).split(",")
     block_bytes, speeds = settings.block_kb << 10, []
     for name in [Value(name.strip(), "--backends").parse(_OnHost) for name in names]:
-        transfer = TransferSettings(name, settings.kvtransfer_protocol, _PATIENT_S)
+        transfer = TransferSettings(
+            name, settings.kvtransfer_protocol, transfer_timeout_s=_PATIENT_S
+        )
         try:
             check_backend(name, transfer, "cpu")
         except UsageError as error:

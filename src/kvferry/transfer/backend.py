@@ -36,7 +36,7 @@ class Site:
 
 
 class Backend(ABC):
-    batch_bytes = 4 << 20
+    batch_mb = 4
     window = 2
     """How many batches of one copy are under way at once."""
     takes_tensors = False
@@ -44,7 +44,8 @@ class Backend(ABC):
 
     def __init__(self, site: Site) -> None:
         self.site = site
-        self.batch_blocks = max(1, self.batch_bytes // max(1, site.block_bytes))
+        megabytes = site.settings.migration_batch_mb or self.batch_mb
+        self.batch_blocks = max(1, (megabytes << 20) // max(1, site.block_bytes))
 
     @abstractmethod
     def listen(self) -> AbstractAsyncContextManager[str]:
@@ -92,11 +93,3 @@ def scatter(data: Any, into: list[memoryview]) -> int:
     for row, block in zip(rows, into, strict=False):
         np.asarray(block)[:] = row
     return min(len(rows), len(into))
-
-
-def gather(blocks: list[memoryview], out: Any = None) -> np.ndarray:
-    """Lay blocks end to end."""
-    if not blocks:
-        return np.empty(0, np.uint8)
-    size = sum(map(len, blocks))
-    return np.concatenate(blocks, out=None if out is None else out[:size])

@@ -34,6 +34,8 @@ def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) 
 
 
 class Gloo(PairedBackend[Any]):
+    batch_mb = 16
+
     def _make_group(self, store: Any, rank: int, timeout: timedelta) -> Any:
         return gloo_group(store, rank, 2, self.site.host, timeout)
 

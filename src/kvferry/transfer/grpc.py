@@ -1,4 +1,4 @@
-"""Blocks as the answers to gRPC calls. A call is signed with the cluster's secret."""
+"""Blocks streamed in answer to gRPC calls. A call is signed with the cluster's secret."""
 
 import hmac
 from collections import OrderedDict
@@ -22,11 +22,11 @@ OPTIONS = [
 
 _SIGNATURE = "signature-bin"
 _CHANNELS_KEPT = 64
+_MESSAGE_BYTES = 1 << 20
 
 
 class Grpc(Backend):
-    batch_bytes = 1 << 20
-    window = 4
+    batch_mb = 16
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -34,7 +34,7 @@ class Grpc(Backend):
 
     @asynccontextmanager
     async def listen(self) -> AsyncIterator[str]:
-        methods = {"Read": grpc.unary_unary_rpc_method_handler(self._answer)}
+        methods = {"Read": grpc.unary_stream_rpc_method_handler(self._answer)}
         service = grpc.method_handlers_generic_handler("kvferry.Blocks", methods)
         server = grpc.aio.server(handlers=[service], options=OPTIONS)
         port = server.add_insecure_port(join_address(self.site.host, 0))
@@ -47,17 +47,20 @@ class Grpc(Backend):
 
     async def read(self, address: str, keys: list[Key], into: list[memoryview]) -> int:
         ask = msgspec.msgpack.encode(keys)
-        call = self._channel(address).unary_unary("/kvferry.Blocks/Read")
+        call = self._channel(address).unary_stream("/kvferry.Blocks/Read")
         signature = [(_SIGNATURE, self.site.secret.sign("read", ask))]
+        # With the deadline, the lender too gives up.
+        stream = call(ask, metadata=signature, timeout=self.site.settings.transfer_timeout_s)
+        count = 0
         try:
-            # With the deadline, the lender too lets go of its answer.
-            data = await call(
-                ask, metadata=signature, timeout=self.site.settings.transfer_timeout_s
-            )
+            async for data in stream:
+                count += scatter(data, into[count:])
         except grpc.aio.AioRpcError as error:
             self._channels.pop(address, None)  # It would back off before it tried again.
             raise ConnectionError(error.details()) from None
-        return scatter(data, into)
+        finally:
+            stream.cancel()
+        return count
 
     def _channel(self, address: str) -> Any:
         """One that is dropped closes when its last call has ended."""
@@ -69,10 +72,12 @@ class Grpc(Backend):
             channels.popitem(last=False)
         return channels[address]
 
-    async def _answer(self, ask: bytes, context: Any) -> bytes:
+    async def _answer(self, ask: bytes, context: Any) -> None:
         signature = dict(context.invocation_metadata()).get(_SIGNATURE, b"")
         if not hmac.compare_digest(signature, self.site.secret.sign("read", ask)):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "It lacks the cluster's secret.")
         keys = msgspec.msgpack.decode(ask, type=list[Key])
         async with self.site.lend(keys[: self.batch_blocks]) as blocks:
-            return b"".join(blocks)
+            step = max(1, _MESSAGE_BYTES // self.site.block_bytes)
+            for start in range(0, len(blocks), step):
+                await context.write(b"".join(blocks[start : start + step]))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from kvferry.transfer.backend import Site, gather, on_a_thread, scatter
+from kvferry.transfer.backend import Site, on_a_thread, scatter
 from kvferry.transfer.connection import Connection
 from kvferry.transfer.paired import PairedBackend
 
@@ -68,6 +68,8 @@ class Agent:
 
 
 class KvTransfer(PairedBackend[Agent]):
+    batch_mb = 2
+    window = 4
     pairing_s = 1.0
 
     def __init__(self, site: Site) -> None:
@@ -89,7 +91,7 @@ class KvTransfer(PairedBackend[Agent]):
         return agent
 
     async def _give(self, connection: Connection, pair: Agent, blocks: list[memoryview]) -> None:
-        gather(blocks, pair.buffer)
+        np.concatenate(blocks, out=pair.buffer[: len(blocks) * self.site.block_bytes])
         await connection.send(b"!")
 
     async def _take(self, connection: Connection, pair: Agent, into: list[memoryview]) -> None:

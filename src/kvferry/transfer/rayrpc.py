@@ -11,7 +11,7 @@ import numpy as np
 import ray
 
 from kvferry.protocol.keys import Key
-from kvferry.transfer.backend import Backend, Site, gather, scatter
+from kvferry.transfer.backend import Backend, Site, on_a_thread
 
 
 class Lender:
@@ -19,16 +19,17 @@ class Lender:
 
     site: ClassVar[Site | None] = None
 
-    async def read_blocks(self, keys: list[Key], signature: bytes) -> np.ndarray | None:
+    async def read_blocks(self, keys: list[Key], signature: bytes) -> Any:
+        """Puts them in the store itself: a result is copied later, when they may have changed."""
         site = Lender.site
         if not site or not hmac.compare_digest(signature, _signature(site, keys)):
             return None
         async with site.lend(keys) as blocks:
-            return gather(blocks)
+            return await on_a_thread(ray.put, list(map(np.asarray, blocks)))
 
 
 class RayRpc(Backend):
-    batch_bytes = 8 << 20
+    batch_mb = 32
 
     @asynccontextmanager
     async def listen(self) -> AsyncIterator[str]:
@@ -42,12 +43,15 @@ class RayRpc(Backend):
         try:
             async with self.in_time():
                 lender = await asyncio.to_thread(_actor, address)
-                data = await lender.read_blocks.remote(keys, _signature(self.site, keys))
+                stored = await lender.read_blocks.remote(keys, _signature(self.site, keys))
+                blocks = stored and await stored
         except (ray.exceptions.RayError, ValueError) as error:  # the latter if it has no such actor
             raise ConnectionError(str(error).partition("\n")[0]) from None
-        if data is None:
+        if blocks is None:
             raise PermissionError("The peer doesn't have this cluster's secret.")
-        return scatter(data, into)
+        for block, room in zip(blocks, into, strict=False):
+            np.asarray(room)[:] = block
+        return len(blocks)
 
 
 @lru_cache(maxsize=256)

@@ -1,5 +1,7 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from kvferry.protocol.bounds import PositiveFloat, PositiveInt
 
@@ -16,7 +18,10 @@ class TransferSettings:
     """What the kvtransfer backend runs on."""
 
     transfer_timeout_s: PositiveFloat = 2.0
-    """How long connecting, or a batch of up to 8 MB, may take before a copy is given up."""
+    """How long connecting, or one batch, may take before a copy is given up."""
+
+    migration_batch_mb: Annotated[int, Meta(gt=0, le=1024)] | None = None
+    """The most in a batch of a copy. By default what suits the backend, from 2 to 32."""
 
     max_migration_concurrency: PositiveInt = 4
     """How many migrations may copy into an instance at once. The others wait their turn."""

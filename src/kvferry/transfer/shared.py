@@ -1,5 +1,6 @@
 """Memory that other processes can be let into. It has no name, so a kill leaves nothing behind."""
 
+import ctypes
 import mmap
 import os
 import weakref
@@ -12,6 +13,7 @@ CAN_SHARE = hasattr(os, "memfd_create")
 
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25
+_MAP_FIXED = 0x10
 
 
 class Region(NamedTuple):
@@ -24,21 +26,44 @@ regions: list[Region] = []
 """All that this process has allocated."""
 
 
-def allocate(size: int, *, shared: bool) -> mmap.mmap:
+def allocate(size: int, *, shared: bool) -> memoryview:
     """In huge pages, where the system has them. Raises `OSError` if it could never be filled."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # Only such a size is checked at once.
+    pages = _private(size)
+    if shared and CAN_SHARE:
+        os.ftruncate(file := os.memfd_create("kvferry-blocks"), len(pages))
+        start = _map_over(pages, file, mmap.PROT_READ | mmap.PROT_WRITE)
+        for offset in range(0, len(pages), _HUGE_PAGE):
+            pages[offset] = 0  # Only what has a page can be collapsed.
+            with suppress(OSError):
+                pages.madvise(_MADV_COLLAPSE, offset, _HUGE_PAGE)
+        regions.append(region := Region(file, start, size))
+        weakref.finalize(pages, _forget, region)
+    return memoryview(pages)[:size]
+
+
+def look_into(file: int) -> np.ndarray:
+    """A peer's memory, for as long as the array lives."""
+    pages = _private(size := os.fstat(file).st_size, mmap.PROT_READ)
+    _map_over(pages, file, mmap.PROT_READ)
+    return np.frombuffer(pages, np.uint8, size)
+
+
+def _private(size: int, access: int = mmap.PROT_READ | mmap.PROT_WRITE) -> mmap.mmap:
+    pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE, access)
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
-    if not (shared and CAN_SHARE):
-        return pages
-    os.ftruncate(file := os.memfd_create("kvferry-blocks"), size)
-    pages = mmap.mmap(file, size)
-    np.frombuffer(pages, np.uint8)[::_HUGE_PAGE] = 0  # Only what has a page can be collapsed.
-    with suppress(OSError):
-        pages.madvise(_MADV_COLLAPSE)
-    regions.append(region := Region(file, address_of(memoryview(pages)), size))
-    weakref.finalize(pages, _forget, region)
     return pages
+
+
+def _map_over(pages: mmap.mmap, file: int, access: int) -> int:
+    """Linux aligns a private mapping for huge pages, but not a shared one. So take its place."""
+    start = address_of(memoryview(pages))
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    where = ctypes.c_void_p(start), ctypes.c_size_t(len(pages))
+    if libc.mmap(*where, access, mmap.MAP_SHARED | _MAP_FIXED, file, ctypes.c_long(0)) != start:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return start
 
 
 def address_of(view: memoryview) -> int:

@@ -3,13 +3,17 @@
 A block that lies elsewhere, such as on a GPU or in vLLM, passes through a buffer of the pair's.
 """
 
+import mmap
 import os
 import secrets
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from kvferry.transfer import shared
-from kvferry.transfer.backend import Site, on_a_thread
+from kvferry.transfer.backend import Site
 from kvferry.transfer.connection import Connection
 from kvferry.transfer.paired import PairedBackend
 
@@ -18,8 +22,12 @@ Place = tuple[int, int]
 
 _MOST_FILES = 16
 
+_second_core = ThreadPoolExecutor(1, "shm")
 
-class Shm(PairedBackend[list[int]]):
+
+class Shm(PairedBackend[list[np.ndarray]]):
+    batch_mb = 16
+
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._regions = shared.regions[: _MOST_FILES - 1]
@@ -41,27 +49,41 @@ class Shm(PairedBackend[list[int]]):
     def _target(self, address: str) -> tuple[socket.AddressFamily, str]:
         return socket.AF_UNIX, "\0" + address.removeprefix(self._machine)
 
-    async def _pair(self, connection: Connection, *, is_reader: bool) -> list[int]:
+    async def _pair(self, connection: Connection, *, is_reader: bool) -> list[np.ndarray]:
         if is_reader:
-            return await connection.receive_files(_MOST_FILES)
+            return [shared.look_into(file) for file in await connection.receive_files(_MOST_FILES)]
+        size = self.batch_blocks * self.site.block_bytes
         connection.belongings.callback(os.close, buffer := os.memfd_create("kvferry-buffer"))
-        await connection.send_files(files := [buffer, *(region.file for region in self._regions)])
-        return files
+        os.ftruncate(buffer, size)
+        await connection.send_files([buffer, *(region.file for region in self._regions)])
+        return [np.frombuffer(mmap.mmap(buffer, size), np.uint8)]
 
     async def _give(
-        self, connection: Connection, pair: list[int], blocks: list[memoryview]
+        self, connection: Connection, pair: list[np.ndarray], blocks: list[memoryview]
     ) -> None:
         size = self.site.block_bytes
         places = [self._place(block) or (0, index * size) for index, block in enumerate(blocks)]
         for block, (file, offset) in zip(blocks, places, strict=True):
             if not file:
-                os.pwrite(pair[file], block, offset)
+                pair[0][offset : offset + size] = block
         await connection.send_value(places)
         await connection.receive(1)
 
-    async def _take(self, connection: Connection, pair: list[int], into: list[memoryview]) -> None:
+    async def _take(
+        self, connection: Connection, pair: list[np.ndarray], into: list[memoryview]
+    ) -> None:
         places = await connection.receive_value(list[Place])
-        await on_a_thread(_copy, pair, places, into)
+        work = zip(places, into, strict=True)
+
+        def copy() -> None:
+            for (file, offset), block in work:
+                np.asarray(block)[:] = pair[file][offset : offset + len(block)]
+
+        # One core can't use all of the memory's bandwidth. Each takes the next block that is left.
+        helper = _second_core.submit(copy) if len(into) > 1 else None
+        copy()
+        if helper and not helper.cancel():
+            helper.result()
         await connection.send(b"!")
 
     def _place(self, block: memoryview) -> Place | None:
@@ -70,10 +92,3 @@ class Shm(PairedBackend[list[int]]):
             if 0 <= (offset := address - region.start) < region.size:
                 return file, offset
         return None
-
-
-def _copy(files: list[int], places: list[Place], into: list[memoryview]) -> None:
-    # Reading is as fast as a mapping, which would first have to fault every page in.
-    for (file, offset), block in zip(places, into, strict=True):
-        if os.preadv(files[file], [block], offset) != len(block):
-            raise ConnectionError("the peer lent less than a block")

@@ -126,10 +126,10 @@ class RayRuntime:
     async def _create(
         self, unit: list[Launch], options: list[dict[str, Any]], undo: AsyncExitStack
     ) -> list[Actor]:
-        kill, handles = partial(asyncio.to_thread, ray.kill), list[Any]()
+        handles = []
         for launch, own in zip(unit, options, strict=True):
             make = self._actor_class.options(name=launch.id, **own).remote
-            handles.append(await _made(make, kill, undo))
+            handles.append(await _made(make, _kill, undo))
         try:
             return [
                 Actor(launch, handle, await handle.whereabouts.remote())
@@ -193,6 +193,10 @@ async def _nodes() -> list[dict[str, Any]]:
 
 async def _ids(spots: Set[Spot]) -> list[str]:
     return sorted(n["NodeID"] for n in await _nodes() if Spot(n["NodeManagerAddress"]) in spots)
+
+
+async def _kill(handle: Any) -> None:
+    await asyncio.to_thread(ray.kill, handle)
 
 
 async def _remove(group: PlacementGroup) -> None:
