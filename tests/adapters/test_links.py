@@ -51,6 +51,19 @@ def test_messages_arrive_in_order_between_a_hello_and_a_closed(path, host):
     asyncio.run(story())
 
 
+def test_a_message_that_the_role_trips_on_costs_the_link_and_no_more(path):
+    async def story():
+        far, near = Listener(FAR), Listener(HELLO)
+        near.handle = lambda sender, message, now: [1 / 0] if message == Release(1) else []
+        async with far.board.listen(path):
+            near.board.keep([path])
+            assert await far.heard.get() == HELLO
+            far.board.perform([Send("caller", Release(1))])
+            assert [await far.heard.get() for _ in range(2)] == [Closed(), HELLO]
+
+    asyncio.run(story())
+
+
 def test_a_silent_peer_loses_its_link(path):
     async def story():
         far = Listener(FAR, timeout_s=0.5)

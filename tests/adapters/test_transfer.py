@@ -36,6 +36,24 @@ def test_auto_takes_shm_within_a_machine_and_tcp_between_two():
     asyncio.run(story())
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="shm needs Linux")
+def test_auto_turns_to_the_next_backend_for_a_pair_on_which_one_has_failed():
+    @asynccontextmanager
+    async def lend(keys):
+        yield [memoryview(b"four")]
+
+    async def story():
+        reader = courier()
+        async with courier(lend).listen() as sound:
+            broken = sound.replace("kvferry-", "nobody-")
+            with pytest.raises(ConnectionError):
+                await anext(reader.fetch(broken, [b"k"]))
+            assert [bytes(block) async for block in reader.fetch(broken, [b"k"])] == [b"four"]
+            assert [reader.backend_for(source) for source in (sound, broken)] == ["shm", "tcp"]
+
+    asyncio.run(story())
+
+
 def test_migrations_past_the_limit_wait_their_turn_but_a_tail_does_not():
     async def story():
         asked, go_on = [], asyncio.Event()

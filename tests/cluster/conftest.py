@@ -8,7 +8,7 @@ from tests.live.conftest import sim_flags  # noqa: F401
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated():
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if {name for _, name in socket.if_nameindex()} - {"lo", "head"}:
         pytest.exit("Ray must have no way out. Run these tests with `./run test cluster`.", 2)
 
 

@@ -95,11 +95,11 @@ def test_gateways_spread_and_a_node_or_a_device_is_cordoned_and_let_back_in(node
         assert places() == every - {(WORKER, *victim["devices"])}
 
         streams = start_load(server)
-        run("cordon", WORKER)
+        through_its_own = kvferry("cordon", WORKER, "--url", urls[WORKER], "--admin-key", "k")
+        assert through_its_own.returncode == 0, through_its_own.stderr
         assert_undisturbed(server, streams)
-        wait_for(lambda: waiting(server) and len(server.gateways()) == 2)
-        assert nodes_of(server) == [HEAD, HEAD]
-        assert {gateway["node"] for gateway in server.gateways().values()} == {HEAD}
+        wait_for(lambda: [g["node"] for g in server.gateways().values()] == [HEAD, HEAD])
+        wait_for(lambda: waiting(server) and nodes_of(server) == [HEAD, HEAD])
         assert "waits: no node has 1 CPU and 1 GPU free" in run("status")
         run("uncordon", WORKER)
         server.wait_until_idle(3)
@@ -114,10 +114,26 @@ def test_gateways_spread_and_a_node_or_a_device_is_cordoned_and_let_back_in(node
         assert nodes.leftovers() == "[]"
 
 
-def test_a_server_opens_without_what_has_no_room_and_a_killed_one_leaves_no_actor(nodes, sim_flags):
-    with Server(*sim_flags, *ON_RAY, "--instances", 3, "--cpus-per-instance", 2) as server:
-        assert waiting(server) == ["no node has 2 CPU free; the Ray cluster has 4 CPU in all"]
-        assert server.tokens(prompt="a", max_tokens=1)
+def test_a_unit_is_placed_whole_or_waits_and_a_killed_server_leaves_no_actor(nodes, sim_flags):
+    flags = "--instances", 4, "--unit-size", 2, "--cpus-per-instance", 1.2
+    with Server(*sim_flags, *ON_RAY, *flags) as server:
+        lack = "its unit needs 2 times 1.2 CPU at once; the Ray cluster has 4 CPU in all"
+        assert (nodes_of(server), waiting(server)) == ([HEAD, WORKER], [lack] * 2)
+        assert len({instance["unit"] for instance in server.instances().values()}) == 1
+
+        first, streams = server.instances(), start_load(server)
+        server.signal(instance_on(server, WORKER), signal.SIGKILL)
+        assert_undisturbed(server, streams)
+        assert all(is_gone(instance["pid"]) for instance in first.values())
+
+        server.wait_until_idle()
+        assert server.post(
+            f"instances/{instance_on(server, WORKER)}/drain", cordon="device"
+        ).is_success
+        wait_for(lambda: waiting(server) == [f"{lack}, and cpu of {WORKER} cordoned"] * 2)
+        assert not server.instances()
+        assert server.post(f"nodes/{WORKER}/uncordon").is_success
+        server.wait_until_idle()
         pids = [instance["pid"] for instance in server.instances().values()]
     wait_for(lambda: all(map(is_gone, pids)) and nodes.leftovers() == "[]")
 

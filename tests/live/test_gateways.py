@@ -79,6 +79,18 @@ def test_a_dead_gateway_costs_only_its_own_connections(server, records):
     assert arrivals == sorted(arrivals)
 
 
+def test_sigterm_lets_one_gateway_finish_its_streams_and_leave_the_port_to_the_other(server):
+    (leaving, stream), (staying, other) = one_stream_on_each_gateway(server).items()
+    os.kill(pid := server.gateways()[leaving]["pid"], signal.SIGTERM)
+    wait_for(lambda: f"{leaving}: Shutting down" in server.log)
+    for _ in range(8):
+        reply = server.complete(prompt=[1], max_tokens=1)
+        assert server.get(f"requests/{reply['id']}")["gateway"] == staying
+    stream.until(len(stream.tokens) + 10).leave()
+    wait_for(lambda: is_gone(pid))
+    other.leave()
+
+
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_streams_flow_on_while_the_scheduler_is_replaced(server, how):
     endless, streams = server.stream(**ENDLESS).until(1), start_load(server)
@@ -87,7 +99,7 @@ def test_streams_flow_on_while_the_scheduler_is_replaced(server, how):
     endless.until(len(endless.tokens) + 10)
     assert_undisturbed(server, [*streams, late])
     assert scheduler_of(server)["id"] != old["id"]
-    assert sum(instance["running"] for instance in server.instances().values()) >= 1
+    wait_for(lambda: sum(instance["running"] for instance in server.instances().values()) == 1)
     assert server.post(f"requests/{endless.id}/migrate").status_code == 200
     endless.leave()
 

@@ -24,7 +24,7 @@ Detour = Callable[[Link, Hello], AbstractAsyncContextManager[object]]
 """Meanwhile, one direction of a link that has just opened goes another way than its socket."""
 
 _REDIAL_S = 0.05
-_STRANGER_REDIAL_S = 5.0
+_REDIAL_AFTER_ERROR_S = 2.0
 
 
 class Switchboard:
@@ -56,14 +56,10 @@ class Switchboard:
                 send(action.message)
 
     async def keep_time(self) -> NoReturn:
-        """Raises whatever the role has raised on a link that `keep` made."""
         try:
             while True:
                 await asyncio.sleep(TICK_S)
                 self.perform(self._role.tick(time.monotonic()))
-                for dial in self._dials.values():
-                    if dial.done():
-                        dial.result()
         finally:
             self.keep(())
 
@@ -124,7 +120,9 @@ class Switchboard:
                 await self.dial(address)
             except PeerError as error:  # A stranger may have taken the port of one that died.
                 log.warning("No link to %s. %s", address, error)
-                await asyncio.sleep(_STRANGER_REDIAL_S)
+            except Exception:
+                log.exception("The link to %s failed", address)
+            await asyncio.sleep(_REDIAL_AFTER_ERROR_S)
 
     async def _carry(self, link: Link, *, is_caller: bool) -> None:
         peer = None

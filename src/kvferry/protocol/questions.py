@@ -38,15 +38,18 @@ class Close(Question, frozen=True):
     """To a gateway: refuse new requests, and answer once the rest have ended or been cut off."""
 
     limit_s: float
+    leaves_port: bool = False
+    """To the others that share it. Otherwise it stays, to say that the server isn't ready."""
 
 
 # To the supervisor.
 
 
 class Reachable(Question, frozen=True):
-    """From the scheduler: the instances to which it could send any gateway's request."""
+    """From the scheduler: the instances that it could give every gateway's requests, and any's."""
 
-    instances: frozenset[str]
+    by_all: frozenset[str]
+    by_any: frozenset[str]
 
 
 class Emptied(Question, frozen=True):
@@ -56,7 +59,7 @@ class Emptied(Question, frozen=True):
 
 
 class Terminating(Question, frozen=True):
-    """From an instance that has had SIGTERM: it wants its requests taken first."""
+    """From an instance or a gateway that has had SIGTERM: it wants to be drained first."""
 
 
 class Listening(Question, frozen=True):

@@ -5,9 +5,12 @@ Its argument is only there to be seen in a list of processes.
 
 import asyncio
 import os
+import shutil
 import signal
 import sys
 import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 import msgspec
@@ -19,7 +22,7 @@ from kvferry.runtime.roles.play import play
 
 async def _run(launch: Launch) -> NoReturn:
     terminated = asyncio.Event()
-    if launch.role == "instance":
+    if launch.role != "scheduler":
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     # A normal exit would wait for the engine's thread, which may be stuck.
     os._exit(await play(launch, terminated))
@@ -28,7 +31,10 @@ async def _run(launch: Launch) -> NoReturn:
 def _follow_parent(launch: Launch) -> NoReturn:
     """The pipe closes however the parent ends, on any POSIX system."""
     sys.stdin.buffer.read()
-    launch.clear_away()
+    shutil.rmtree(launch.folder, ignore_errors=True)
+    with suppress(OSError):  # The last one out removes the server's folder.
+        (Path(launch.folder).parent / "link").unlink(missing_ok=True)
+        Path(launch.folder).parent.rmdir()
     os._exit(0)
 
 

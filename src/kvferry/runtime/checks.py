@@ -31,6 +31,13 @@ def check_settings(settings: ServeSettings) -> None:
 def check_plan(settings: ServeSettings, plan: Plan, machines: int) -> None:
     """Each instance checks its own machine again."""
     transfer, seat = settings.transfer, plan.seats[0]
+    if (size := settings.cluster.unit_size) > 1 and seat.upstream:
+        raise UsageError("--unit-size isn't for --engine remote: each upstream stands alone.")
+    if len(plan.seats) % size:
+        raise UsageError(
+            f"{len(plan.seats)} instances don't make whole units of {size}. "
+            "Give --instances a multiple of --unit-size."
+        )
     if transfer.migration_backend == "shm" and machines > 1:
         raise UsageError(
             f"--migration-backend shm works within a machine, and the cluster has {machines}. "

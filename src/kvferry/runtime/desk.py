@@ -25,7 +25,7 @@ class Desk:
         self._events = supervisor.events
         self._survey: dict[str, Any] = {"queued": 0, "loads": {}}
 
-    async def answer(self, question: q.Question) -> Any:
+    async def __call__(self, question: q.Question) -> Any:
         match question:
             case q.ListInstances():
                 return await self._status()
@@ -105,7 +105,7 @@ class Desk:
         except UsageError as error:
             raise AnswerError(400, str(error), param="upstream") from None
         unit = supervisor.add_unit([seat], "an operator added it")
-        unit.restart = False  # until it has proved to be more than a mistake
+        unit.is_on_trial = True
         (member,) = unit.members
         while not (member.ready_at or member.is_overdue):
             if member.gone.is_set():
@@ -117,7 +117,7 @@ class Desk:
                 why = next(reversed(lines), "It was drained before it was ready.")
                 raise AnswerError(400, why, param="upstream")
             await asyncio.sleep(_POLL_S)
-        unit.restart = True
+        unit.is_on_trial = False
         return self._describe(unit, member)
 
     async def _drain_instance(self, drain: q.DrainInstance) -> dict[str, Any]:
@@ -133,8 +133,12 @@ class Desk:
                 )
             for device in member.devices if drain.cordon == "device" else [None]:
                 self._close_off(Spot(member.node, device))
-        fate = "restarted" if drain.restart else "removed"
-        await self._drain(unit, f"it is to be {fate}", restart=drain.restart)
+        if not drain.restart:
+            unit.retire()
+        self._supervisor.drain(
+            unit, f"an operator is {'restarting' if drain.restart else 'removing'} it"
+        )
+        await member.gone.wait()
         return {"id": drain.id, "restart": drain.restart}
 
     async def _cordon(self, spot: Spot) -> dict[str, Any]:
@@ -147,9 +151,12 @@ class Desk:
         units = [
             unit for unit in supervisor.keepers if any(_must_leave(m, spot) for m in unit.members)
         ]
-        drained = [member.id for unit in units for member in unit.members]
-        await asyncio.gather(*(self._drain(u, f"{spot} is cordoned", restart=True) for u in units))
-        return {"drained": drained, "cordons": self._cordons()}
+        drained = [member for unit in units for member in unit.members]
+        for unit in units:
+            supervisor.drain(unit, f"{spot} is cordoned")
+        # A gateway isn't waited for, as it may itself be waiting to pass this answer on.
+        await asyncio.gather(*(m.gone.wait() for m in drained if m.launch.role == "instance"))
+        return {"drained": [member.id for member in drained], "cordons": self._cordons()}
 
     async def _uncordon(self, spot: Spot) -> dict[str, Any]:
         """A node is let back in with all of its devices."""
@@ -168,23 +175,8 @@ class Desk:
             self._supervisor.cordons.add(spot)
             self._events.record("cordon", str(spot), "an operator keeps new instances off it")
 
-    async def _drain(self, unit: Keeper, reason: str, *, restart: bool) -> None:
-        supervisor, members = self._supervisor, unit.members
-        unit.restart = restart
-        for member in members:
-            self._events.record("drain", member.id, reason)
-            member.is_draining = True
-            if member.url:
-                limit_s = member.launch.settings.cluster.shutdown_timeout_s
-                with suppress(AnswerError):
-                    await supervisor.calls.ask(member.id, q.Close(limit_s))
-            if member.url or not member.is_linked:
-                member.drained.set()
-        supervisor.changed()
-        await members[0].gone.wait()
-
     def _units(self) -> list[Keeper]:
-        return [k for k in self._supervisor.keepers if k.members[0].launch.role == "instance"]
+        return [k for k in self._supervisor.keepers if k.role == "instance"]
 
     def _cordons(self) -> list[dict[str, Any]]:
         return [spot._asdict() for spot in sorted(self._supervisor.cordons, key=str)]

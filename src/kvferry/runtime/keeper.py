@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from kvferry.protocol.errors import CommandError, UsageError
-from kvferry.runtime.launch import Launch
+from kvferry.runtime.launch import Launch, RoleName
 from kvferry.runtime.members import Events, Member
 from kvferry.runtime.process import Runtime, Spot
 
@@ -35,8 +35,8 @@ class Overseer(Protocol):
     runtime: Runtime
     events: Events
     cordons: set[Spot]
-    is_whole: bool
-    """Whether the cluster has ever been. Until then, a death ends the server."""
+    whole: asyncio.Event
+    """Set once the cluster has first been whole. Until then, a death ends the server."""
 
     def could_serve(self) -> bool: ...
 
@@ -48,36 +48,47 @@ class Keeper:
         self, name: str, launch: Callable[[], list[Launch]], overseer: Overseer, reason: str
     ) -> None:
         self.name = name
-        self.restart = True
+        self.is_on_trial = False
+        """An operator may have added it by mistake, so it gets no second life."""
+        self._is_retired = False
         self._launch = launch
         self._overseer = overseer
         self._events = overseer.events
         self._begin(reason)
 
+    @property
+    def role(self) -> RoleName:
+        return self.members[0].launch.role
+
+    def retire(self) -> None:
+        """Its present life is its last."""
+        self._is_retired = True
+
     async def run(self) -> None:
         """Until its unit has gone and isn't to be restarted."""
         failures = 0
         while True:
-            members = self.members
+            members, first = self.members, self.members[0]
             try:
-                death = await self._live()
+                if death := await self._live():
+                    self._record_death(*death)
             except OSError as error:  # out of files, memory or processes, which may pass
-                if not self._overseer.is_whole:
-                    raise CommandError(f"Can't start {members[0].id}: {error}.") from None
-                log.warning("Can't start %s, and will try again: %s", members[0].id, error)
-                await asyncio.sleep(back_off_s(failures := failures + 1))
-                continue
-            if death:
-                self._record_death(*death)
-                ready_at = min(member.ready_at or time.monotonic() for member in members)
-                failures = 1 if time.monotonic() - ready_at > _STABLE_S else failures + 1
+                if not self._overseer.whole.is_set():
+                    raise CommandError(f"Can't start {first.id}: {error}.") from None
+                log.warning("Can't start %s, and will try again: %s", first.id, error)
+            else:
+                for member in members:
+                    if not death or member is not death[0]:
+                        reason = f"its unit lost {death[0].id}" if death else "it was drained"
+                        self._events.record("stop", member.id, reason)
+            if not self._is_drained:
+                lived_s = time.monotonic() - first.ready_at if first.ready_at else 0.0
+                failures = 1 if lived_s > _STABLE_S else failures + 1
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(members[0].drained.wait(), back_off_s(failures))
+                    await asyncio.wait_for(first.drained.wait(), back_off_s(failures))
             for member in members:
-                if not death:
-                    self._events.record("stop", member.id, "it was drained")
                 member.gone.set()
-            if not self.restart:
+            if self._is_retired or self.is_on_trial:
                 return
             self._begin(f"it replaces {', '.join(member.id for member in members)}")
 
@@ -177,7 +188,7 @@ class Keeper:
         code, lines = member.process.exit_code, tuple(member.process.last_lines)
         launch = member.launch
         may_go = launch.seat.upstream and (member.ready_at or launch.seat not in launch.plan.seats)
-        if not (self._overseer.is_whole or may_go):
+        if not (self._overseer.whole.is_set() or may_go):
             where = f" on {member.node}" if launch.host else ""
             if code == 2 and lines:
                 raise UsageError(f"{member.id}{where}: {lines[-1]}" if where else lines[-1])

@@ -1,7 +1,5 @@
 """All that a new process is told."""
 
-import shutil
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -29,7 +27,7 @@ class Launch:
     host: str | None
     """Its node's address. None if the cluster is one machine, and links are Unix sockets."""
     folder: str = ""
-    """Its own, for sockets."""
+    """Its own, for sockets. It is made only if there are any."""
     supervisor: str = ""
     role: RoleName = "instance"
     id: str = ""
@@ -50,15 +48,7 @@ class Launch:
         return self.host or f"{self.folder}/link"
 
     def make_folder(self) -> None:
-        for folder in (Path(self.folder).parent, Path(self.folder)):
-            folder.mkdir(0o700, exist_ok=True)
-
-    def clear_away(self) -> None:
-        """For when the supervisor can't. The last one out removes the server's folder."""
-        shutil.rmtree(self.folder, ignore_errors=True)
-        with suppress(OSError):
-            (Path(self.folder).parent / "link").unlink(missing_ok=True)
-            Path(self.folder).parent.rmdir()
+        Path(self.folder).mkdir(0o700, exist_ok=not self.host)
 
 
 def read_secret(file: str) -> Secret:

@@ -30,6 +30,8 @@ class Member:
     is_alive: bool = True
     is_linked: bool = False
     is_serving: bool = False
+    is_cut_off: bool = False
+    """An instance that the scheduler, or every gateway, has no link to."""
     url: str | None = None
     ready_at: float | None = None
     is_overdue: bool = False
@@ -52,7 +54,7 @@ class Member:
 
     @property
     def state(self) -> str:
-        if self.ready_at and self.is_linked:
+        if self.ready_at and self.is_linked and not self.is_cut_off:
             return "draining" if self.is_draining else "ready"
         has_ended = self.process and self.process.ending
         return "broken" if self.ready_at or has_ended else "starting"

@@ -10,8 +10,8 @@ from kvferry.runtime.launch import Launch
 
 log = logging.getLogger(__name__)
 
-WARNING = "Warning: "
-"""A line of a process's output that starts so is logged as one."""
+PREFIXES = {logging.DEBUG: "Debug: ", logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
+"""A line of a process's output that starts so is logged at that level, and any other as info."""
 
 _LINES_KEPT = 20
 
@@ -52,8 +52,8 @@ class Process(ABC):
 
     def _hear(self, output: bytes) -> None:
         if line := output.decode(errors="replace").rstrip():
-            level = logging.WARNING if line.startswith(WARNING) else logging.INFO
-            self.last_lines.append(line := line.removeprefix(WARNING))
+            level = next((n for n, p in PREFIXES.items() if line.startswith(p)), logging.INFO)
+            self.last_lines.append(line := line.removeprefix(PREFIXES.get(level, "")))
             log.log(level, "%s: %s", self.id, line)
 
 

@@ -77,8 +77,7 @@ class Server:
         folder = tempfile.TemporaryDirectory(prefix="kvferry-", ignore_cleanup_errors=True)
         with folder, self._belongings:
             common = replace(self._common, folder=folder.name)
-            supervisor = Supervisor(common, self._runtime, self._records)
-            supervisor.answer_operator = Desk(supervisor).answer
+            supervisor = Supervisor(common, self._runtime, self._records, Desk)
             try:
                 await self._serve(supervisor, when_ready)
             except ExceptionGroup as group:

@@ -19,6 +19,9 @@ class RuntimeSettings:
     instances: PositiveInt | None = None
     """How many instances to run. By default one for each GPU, or 2 on a CPU."""
 
+    unit_size: PositiveInt = 1
+    """How many instances form a unit, which is placed, drained and restarted whole."""
+
     gateways: Annotated[int, Meta(gt=0, le=1024)] = 1
     """How many processes serve HTTP. They share the port, and on Ray are spread over the nodes."""
 

@@ -20,10 +20,18 @@ from kvferry.runtime.members import Events, Member
 from kvferry.runtime.process import Runtime, Spot
 from kvferry.runtime.records import RecordsFile
 
+Answerer = Callable[[q.Question], Awaitable[Any]]
+
 
 class Supervisor:
-    def __init__(self, common: Launch, runtime: Runtime, records: RecordsFile | None) -> None:
-        """`common` is what all launches share."""
+    def __init__(
+        self,
+        common: Launch,
+        runtime: Runtime,
+        records: RecordsFile | None,
+        make_desk: Callable[["Supervisor"], Answerer],
+    ) -> None:
+        """`common` is what all launches share. The desk answers operators."""
         self.common = replace(common, id=SUPERVISOR)
         self.runtime = runtime
         self.events = Events()
@@ -31,11 +39,10 @@ class Supervisor:
         self.keepers: list[Keeper] = []
         self.lodgers: list[Member] = []
         """The roles that share this process."""
-        self.is_whole = False
         self.whole = asyncio.Event()
         links = common.settings.links
         self.calls = Calls(self.common.hello, self._answer, self._on_link, links, common.secret)
-        self.answer_operator: Callable[[q.Question], Awaitable[Any]]
+        self._desk = make_desk(self)
         self._records = records
         self._directory = q.Directory()
         self._tasks = asyncio.TaskGroup()
@@ -51,8 +58,9 @@ class Supervisor:
                 self._keep("scheduler", 0, [Seat()], reason)
                 for index in range(common.settings.cluster.gateways):
                     self._keep("gateway", index, [Seat()], reason)
-            for seat in common.plan.seats:
-                self.add_unit([seat], reason)
+            seats, size = common.plan.seats, common.settings.cluster.unit_size
+            for first in range(0, len(seats), size):
+                self.add_unit(seats[first : first + size], reason)
             await asyncio.Event().wait()
 
     def launch(self, role: RoleName, index: int, seat: Seat) -> Launch:
@@ -71,12 +79,13 @@ class Supervisor:
         return [member for member in self.members(role) if member.is_linked]
 
     def could_serve(self) -> bool:
-        return self.is_whole or any(member.ready_at for member in self.members("instance"))
+        return self.whole.is_set() or any(member.ready_at for member in self.members("instance"))
 
     def changed(self) -> None:
         """Tell the gateways and the scheduler, if it concerns them."""
         members, before = list(self.members()), self._directory
-        self.is_whole |= bool(self.keepers) and all(m.ready_at or m.is_overdue for m in members)
+        if self.keepers and all(member.ready_at or member.is_overdue for member in members):
+            self.whole.set()
         hellos = [member.hello for member in self.linked("instance") if member.hello]
         sizes = (hello.instance.capacity.longest for hello in hellos if hello.instance)
         self._directory = q.Directory(
@@ -89,13 +98,20 @@ class Supervisor:
             },
             frozenset(member.id for member in self.members("instance") if member.is_draining),
             min(sizes, default=before.pool_tokens),
-            self.is_whole,
+            self.whole.is_set(),
         )
         if self._directory != before:
             for member in (*self.linked("scheduler"), *self.linked("gateway")):
                 self.calls.tell(member.id, self._directory)
-        if self.is_whole:
-            self.whole.set()
+
+    def drain(self, unit: Keeper, reason: str) -> None:
+        """Its members are `gone` when that is done."""
+        for member in unit.members:
+            if not member.is_draining:
+                member.is_draining = True
+                self.events.record("drain", member.id, reason)
+                self._tasks.create_task(self._drain(member))
+        self.changed()
 
     async def ask_gateways(self, question: q.Question) -> list[Any]:
         """The answers of those that live to give one."""
@@ -105,12 +121,13 @@ class Supervisor:
                 return [await self.calls.ask(gateway.id, question)]
             return []
 
-        answers = await asyncio.gather(*(ask(m) for m in self.linked("gateway") if m.url))
+        answers = await asyncio.gather(*(ask(m) for m in self.linked("gateway")))
         return [answer for some in answers for answer in some]
 
     async def close_gateways(self, limit_s: float) -> None:
         for keeper in self.keepers:
-            keeper.restart &= keeper.members[0].launch.role != "gateway"
+            if keeper.role == "gateway":
+                keeper.retire()
         await self.ask_gateways(q.Close(limit_s))
 
     def _keep(self, role: RoleName, index: int, seats: list[Seat], reason: str) -> Keeper:
@@ -126,6 +143,18 @@ class Supervisor:
         self.keepers.append(keeper := Keeper(f"u{index}", launch, self, reason))
         self._tasks.create_task(run())
         return keeper
+
+    async def _drain(self, member: Member) -> None:
+        """The scheduler empties an instance, if it can reach it. Otherwise a kill does."""
+        settings = member.launch.settings
+        with suppress(AnswerError, TimeoutError):
+            if member.launch.role == "gateway":
+                close = q.Close(settings.cluster.shutdown_timeout_s, leaves_port=True)
+                await self.calls.ask(member.id, close)
+            elif member.is_linked:
+                limit_s = settings.scheduling.drain_timeout_s + settings.links.heartbeat_timeout_s
+                await asyncio.wait_for(member.drained.wait(), limit_s)
+        member.drained.set()
 
     def _member(self, id: str) -> Member | None:
         return next((member for member in self.members() if member.id == id), None)
@@ -143,15 +172,17 @@ class Supervisor:
 
     async def _answer(self, peer: str, question: q.Question) -> Any:
         match question:
-            case q.Reachable(instances):
+            case q.Reachable(by_all, by_any):
                 for instance in self.members("instance"):
-                    instance.is_serving |= instance.id in instances
+                    instance.is_serving |= instance.id in by_all
+                    instance.is_cut_off = instance.id not in by_any
             case q.Emptied(id):
                 if member := self._member(id):
                     member.drained.set()
             case q.Terminating():  # Ray also says SIGTERM to an actor that we are ending.
-                if (member := self._member(peer)) and member.is_alive and not member.is_draining:
-                    await self.answer_operator(q.DrainInstance(peer, restart=True))
+                for unit in self.keepers:
+                    if any(member.id == peer and member.is_alive for member in unit.members):
+                        self.drain(unit, f"{peer} got SIGTERM")
             case q.Listening(url):
                 if member := self._member(peer):
                     member.is_serving, member.url = True, url
@@ -160,5 +191,5 @@ class Supervisor:
             case q.Recorded(request, record) if self._records:
                 self._records.ended(request, record)
             case _:
-                return await self.answer_operator(question)
+                return await self._desk(question)
         return None

@@ -79,7 +79,7 @@ class Gloo(PairedBackend[Any]):
 
 class Nccl(Gloo):
     takes_tensors = True
-    window = 1  # Two communicators that work at once on a GPU can deadlock.
+    window = 1  # Each batch under way takes a communicator, and GPU memory for it.
     pairing_s = 30.0
 
     def _make_group(self, store: Any, rank: int, timeout: timedelta) -> Any:

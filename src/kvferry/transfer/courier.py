@@ -1,6 +1,8 @@
 """An instance's block traffic: which backend serves a pair, and the batches of a copy."""
 
 import asyncio
+import logging
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
@@ -8,11 +10,15 @@ from itertools import islice
 
 import numpy as np
 
+from kvferry.protocol.errors import UsageError
 from kvferry.protocol.keys import Key
 from kvferry.protocol.streams import Blocks
 from kvferry.transfer.backend import Backend, Site
 from kvferry.transfer.choose import backend_names, make_backend
 
+log = logging.getLogger(__name__)
+
+_SHUNNED_S = 60.0
 _TAIL_BLOCKS = 4
 """A request is paused while its tail is copied, so that waits for no other copy."""
 
@@ -20,9 +26,8 @@ _TAIL_BLOCKS = 4
 class Courier:
     def __init__(self, site: Site) -> None:
         self._block_bytes = site.block_bytes
-        self._backends: dict[str, Backend] = {
-            name: make_backend(name, site) for name in backend_names(site.settings)
-        }
+        self._backends = _working_backends(site)
+        self._failed_at: dict[tuple[str, str], float] = {}
         self._turns = asyncio.Semaphore(site.settings.max_migration_concurrency)
         self.takes_tensors = any(backend.takes_tensors for backend in self._backends.values())
 
@@ -38,9 +43,12 @@ class Courier:
             )
 
     def backend_for(self, source: str) -> str | None:
-        addresses = _addresses(source)
+        """The fastest that reaches it, of those that haven't lately failed to."""
+        addresses, since = _addresses(source), time.monotonic() - _SHUNNED_S
+        self._failed_at = {pair: at for pair, at in self._failed_at.items() if at > since}
         shared = ((name, b) for name, b in self._backends.items() if name in addresses)
-        return next((name for name, backend in shared if backend.reaches(addresses[name])), None)
+        able = (name for name, backend in shared if backend.reaches(addresses[name]))
+        return min(able, key=lambda name: self._failed_at.get((source, name), since), default=None)
 
     async def fetch(
         self, source: str, keys: list[Key], into: list[memoryview] | None = None
@@ -72,6 +80,9 @@ class Courier:
                         yield block
                     if count < len(room):
                         return
+            except OSError:
+                self._failed_at[source, name] = time.monotonic()
+                raise
             finally:
                 for reading, _ in under_way:
                     reading.cancel()
@@ -79,6 +90,17 @@ class Courier:
 
     def _buffers(self, count: int) -> list[memoryview]:
         return [row.data for row in np.empty((count, self._block_bytes), np.uint8)]
+
+
+def _working_backends(site: Site) -> dict[str, Backend]:
+    *faster, last = backend_names(site.settings)
+    backends: dict[str, Backend] = {}
+    for name in faster:
+        try:
+            backends[name] = make_backend(name, site)
+        except UsageError as error:
+            log.warning("auto goes without %s. %s", name, error)
+    return backends | {last: make_backend(last, site)}
 
 
 def _addresses(source: str) -> dict[str, str]:

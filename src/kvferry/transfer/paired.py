@@ -137,6 +137,8 @@ class PairedBackend(Backend, Generic[Pair]):
                     await asyncio.sleep(0)  # A fast peer must not keep heartbeats waiting.
         except OSError as error:
             log.debug("A reader of blocks went away: %r", error)
+        except Exception:
+            log.exception("Lending blocks failed")
 
 
 def _family(host: str) -> socket.AddressFamily:

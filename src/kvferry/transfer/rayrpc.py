@@ -48,7 +48,7 @@ class RayRpc(Backend):
         except (ray.exceptions.RayError, ValueError) as error:  # the latter if it has no such actor
             raise ConnectionError(str(error).partition("\n")[0]) from None
         if blocks is None:
-            raise PermissionError("The peer doesn't have this cluster's secret.")
+            raise PermissionError("The peer has stopped lending, or has another cluster's secret.")
         for block, room in zip(blocks, into, strict=False):
             np.asarray(room)[:] = block
         return len(blocks)

@@ -2,8 +2,11 @@
 
 import asyncio
 import os
+import secrets
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 from collections import deque
 from dataclasses import replace
@@ -45,7 +48,8 @@ class RoleActor(Lender):
 
     async def begin(self, launch: bytes) -> None:
         self._loop = asyncio.get_running_loop()
-        self._launch = msgspec.json.decode(launch, type=Launch)
+        folder = f"{tempfile.gettempdir()}/kvferry-{secrets.token_hex(6)}"
+        self._launch = replace(msgspec.json.decode(launch, type=Launch), folder=folder)
         self._capture_output()
         self._playing = asyncio.create_task(play(self._launch, self._terminated, _settle_in))
 
@@ -61,10 +65,10 @@ class RoleActor(Lender):
 
     async def clear_away(self) -> None:
         if self._launch:
-            self._launch.clear_away()
+            shutil.rmtree(self._launch.folder, ignore_errors=True)
 
     def _on_sigterm(self, *_: object) -> None:
-        if not (self._loop and self._launch and self._launch.role == "instance"):
+        if not self._loop:
             os._exit(1)
         self._loop.call_soon_threadsafe(self._terminated.set)
 

@@ -60,9 +60,9 @@ class Actor(Process):
             self._ending = f"Ray lost it: {cause_of(error)}"
 
 
-def cause_of(error: RayError) -> str:
+def cause_of(error: Exception) -> str:
     """Ray's messages run to many lines, and end with the cause."""
     if isinstance(error, ActorUnavailableError):
         return "its process or its node is gone"
-    last = str(error).strip().splitlines()[-1]
+    last = (str(error).strip() or repr(error)).splitlines()[-1]
     return last.partition(" Some common causes")[0].strip().rstrip(".")[:300]

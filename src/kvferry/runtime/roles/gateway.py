@@ -23,6 +23,7 @@ from kvferry.protocol.messages import SUPERVISOR, Hello
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.limits import raise_open_file_limit
 from kvferry.runtime.port import bind, url_of
+from kvferry.runtime.roles.notice import give_notice
 from kvferry.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ _POLL_S = 0.05
 _LINKS_WAIT_S = 2.0
 
 
-async def play_gateway(launch: Launch) -> None:
+async def play_gateway(launch: Launch, terminated: asyncio.Event) -> None:
     raise_open_file_limit()
     assert launch.plan.vocabulary
     chosen = replace(launch.settings.model, tokenizer=launch.plan.vocabulary.folder)
@@ -43,6 +44,7 @@ async def play_gateway(launch: Launch) -> None:
     host = GatewayHost(launch, tokenizer)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(host.calls.board.dial(launch.supervisor))
+        tasks.create_task(give_notice(terminated, host.calls))
         await host.run(partial(bind, launch.settings.server, shared=True))
 
 
@@ -82,6 +84,8 @@ class GatewayHost:
                 board.detour = (inbox := Inbox(links)).detour
                 tasks.create_task(inbox.run())
             await self._wait_for_links()
+            if self.gateway.is_closing:
+                return
             listener = open_port()
             listener.listen(_BACKLOG)
             self._url = url_of(self._launch.settings.server.host, listener, self._launch.host)
@@ -104,7 +108,9 @@ class GatewayHost:
                 self.gateway.directory = question
                 self.gateway.board.keep(filter(None, (scheduler, *instances.values())))
                 self._has_directory.set()
-            case q.Close(limit_s):
+            case q.Close(limit_s, leaves_port):
+                for server in self._http.servers if leaves_port and self._http.started else ():
+                    server.close()
                 await self._close(limit_s)
             case _:
                 return await answer_about_requests(self.gateway, question)
@@ -128,7 +134,8 @@ class GatewayHost:
         for request in list(gateway.ledgers.live):
             gateway.close(request, SHUTTING_DOWN)
         self._http.should_exit = True
-        await self._closed.wait()
+        if self._url:
+            await self._closed.wait()
 
 
 class _Http(uvicorn.Server):

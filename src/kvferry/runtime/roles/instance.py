@@ -11,10 +11,9 @@ from kvferry.instance.stepping import SteppingInstance
 from kvferry.instance.streaming import StreamingInstance
 from kvferry.links.calls import Calls
 from kvferry.protocol.addresses import LOOPBACK
-from kvferry.protocol.messages import SUPERVISOR
-from kvferry.protocol.questions import Terminating
 from kvferry.protocol.streams import StreamEngine
 from kvferry.runtime.launch import Launch
+from kvferry.runtime.roles.notice import give_notice
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +26,10 @@ async def play_instance(launch: Launch, terminated: asyncio.Event) -> NoReturn:
 
         instance.board.detour = outbox
     async with instance.serving(launch.listens_at), asyncio.TaskGroup() as tasks:
-        is_linked = asyncio.Event()
         calls = Calls(
-            instance.board.hello,
-            lambda peer, question: asyncio.sleep(0),
-            lambda peer, hello: is_linked.set() if hello else is_linked.clear(),
-            links,
-            launch.secret,
+            instance.board.hello, lambda *_: asyncio.sleep(0), lambda *_: None, links, launch.secret
         )
-
-        async def ask_to_be_drained() -> None:
-            await terminated.wait()
-            await is_linked.wait()
-            calls.tell(SUPERVISOR, Terminating())
-
-        tasks.create_task(ask_to_be_drained())
+        tasks.create_task(give_notice(terminated, calls))
         await calls.board.dial(launch.supervisor)
 
 

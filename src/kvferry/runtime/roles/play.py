@@ -2,18 +2,19 @@
 
 import asyncio
 import logging
+import textwrap
 from collections.abc import Callable
 
 from kvferry.protocol.errors import EngineError, PeerError, UsageError, first_of
 from kvferry.runtime.launch import Launch
-from kvferry.runtime.process import WARNING
+from kvferry.runtime.process import PREFIXES
 
 log = logging.getLogger(__name__)
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return WARNING * (record.levelno >= logging.WARNING) + super().format(record)
+        return textwrap.indent(super().format(record), PREFIXES.get(record.levelno, ""))
 
 
 async def play(
@@ -24,7 +25,8 @@ async def play(
     """Returns an exit code once the role has failed, and has said why."""
     (handler := logging.StreamHandler()).setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], force=True)
-    logging.getLogger("kvferry").setLevel(logging.INFO)
+    is_debug = launch.settings.logging.log_level == "debug"
+    logging.getLogger("kvferry").setLevel(logging.DEBUG if is_debug else logging.INFO)
     try:
         await _play(await asyncio.to_thread(settle_in, launch), terminated)
     except Exception as group:
@@ -48,7 +50,7 @@ async def _play(launch: Launch, terminated: asyncio.Event) -> None:
         case "gateway":
             from kvferry.runtime.roles.gateway import play_gateway
 
-            await play_gateway(launch)
+            await play_gateway(launch, terminated)
         case "scheduler":
             from kvferry.runtime.roles.scheduler import play_scheduler
 

@@ -35,7 +35,7 @@ class SchedulerHost:
         hello = replace(launch.hello, name=SCHEDULER)
         self.board = Switchboard(hello, self._scheduler, self._on_action, links, secret)
         self.calls = Calls(launch.hello, self._answer, self._on_link, links, secret)
-        self._reachable: frozenset[str] | None = None
+        self._reachable: q.Reachable | None = None
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
@@ -43,12 +43,11 @@ class SchedulerHost:
             cluster = self._scheduler.cluster
             while True:
                 await asyncio.sleep(TICK_S)
-                reach = cluster.reach.values() or [frozenset[str]()]
-                if (
-                    reachable := frozenset(cluster.instances).intersection(*reach)
-                ) != self._reachable:
+                known, reach = frozenset(cluster.instances), list(cluster.reach.values())
+                reachable = q.Reachable(known.intersection(*reach), known & set().union(*reach))
+                if reach and reachable != self._reachable:
                     self._reachable = reachable
-                    self.calls.tell(SUPERVISOR, q.Reachable(reachable))
+                    self.calls.tell(SUPERVISOR, reachable)
 
     async def _answer(self, peer: str, question: q.Question) -> Any:
         cluster = self._scheduler.cluster

@@ -1,0 +1,95 @@
+"""What can't work on this cluster is refused at the start, with the way out."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kvferry.cli import options
+from kvferry.cli.main import make_parser
+from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.torch.seats import choose_seats
+from kvferry.models.model import Model
+from kvferry.protocol.errors import UsageError
+from kvferry.runtime.checks import check_plan, check_settings
+from kvferry.runtime.launch import read_secret
+from kvferry.runtime.settings import ServeSettings
+
+MODEL = Model("m", "/no/such/folder", on_hub=False, config={}, generation_config={})
+CPU, GPU = Seat(), Seat(("cuda:0",))
+
+
+def check(flags, seat=CPU, machines=1):
+    args = make_parser().parse_args(["serve", "m", *flags.split()])
+    check_settings(settings := options.load(ServeSettings, args, {}))
+    check_plan(settings, Plan(MODEL, settings.engine, [seat], 9, 9), machines)
+
+
+@pytest.mark.parametrize(
+    ("flags", "seat", "named"),
+    [
+        ("--ray-address auto", CPU, "--ray-address needs --runtime ray"),
+        ("--unit-size 2", CPU, "a multiple of --unit-size"),
+        ("--output-queue rayqueue", CPU, "rayqueue needs --runtime ray"),
+        ("--migration-backend rayrpc", CPU, "rayrpc needs --runtime ray"),
+        ("--runtime ray --device cuda:1", GPU, "cordon the others"),
+        ("--runtime ray --gpus-per-instance 1.5", GPU, "whole number"),
+        ("--migration-backend nccl", CPU, "needs a CUDA device.*Use shm or tcp"),
+        ("--migration-backend nccl", replace(GPU, sharers=2), "a GPU for each instance"),
+        ("--migration-backend nccl --engine vllm", GPU, "is for --engine torch"),
+        ("--migration-backend tcp --kvtransfer-protocol rdma", CPU, "kvtransfer or auto"),
+    ],
+)
+def test_settings_that_cant_go_together(flags, seat, named):
+    with pytest.raises(UsageError, match=named):
+        check(flags, seat)
+
+
+def test_settings_that_can():
+    check("--migration-backend nccl", GPU)
+    check("--runtime ray --ray-address auto --output-queue rayqueue", machines=2)
+
+
+def test_rdma_without_a_device(monkeypatch):
+    monkeypatch.setattr(Path, "glob", lambda *_: [])
+    with pytest.raises(UsageError, match="needs an RDMA device"):
+        check("--kvtransfer-protocol rdma")
+
+
+@pytest.mark.parametrize(
+    ("flags", "module", "extra"),
+    [
+        ("--runtime ray", "ray", "ray"),
+        ("--migration-backend grpc", "grpc", "grpc"),
+        ("--migration-backend kvtransfer", "nixl_cu12", "nixl"),
+    ],
+)
+def test_a_missing_extra(monkeypatch, flags, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UsageError, match=rf"pip install '\.\[{extra}\]'"):
+        check(flags)
+
+
+def test_a_secret_is_its_file_less_the_line_end_and_is_not_short(tmp_path):
+    file = tmp_path / "secret"
+    with pytest.raises(UsageError, match="Can't read"):
+        read_secret(str(file))
+    for end in (b"", b"\n", b"\r\n"):
+        file.write_bytes(b"0123456789abcdef" + end)
+        assert read_secret(str(file)).key == b"0123456789abcdef"
+    file.write_text("hunter2\n")
+    with pytest.raises(UsageError, match="has 7 bytes"):
+        read_secret(str(file))
+
+
+def test_a_local_model_that_another_node_lacks():
+    with pytest.raises(UsageError, match="no folder /no/such/folder"):
+        MODEL.on_this_node()
+
+
+def test_seats_on_ray_follow_the_clusters_gpus_and_not_this_machines():
+    assert [seat.gpus for seat in choose_seats("auto", None, cluster_gpus=3)] == [1, 1, 1]
+    assert [seat.sharers for seat in choose_seats("auto", 3, cluster_gpus=2)] == [2, 1, 2]
+    with pytest.raises(UsageError, match="the Ray cluster has none"):
+        choose_seats("cuda", None, cluster_gpus=0)
