@@ -10,7 +10,9 @@ import pytest
 from kvferry.runtime.ray.cluster import ray_cluster
 from tests.backends import BackendConformance, End
 from tests.live.server import Server, is_gone, wait_for
-from tests.models import SEEDED, assert_equal_but_for_a_near_tie
+from tests.models import assert_equal_but_for_a_near_tie, generate
+
+TOKENS = 60
 
 
 class TestLibraries(BackendConformance):
@@ -51,11 +53,22 @@ class TestRayRpc(BackendConformance):
             yield in_an_actor
 
 
-@pytest.mark.parametrize("backend", ["shm", "tcp", "gloo", "grpc", "kvtransfer", "rayrpc"])
-def test_a_real_request_migrates_unchanged_and_outlives_a_frozen_source(backend, stock, tokenizer):
+@pytest.fixture(scope="module")
+def prompt(tokenizer):
     story = "The ferry left at dawn and came back at dusk. " * 30
-    prompt = tokenizer.encode(story, special_tokens=False)
-    body = {"prompt": prompt, "max_tokens": 60, "ignore_eos": True, **SEEDED}
+    return tokenizer.encode(story, special_tokens=False)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(prompt, stock):
+    return generate(stock, prompt, TOKENS, eos_token_id=None)
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp", "gloo", "grpc", "kvtransfer", "rayrpc"])
+def test_a_real_request_migrates_unchanged_and_outlives_a_frozen_source(
+    backend, prompt, undisturbed, stock
+):
+    body = {"prompt": prompt, "max_tokens": TOKENS, "ignore_eos": True}
     flags = "--device", "cpu", "--kv-blocks", 200, "--heartbeat-timeout-s", 60
     on_ray = ("--runtime", "ray") * (backend == "rayrpc")
     with Server(*flags, *on_ray, "--migration-backend", backend) as server:
@@ -70,8 +83,7 @@ def test_a_real_request_migrates_unchanged_and_outlives_a_frozen_source(backend,
         _, attempt = stream.finished().summary["attempts"]
         assert (attempt["backend"], attempt["computed_tokens"]) == (backend, 1)
         assert attempt["fetched_bytes"] >= len(prompt) * 46080
-        undisturbed = server.tokens(**body, cache_salt="calm")
-        assert_equal_but_for_a_near_tie(stream.tokens, undisturbed, prompt, stock, **SEEDED)
+        assert_equal_but_for_a_near_tie(stream.tokens, undisturbed, prompt, stock)
         server.wait_until_idle()
 
         family = psutil.Process(server.process.pid).children(recursive=True)

@@ -22,6 +22,7 @@ from kvferry.runtime.checks import check_plan, check_settings
 from kvferry.runtime.desk import Desk
 from kvferry.runtime.launch import Launch, read_secret
 from kvferry.runtime.limits import raise_open_file_limit
+from kvferry.runtime.loading import loading_for_good
 from kvferry.runtime.local import LocalRuntime
 from kvferry.runtime.members import Member
 from kvferry.runtime.port import bind, hold_for_gateways, url_of
@@ -52,10 +53,11 @@ class Server:
         chosen = settings.model
         model = find_model(chosen.model, chosen.revision, with_code=chosen.trust_remote_code)
         log.info("Loading the tokenizer")
-        self._tokenizer = Tokenizer(model, chosen)
+        with loading_for_good():
+            self._tokenizer = Tokenizer(model, chosen)
+            kind, vocabulary = engine_kind(settings.engine), self._tokenizer.vocabulary
         self._belongings = ExitStack()
         self._runtime = runtime = _make_runtime(settings, self._belongings)
-        kind, vocabulary = engine_kind(settings.engine), self._tokenizer.vocabulary
         plan = kind.plan(
             model, settings.engine, settings.cluster.instances, vocabulary, runtime.gpus
         )

@@ -20,6 +20,7 @@ from kvferry.engines.cores import thread_limits
 from kvferry.protocol.errors import UsageError
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.port import address_on
+from kvferry.runtime.ray.nodes import Whereabouts
 from kvferry.runtime.roles.play import play
 from kvferry.transfer.rayrpc import Lender
 
@@ -42,9 +43,10 @@ class RoleActor(Lender):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._terminated = asyncio.Event()
 
-    async def whereabouts(self) -> tuple[str, int, list[str]]:
+    async def whereabouts(self) -> Whereabouts:
         gpus = [f"cuda:{gpu}" for gpu in ray.get_gpu_ids()]
-        return ray.util.get_node_ip_address(), os.getpid(), gpus
+        node_id = ray.get_runtime_context().get_node_id()
+        return Whereabouts(node_id, ray.util.get_node_ip_address(), os.getpid(), gpus)
 
     async def begin(self, launch: bytes) -> None:
         self._loop = asyncio.get_running_loop()

@@ -25,7 +25,8 @@ def nodes() -> list[Node]:
 
 def group(bundles: list[Bundle], barred: Set[str]) -> PlacementGroup:
     selectors = [{"ray.io/node-id": f"!in({','.join(barred)})"}] * len(bundles) if barred else None
-    return placement_group(bundles, bundle_label_selector=selectors)
+    made: PlacementGroup = placement_group(bundles, bundle_label_selector=selectors)
+    return made
 
 
 def unique(name: str) -> str:

@@ -9,6 +9,13 @@ from kvferry.runtime.process import Spot
 Bundle = dict[str, float]
 
 
+class Whereabouts(NamedTuple):
+    node_id: str
+    address: str
+    pid: int
+    gpus: list[str]
+
+
 class Node(NamedTuple):
     id: str
     address: str

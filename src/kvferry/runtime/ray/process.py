@@ -10,15 +10,14 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.process import Process
+from kvferry.runtime.ray.nodes import Whereabouts
 
 _CLEARING_WAIT_S = 0.5
 
 
 class Actor(Process):
-    def __init__(
-        self, launch: Launch, handle: Any, whereabouts: tuple[str, int, list[str]]
-    ) -> None:
-        node, pid, gpus = whereabouts
+    def __init__(self, launch: Launch, handle: Any, whereabouts: Whereabouts) -> None:
+        self._node_id, node, pid, gpus = whereabouts
         super().__init__(launch.id, node, pid, tuple(gpus) or launch.seat.devices)
         self._launch = launch
         self._handle = handle
@@ -45,7 +44,7 @@ class Actor(Process):
                 async with asyncio.timeout(_CLEARING_WAIT_S):
                     await self._handle.clear_away.remote()
         except TimeoutError:
-            self._on_silence(self.node)
+            self._on_silence(self._node_id)
         await self._kill()
 
     async def _follow(self) -> None:

@@ -162,5 +162,6 @@ class RayRuntime:
 
     def _trusted(self, nodes: list[Node], cordons: Set[Spot]) -> list[Node]:
         since = time.monotonic() - _SUSPECT_S
-        suspects = {node for node, at in self._silent_at.items() if at > since} - {self.host}
-        return [n for n in nodes if n.address not in suspects and not n.is_closed_by(cordons)]
+        suspects = {node for node, at in self._silent_at.items() if at > since}
+        answering = (node for node in nodes if node.id not in suspects or node.address == self.host)
+        return [node for node in answering if not node.is_closed_by(cordons)]

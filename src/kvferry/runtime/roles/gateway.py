@@ -22,6 +22,7 @@ from kvferry.protocol import questions as q
 from kvferry.protocol.messages import SUPERVISOR, Hello
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.limits import raise_open_file_limit
+from kvferry.runtime.loading import loading_for_good
 from kvferry.runtime.port import bind, url_of
 from kvferry.runtime.roles.notice import give_notice
 from kvferry.tokenizer.tokenizer import Tokenizer
@@ -40,7 +41,8 @@ async def play_gateway(launch: Launch, terminated: asyncio.Event) -> None:
     raise_open_file_limit()
     assert launch.plan.vocabulary
     chosen = replace(launch.settings.model, tokenizer=launch.plan.vocabulary.folder)
-    tokenizer = await asyncio.to_thread(Tokenizer, launch.plan.model, chosen)
+    with loading_for_good():
+        tokenizer = await asyncio.to_thread(Tokenizer, launch.plan.model, chosen)
     host = GatewayHost(launch, tokenizer)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(host.calls.board.dial(launch.supervisor))

@@ -13,6 +13,7 @@ from kvferry.links.calls import Calls
 from kvferry.protocol.addresses import LOOPBACK
 from kvferry.protocol.streams import StreamEngine
 from kvferry.runtime.launch import Launch
+from kvferry.runtime.loading import loading_for_good
 from kvferry.runtime.roles.notice import give_notice
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,8 @@ async def play_instance(launch: Launch, terminated: asyncio.Event) -> NoReturn:
 async def _load(launch: Launch) -> Instance:
     plan, seat, settings, secret = launch.plan, launch.seat, launch.settings, launch.secret
     log.info("Loading the %s engine on %s", plan.settings.engine, seat)
-    kind = await asyncio.to_thread(engine_kind, plan.settings)
+    with loading_for_good():
+        kind = await asyncio.to_thread(engine_kind, plan.settings)
     engine = await asyncio.to_thread(kind.load, plan, seat)
     post = Post(
         launch.id,
