@@ -5,6 +5,10 @@ import pytest
 
 from tests.models import SMOL
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Threads that spin for a busy core are several times slower.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 pytest.register_assert_rewrite("tests.backends", "tests.conformance", "tests.features")
 
 
