@@ -147,13 +147,13 @@ class NixlRead(Limit):
     async def offer(self) -> Any:
         from kvferry.transfer.kvtransfer import Agent
 
-        self._agent = Agent()
-        return self._agent.offer(self.pool)
+        self._agent = Agent(self.pool)
+        return self._agent.card
 
     async def copier(self, address: Any) -> Copy:
         await self.offer()
         self._agent.meet(address)
-        return lambda start, end: self._agent.read(start, [self.pool[start:end].data])
+        return self._agent.read
 
 
 LIMITS: dict[str, type[Limit]] = {

@@ -9,6 +9,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from kvferry.protocol.keys import Key
 from kvferry.protocol.secret import Secret
 from kvferry.transfer.settings import TransferSettings
@@ -83,3 +85,11 @@ async def on_a_thread(function: Callable[..., T], *args: Any) -> T:
             except asyncio.CancelledError:  # A deadline and an abort may both come.
                 continue
         work.exception()
+
+
+def scatter(data: Any, into: list[memoryview]) -> int:
+    """Copy blocks that lie end to end, and count them. Unlike a view, numpy frees the GIL."""
+    rows = np.frombuffer(data, np.uint8).reshape(-1, len(into[0]))
+    for row, block in zip(rows, into, strict=False):
+        np.asarray(block)[:] = row
+    return min(len(rows), len(into))

@@ -8,11 +8,10 @@ from typing import Any
 
 import grpc
 import msgspec
-import numpy as np
 
 from kvferry.protocol.addresses import join_address
 from kvferry.protocol.keys import Key
-from kvferry.transfer.backend import Backend, Site
+from kvferry.transfer.backend import Backend, Site, scatter
 
 OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -55,7 +54,7 @@ class Grpc(Backend):
         count = 0
         try:
             async for data in stream:
-                count += _scatter(data, into[count:])
+                count += scatter(data, into[count:])
         except grpc.aio.AioRpcError as error:
             self._channels.pop(address, None)  # It would back off before it tried again.
             raise ConnectionError(error.details()) from None
@@ -82,11 +81,3 @@ class Grpc(Backend):
             step = max(1, _MESSAGE_BYTES // self.site.block_bytes)
             for start in range(0, len(blocks), step):
                 await context.write(b"".join(blocks[start : start + step]))
-
-
-def _scatter(data: bytes, into: list[memoryview]) -> int:
-    """Copy blocks that lie end to end, and count them. Unlike a view, numpy frees the GIL."""
-    rows = np.frombuffer(data, np.uint8).reshape(-1, len(into[0]))
-    for row, block in zip(rows, into, strict=False):
-        np.asarray(block)[:] = row
-    return min(len(rows), len(into))
