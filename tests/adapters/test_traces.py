@@ -28,7 +28,7 @@ def read(tmp_path):
     "content",
     [
         OURS + "1,1374,44\n5.5,396,109",
-        gzip.compress((OURS + "1,1374,44\n5.5,396,109").encode()),
+        gzip.compress((OURS + "1,1374,44\n5.5,396,109").encode(), mtime=0),
         (OURS + "1,1374,44\n5.5,396,109").encode("utf-16"),
         "\ufeff" + OURS.replace("\n", "\r\n") + "\r\n5.5,396,109\r\n,,\r\n1,1374.0,44\r\n",
         "Trafic d'été\n\nOutput Tokens;ARRIVAL_S;Prompt-Tokens\n44;1,0;1.374\n109;5,5;396\n".encode(
@@ -102,7 +102,7 @@ def test_dates_come_in_the_usual_spellings(read, first, second):
             '{"arrival_s": 0, "prompt_tokens": 1, "output_tokens": 1}\n{"arr',
             "line 2 isn't valid JSON",
         ),
-        (gzip.compress(b"x" * 99)[:-9], "Can't read"),
+        (gzip.compress(b"x" * 99, mtime=0)[:-9], "Can't read"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_gets_its_file_line_and_cause(read, content, named):
