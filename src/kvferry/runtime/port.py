@@ -5,13 +5,14 @@ import socket
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.addresses import is_loopback, join_address
 from kvferry.protocol.errors import UsageError
+from kvferry.transfer.connection import family_of
 
 WILDCARDS = ("0.0.0.0", "::")
 
 
 def bind(settings: GatewaySettings, *, shared: bool = False) -> socket.socket:
     """The kernel deals connections out among those that listen on a `shared` port."""
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    family = family_of(settings.host)
     try:
         return socket.create_server(
             (settings.host, settings.port), family=family, reuse_port=shared

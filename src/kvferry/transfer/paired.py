@@ -17,7 +17,7 @@ from kvferry.protocol.addresses import join_address, split_address
 from kvferry.protocol.errors import PeerError
 from kvferry.protocol.keys import Key
 from kvferry.transfer.backend import Backend, Site
-from kvferry.transfer.connection import Connection
+from kvferry.transfer.connection import Connection, family_of
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +46,12 @@ class PairedBackend(Backend, Generic[Pair]):
     async def _take(self, connection: Connection, pair: Pair, into: list[memoryview]) -> None: ...
 
     def _bind(self) -> tuple[socket.socket, str]:
-        listener = socket.create_server((self.site.host, 0), family=_family(self.site.host))
+        listener = socket.create_server((self.site.host, 0), family=family_of(self.site.host))
         return listener, join_address(self.site.host, listener.getsockname()[1])
 
     def _target(self, address: str) -> tuple[socket.AddressFamily, str | tuple[str, int]]:
         host, port = split_address(address)
-        return _family(host), (host, port)
+        return family_of(host), (host, port)
 
     @asynccontextmanager
     async def listen(self) -> AsyncIterator[str]:
@@ -139,7 +139,3 @@ class PairedBackend(Backend, Generic[Pair]):
             log.debug("A reader of blocks went away: %r", error)
         except Exception:
             log.exception("Lending blocks failed")
-
-
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET

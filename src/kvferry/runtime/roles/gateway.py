@@ -128,9 +128,8 @@ class GatewayHost:
             count = len(gateway.ledgers.live)
             log.info("Shutting down. %d requests have %g s to finish", count, limit_s)
         gateway.is_closing = True
-        replies = (
-            self._http.server_state.tasks
-        )  # A reply outlives its ledger if the client is slow.
+        # A reply outlives its ledger if the client is slow.
+        replies = self._http.server_state.tasks
         while replies and not self._http.should_exit and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         for request in list(gateway.ledgers.live):
