@@ -19,10 +19,12 @@ _YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_GRANITE = {"attention_multiplier": 0.3, "embedding_multiplier": 2.0, "logits_scaling": 0.5}
 _ONE_WINDOW = {"sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}
 
 TINY = {
     "gpt2": ("gpt2", {**_SMALL, "scale_attn_by_inverse_layer_idx": True}),
+    "granitemoe": ("granitemoe", {**_GROUPED, **_GRANITE, "num_local_experts": 5}),
     "llama": ("llama", _GROUPED),
     "llama3 rope": ("llama", {**_GROUPED, "rope_parameters": _LLAMA3_ROPE}),
     "linear rope": (

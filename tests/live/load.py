@@ -14,3 +14,13 @@ def assert_undisturbed(server, streams):
         assert stream.finished().finish == "length"
     for stream, calm in [(s, server.stream(**s.body, cache_salt="calm")) for s in streams]:
         assert (stream.tokens, stream.text) == (calm.finished().tokens, calm.text)
+
+
+def lose_a_rank(server, streams, number):
+    """Signal the neighbour of the first stream's instance. Returns the streams that it strands."""
+    ranks = server.instances()
+    survivor = ranks[streams[0].summary["instance"]]
+    (lost,) = (id for id, r in ranks.items() if r["unit"] == survivor["unit"] and r is not survivor)
+    stranded = [stream for stream in streams if stream.summary["instance"] == survivor["id"]]
+    server.signal(lost, number)
+    return stranded

@@ -123,3 +123,21 @@ def test_the_demo_migrates_kills_and_compares():
     assert result.returncode == 0, result.stderr
     for part in ("[migrated to", "[SIGKILL to", " manual ", " crash ", "The text equals"):
         assert part in result.stdout
+
+
+def test_disaggregated_output_is_that_of_transformers(stock):
+    with Server("--device", "cpu", "--disaggregate", "static", "--kv-blocks", 200) as server:
+        role_of = {id: instance["role"] for id, instance in server.instances().items()}
+        for prompt_tokens, count in (300, 8), (17, 2), (40, 1):
+            prompt = random.Random(prompt_tokens).choices(range(1000, 5000), k=prompt_tokens)
+            reply = server.complete(prompt=prompt, max_tokens=count, ignore_eos=True)
+            expected = generate(stock, prompt, count, eos_token_id=None)
+            tokens = reply["choices"][0]["token_ids"]
+            assert_equal_but_for_a_near_tie(tokens, expected, prompt, stock)
+            attempts = [
+                (role_of[a["instance"]], a["reason"], a["first_index"], a["computed_tokens"])
+                for a in server.get(f"requests/{reply['id']}")["attempts"]
+            ]
+            path = [("prefill", "dispatch", 0, prompt_tokens), ("decode", "handoff", 1, 1)]
+            assert attempts == path[:count]
+        server.wait_until_idle()

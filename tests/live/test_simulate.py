@@ -182,3 +182,31 @@ def test_bench_migration_finds_the_step_and_the_prefill_of_a_known_profile(tmp_p
     assert move["pause_ms"] >= 10
     assert move["recompute_ms"] >= 256
     assert figures["neighbours"].keys() == {"context_tokens", "at_source", "at_destination"}
+
+
+def test_simulate_plays_scripted_failures_on_units_with_sides(tmp_path):
+    (config := tmp_path / "units.yaml").write_text(
+        "unit-size: 2\nenable-expert-parallel: true\ndisaggregate: adaptive\npd-ratio: 1:3\n"
+        "event:\n  - kill:i2@10\n  - freeze:i4@20\n  - scale:10@25\n  - restart@40\n"
+    )
+    flags = "--config", config, "--instances", 8, "--startup-s", 5, "--report", tmp_path / "r.html"
+    (run,) = json.loads(succeed("simulate", *CHAT, *flags, "--json"))["runs"]
+    happened = [(event["kind"], round(event["time_s"])) for event in run["events"]]
+    failures = [("death", 10), ("failover", 10), ("scale", 25), ("death", 27), ("failover", 27)]
+    assert happened[:6] == [*failures, ("drain", 40)]
+    assert (run["errors"], run["migrations"] > 150) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--event kill@3", "Can't read --event kill@3"),
+        ("--event kill:i2@3", "They go from i0 to i1"),
+        ("--event kill:i0@soon", "The time in --event kill:i0@soon"),
+        ("--event scale:3@1 --unit-size 2", "a multiple of --unit-size"),
+        ("--swing 1,0", "--swing can't be '0'"),
+    ],
+)
+def test_simulate_refuses_a_script_that_it_cant_play(flags, named):
+    result = kvferry("simulate", *CHAT, *flags.split())
+    assert (result.returncode, named in result.stderr) == (2, True), result.stderr

@@ -1,4 +1,5 @@
 import random
+from functools import cached_property
 from itertools import count
 
 import pytest
@@ -9,32 +10,29 @@ from kvferry.ledger.records import Request
 from kvferry.ledger.settings import LedgerSettings
 from kvferry.protocol.messages import Sampling
 from kvferry.protocol.profiles import BUILT_IN
-from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+from kvferry.scheduler.sizes import Sizes
+from kvferry.simulator.supervised import SupervisedWorld
 from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
 
 
-class StoryWorld(World):
-    """A world with the words that tests tell their stories in."""
+def settings_of(policy="ferry", scheduling=None, requests=None, engine=None, size=None, **profile):
+    return WorldSettings(
+        replace(BUILT_IN["a10-7b"], **profile),
+        policy,
+        SchedulerSettings(**scheduling or {}),
+        LedgerSettings(**requests or {}),
+        engine=EngineSettings(**engine or {}),
+        size=SizeSettings(**size or {}),
+    )
 
-    def __init__(
-        self,
-        instances="ab",
-        gateways="g",
-        policy="ferry",
-        scheduling=None,
-        requests=None,
-        engine=None,
-        **profile,
-    ):
-        settings = WorldSettings(
-            replace(BUILT_IN["a10-7b"], **profile),
-            policy,
-            SchedulerSettings(**scheduling or {}),
-            LedgerSettings(**requests or {}),
-            engine=EngineSettings(**engine or {}),
-        )
-        super().__init__(settings, instances, gateways)
-        self._ids = count()
+
+class Story:
+    """The words that tests tell their stories in."""
+
+    @cached_property
+    def _ids(self):
+        return count()
 
     def submit(self, prompt_tokens=500, output_tokens=60, *, prompt=None, gateway="g", **fields):
         number = next(self._ids)
@@ -60,6 +58,26 @@ class StoryWorld(World):
             assert ledger.output == self.undisturbed(ledger.request)
         self.run_until(lambda: not self.leftovers(), within_s=settle_s)
         assert all(self.endings[ledger.request.id] == 1 for ledger in ledgers)
+
+
+class StoryWorld(Story, World):
+    def __init__(self, instances="ab", gateways="g", **settings):
+        super().__init__(settings_of(**settings), instances, gateways)
+
+
+class SupervisedStory(Story, SupervisedWorld):
+    def __init__(self, instances, startup_s=20, **settings):
+        settings = settings_of(**settings)
+        sizes = Sizes.of(instances, 0, settings.size, settings.scheduling)
+        super().__init__(settings, sizes, lambda: startup_s)
+
+    def unit_of(self, attempt):
+        return self.instances[attempt.instance].hello.instance.unit
+
+
+@pytest.fixture
+def make_cluster():
+    return SupervisedStory
 
 
 @pytest.fixture

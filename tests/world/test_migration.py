@@ -56,7 +56,31 @@ def every_moment_of_a_migration(make_world):
         is_over = request.request.id in world.migrations
         yield world, request
         events += 1
-    assert stages == {None, *Stage}
+    assert stages == {None, *Stage} - {Stage.FOLLOWING}
+
+
+def every_moment_of_a_handoff(make_world):
+    """The same, from the arrival of a prompt that takes three steps."""
+    stages, events, is_over = set(), 0, False
+    while not is_over:
+        world = make_world("abc", scheduling={"disaggregate": "static"}, max_num_batched_tokens=40)
+        request = world.submit(prompt_tokens=100, output_tokens=5)
+        for _ in range(events):
+            world.clock.advance()
+        stages.add(request.migration and request.migration.stage)
+        is_over = len(request.output) > 1
+        yield world, request
+        events += 1
+    assert stages == {None, Stage.FOLLOWING}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_request_survives_a_fault_at_any_moment_of_its_handoff(make_world, fault):
+    for world, request in every_moment_of_a_handoff(make_world):
+        FAULTS[fault](world, request)
+        is_noticed_at_once = "killed" in fault or "drained" in fault or "restarts" in fault
+        world.run_for(0 if is_noticed_at_once else 8)
+        world.assert_all_finish_undisturbed(request)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from kvferry.protocol.messages import Capacity
+from kvferry.protocol.messages import Capacity, InstanceInfo
 from kvferry.scheduler.view import Cluster
 
 
@@ -111,7 +111,7 @@ def test_a_running_request_moves_for_balance_only_if_its_blocks_can(make_world, 
     def moves_for_balance(abilities):
         world = make_world(kv_blocks=60, policy=policy)
         ledgers = [world.running(200, length) for length in (500, 20, 500, 20)]
-        for view in world.scheduler.role.cluster.instances.values():
+        for view in world.scheduler.role.fleet.instances.values():
             view.capacity = replace(view.capacity, abilities=abilities)
         world.assert_all_finish_undisturbed(*ledgers)
         return [
@@ -126,5 +126,7 @@ def test_a_running_request_moves_for_balance_only_if_its_blocks_can(make_world, 
 
 
 def test_nothing_is_placed_on_an_engine_whose_limit_it_has_reached():
-    view = Cluster().add("a", Capacity(100, 16, 0, 8, 0, max_length=512))
+    view = Cluster("mixed", {}).add(
+        "a", InstanceInfo(Capacity(100, 16, 0, 8, 0, max_length=512), "")
+    )
     assert [view.fits(tokens) for tokens in (511, 512)] == [True, False]

@@ -68,8 +68,7 @@ class Batcher(Roster):
             if sequence.phase is not Phase.RUNNING:
                 continue
             table = sequence.table
-            if new.error:
-                results.append((sequence, new))
+            results.append((sequence, new))
             if not new.tokens:
                 table.advance(chunk.end)
                 continue
@@ -79,7 +78,6 @@ class Batcher(Roster):
             sequence.alone = False
             if table.missing_blocks:
                 self._outgrown.append(sequence)
-            results.append((sequence, new))
         return results
 
     def plain_steps(self, limit: int) -> int:
@@ -91,7 +89,8 @@ class Batcher(Roster):
             return 1
         slots_left = []
         for sequence, chunk in self._in_step.items():
-            if chunk.end <= sequence.prompt_tokens or chunk.end - chunk.start > 1:
+            is_prefill = chunk.end <= sequence.prompt_tokens or chunk.end - chunk.start > 1
+            if is_prefill or sequence.hold_s:
                 return 1
             limit = min(limit, sequence.prompt_tokens + chunk.sampling.max_tokens - chunk.end)
             slots_left.append(len(chunk.blocks) * self._capacity.block_size - chunk.end)

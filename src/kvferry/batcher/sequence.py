@@ -27,6 +27,7 @@ class Sequence:
     arrival: float = 0.0
     stays: bool = False
     alone: bool = False
+    hold_s: float | None = None
 
     def prepare(self, run: Run, now: float) -> None:
         self.sampling = run.sampling
@@ -34,6 +35,7 @@ class Sequence:
         self.arrival = now - run.age_s
         self.stays = run.stays
         self.alone = run.alone
+        self.hold_s = run.hold_s
 
     def rank(self) -> tuple[int, float]:
         """Lower is served sooner and preempted later, so the oldest always makes progress."""
@@ -53,7 +55,7 @@ class Sequence:
         """A guess that stops short of any finish, so only a step's last token can end it."""
         tokens, sampling = self.table.tokens, self.sampling
         self.guesser = self.guesser or Guesser(tokens)
-        left = sampling.max_tokens - (len(tokens) - self.prompt_tokens)
+        left = 1 if self.hold_s else sampling.max_tokens - (len(tokens) - self.prompt_tokens)
         guess = self.guesser.guess(min(most, left - 1))
         draft = tuple(takewhile(lambda token: token not in sampling.stop_token_ids, guess))
         return draft[: self.table.stretch(len(draft))]
@@ -71,4 +73,5 @@ class Sequence:
             self.priority,
             now - self.arrival,
             self.alone,
+            self.hold_s is not None,
         )

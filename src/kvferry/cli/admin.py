@@ -52,6 +52,8 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--cordon", choices=("device", "node"), help="Keep new instances off where it ran."
     )
+    add("scale", scale).add_argument("instances", metavar="N", type=int, help="How many in all.")
+    add("restart", restart)
     for parser in (add("cordon", cordon), add("uncordon", uncordon)):
         parser.add_argument("node", metavar="NODE", help="Its address, as `status` shows it.")
         parser.add_argument("--device", help="Only this device of it, such as cuda:1.")
@@ -75,7 +77,7 @@ def status(args: argparse.Namespace) -> None:
 
 
 def events(args: argparse.Namespace) -> None:
-    """Show recent starts, drains and deaths."""
+    """Show recent starts, drains, deaths, failovers and scaling decisions."""
     _show(args, _call(args, "/events"), lambda reply: "\n".join(event_lines(reply["events"])))
 
 
@@ -105,6 +107,19 @@ def drain(args: argparse.Namespace) -> None:
     _show(args, reply, lambda _: f"{args.instance} is drained and {fate}.")
 
 
+def scale(args: argparse.Namespace) -> None:
+    """Start or drain units until there are N instances."""
+    reply = _call(args, "/scale", {"instances": args.instances})
+    changes = (f" {k.title()} {', '.join(reply[k])}." for k in ("starting", "draining") if reply[k])
+    _show(args, reply, lambda _: f"Scaling to {args.instances}." + "".join(changes))
+
+
+def restart(args: argparse.Namespace) -> None:
+    """Replace every unit in turn. Their requests migrate, and none fails."""
+    reply = _call(args, "/restart", {})
+    _show(args, reply, lambda _: f"Replaced {', '.join(reply['replaced']) or 'nothing'}.")
+
+
 def cordon(args: argparse.Namespace) -> None:
     """Drain a node or a device, and keep new instances off it."""
     reply = _call(args, f"/nodes/{quote(args.node, safe='')}/cordon", {"device": args.device})
@@ -132,7 +147,7 @@ def _call(args: argparse.Namespace, path: str, body: dict[str, Any] | None = Non
             headers={b"Authorization": f"Bearer {args.admin_key}".encode()}
             if args.admin_key
             else {},
-            # A drain or a migration answers when it is done.
+            # A drain, a restart or a migration answers when it is done.
             timeout=httpx.Timeout(30) if body is None else httpx.Timeout(30, read=None),
         )
         content = response.json()

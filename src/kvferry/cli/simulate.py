@@ -3,7 +3,8 @@
 import argparse
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, repeat
 
 from kvferry.cli import options, results
 from kvferry.cli.commands import Commands, add_command
@@ -13,19 +14,23 @@ from kvferry.engines.sim.profile import choose_profile
 from kvferry.files.values import Value
 from kvferry.ledger.settings import LedgerSettings
 from kvferry.policy.choose import make_policy
-from kvferry.protocol.bounds import PositiveInt, Text
+from kvferry.protocol.bounds import NonNegativeFloat, PositiveInt, Text
 from kvferry.runtime.settings import ServeSettings
-from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.parallel import replay_all
 from kvferry.simulator.replay import UNLIMITED, Scenario
+from kvferry.simulator.script import read_script
 from kvferry.simulator.world import WorldSettings
 from kvferry.workloads.figures import COMPARISON_HEADERS, GOOD_SHARE, Figures
+from kvferry.workloads.run import Run
 from kvferry.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
 
 log = logging.getLogger(__name__)
 
 # A request that is turned away would make a policy's times look better.
 _DEFAULTS = {"profile": "a10-7b", "max_queued": str(UNLIMITED), "queue_timeout_s": str(UNLIMITED)}
+_EVENTS_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,22 @@ class SweepSettings:
     policy: Text = "ferry"
     """Policies, as for serve, with commas between them."""
 
-    instances: Text = "2"
-    """Cluster sizes, with commas between them."""
+    instances: Text | None = None
+    """Cluster sizes, with commas between them. By default two units."""
+
+    startup_s: NonNegativeFloat = 60.0
+    """How long a new or restarted unit takes to load."""
+
+    event: tuple[str, ...] = ()
+    """Something that happens at a time in seconds: kill:i0@30, freeze:i0@30, drain:i0@30,
+    scale:8@30 or restart@30. Repeat it for more."""
 
 
 @dataclass(frozen=True)
 class SimulateSettings:
     workload: WorkloadSettings
     clusters: SweepSettings
+    size: SizeSettings
     goals: GoalSettings
     results: ResultSettings
     engine: EngineSettings
@@ -70,6 +83,9 @@ def simulate(args: argparse.Namespace) -> None:
         f"Simulated: {figures[0].requests} requests on {settings.engine.profile}.",
         goals.describe(),
         *results.first_error(runs),
+        *chain.from_iterable(
+            map(_history, runs, figures, repeat(bool(settings.size.max_instances)))
+        ),
     ]
     if len({one.instances for one in figures}) > 1:
         notes += [
@@ -80,7 +96,11 @@ def simulate(args: argparse.Namespace) -> None:
             for policy, size in smallest.items()
         ]
     if output.json:
-        results.print_json({"runs": figures, "smallest_cluster": smallest})
+        rows = [
+            asdict(one) | {"instance_seconds": run.instance_seconds, "events": run.events}
+            for run, one in zip(runs, figures, strict=True)
+        ]
+        results.print_json({"runs": rows, "smallest_cluster": smallest})
     else:
         console.print(table(COMPARISON_HEADERS, map(Figures.comparison_row, figures)))
         console.print("", *notes, sep="\n")
@@ -89,10 +109,11 @@ def simulate(args: argparse.Namespace) -> None:
 
 def _scenarios(settings: SimulateSettings) -> list[Scenario]:
     policies = dict.fromkeys(name.strip() for name in settings.clusters.policy.split(","))
-    sizes = {
-        Value(n.strip(), "--instances").parse(PositiveInt)
-        for n in settings.clusters.instances.split(",")
-    }
+    clusters, unit = settings.clusters, settings.size.unit_size
+    given = clusters.instances.split(",") if clusters.instances else []
+    counts = sorted({Value(n.strip(), "--instances").parse(PositiveInt) for n in given})
+    sizes = [Sizes.of(n, 2 * unit, settings.size, settings.scheduling) for n in counts or [None]]
+    scripts = {size.first: read_script(clusters.event, size) for size in sizes}
     for policy in policies:
         make_policy(policy, settings.scheduling)  # to refuse a wrong name before any run
     settings.engine.check_swap()
@@ -100,15 +121,30 @@ def _scenarios(settings: SimulateSettings) -> list[Scenario]:
         log.warning("--lookahead-tokens is left out: a workload has no text to guess from.")
     engine = replace(settings.engine, lookahead_tokens=0)
     profile, arrivals = choose_profile(settings.engine), settings.workload.arrivals()
+    for cue in scripts[sizes[0].first]:
+        if cue.time_s > (last_s := arrivals[-1].arrival_s):
+            log.warning("The run may end before %s: its last request comes at %.0f s.", cue, last_s)
+    world = WorldSettings(
+        profile, "", settings.scheduling, settings.requests, engine=engine, size=settings.size
+    )
+    limit = settings.engine.max_model_len
     return [
-        Scenario(
-            arrivals,
-            size,
-            WorldSettings(profile, policy, settings.scheduling, settings.requests, engine=engine),
-            settings.engine.max_model_len,
-        )
+        Scenario(arrivals, count, replace(world, policy=policy), limit, script, clusters.startup_s)
         for policy in policies
-        for size in sorted(sizes)
+        for count, script in scripts.items()
+    ]
+
+
+def _history(run: Run, figures: Figures, autoscales: bool) -> list[str]:
+    """What it cost and what happened, if the cluster could change."""
+    if not (run.events or autoscales):
+        return []
+    title = f"{figures.policy} from {figures.instances} instances"
+    shown, more = run.events[:_EVENTS_SHOWN], len(run.events) - _EVENTS_SHOWN
+    return [
+        f"{title} used {run.instance_seconds:.0f} instance-seconds.",
+        *(f"{event.time_s:8.1f} s  {event.kind}: {event.reason}" for event in shown),
+        *[f"... and {more} more, which --json lists."] * (more > 0),
     ]
 
 

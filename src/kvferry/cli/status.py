@@ -12,6 +12,8 @@ def status_tables(cluster: Any, live: list[Any]) -> RenderableType:
     instances = table(
         (
             "instance",
+            "unit",
+            "role",
             "state",
             "node",
             "device",
@@ -24,7 +26,8 @@ def status_tables(cluster: Any, live: list[Any]) -> RenderableType:
         ),
         (
             (
-                *(i["id"], i["state"], i["node"], ",".join(i["devices"]), i["pid"], i["running"]),
+                *(i["id"], i["unit"], i["role"], i["state"]),
+                *(i["node"], ",".join(i["devices"]), i["pid"], i["running"]),
                 *(i["waiting"], i["blocks_held"], i["blocks_cached"], i["blocks_total"]),
             )
             for i in cluster["instances"]
@@ -60,5 +63,5 @@ def cordons_line(reply: Any) -> str:
 
 def event_lines(events: Iterable[Any]) -> Iterable[str]:
     for event in events:
-        yield f"{event['time']}  {event['instance']}  {event['kind']:<5}  {event['reason']}"
+        yield f"{event['time']}  {event['instance']}  {event['kind']:<8}  {event['reason']}"
         yield from (f"    {line}" for line in event.get("last_lines", ()))

@@ -8,7 +8,7 @@ from kvferry.engines.settings import EngineSettings
 from kvferry.engines.urls import upstream_url
 from kvferry.models.model import Model, Vocabulary, find_model
 from kvferry.models.settings import ModelSettings
-from kvferry.protocol.engine import Engine
+from kvferry.protocol.engine import Engine, Rank
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.profiles import Profile
 from kvferry.protocol.streams import StreamEngine
@@ -45,6 +45,19 @@ class Plan:
     version: str | None = None
     """That of an engine which is installed apart from kvferry."""
     has_weights: bool = False
+    spare_seats: list[Seat] = field(default_factory=list)
+    """Where more instances could run."""
+
+    def starting_with(self, instances: int) -> "Plan":
+        spare = self.seats[instances:] + self.spare_seats
+        return replace(self, seats=self.seats[:instances], spare_seats=spare)
+
+    def free_seats(self, taken: list[Seat]) -> list[Seat]:
+        free = self.seats + self.spare_seats
+        for seat in taken:
+            if seat in free:
+                free.remove(seat)
+        return free
 
     def on_this_node(self, *, with_weights: bool) -> "Plan":
         """For a machine other than the one that made the plan, which may lack the files."""
@@ -75,7 +88,8 @@ class EngineKind(Protocol):
 
     def fingerprint(self, plan: Plan) -> str: ...
 
-    def load(self, plan: Plan, seat: Seat) -> Engine | StreamEngine: ...
+    def load(self, plan: Plan, seat: Seat, rank: Rank | None = None) -> Engine | StreamEngine:
+        """With a `rank`, it holds only its share of the experts."""
 
 
 def engine_kind(settings: EngineSettings) -> EngineKind:

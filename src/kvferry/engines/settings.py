@@ -76,6 +76,9 @@ class EngineSettings:
     tensor_parallel_size: PositiveInt = field(default=1, metadata=_only("vllm"))
     """GPUs for each instance."""
 
+    enable_expert_parallel: bool = field(default=False, metadata=_only("torch", "vllm", "sim"))
+    """Split a mixture-of-experts model's experts between the instances of a unit."""
+
     vllm_command: Text = field(default="vllm", metadata=_only("vllm"))
     """The vllm program, which may be in another environment."""
 

@@ -1,9 +1,9 @@
 """The routes that operators use. The supervisor answers them, for the whole cluster."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -32,6 +32,10 @@ class _DrainBody(Struct, forbid_unknown_fields=True):
     cordon: q.Scope | None = None
 
 
+class _ScaleBody(Struct, forbid_unknown_fields=True):
+    instances: Annotated[int, Meta(gt=0, le=2**31)]
+
+
 class _NodeBody(Struct, forbid_unknown_fields=True):
     device: str | None = None
 
@@ -51,6 +55,8 @@ class AdminRoutes:
                 _DrainBody,
                 lambda id, body: q.DrainInstance(id, body.restart, body.cordon),
             ),
+            post("/scale", _ScaleBody, lambda _, body: q.ScaleTo(body.instances), status=202),
+            plain("POST", "/restart", q.Restart),
             post("/nodes/{id}/cordon", _NodeBody, lambda id, body: q.Cordon(id, body.device)),
             post("/nodes/{id}/uncordon", _NodeBody, lambda id, body: q.Uncordon(id, body.device)),
             plain("GET", "/requests", q.ListRequests),

@@ -60,7 +60,7 @@ class Gateway:
 
     @property
     def has_an_instance(self) -> bool:
-        return bool(self.ledgers.instances.keys() - self.directory.draining)
+        return bool(self.ledgers.instances.keys() - self.directory.leaving.keys())
 
     def open(
         self,

@@ -31,7 +31,11 @@ class Instance(ABC):
     def __init__(self, post: Post, residents: Residents) -> None:
         self._post = post
         self._role = residents
-        size = residents.capacity.block_bytes
+        self.capacity = residents.capacity
+        self.stranded = asyncio.Event()
+        """It can take no more steps, for `lack` of the rest of its unit."""
+        self.lack = ""
+        size = self.capacity.block_bytes
         self._courier = Courier(
             Site(post.host, post.secret, post.transfer, size, self._lend, post.device)
         )
@@ -45,7 +49,7 @@ class Instance(ABC):
     async def serving(self, where: str) -> AsyncIterator[None]:
         """Until something fails. An instance doesn't recover; it is replaced."""
         async with self._tasks, self._courier.listen() as source:
-            info = InstanceInfo(self._role.capacity, source)
+            info = InstanceInfo(self.capacity, source, self._post.unit)
             self.board.hello = replace(self.board.hello, instance=info)
             async with self.board.listen(where):
                 self._tasks.create_task(self._watch_engine())

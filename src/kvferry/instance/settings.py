@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 from kvferry.links.settings import LinkSettings
 from kvferry.protocol.bounds import PositiveFloat
+from kvferry.protocol.messages import Unit
 from kvferry.protocol.secret import Secret
 from kvferry.transfer.settings import TransferSettings
 
@@ -17,6 +18,7 @@ class Post:
     """An instance's place in its cluster."""
 
     id: str
+    unit: Unit
     fingerprint: str
     secret: Secret
     host: str

@@ -1,19 +1,24 @@
 """An instance whose engine takes the steps that it is given, on a thread of its own."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
-from typing import TypeVar
+from functools import partial
+from typing import NoReturn, TypeVar
 
 from kvferry.instance.instance import Instance
 from kvferry.instance.settings import Post
 from kvferry.leases.actions import Fetch, Step, Swaps
 from kvferry.leases.stepped import Stepped
 from kvferry.protocol.engine import BlockMemory, Engine
+from kvferry.protocol.errors import StrandedError
 from kvferry.protocol.keys import Key
 from kvferry.protocol.roles import Action
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -22,7 +27,8 @@ class SteppingInstance(Instance):
     def __init__(self, post: Post, engine: Engine) -> None:
         self._engine = engine
         self._residents = Stepped(engine.capacity)
-        self._steps = asyncio.Queue[Step]()  # holds one at most
+        self._step: Step | None = None
+        self._has_work = asyncio.Event()
         # Not the engine's thread, or a read of a block could come to wait for a stuck step.
         self._swapper = ThreadPoolExecutor(1, "swapper")
         self._last_swaps: asyncio.Task[None] | None = None
@@ -31,7 +37,8 @@ class SteppingInstance(Instance):
     def _perform(self, action: Action) -> None:
         match action:
             case Step():
-                self._steps.put_nowait(action)
+                self._step = action
+                self._has_work.set()
             case Swaps(swaps):
                 copies = self._swapper.submit(self._engine.swap, swaps)
                 self._last_swaps = self._tasks.create_task(self._in_time(copies))
@@ -39,19 +46,38 @@ class SteppingInstance(Instance):
                 self._tasks.create_task(self._fetch(action))
 
     async def _watch_engine(self) -> None:
-        thread = ThreadPoolExecutor(1, "engine")
+        try:
+            await self._take_steps()
+        except StrandedError as error:
+            log.warning("It can't step, and serves its blocks until it is replaced: %s", error)
+            self.lack = str(error)
+            self.stranded.set()
+
+    async def _take_steps(self) -> NoReturn:
+        """With nothing of its own to compute, a rank steps along for the others."""
+        thread, lockstep = ThreadPoolExecutor(1, "engine"), self._engine.lockstep
+        if lockstep:
+            loop = asyncio.get_running_loop()
+            lockstep.on_call = partial(loop.call_soon_threadsafe, self._has_work.set)
         while True:
-            step = await self._steps.get()
+            while not (self._step or (lockstep and lockstep.is_behind)):
+                await self._has_work.wait()
+                self._has_work.clear()
+            batch, self._step = self._step.batch if self._step else [], None
             await self._swapped()
-            drawn = await self._in_time(thread.submit(self._engine.step, step.batch))
-            self.board.perform(self._residents.stepped(drawn, time.monotonic()))
+            drawn = await self._in_time(thread.submit(self._engine.step, batch))
+            if batch:
+                self.board.perform(self._residents.stepped(drawn, time.monotonic()))
 
     async def _in_time(self, work: Future[T]) -> T:
         waiter = asyncio.wrap_future(work)
         await asyncio.wait([waiter], timeout=self._post.instance.step_timeout_s)
-        if not waiter.done():
-            raise self._stuck()
-        return waiter.result()
+        if waiter.done():
+            return waiter.result()
+        waiter.cancel()
+        if (lockstep := self._engine.lockstep) and lockstep.is_waiting:
+            raise StrandedError("another rank didn't finish its step (--step-timeout-s)")
+        raise self._stuck()
 
     async def _swapped(self) -> None:
         """Wait for the copies that have been asked for so far."""

@@ -13,7 +13,7 @@ from kvferry.leases.residents import Residents
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import Capacity, Delta, Run
 from kvferry.protocol.roles import Action
-from kvferry.protocol.streams import Began, Broke, Gauge, Job, News, Preloaded, Produced
+from kvferry.protocol.streams import Began, Broke, Computed, Gauge, Job, News, Preloaded, Produced
 
 _TRIES = 5
 """A job that breaks this often in a row, with no token between, fails its request."""
@@ -46,13 +46,15 @@ class Relayed(Residents):
                 continue
             if not sequence.started:
                 self._start(sequence, item.reused_tokens if isinstance(item, Began) else 0)
+            if isinstance(item, Computed):
+                self._note_prefill(sequence, item.tokens)
             if isinstance(item, Produced) and (item.tokens or item.finish):
                 deltas.append((sequence, delta := self.relay.take(sequence, item)))
                 if delta.finish:
                     self.relay.remove(sequence)
                 self._breaks.pop(sequence.attempt, None)
                 self._has_grown = True
-        self._deliver(deltas)
+        self._deliver(deltas, now)
         for job, item in news:
             if isinstance(item, Broke) and (sequence := self.relay.sequence_of.get(job)):
                 self._on_broke(sequence, item)

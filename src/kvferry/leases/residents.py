@@ -26,6 +26,7 @@ from kvferry.protocol.messages import (
     Output,
     Phase,
     Preempted,
+    Prefilled,
     Refused,
     Release,
     Run,
@@ -46,6 +47,8 @@ class Residents(ABC):
         self.sequences: dict[int, Sequence] = {}
         self._leases = Leases()
         self._fetches: dict[int, list[Wanted]] = {}
+        self._next_fetches: dict[int, Context] = {}
+        """Asked for while the same attempt's last was still under way."""
         self.reporter = LoadReporter(self.pool)
         self._actions: list[Action] = []
 
@@ -87,22 +90,34 @@ class Residents(ABC):
     def _advance(self) -> None:
         """Keep the engine at work, after any event."""
 
-    def _deliver(self, results: list[tuple[Sequence, Delta]]) -> None:
+    def _deliver(self, results: list[tuple[Sequence, Delta]], now: float) -> None:
         deltas: dict[str, list[Delta]] = {}
         for sequence, delta in results:
             deltas.setdefault(sequence.gateway, []).append(delta)
             if delta.finish:
                 self._drop(sequence)
         self._actions += [Send(gateway, Output(share)) for gateway, share in deltas.items()]
+        for sequence, _ in results:
+            if sequence.hold_s and sequence.phase is Phase.RUNNING:
+                self._stop(sequence, now + sequence.hold_s)
+
+    def _note_prefill(self, sequence: Sequence, tokens: int) -> None:
+        if sequence.hold_s:
+            prefilled = Prefilled(sequence.request, sequence.attempt, tokens)
+            self._actions.append(Send(sequence.gateway, prefilled))
 
     def _end_fetch(
         self, attempt: int, computed: int, copied_blocks: int, failed: bool, now: float
     ) -> list[Action]:
         wanted, sequence = self._fetches.pop(attempt), self.sequences.get(attempt)
+        context = self._next_fetches.pop(attempt, None)
         if sequence and sequence.phase is Phase.ARRIVING:
             sequence.table.advance(max(sequence.table.computed, computed))
             sequence.fetched_bytes += copied_blocks * self.capacity.block_bytes
-            self._arrived(sequence, failed)
+            if context and not failed:
+                self._fetch(sequence, context)
+            else:
+                self._arrived(sequence, failed)
         self.pool.unpin([block for _, block, _ in wanted])
         return self._proceed(now)
 
@@ -110,7 +125,7 @@ class Residents(ABC):
         sequence = self._sequence_for(gateway, warm.context)
         if self._admit(sequence) is Admission.NOW:
             self._leases.grant(sequence, now + warm.lease_s)
-            self._fetch(sequence, warm.context.source)
+            self._fetch(sequence, warm.context)
         else:
             self._refuse(sequence)
 
@@ -127,7 +142,7 @@ class Residents(ABC):
         is_held_back = would_jump_the_queue and sequence.table.can_ever_fit
         admission = Admission.LATER if is_held_back else self._admit(sequence)
         if admission is Admission.NOW:
-            self._fetch(sequence, run.context.source)
+            self._fetch(sequence, run.context)
         elif admission is Admission.LATER and run.stays:
             self._roster.add(sequence)
         else:
@@ -158,10 +173,14 @@ class Residents(ABC):
                 return Admission.LATER
         return self._roster.admit(sequence)
 
-    def _fetch(self, sequence: Sequence, source: str | None) -> None:
+    def _fetch(self, sequence: Sequence, context: Context) -> None:
         if sequence.attempt in self._fetches:
-            return  # The gateway ran out of patience. What that fetch doesn't bring is recomputed.
+            self._next_fetches[sequence.attempt] = context
+            return
+        source, computed = context.source, context.computed
         wanted = self._wanted(sequence) if source else []
+        if computed is not None:
+            wanted = [block for block in wanted if block.computed <= computed]
         if not source or not wanted:
             self._arrived(sequence, failed=False)
             return

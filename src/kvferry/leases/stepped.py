@@ -26,9 +26,11 @@ class Stepped(Residents):
         for sequence, new in self.batcher.complete(drawn):
             if new.error:
                 self._fail(sequence, Failure("engine_refused", new.error))
-            else:
+            elif new.tokens:
                 deltas.append((sequence, sequence.delta(new.tokens, new.logprobs, steps)))
-        self._deliver(deltas)
+            else:
+                self._note_prefill(sequence, sequence.table.computed)
+        self._deliver(deltas, now)
         return self._proceed(now)
 
     def fetched(self, attempt: int, count: int, failed: bool, now: float) -> list[Action]:

@@ -4,6 +4,7 @@ Dispatch, migration, preemption and resuming after a crash are all the same thin
 is over, and the next starts from the tokens.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -42,6 +43,7 @@ _TAIL_BLOCKS = 2
 _NEXT_TOKEN_WAIT_S = 0.25
 _STOP_WAIT_S = 1.0
 _CRASHES_BEFORE_ALONE = 2
+_FORCED = (Reason.DRAIN, Reason.FAILOVER)
 
 
 class Stage(Enum):
@@ -49,6 +51,8 @@ class Stage(Enum):
     WARMED = auto()
     """Waiting for the next token: stopping just after one wastes the least of a step."""
     STOPPING = auto()
+    FOLLOWING = auto()
+    """Copying each chunk as it is prefilled. The source stops by itself, at its first token."""
 
 
 @dataclass
@@ -117,6 +121,7 @@ class Ledger:
             landmarks=self._landmarks(),
             returning=returning,
             has_output=bool(self.output),
+            is_prefilled=bool(self._stopped),
             alone=self._suspect,
         )
         return [Send(SCHEDULER, submit)]
@@ -139,12 +144,12 @@ class Ledger:
 
     def on_place(self, place: Place, now: float) -> list[Action]:
         expected = place.replaces == (self.current.id if self.current else None)
-        if expected and not self.migration and place.instance in self._instances:
+        if expected and place.instance in self._instances:
             if not self.current:
                 self.queued_s += now - self._queued_at
                 return self._run(place, self._next_reason, now)
-            self.migration = Migration(place, now + self._settings.migration_timeout_s)
-            return self._warm(self.migration)
+            if self._would_follow(place):
+                return self._abandon("it has to go elsewhere") + self._begin_migration(place, now)
         actions: list[Action] = [Send(SCHEDULER, Settled(place.attempt, started=False))]
         if place.reason is Reason.MANUAL:
             actions += self._answer("it moved meanwhile, or its destination was lost")
@@ -156,6 +161,8 @@ class Ledger:
         return [] if self.migration else self._answer(why)
 
     def on_recall(self, recall: Recall, now: float) -> list[Action]:
+        if self._stopped and self._stopped.id == recall.attempt:
+            return self._release_stopped()
         if not self._is_current(recall.attempt):
             return []
         self.preemptions += recall.reason is Reason.PREEMPT
@@ -171,7 +178,15 @@ class Ledger:
         far_behind = self.length - warmed.tokens > _TAIL_BLOCKS * block_size
         if far_behind and migration.rounds < _MAX_WARM_ROUNDS:
             return self._warm(migration)
+        if migration.place.reason is Reason.FAILOVER:  # No token will come.
+            return self._stop(migration, now)
         migration.stage, migration.deadline = Stage.WARMED, now + _NEXT_TOKEN_WAIT_S
+        return []
+
+    def on_prefilled(self, attempt: int, tokens: int) -> list[Action]:
+        migration = self.migration
+        if migration and migration.stage is Stage.FOLLOWING and self._is_current(attempt):
+            return self._warm(migration, tokens)
         return []
 
     def on_refused(self, attempt: int, now: float) -> list[Action]:
@@ -222,11 +237,12 @@ class Ledger:
         return self.close(failure) if self._is_current(attempt) else []
 
     def on_stopped(self, attempt: int, now: float) -> list[Action]:
-        if not self._is_current(attempt) or not self.migration:
+        if not self._is_current(attempt):
             return []
         actions = self._release_stopped()
         self._stopped, self.current = self.current, None
-        return actions + self._continue(self.migration.place.reason, now)
+        reason = self.migration.place.reason if self.migration else Reason.HANDOFF
+        return actions + self._continue(reason, now)
 
     def on_preempted(self, preempted: Preempted, now: float) -> list[Action]:
         if not self._is_current(preempted.attempt):
@@ -262,7 +278,7 @@ class Ledger:
         if not migration or now < migration.deadline:
             return []
         match migration.stage:
-            case Stage.WARMING:
+            case Stage.WARMING | Stage.FOLLOWING:
                 return self._warming_failed(migration, "copying its blocks took too long", now)
             case Stage.WARMED:
                 return self._stop(migration, now)
@@ -291,18 +307,36 @@ class Ledger:
         tokens = self.request.prompt + self.output
         return KeyChain(self.root, tokens, any_instance.capacity.block_size).landmarks()
 
-    def _context(self, place: Place) -> Context:
+    def _would_follow(self, place: Place) -> bool:
+        """One migration at a time. But a hand-off waits for a token, which may never come."""
+        if self.migration:
+            return self.migration.stage is Stage.FOLLOWING and place.reason in _FORCED
+        is_last_token = len(self.output) + 1 >= self.request.sampling.max_tokens
+        return not (place.reason is Reason.HANDOFF and is_last_token)
+
+    def _begin_migration(self, place: Place, now: float) -> list[Action]:
+        if place.reason is Reason.HANDOFF:
+            self.migration = Migration(place, math.inf, Stage.FOLLOWING)
+            return self._warm(self.migration, computed=0)
+        self.migration = Migration(place, now + self._settings.migration_timeout_s)
+        return self._warm(self.migration)
+
+    def _context(self, place: Place, computed: int | None = None) -> Context:
         # Even an attempt that ended without holding its blocks leaves them in that cache.
-        last = self.attempts[-1].instance if self.attempts else self._prompt_holder
-        source = self._instances.get(last) if last and last != place.instance else None
+        holders = (*(attempt.instance for attempt in reversed(self.attempts)), self._prompt_holder)
+        last = next((holder for holder in holders if holder in self._instances), None)
+        source = self._instances[last] if last and last != place.instance else None
         request = self.request
         tokens = request.prompt + self.output
         address = source.block_address if source else None
-        return Context(request.id, place.attempt, self.root, tokens, request.priority, address)
+        return Context(
+            request.id, place.attempt, self.root, tokens, request.priority, address, computed
+        )
 
-    def _warm(self, migration: Migration) -> list[Action]:
+    def _warm(self, migration: Migration, computed: int | None = None) -> list[Action]:
         migration.rounds += 1
-        return [Send(migration.place.instance, Warm(self._context(migration.place), self._lease_s))]
+        warm = Warm(self._context(migration.place, computed), self._lease_s)
+        return [Send(migration.place.instance, warm)]
 
     def _stop(self, migration: Migration, now: float) -> list[Action]:
         assert self.current
@@ -311,8 +345,11 @@ class Ledger:
 
     def _run(self, place: Place, reason: Reason, now: float) -> list[Action]:
         request, age_s = self.request, now - self._in_line_since
-        context = self._context(place)
-        run = Run(context, len(request.prompt), request.sampling, age_s, place.stays, self._suspect)
+        context, prompt_tokens = self._context(place), len(request.prompt)
+        hold_s = self._lease_s if place.hands_over else None
+        run = Run(
+            context, prompt_tokens, request.sampling, age_s, place.stays, self._suspect, hold_s
+        )
         self.current = Attempt(place.attempt, place.instance, reason, len(self.output), now)
         self.attempts.append(self.current)
         return [Send(place.instance, run), Send(SCHEDULER, Settled(place.attempt, started=True))]
@@ -327,12 +364,12 @@ class Ledger:
             return actions
         self._next_reason = reason
         self._queued_at = self._starved_since = now
-        return (
-            self._release_stopped() + self._answer("it went back to the queue") + self.submit(now)
-        )
+        # Blocks that wait for the decode side hold the prefill side back, as they should.
+        actions = [] if reason is Reason.HANDOFF else self._release_stopped()
+        return actions + self._answer("it went back to the queue") + self.submit(now)
 
     def _warming_failed(self, migration: Migration, why: str, now: float) -> list[Action]:
-        forced = migration.place.reason is Reason.DRAIN
+        forced = migration.place.reason in _FORCED
         return self._stop(migration, now) if forced else self._abandon(why)
 
     def _destination_lost(self, migration: Migration, why: str, now: float) -> list[Action]:

@@ -17,6 +17,7 @@ from kvferry.protocol.messages import (
     Output,
     Place,
     Preempted,
+    Prefilled,
     Reach,
     Recall,
     Refused,
@@ -106,6 +107,8 @@ class Ledgers:
                 return live[request].on_cannot_migrate(why)
             case Warmed(request) if request in live:
                 return live[request].on_warmed(message, now)
+            case Prefilled(request, attempt, tokens) if request in live:
+                return live[request].on_prefilled(attempt, tokens)
             case Refused(request, attempt) if request in live:
                 return live[request].on_refused(attempt, now)
             case Started(request) if request in live:

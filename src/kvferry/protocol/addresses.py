@@ -1,6 +1,7 @@
 """Where a role listens: the path of a Unix socket, or HOST:PORT."""
 
 import ipaddress
+import socket
 
 LOOPBACK = "127.0.0.1"
 
@@ -23,3 +24,7 @@ def is_loopback(host: str) -> bool:
 
 def is_path(address: str) -> bool:
     return address.startswith("/")
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,5 +1,6 @@
 """What the batcher asks of an engine, and what a transfer asks of its memory."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
@@ -96,7 +97,38 @@ class BlockMemory(Protocol):
     def write(self, block: int, data: memoryview) -> None: ...
 
 
+class Rank(Protocol):
+    """An engine's place in an expert-parallel unit, and its means of finding the others."""
+
+    index: int
+    size: int
+    host: str
+
+    def share(self, key: str, value: bytes) -> None: ...
+
+    def read(self, key: str) -> bytes:
+        """Wait until some rank has shared it."""
+
+
+class Lockstep(Protocol):
+    """What ties an engine's steps to those of the other ranks."""
+
+    on_call: Callable[[], object]
+    """Called, on any thread, when another rank begins a step."""
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the others wait for it to begin a step, if only an empty one."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its step waits for the others."""
+
+
 class Engine(Protocol):
+    @property
+    def lockstep(self) -> Lockstep | None: ...
+
     @property
     def capacity(self) -> Capacity: ...
 
@@ -107,7 +139,10 @@ class Engine(Protocol):
     def host_memory(self) -> BlockMemory: ...
 
     def step(self, batch: list[Chunk]) -> list[Drawn]:
-        """Compute every chunk, and return each one's new tokens: none unless it `samples`."""
+        """Compute every chunk, and return each one's new tokens: none unless it `samples`.
+
+        In lockstep it may raise `StrandedError`.
+        """
 
     def swap(self, swaps: list[Swap]) -> None:
         """Make the copies, in order. A step may be running, on other blocks."""

@@ -49,6 +49,10 @@ class EngineError(Exception):
     """An engine is gone, stuck or broke off its work."""
 
 
+class StrandedError(EngineError):
+    """A rank has lost the others, and can take no more steps. Its blocks are still good."""
+
+
 class RefusalError(EngineError):
     """An engine won't do what it was asked, and asking again won't help."""
 

@@ -12,13 +12,14 @@ from msgspec import Struct
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.keys import Key
 
-VERSION = 2
+VERSION = 3
 
 SCHEDULER = "scheduler"
 """The scheduler's name on every link. Gateways and instances go by their ids."""
 SUPERVISOR = "supervisor"
 
 Finish = Literal["stop", "length"]
+Side = Literal["mixed", "prefill", "decode"]
 
 OptionalField = Literal[
     "min_p",
@@ -43,7 +44,9 @@ class Reason(StrEnum):
     DISPATCH = "dispatch"
     BALANCE = "balance"
     PREEMPT = "preempt"
+    HANDOFF = "handoff"
     DRAIN = "drain"
+    FAILOVER = "failover"
     CRASH = "crash"
     MANUAL = "manual"
 
@@ -141,9 +144,18 @@ class Capacity(Record, frozen=True):
         return min(tokens, self.max_length or tokens)
 
 
+class Unit(Record, frozen=True):
+    """One life of the instances that live and die together."""
+
+    id: str = ""
+    size: int = 1
+    side: Side = "mixed"
+
+
 class InstanceInfo(Record, frozen=True):
     capacity: Capacity
     block_address: str
+    unit: Unit = Unit()
 
 
 class Context(Record, frozen=True):
@@ -155,6 +167,8 @@ class Context(Record, frozen=True):
     tokens: list[int]
     priority: int
     source: str | None
+    computed: int | None = None
+    """How many of the tokens have their KV there, if it is still prefilling."""
 
 
 class Delta(Record, frozen=True):
@@ -185,6 +199,7 @@ class Resident(Record, frozen=True):
     priority: int
     age_s: float
     alone: bool
+    hands_over: bool = False
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True):
@@ -245,6 +260,8 @@ class Submit(Message, frozen=True):
     landmarks: list[tuple[Key, int]]
     returning: bool = False
     has_output: bool = False
+    is_prefilled: bool = False
+    """Its blocks are held where it last ran."""
     alone: bool = False
 
 
@@ -281,6 +298,8 @@ class Place(Message, frozen=True):
     stays: bool
     replaces: int | None = None
     reason: Reason = Reason.DISPATCH
+    hands_over: bool = False
+    """The attempt is to prefill, and to end with its first token."""
 
 
 class Recall(Message, frozen=True):
@@ -320,6 +339,8 @@ class Run(Message, frozen=True):
     age_s: float
     stays: bool = False
     alone: bool = False
+    hold_s: float | None = None
+    """If given, stop after one token, and hold the blocks for this long."""
 
 
 class Stop(Message, frozen=True):
@@ -367,6 +388,14 @@ class Started(Message, frozen=True):
     reused_tokens: int
     fetched_bytes: int
     backend: str | None = None
+
+
+class Prefilled(Message, frozen=True):
+    """An attempt that will stop at its first token has computed this much on the way."""
+
+    request: str
+    attempt: int
+    tokens: int
 
 
 class Output(Message, frozen=True):

@@ -7,6 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kvferry.protocol.messages import Reason
+
 Scope = Literal["device", "node"]
 
 
@@ -23,7 +25,8 @@ class Directory(Question, frozen=True):
     scheduler: str | None = None
     """None while there is none, or if it shares the gateway's process."""
     instances: dict[str, str] = {}
-    draining: frozenset[str] = frozenset()
+    leaving: dict[str, Reason] = {}
+    """The instances that are to be emptied."""
     pool_tokens: int = 0
     """What the smallest instance holds; while there is none, what the last one did."""
     is_open: bool = False
@@ -31,7 +34,7 @@ class Directory(Question, frozen=True):
 
 
 class Survey(Question, frozen=True):
-    """To the scheduler: the queue's length, and each instance's load."""
+    """To the scheduler: the queue's length, each instance's load, and the whole cluster's."""
 
 
 class Close(Question, frozen=True):
@@ -53,13 +56,26 @@ class Reachable(Question, frozen=True):
 
 
 class Emptied(Question, frozen=True):
-    """From the scheduler: a draining instance has nothing left."""
+    """From the scheduler: an instance that is leaving has nothing left."""
 
     instance: str
 
 
 class Terminating(Question, frozen=True):
     """From an instance or a gateway that has had SIGTERM: it wants to be drained first."""
+
+
+class Stranded(Question, frozen=True):
+    """From a rank that can't step without the others, and still serves its blocks."""
+
+    why: str
+
+
+class Meet(Question, frozen=True):
+    """From a rank that is loading: notes for its unit. The answer is all that it has so far."""
+
+    unit: str
+    notes: dict[str, bytes]
 
 
 class Listening(Question, frozen=True):
@@ -94,6 +110,14 @@ class DrainInstance(Question, frozen=True):
     id: str
     restart: bool
     cordon: Scope | None = None
+
+
+class ScaleTo(Question, frozen=True):
+    instances: int
+
+
+class Restart(Question, frozen=True):
+    """Replace every unit in turn."""
 
 
 class Cordon(Question, frozen=True):

@@ -31,6 +31,12 @@ class Began(Struct, frozen=True):
     reused_tokens: int = 0
 
 
+class Computed(Struct, frozen=True):
+    """It is still prefilling, and can lend the blocks of this many tokens."""
+
+    tokens: int
+
+
 class Produced(Struct, frozen=True):
     tokens: list[int]
     finish: Finish | None = None
@@ -44,7 +50,7 @@ class Broke(Struct, frozen=True):
     hopeless: bool
 
 
-News = Began | Produced | Broke
+News = Began | Computed | Produced | Broke
 Tell = Callable[[News], None]
 
 

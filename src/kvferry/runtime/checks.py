@@ -9,6 +9,18 @@ from kvferry.transfer.choose import backend_names, check_backend, require_extra
 def check_settings(settings: ServeSettings) -> None:
     settings.engine.check()
     cluster, transfer = settings.cluster, settings.transfer
+    is_remote = settings.engine.engine == "remote"
+    for_own_engines = {
+        "--unit-size": settings.size.unit_size > 1,
+        "--min-instances": settings.size.min_instances,
+        "--max-instances": settings.size.max_instances,
+        "--disaggregate": settings.scheduling.disaggregate != "off",
+    }
+    if is_remote and (flag := next((f for f, given in for_own_engines.items() if given), None)):
+        raise UsageError(
+            f"{flag} isn't for --engine remote: each upstream stands alone, and keeps its KV."
+        )
+    settings.sizes(2 * settings.size.unit_size)
     for_ray = {
         "--ray-address": cluster.ray_address,
         "--cpus-per-instance": cluster.cpus_per_instance,
@@ -31,13 +43,7 @@ def check_settings(settings: ServeSettings) -> None:
 def check_plan(settings: ServeSettings, plan: Plan, machines: int) -> None:
     """Each instance checks its own machine again."""
     transfer, seat = settings.transfer, plan.seats[0]
-    if (size := settings.cluster.unit_size) > 1 and seat.upstream:
-        raise UsageError("--unit-size isn't for --engine remote: each upstream stands alone.")
-    if len(plan.seats) % size:
-        raise UsageError(
-            f"{len(plan.seats)} instances don't make whole units of {size}. "
-            "Give --instances a multiple of --unit-size."
-        )
+    settings.sizes(len(plan.seats))
     if transfer.migration_backend == "shm" and machines > 1:
         raise UsageError(
             f"--migration-backend shm works within a machine, and the cluster has {machines}. "

@@ -1,7 +1,6 @@
 """Answers what operators ask, through whichever gateway."""
 
 import asyncio
-from contextlib import suppress
 from typing import Any
 
 from kvferry.engines.plan import added_seat
@@ -10,20 +9,20 @@ from kvferry.protocol.errors import AnswerError, UsageError
 from kvferry.runtime.keeper import Keeper
 from kvferry.runtime.members import Member
 from kvferry.runtime.process import Spot
+from kvferry.runtime.scaler import Scaler
 from kvferry.runtime.supervisor import Supervisor
 
 _POLL_S = 0.05
-_SURVEY_WAIT_S = 1.0
 _NO_LOAD = dict.fromkeys(
     ("running", "waiting", "blocks_held", "blocks_cached", "blocks_swapped"), 0
 )
 
 
 class Desk:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, scaler: Scaler) -> None:
         self._supervisor = supervisor
         self._events = supervisor.events
-        self._survey: dict[str, Any] = {"queued": 0, "loads": {}}
+        self._scaler = scaler
 
     async def __call__(self, question: q.Question) -> Any:
         match question:
@@ -35,6 +34,10 @@ class Desk:
                 return await self._add(url)
             case q.DrainInstance():
                 return await self._drain_instance(question)
+            case q.ScaleTo(instances):
+                return await self._scaler.scale_by_hand(instances)
+            case q.Restart():
+                return await self._scaler.restart()
             case q.Cordon(node, device):
                 return await self._cordon(Spot(node, device))
             case q.Uncordon(node, device):
@@ -69,14 +72,13 @@ class Desk:
     async def _status(self) -> dict[str, Any]:
         """While the scheduler is away, loads are the last that it gave."""
         supervisor = self._supervisor
-        for scheduler in supervisor.linked("scheduler"):
-            with suppress(AnswerError, TimeoutError):
-                async with asyncio.timeout(_SURVEY_WAIT_S):
-                    self._survey = await supervisor.calls.ask(scheduler.id, q.Survey())
+        await supervisor.survey()
         return {
             "policy": supervisor.common.settings.policy.policy,
-            "queued": self._survey["queued"],
-            "instances": [self._describe(unit, m) for unit in self._units() for m in unit.members],
+            "queued": supervisor.last_survey["queued"],
+            "instances": [
+                self._describe(unit, m) for unit in self._supervisor.units() for m in unit.members
+            ],
             "gateways": [_whereabouts(m) | {"url": m.url} for m in supervisor.members("gateway")],
             "scheduler": next(map(_whereabouts, supervisor.members("scheduler"))),
             "cordons": self._cordons(),
@@ -84,10 +86,10 @@ class Desk:
 
     def _describe(self, unit: Keeper, member: Member) -> dict[str, Any]:
         info = member.hello.instance if member.hello and member.is_linked else None
-        load = self._survey["loads"].get(member.id, _NO_LOAD) if info else _NO_LOAD
+        load = self._supervisor.last_survey["loads"].get(member.id, _NO_LOAD) if info else _NO_LOAD
         return _whereabouts(member) | {
             "unit": unit.name,
-            "role": "mixed",
+            "role": member.launch.unit.side,
             "engine": member.launch.plan.settings.engine,
             "devices": member.devices,
             "upstream": member.launch.seat.upstream,
@@ -121,7 +123,11 @@ class Desk:
         return self._describe(unit, member)
 
     async def _drain_instance(self, drain: q.DrainInstance) -> dict[str, Any]:
-        known = {member.id: (unit, member) for unit in self._units() for member in unit.members}
+        known = {
+            member.id: (unit, member)
+            for unit in self._supervisor.units()
+            for member in unit.members
+        }
         if drain.id not in known:
             message = f"There is no instance {drain.id!r}. There are: {', '.join(known) or 'none'}."
             raise AnswerError(404, message, "not_found")
@@ -174,9 +180,6 @@ class Desk:
         if spot not in self._supervisor.cordons:
             self._supervisor.cordons.add(spot)
             self._events.record("cordon", str(spot), "an operator keeps new instances off it")
-
-    def _units(self) -> list[Keeper]:
-        return [k for k in self._supervisor.keepers if k.role == "instance"]
 
     def _cordons(self) -> list[dict[str, Any]]:
         return [spot._asdict() for spot in sorted(self._supervisor.cordons, key=str)]

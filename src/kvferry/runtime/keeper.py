@@ -10,16 +10,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
+from kvferry.links.settings import RELINK_S
 from kvferry.protocol.errors import CommandError, UsageError
 from kvferry.runtime.launch import Launch, RoleName
 from kvferry.runtime.members import Events, Member
 from kvferry.runtime.process import Runtime, Spot
+from kvferry.scheduler.settings import GRACE_S
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.05
-_RELINK_POLLS = 40
-"""A process whose link broke gets this long to answer again. Only then is it killed."""
+_RELINK_POLLS = round(RELINK_S / _POLL_S)
 _PROGRESS_POLLS = 200
 _OVERDUE_S = 10.0
 """Room and upstreams aren't ours to make, so nothing waits longer than this for them."""
@@ -50,7 +51,7 @@ class Keeper:
         self.name = name
         self.is_on_trial = False
         """An operator may have added it by mistake, so it gets no second life."""
-        self._is_retired = False
+        self.is_retired = False
         self._launch = launch
         self._overseer = overseer
         self._events = overseer.events
@@ -60,9 +61,13 @@ class Keeper:
     def role(self) -> RoleName:
         return self.members[0].launch.role
 
+    @property
+    def is_ready(self) -> bool:
+        return all(member.state == "ready" for member in self.members)
+
     def retire(self) -> None:
         """Its present life is its last."""
-        self._is_retired = True
+        self.is_retired = True
 
     async def run(self) -> None:
         """Until its unit has gone and isn't to be restarted."""
@@ -70,17 +75,13 @@ class Keeper:
         while True:
             members, first = self.members, self.members[0]
             try:
-                if death := await self._live():
-                    self._record_death(*death)
+                deaths = await self._live()
             except OSError as error:  # out of files, memory or processes, which may pass
                 if not self._overseer.whole.is_set():
                     raise CommandError(f"Can't start {first.id}: {error}.") from None
                 log.warning("Can't start %s, and will try again: %s", first.id, error)
             else:
-                for member in members:
-                    if not death or member is not death[0]:
-                        reason = f"its unit lost {death[0].id}" if death else "it was drained"
-                        self._events.record("stop", member.id, reason)
+                self._record_ends(deaths)
             if not self._is_drained:
                 lived_s = time.monotonic() - first.ready_at if first.ready_at else 0.0
                 failures = 1 if lived_s > _STABLE_S else failures + 1
@@ -88,12 +89,14 @@ class Keeper:
                     await asyncio.wait_for(first.drained.wait(), back_off_s(failures))
             for member in members:
                 member.gone.set()
-            if self._is_retired or self.is_on_trial:
+            if self.is_retired or self.is_on_trial:
                 return
             self._begin(f"it replaces {', '.join(member.id for member in members)}")
 
     def _begin(self, reason: str) -> None:
         self.members = [Member(launch) for launch in self._launch()]
+        self.notes: dict[str, bytes] = {}
+        """What its ranks leave for each other as they load."""
         for member in self.members:
             self._events.record("start", member.id, reason)
 
@@ -101,12 +104,15 @@ class Keeper:
     def _is_drained(self) -> bool:
         return all(member.drained.is_set() for member in self.members)
 
-    async def _live(self) -> tuple[Member, str] | None:
-        """Returns who ended the unit and how, or None if it was drained."""
+    async def _live(self) -> dict[Member, str]:
+        """Returns who died, and how."""
         if not await self._place():
-            return None
+            return {}
         try:
-            return await self._watch()
+            deaths = await self._watch()
+            if not self._is_drained and len(self.members) > 1 and self._overseer.whole.is_set():
+                deaths |= await self._fail_over(deaths)
+            return deaths
         finally:
             for member in self.members:
                 member.is_alive = member.is_linked = False
@@ -143,15 +149,40 @@ class Keeper:
                 member.waits_for = lack
                 self._events.record("wait", member.id, lack)
 
-    async def _watch(self) -> tuple[Member, str] | None:
+    async def _watch(self) -> dict[Member, str]:
+        """Until it is drained or broken."""
         began, unlinked_polls = time.monotonic(), dict.fromkeys(self.members, 0)
         while not self._is_drained:
             await asyncio.sleep(_POLL_S)
             for member, polls in unlinked_polls.items():
                 unlinked_polls[member] = polls = 0 if member.is_linked else polls + 1
                 if cause := self._check(member, time.monotonic() - began, polls):
-                    return member, cause
-        return None
+                    return {member: cause}
+            # A rank is usually stranded by a death, which is the better thing to report.
+            if not any(unlinked_polls.values()) and any(m.stranded_because for m in self.members):
+                break
+        return {}
+
+    async def _fail_over(self, lost: dict[Member, str]) -> dict[Member, str]:
+        """Keep the survivors until their requests have left. Returns those that die meanwhile.
+
+        A frozen rank is left alone until then too: its end might take a survivor's vLLM with it.
+        """
+        for member in self.members:
+            member.is_failing_over = True
+            if member in lost:
+                member.is_alive = member.is_linked = False
+        causes = [f"it lost {member.id}, as {cause}" for member, cause in lost.items()]
+        causes += [f"{m.id}: {m.stranded_because}" for m in self.members if m.stranded_because]
+        self._events.record("failover", self.name, causes[0])
+        self._overseer.changed()
+        limit_s = self.members[0].launch.settings.scheduling.failover_timeout_s + GRACE_S
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                while any(m.is_linked and not m.emptied.is_set() for m in self.members):  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_S)
+        endings = {m: m.process and m.process.ending for m in self.members if m not in lost}
+        return {member: ending for member, ending in endings.items() if ending}
 
     def _check(self, member: Member, waited_s: float, unlinked_polls: int) -> str | None:
         """Returns why it has to go, if it has to."""
@@ -182,6 +213,17 @@ class Keeper:
                 if not member.is_overdue:
                     member.is_overdue = True
                     self._overseer.changed()
+
+    def _record_ends(self, deaths: dict[Member, str]) -> None:
+        for member, cause in deaths.items():
+            self._record_death(member, cause)
+        if deaths:
+            reason = f"its unit lost {next(iter(deaths)).id}"
+        else:
+            reason = "it was drained" if self._is_drained else "its unit's ranks lost each other"
+        for member in self.members:
+            if member not in deaths:
+                self._events.record("stop", member.id, reason)
 
     def _record_death(self, member: Member, cause: str) -> None:
         assert member.process

@@ -8,7 +8,7 @@ from typing import Literal
 from kvferry.engines.plan import Plan, Seat
 from kvferry.files.text import user_path
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import VERSION, Hello
+from kvferry.protocol.messages import VERSION, Hello, Unit
 from kvferry.protocol.secret import Secret
 from kvferry.runtime.settings import ServeSettings
 
@@ -34,6 +34,7 @@ class Launch:
     index: int = 0
     """Its replacement has the same."""
     seat: Seat = field(default_factory=Seat)
+    unit: Unit = field(default_factory=Unit)
 
     @cached_property
     def secret(self) -> Secret:

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from kvferry.protocol.events import Event, EventKind
-from kvferry.protocol.messages import Hello
+from kvferry.protocol.messages import Hello, Reason
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.process import Process
 
@@ -34,9 +35,13 @@ class Member:
     """An instance that the scheduler, or every gateway, has no link to."""
     url: str | None = None
     ready_at: float | None = None
+    began_at: float = field(default_factory=time.monotonic)
     is_overdue: bool = False
     """It waits for room, or for an upstream that is down, and the rest go on without it."""
     is_draining: bool = False
+    is_failing_over: bool = False
+    stranded_because: str | None = None
+    emptied: asyncio.Event = field(default_factory=asyncio.Event)
     drained: asyncio.Event = field(default_factory=asyncio.Event)
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -53,7 +58,15 @@ class Member:
         return self.process.devices if self.process else ()
 
     @property
+    def leaves_for(self) -> Reason | None:
+        if self.is_failing_over:
+            return Reason.FAILOVER
+        return Reason.DRAIN if self.is_draining else None
+
+    @property
     def state(self) -> str:
+        if self.is_failing_over:
+            return "broken"
         if self.ready_at and self.is_linked and not self.is_cut_off:
             return "draining" if self.is_draining else "ready"
         has_ended = self.process and self.process.ending
@@ -67,5 +80,5 @@ class Events:
     def record(self, kind: EventKind, subject: str, reason: str, **details: Any) -> None:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         self.recent.append(Event(now, kind, subject, reason, **details))
-        level = logging.WARNING if kind in ("death", "wait") else logging.INFO
+        level = logging.WARNING if kind in ("death", "failover", "wait") else logging.INFO
         log.log(level, "%s %s: %s", subject, kind, reason)

@@ -3,9 +3,8 @@
 import socket
 
 from kvferry.gateway.settings import GatewaySettings
-from kvferry.protocol.addresses import is_loopback, join_address
+from kvferry.protocol.addresses import family_of, is_loopback, join_address
 from kvferry.protocol.errors import UsageError
-from kvferry.transfer.connection import family_of
 
 WILDCARDS = ("0.0.0.0", "::")
 

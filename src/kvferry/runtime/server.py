@@ -31,6 +31,7 @@ from kvferry.runtime.ray.cluster import ray_cluster
 from kvferry.runtime.records import RecordsFile
 from kvferry.runtime.roles.gateway import GatewayHost
 from kvferry.runtime.roles.scheduler import SchedulerHost
+from kvferry.runtime.scaler import Scaler
 from kvferry.runtime.settings import ServeSettings
 from kvferry.runtime.supervisor import Supervisor
 from kvferry.tokenizer.tokenizer import Tokenizer
@@ -58,10 +59,13 @@ class Server:
             kind, vocabulary = engine_kind(settings.engine), self._tokenizer.vocabulary
         self._belongings = ExitStack()
         self._runtime = runtime = _make_runtime(settings, self._belongings)
-        plan = kind.plan(
-            model, settings.engine, settings.cluster.instances, vocabulary, runtime.gpus
-        )
+        size = settings.size
+        most = size.max_instances or settings.cluster.instances or size.min_instances
+        plan = kind.plan(model, settings.engine, most, vocabulary, runtime.gpus)
+        if len(plan.seats) % size.unit_size and not plan.seats[0].gpus:
+            plan = kind.plan(model, settings.engine, size.unit_size, vocabulary, runtime.gpus)
         check_plan(settings, plan, runtime.machines)
+        plan = plan.starting_with(settings.sizes(len(plan.seats)).first)
         server = replace(settings.server, port=self._listener.getsockname()[1])
         settings = replace(settings, server=server, model=self._tokenizer.settings)
         secret = None if file else Secret()
@@ -79,7 +83,7 @@ class Server:
         folder = tempfile.TemporaryDirectory(prefix="kvferry-", ignore_cleanup_errors=True)
         with folder, self._belongings:
             common = replace(self._common, folder=folder.name)
-            supervisor = Supervisor(common, self._runtime, self._records, Desk)
+            supervisor = Supervisor(common, self._runtime, self._records)
             try:
                 await self._serve(supervisor, when_ready)
             except ExceptionGroup as group:
@@ -102,15 +106,17 @@ class Server:
             await self._hurried.wait()
             await supervisor.close_gateways(0)
 
+        supervisor.desk = Desk(supervisor, scaler := Scaler(supervisor))
         if settings.cluster.gateways == 1:
             lodgers = self._lodge(supervisor)
         else:
             lodgers, self._listener = [], hold_for_gateways(self._listener)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(work) for work in (*lodgers, supervisor.run(), hurry())]
-            announcing = group.create_task(announce())
+            while_open = [group.create_task(work) for work in (announce(), scaler.autoscale())]
             await self._stopping.wait()
-            announcing.cancel()
+            for task in while_open:
+                task.cancel()
             await supervisor.close_gateways(settings.cluster.shutdown_timeout_s)
             for task in tasks:
                 task.cancel()

@@ -10,17 +10,16 @@ from kvferry.ledger.settings import LedgerSettings
 from kvferry.links.settings import LinkSettings
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import NonNegativeFloat, PositiveFloat, PositiveInt, Text
-from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+from kvferry.scheduler.sizes import Sizes
 from kvferry.transfer.settings import TransferSettings
 
 
 @dataclass(frozen=True)
 class RuntimeSettings:
     instances: PositiveInt | None = None
-    """How many instances to run. By default one for each GPU, or 2 on a CPU."""
-
-    unit_size: PositiveInt = 1
-    """How many instances form a unit, which is placed, drained and restarted whole."""
+    """How many instances to run. By default one for each GPU, or 2 on a CPU; with autoscaling, the
+    fewest."""
 
     gateways: Annotated[int, Meta(gt=0, le=1024)] = 1
     """How many processes serve HTTP. They share the port, and on Ray are spread over the nodes."""
@@ -70,6 +69,7 @@ class ServeSettings:
     model: ModelSettings
     server: GatewaySettings
     cluster: RuntimeSettings
+    size: SizeSettings
     engine: EngineSettings
     policy: PolicySettings
     scheduling: SchedulerSettings
@@ -82,3 +82,6 @@ class ServeSettings:
     @property
     def served_name(self) -> str:
         return self.server.served_model_name or self.model.model
+
+    def sizes(self, default: int) -> Sizes:
+        return Sizes.of(self.cluster.instances, default, self.size, self.scheduling)

@@ -13,14 +13,18 @@ from kvferry.engines.plan import Seat
 from kvferry.links.calls import Calls
 from kvferry.protocol import questions as q
 from kvferry.protocol.errors import AnswerError
-from kvferry.protocol.messages import SUPERVISOR, Hello
+from kvferry.protocol.messages import SUPERVISOR, Hello, Side, Unit
 from kvferry.runtime.keeper import Keeper
 from kvferry.runtime.launch import Launch, RoleName
 from kvferry.runtime.members import Events, Member
 from kvferry.runtime.process import Runtime, Spot
 from kvferry.runtime.records import RecordsFile
+from kvferry.scheduler.settings import GRACE_S
+from kvferry.scheduler.sizes import next_side
 
 Answerer = Callable[[q.Question], Awaitable[Any]]
+
+_SURVEY_WAIT_S = 1.0
 
 
 class Supervisor:
@@ -29,9 +33,8 @@ class Supervisor:
         common: Launch,
         runtime: Runtime,
         records: RecordsFile | None,
-        make_desk: Callable[["Supervisor"], Answerer],
     ) -> None:
-        """`common` is what all launches share. The desk answers operators."""
+        """`common` is what all launches share."""
         self.common = replace(common, id=SUPERVISOR)
         self.runtime = runtime
         self.events = Events()
@@ -42,7 +45,9 @@ class Supervisor:
         self.whole = asyncio.Event()
         links = common.settings.links
         self.calls = Calls(self.common.hello, self._answer, self._on_link, links, common.secret)
-        self._desk = make_desk(self)
+        self.desk: Answerer = lambda _: asyncio.sleep(0)
+        """It answers operators."""
+        self.last_survey: dict[str, Any] = {"queued": 0, "loads": {}}
         self._records = records
         self._directory = q.Directory()
         self._tasks = asyncio.TaskGroup()
@@ -58,7 +63,7 @@ class Supervisor:
                 self._keep("scheduler", 0, [Seat()], reason)
                 for index in range(common.settings.cluster.gateways):
                     self._keep("gateway", index, [Seat()], reason)
-            seats, size = common.plan.seats, common.settings.cluster.unit_size
+            seats, size = common.plan.seats, common.settings.size.unit_size
             for first in range(0, len(seats), size):
                 self.add_unit(seats[first : first + size], reason)
             await asyncio.Event().wait()
@@ -69,7 +74,12 @@ class Supervisor:
         return replace(self.common, role=role, id=id, index=index, folder=folder, seat=seat)
 
     def add_unit(self, seats: list[Seat], reason: str) -> Keeper:
-        return self._keep("instance", next(self._indexes), seats, reason)
+        sides = [unit.members[0].launch.unit.side for unit in self.units() if not unit.is_retired]
+        side = next_side(sides, self.common.settings.scheduling)
+        return self._keep("instance", next(self._indexes), seats, reason, side)
+
+    def units(self) -> list[Keeper]:
+        return [keeper for keeper in self.keepers if keeper.role == "instance"]
 
     def members(self, role: RoleName | None = None) -> Iterator[Member]:
         kept = (member for keeper in self.keepers for member in keeper.members)
@@ -96,7 +106,7 @@ class Supervisor:
                 for m in self.members("instance")
                 if m.is_alive and m.hello
             },
-            frozenset(member.id for member in self.members("instance") if member.is_draining),
+            {m.id: reason for m in self.members("instance") if (reason := m.leaves_for)},
             min(sizes, default=before.pool_tokens),
             self.whole.is_set(),
         )
@@ -112,6 +122,15 @@ class Supervisor:
                 self.events.record("drain", member.id, reason)
                 self._tasks.create_task(self._drain(member))
         self.changed()
+
+    async def survey(self) -> bool:
+        """Bring `last_survey` up to date, unless the scheduler is away."""
+        for scheduler in self.linked("scheduler"):
+            with suppress(AnswerError, TimeoutError):
+                async with asyncio.timeout(_SURVEY_WAIT_S):
+                    self.last_survey = await self.calls.ask(scheduler.id, q.Survey())
+                    return True
+        return False
 
     async def ask_gateways(self, question: q.Question) -> list[Any]:
         """The answers of those that live to give one."""
@@ -130,10 +149,13 @@ class Supervisor:
                 keeper.retire()
         await self.ask_gateways(q.Close(limit_s))
 
-    def _keep(self, role: RoleName, index: int, seats: list[Seat], reason: str) -> Keeper:
+    def _keep(
+        self, role: RoleName, index: int, seats: list[Seat], reason: str, side: Side = "mixed"
+    ) -> Keeper:
         def launch() -> list[Launch]:
             first = index * len(seats)
-            return [self.launch(role, first + rank, seat) for rank, seat in enumerate(seats)]
+            ranks = [self.launch(role, first + rank, seat) for rank, seat in enumerate(seats)]
+            return [replace(rank, unit=Unit(ranks[0].id, len(ranks), side)) for rank in ranks]
 
         async def run() -> None:
             await keeper.run()
@@ -152,8 +174,8 @@ class Supervisor:
                 close = q.Close(settings.cluster.shutdown_timeout_s, leaves_port=True)
                 await self.calls.ask(member.id, close)
             elif member.is_linked:
-                limit_s = settings.scheduling.drain_timeout_s + settings.links.heartbeat_timeout_s
-                await asyncio.wait_for(member.drained.wait(), limit_s)
+                limit_s = settings.scheduling.drain_timeout_s + GRACE_S
+                await asyncio.wait_for(member.emptied.wait(), limit_s)
         member.drained.set()
 
     def _member(self, id: str) -> Member | None:
@@ -178,7 +200,15 @@ class Supervisor:
                     instance.is_cut_off = instance.id not in by_any
             case q.Emptied(id):
                 if member := self._member(id):
-                    member.drained.set()
+                    member.emptied.set()
+            case q.Stranded(why):
+                if member := self._member(peer):
+                    member.stranded_because = why
+            case q.Meet(id, notes):
+                for unit in self.keepers:
+                    if unit.members[0].launch.unit.id == id:
+                        unit.notes |= notes
+                        return unit.notes
             case q.Terminating():  # Ray also says SIGTERM to an actor that we are ending.
                 for unit in self.keepers:
                     if any(member.id == peer and member.is_alive for member in unit.members):
@@ -191,5 +221,5 @@ class Supervisor:
             case q.Recorded(request, record) if self._records:
                 self._records.ended(request, record)
             case _:
-                return await self._desk(question)
+                return await self.desk(question)
         return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Submit
+from kvferry.protocol.messages import Side, Submit
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -16,6 +16,7 @@ class Queued:
     priority: int
     arrival: float
     has_output: bool
+    is_prefilled: bool
     alone: bool
     landmarks: list[tuple[Key, int]]
 
@@ -29,9 +30,14 @@ class Queued:
             submit.priority,
             arrival,
             submit.has_output,
+            submit.is_prefilled,
             submit.alone,
             submit.landmarks,
         )
+
+    @property
+    def side(self) -> Side:
+        return "decode" if self.has_output else "prefill"
 
     def rank(self) -> tuple[int, float, str]:
         return self.priority, self.arrival, self.request

@@ -1,9 +1,15 @@
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from kvferry.protocol.bounds import NonNegativeInt, PositiveFloat, PositiveInt
+from kvferry.protocol.bounds import NonNegativeInt, PositiveFloat, PositiveInt, Text
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.messages import Reason
+
+GRACE_S = 1.0
+"""A unit outlives the deadline for leaving it by this much, so that the scheduler acts first."""
 
 LoadMetric = Literal["remaining_steps", "kv_blocks_ratio"]
 
@@ -15,6 +21,16 @@ class SchedulerSettings:
 
     drain_timeout_s: PositiveFloat = 30.0
     """How long a drain may take before its requests are sent back to the queue."""
+
+    failover_timeout_s: PositiveFloat = 10.0
+    """How long a broken unit's survivors are kept, for their requests to leave with their KV."""
+
+    disaggregate: Literal["off", "static", "adaptive"] = "off"
+    """static has some units prefill and the others decode. adaptive also lets either side take the
+    other's work when that is full."""
+
+    pd_ratio: Text = "1:1"
+    """[disaggregate] Prefill units to decode units."""
 
     topk_random_dispatch: PositiveInt = 1
     """[baselines] Dispatch to one of the best k instances, at random."""
@@ -37,3 +53,34 @@ class SchedulerSettings:
     request_migration_policy: Literal["sr", "lr", "lcr", "fcw", "fcwsr"] = "sr"
     """[llumnix] Send the shortest running request, the longest, the last come, the first waiting,
     or the first waiting and the shortest running."""
+
+    @property
+    def prefill_share(self) -> float:
+        found = re.fullmatch(r"\s*(\d{1,6})\s*:\s*(\d{1,6})\s*", self.pd_ratio)
+        if not found or not (int(found[1]) and int(found[2])):
+            raise UsageError(
+                f"--pd-ratio must be two whole numbers above 0, such as 1:3; not {self.pd_ratio!r}."
+            )
+        return int(found[1]) / (int(found[1]) + int(found[2]))
+
+    def time_to_leave_s(self, reason: Reason) -> float:
+        return self.failover_timeout_s if reason is Reason.FAILOVER else self.drain_timeout_s
+
+
+@dataclass(frozen=True)
+class SizeSettings:
+    unit_size: PositiveInt = 1
+    """How many instances form a unit, which is placed, drained and restarted whole."""
+
+    min_instances: PositiveInt | None = None
+    """The fewest instances to scale in to. By default --instances, or one unit."""
+
+    max_instances: PositiveInt | None = None
+    """The most to scale out to. Autoscaling is on if this is more than --min-instances."""
+
+    target_load: Annotated[float, Meta(ge=0.05, le=1)] = 0.8
+    """[autoscaling] The share of the cluster's capacity to keep in use."""
+
+    scale_in_delay_s: PositiveFloat | None = None
+    """[autoscaling] How long a unit must have been spare before it is removed. By default twice
+    the time that one takes to start, and at least 30 s."""

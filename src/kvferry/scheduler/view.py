@@ -9,10 +9,13 @@ from operator import add, attrgetter, sub
 from typing import NamedTuple
 
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Capacity, Load, Phase, Presence, Resident
+from kvferry.protocol.messages import InstanceInfo, Load, Phase, Presence, Reason, Resident, Side
 from kvferry.scheduler.queue import Queue, Queued
 
 UNSEATED = (Phase.WAITING, Phase.PREEMPTED)
+
+_PREFILL_STEPS = 2
+"""A prefill instance is full with this many steps' worth of prompts: one in hand, and the next."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +25,12 @@ class Claim:
     tokens: int
     uncomputed_tokens: int
     is_migration: bool = False
+
+
+class Departure(NamedTuple):
+    reason: Reason
+    deadline: float
+    """What is still there by then is recomputed."""
 
 
 class Totals(NamedTuple):
@@ -36,9 +45,12 @@ class Totals(NamedTuple):
 class InstanceView:
     """An instance's last report, plus what has been decided about it since."""
 
-    def __init__(self, id: str, capacity: Capacity, cluster: "Cluster") -> None:
+    def __init__(self, id: str, info: InstanceInfo, cluster: "Cluster") -> None:
         self.id = id
-        self.capacity = capacity
+        self.capacity = capacity = info.capacity
+        self.unit = info.unit
+        self.is_whole = True
+        """Whether all of its unit reports."""
         self.load = Load(0, 0, [], [], {})
         self.landmarks: dict[Key, Presence] = {}
         self.booked: dict[int, Claim] = {}
@@ -47,7 +59,7 @@ class InstanceView:
         """Attempts that have been told to go."""
         self.resting: dict[int, float] = {}
         """Attempts whose migration failed, and when to try again."""
-        self.drain_deadline: float | None = None
+        self.departure: Departure | None = None
         self.set_aside_for: str | None = None
         """A request that is suspected of crashing instances, and must run alone."""
 
@@ -63,6 +75,8 @@ class InstanceView:
         """That of its most urgent request."""
         self._margin = capacity.watermark + self.blocks_for(capacity.lookahead_tokens)
         self._cluster = cluster
+        is_prefill = info.unit.side == "prefill"
+        self._most_prefill = _PREFILL_STEPS * capacity.max_step_tokens if is_prefill else math.inf
         # An engine's own limit counts the token that it has yet to produce.
         self._most_tokens = capacity.longest - (capacity.longest == capacity.max_length)
 
@@ -71,8 +85,13 @@ class InstanceView:
         return self.load.residents
 
     @property
+    def is_healthy(self) -> bool:
+        return self.is_whole and not self.departure
+
+    @property
     def is_open(self) -> bool:
-        return self.drain_deadline is None and self.set_aside_for is None
+        is_busy = self.set_aside_for or self.prefill_tokens >= self._most_prefill
+        return self.is_whole and not self.departure and not is_busy
 
     @property
     def is_empty(self) -> bool:
@@ -168,18 +187,24 @@ class InstanceView:
 class Cluster:
     """Its indexes let a policy find good instances without looking at all of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, side: Side, reach: dict[str, frozenset[str]]) -> None:
+        self.side = side
         self.queue = Queue()
         self.instances: dict[str, InstanceView] = {}
-        self.reach: dict[str, frozenset[str]] = {}
+        self.reach = reach
         self.totals = Totals()
         self.holders: dict[Key, dict[str, InstanceView]] = {}
         """It has an entry for each landmark that an instance holds now, and no other."""
         self._by_room: list[tuple[int, str]] = []
         self._indexed: dict[str, tuple[int, Totals]] = {}
 
+    def healthy(self, gateway: str) -> Iterator[InstanceView]:
+        """The instances that may take a request of `gateway`'s, now or later."""
+        reach = self.reach.get(gateway, frozenset())
+        return (i for i in self.instances.values() if i.is_healthy and i.id in reach)
+
     def open_to(self, gateway: str) -> list[InstanceView]:
-        """The instances that may take a request of `gateway`'s."""
+        """Those that may take one now."""
         reach = self.reach.get(gateway, frozenset())
         return [i for i in self.instances.values() if i.is_open and i.id in reach]
 
@@ -204,12 +229,8 @@ class Cluster:
                     break
         return [i for i in found.values() if i.is_open and i.id in reach]
 
-    def roomiest(self, gateway: str, tokens: int, source: InstanceView) -> InstanceView | None:
-        """The best destination for a request that has to leave `source`, if it fits anywhere."""
-        return next((i for i in self.by_room(gateway) if i is not source and i.fits(tokens)), None)
-
-    def add(self, id: str, capacity: Capacity) -> InstanceView:
-        instance = self.instances[id] = InstanceView(id, capacity, self)
+    def add(self, id: str, info: InstanceInfo) -> InstanceView:
+        instance = self.instances[id] = InstanceView(id, info, self)
         self.reindex(instance)
         return instance
 

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
 from random import Random
 from typing import Any
 
@@ -14,11 +13,14 @@ from kvferry.ledger.records import Request
 from kvferry.ledger.settings import LedgerSettings
 from kvferry.policy.choose import BUILT_IN
 from kvferry.protocol.errors import Failure
+from kvferry.protocol.events import EventKind
 from kvferry.protocol.messages import SCHEDULER, Message, Output, Sampling
 from kvferry.protocol.profiles import Profile
 from kvferry.protocol.roles import Action
-from kvferry.scheduler.settings import SchedulerSettings
-from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
+from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+from kvferry.scheduler.sizes import Sizes
+from kvferry.simulator.supervised import SupervisedWorld
+from kvferry.simulator.world import VOCAB_SIZE, WorldSettings
 
 _TROUBLE_S = 3.0
 """Requests arrive, and faults begin, within this time."""
@@ -62,7 +64,7 @@ class _WatchedLedgers(Ledgers):
         return actions
 
 
-class _Trial(World):
+class _Trial(SupervisedWorld):
     ledgers_kind = _WatchedLedgers
 
     def __init__(self, seed: int, policy: str | None, log: Callable[[str], object]) -> None:
@@ -70,7 +72,6 @@ class _Trial(World):
         self._log = log
         self._ledgers: list[Ledger] = []
         self._cancelled: set[str] = set()
-        self._names = map("i{}".format, count())
         self._quiet_at = _TROUBLE_S
         engine = EngineSettings(
             preemption_mode=random.choice(("recompute", "swap")),
@@ -93,7 +94,15 @@ class _Trial(World):
             swap_gb_per_s=3,
         )
         drawn = random.choice(["ferry"] * 8 + ["llumnix"] * 3 + list(BUILT_IN))
+        unit, units = random.choice((1, 1, 2)), random.randint(1, 4)
+        most = random.choice((units, units, units + 2))
+        size = SizeSettings(
+            unit, unit if most > units else None, most * unit, 0.3, random.choice((0.1, 5))
+        )
         scheduling = SchedulerSettings(
+            disaggregate=random.choice(("off", "off", "static", "adaptive")) if most > 1 else "off",
+            pd_ratio=random.choice(("1:1", "1:2", "3:1")),
+            failover_timeout_s=random.choice((0.1, 5)),
             drain_timeout_s=random.choice((0.1, 2)),
             request_migration_policy=random.choice(("sr", "lr", "lcr", "fcw", "fcwsr")),
         )
@@ -110,10 +119,12 @@ class _Trial(World):
             lambda: slowest_s * random.random() ** 4,
             engine,
             len(self._vocabulary),
+            size,
         )
-        instances = [next(self._names) for _ in range(random.randint(1, 4))]
-        super().__init__(settings, instances, ("g0", "g1")[: random.randint(1, 2)])
-        log(f"{settings.policy} on {', '.join(instances)}, with {profile}")
+        sizes = Sizes.of(units * unit, 0, size, scheduling)
+        super().__init__(settings, sizes, self._duration_s, ("g0", "g1")[: random.randint(1, 2)])
+        log(f"{settings.policy} on {', '.join(self.instances)}, with {profile}")
+        log(f"{sizes}, and disaggregation {scheduling.disaggregate} at {scheduling.pd_ratio}")
         log(f"{engine.preemption_mode}, and a lookahead of {engine.lookahead_tokens}")
 
     def run(self) -> None:
@@ -126,7 +137,7 @@ class _Trial(World):
             self._kill,
             self._drain,
         ]
-        faults += [self._freeze, self._cut, self._restart_scheduler]
+        faults += [self._freeze, self._cut, self._restart_scheduler, self._scale, self._restart]
         for event in [self._arrive] * requests + random.choices(faults, k=random.randint(0, 10)):
             self.clock.after(random.uniform(0, _TROUBLE_S), event)
         self.run_for(_TROUBLE_S + 0.1)
@@ -140,6 +151,10 @@ class _Trial(World):
             raise BrokenPromiseError(f"left over: {', '.join(leftovers)}")
         for ledger in self._ledgers:
             self._check(ledger)
+        try:
+            self.run_until(lambda: all(unit.is_ready for unit in self.units), within_s=_STARVED_S)
+        except TimeoutError:
+            raise BrokenPromiseError("a unit never came back") from None
 
     def _is_calm(self) -> bool:
         return self.clock.now > self._quiet_at and len(self.endings) == len(self._ledgers)
@@ -193,21 +208,32 @@ class _Trial(World):
             self.migrate(ledger, self._random.choice((None, self._some_instance())))
 
     def _kill(self) -> None:
-        self._replace("killed", lambda name: self.node(name).kill())
+        if name := self._some_instance():
+            self.kill(name)
 
     def _drain(self) -> None:
-        self._replace("drained", self.drain)
-
-    def _replace(self, how: str, remove: Callable[[str], None]) -> None:
         if name := self._some_instance():
-            self._note(f"{name} is {how}")
-            remove(name)
-            self._later(self.add_instance, next(self._names))
+            self.drain(name)
+
+    def _scale(self) -> None:
+        least, most = (self.sizes.unit, max(self.sizes.most, 2 * self.sizes.unit))
+        self.scale(self._random.randrange(least, most + 1, self.sizes.unit), "an operator asked")
+
+    def _restart(self) -> None:
+        self._note("every unit is restarted")
+        self.restart()
 
     def _freeze(self) -> None:
-        name = self._random.choice((SCHEDULER, *[self._some_instance() or SCHEDULER] * 3))
-        self.node(name).freeze()
-        self._note(f"{name} freezes for {self._later(self.node(name).wake):.1f} s")
+        if (name := self._some_instance()) and self._random.random() < 0.75:
+            self.freeze(name)
+            for_s = self._later(self.wake, name)
+        else:
+            self.scheduler.freeze()
+            name, for_s = SCHEDULER, self._later(self.scheduler.wake)
+        self._note(f"{name} freezes for {for_s:.1f} s")
+
+    def record_event(self, kind: EventKind, reason: str) -> None:
+        self._note(f"{kind}: {reason}")
 
     def _cut(self) -> None:
         names = [SCHEDULER, *self.gateways, *(n for n, i in self.instances.items() if i.is_alive)]
@@ -221,8 +247,10 @@ class _Trial(World):
         self._note("the scheduler restarts")
         self.restart_scheduler()
 
+    def _duration_s(self) -> float:
+        return self._random.choice((0.2, 1.5, _LONGEST_FAULT_S)) * self._random.uniform(0.7, 1)
+
     def _later(self, function: Callable[..., object], *args: Any) -> float:
-        delay_s = self._random.choice((0.2, 1.5, _LONGEST_FAULT_S)) * self._random.uniform(0.7, 1)
-        self.clock.after(delay_s, function, *args)
+        self.clock.after(delay_s := self._duration_s(), function, *args)
         self._quiet_at = max(self._quiet_at, self.clock.now + delay_s)
         return delay_s

@@ -1,13 +1,14 @@
 """An instance in virtual time: the production role, over a simulated engine and copies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.leases.actions import AbortFetch, Fetch, Step, Swaps
 from kvferry.leases.stepped import Stepped
 from kvferry.protocol.engine import Swap
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import VERSION, Hello, InstanceInfo
+from kvferry.protocol.messages import VERSION, Hello, InstanceInfo, Unit
 from kvferry.protocol.roles import Action
 from kvferry.simulator.network import Network, Node
 from kvferry.transfer.settings import TransferSettings
@@ -18,13 +19,19 @@ Loan = tuple[list[int], list[int]]
 
 class VirtualInstance(Node[Stepped]):
     def __init__(
-        self, network: Network, name: str, engine: SimEngine, peers: Mapping[str, "VirtualInstance"]
+        self,
+        network: Network,
+        name: str,
+        unit: Unit,
+        engine: SimEngine,
+        peers: Mapping[str, "VirtualInstance"],
     ) -> None:
-        hello = Hello(VERSION, "", name, InstanceInfo(engine.capacity, block_address=name))
+        hello = Hello(VERSION, "", name, InstanceInfo(engine.capacity, name, unit))
         super().__init__(network, hello, Stepped(engine.capacity), self._act)
         self.engine = engine
         self.is_stuck = False
         """Its engine finishes no step, while the rest of the process works."""
+        self._stuck_step: Callable[[], None] | None = None
         self._swapped_at = 0.0
         self._peers = peers
         self._fetches: dict[int, Fetch] = {}
@@ -35,6 +42,20 @@ class VirtualInstance(Node[Stepped]):
 
     def lend(self, keys: list[Key]) -> Loan:
         return self.role.pool.pin_anywhere(keys)
+
+    def stall(self) -> None:
+        self.is_stuck = True
+
+    def resume(self) -> None:
+        finish, self._stuck_step, self.is_stuck = self._stuck_step, None, False
+        if finish:
+            self.call(self._unless_stuck, finish)
+
+    def _unless_stuck(self, finish: Callable[[], None]) -> None:
+        if self.is_stuck:
+            self._stuck_step = finish
+        else:
+            finish()
 
     def _act(self, action: Action) -> None:
         match action:
@@ -59,12 +80,12 @@ class VirtualInstance(Node[Stepped]):
 
     def _begin_step(self, step: Step) -> None:
         wait_s = self._free_at - self._clock.now
-        self.after(wait_s + self.engine.profile.step_s(step.batch), self._finish_step, step)
+        finish = partial(self._finish_step, step)
+        self.after(wait_s + self.engine.profile.step_s(step.batch), self._unless_stuck, finish)
 
     def _finish_step(self, step: Step) -> None:
         # The KV is written last of all, which is the worst time for a block given away too soon.
-        if not self.is_stuck:
-            self.perform(self.role.stepped(self.engine.compute(step.batch), self._clock.now))
+        self.perform(self.role.stepped(self.engine.compute(step.batch), self._clock.now))
 
     def _begin_copy(self, fetch: Fetch) -> None:
         source = self._peers[fetch.source]

@@ -9,9 +9,12 @@ from kvferry.ledger.records import Ended, Request
 from kvferry.protocol.errors import CommandError
 from kvferry.protocol.messages import Sampling
 from kvferry.protocol.roles import Action
+from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.instance import VirtualInstance
+from kvferry.simulator.script import Cue
 from kvferry.simulator.striding import StridingInstance
-from kvferry.simulator.world import World, WorldSettings
+from kvferry.simulator.supervised import SupervisedWorld, seat_of
+from kvferry.simulator.world import WorldSettings
 from kvferry.workloads.arrivals import Arrival
 from kvferry.workloads.records import MIGRATION_REASONS, Record, outcome_of
 from kvferry.workloads.run import Crossing, Run, Sample
@@ -29,6 +32,8 @@ class Scenario:
     instances: int
     settings: WorldSettings
     max_model_len: int | None = None
+    script: tuple[Cue, ...] = ()
+    startup_s: float = 60.0
 
 
 def replay(
@@ -44,7 +49,7 @@ def replay(
         gc.enable()
 
 
-class _Replay(World):
+class _Replay(SupervisedWorld):
     def __init__(
         self, scenario: Scenario, on_request_done: Callable[[], object], kind: type[VirtualInstance]
     ) -> None:
@@ -56,20 +61,24 @@ class _Replay(World):
         self._sample_interval_s = 0.05
         self._last_worked_at = 0.0
         self._crossings: list[Crossing] = []
-        super().__init__(scenario.settings, map(str, range(scenario.instances)), kind=kind)
+        settings = scenario.settings
+        sizes = Sizes.of(scenario.instances, 0, settings.size, settings.scheduling)
+        super().__init__(settings, sizes, lambda: scenario.startup_s, kind=kind)
         self._origin = self.clock.now
 
     def play(self) -> Run:
         arrivals = self._scenario.arrivals
         for number, arrival in enumerate(arrivals):
             self.clock.at(self._origin + arrival.arrival_s, self._arrive, number)
+        for cue in self._scenario.script:
+            self.clock.at(self._origin + cue.time_s, cue.act_on, self)
         self._sample()
         while len(self._records) < len(arrivals):
             self.clock.advance()
             if not self._ledgers and len(self._records) < len(arrivals):
                 self.network.idle_until = self._origin + arrivals[len(self._records)].arrival_s
         records = [self._records[number] for number in range(len(arrivals))]
-        return Run(records, self._samples, self._crossings)
+        return Run(records, self._samples, self._crossings, self.instance_seconds(), self.events)
 
     def _arrive(self, number: int) -> None:
         arrival, profile = self._scenario.arrivals[number], self.settings.profile
@@ -87,11 +96,12 @@ class _Replay(World):
 
     def _act(self, action: Action) -> None:
         if not isinstance(action, Ended):
+            super()._act(action)
             return
         ledger = self._ledgers.pop(action.request)
         for before, attempt in zip(ledger.attempts, ledger.attempts[1:], strict=False):
             if attempt.reason in MIGRATION_REASONS:
-                ends = int(before.instance), int(attempt.instance)
+                ends = seat_of(before.instance), seat_of(attempt.instance)
                 self._crossings.append(Crossing(attempt.began_at - self._origin, *ends))
         self._record(int(action.request), **outcome_of(ledger))
 
@@ -101,11 +111,11 @@ class _Replay(World):
         self._on_request_done()
 
     def _sample(self) -> None:
-        roles = [instance.role for instance in self.instances.values()]
-        held = tuple(role.pool.held / role.pool.total for role in roles)
-        waiting = tuple(len(role.batcher.waiting) for role in roles)
-        queued = len(self.scheduler.role.cluster.queue)
-        if not queued or any(held):
+        roles = {seat_of(name): i.role for name, i in self.instances.items() if i.is_alive}
+        held = {seat: role.pool.held / role.pool.total for seat, role in roles.items()}
+        waiting = {seat: len(role.batcher.waiting) for seat, role in roles.items()}
+        queued = self.scheduler.role.fleet.queued
+        if not queued or any(held.values()) or any(not unit.members for unit in self.units):
             self._last_worked_at = self.clock.now
         elif self.clock.now - self._last_worked_at > _STALL_S + 2 * self._sample_interval_s:
             raise CommandError(f"{self.settings.policy} leaves requests queued on an idle cluster.")

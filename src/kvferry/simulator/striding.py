@@ -5,6 +5,7 @@ outside cuts the run short. So it makes the decisions that stepping one by one w
 """
 
 from bisect import bisect_right
+from functools import partial
 from itertools import accumulate
 
 from kvferry.leases.actions import Step
@@ -27,6 +28,10 @@ class StridingInstance(VirtualInstance):
         self._catch_up()
         super().handle(sender, message)
 
+    def stall(self) -> None:
+        self._catch_up()
+        super().stall()
+
     def lend(self, keys: list[Key]) -> Loan:
         self._catch_up()
         # A gateway is about to wait for the next token, in order to stop just after it.
@@ -38,7 +43,7 @@ class StridingInstance(VirtualInstance):
         profile, count, start = self.engine.profile, 1, self._resumed_at
         if start is None:
             start = self._free_at
-            if start >= self._single_until and not self.is_fetching:
+            if start >= self._single_until and not (self.is_fetching or self.is_stuck):
                 count = self.role.batcher.plain_steps(self.role.reporter.steps_left)
         first_s, growth_s = (
             profile.step_s(step.batch),
@@ -46,11 +51,11 @@ class StridingInstance(VirtualInstance):
         )
         durations = (first_s + index * growth_s for index in range(count))
         self._step, self._ends = step, tuple(accumulate(durations, initial=start))[1:]
-        self._clock.at(self._ends[-1], self._end_stride, self._ends)
+        self._clock.at(self._ends[-1], self.call, self._end_stride, self._ends)
 
     def _end_stride(self, ends: tuple[float, ...]) -> None:
         if ends is self._ends:
-            self._take_steps(len(ends))
+            self._unless_stuck(partial(self._take_steps, len(ends)))
 
     def _take_steps(self, count: int) -> None:
         assert self._step
@@ -68,7 +73,7 @@ class StridingInstance(VirtualInstance):
             self._resumed_at = None
         else:
             self._ends = self._ends[:1]
-            self._clock.at(self._ends[0], self._end_stride, self._ends)
+            self._clock.at(self._ends[0], self.call, self._end_stride, self._ends)
 
     def _swap(self, swaps: list[Swap]) -> None:
         pass
@@ -77,4 +82,4 @@ class StridingInstance(VirtualInstance):
         pass
 
     def _tick(self) -> None:
-        """Its only deadlines are the leases' backstop, which nothing needs where nothing fails."""
+        """Its only deadlines are the leases' backstop, which only a broken link needs."""

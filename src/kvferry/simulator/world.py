@@ -17,11 +17,13 @@ from kvferry.policy.choose import make_policy
 from kvferry.protocol.engine import Chunk
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.keys import blocks_for
-from kvferry.protocol.messages import SCHEDULER, VERSION, Hello
+from kvferry.protocol.messages import SCHEDULER, VERSION, Hello, Reason, Side, Unit
 from kvferry.protocol.profiles import Profile
 from kvferry.protocol.roles import Action
-from kvferry.scheduler.scheduler import Drained, Scheduler
-from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.evacuation import Emptied
+from kvferry.scheduler.scheduler import Scheduler
+from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+from kvferry.scheduler.sizes import next_side
 from kvferry.simulator.clock import Clock
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.network import Network, Node
@@ -43,6 +45,7 @@ class WorldSettings:
     """How long a message takes."""
     engine: EngineSettings = field(default_factory=EngineSettings)
     vocab_size: int = VOCAB_SIZE
+    size: SizeSettings = field(default_factory=SizeSettings)
 
 
 class World:
@@ -65,15 +68,14 @@ class World:
         self.migrations: dict[str, str | None] = {}
         """The answers to `migrate`, by request: None, or why it didn't move."""
         self._gateway_of: dict[str, Node[Ledgers]] = {}
-        self._draining: list[str] = []
+        self._leaving: dict[str, Reason] = {}
         self._first_attempts = count(step=10**12)
         self.scheduler = self._start_scheduler()
         for name in gateways:
             ledgers = self.ledgers_kind("", settings.requests)
             self.gateways[name] = Node(self.network, Hello(VERSION, "", name), ledgers, self._act)
             self.network.connect(self.gateways[name], self.scheduler)
-        for name in instances:
-            self.add_instance(name)
+        self._populate(instances)
         self.run_for(0.01)
 
     def node(self, name: str) -> Node[Any]:
@@ -81,17 +83,19 @@ class World:
             self.scheduler if name == SCHEDULER else self.gateways.get(name) or self.instances[name]
         )
 
-    def add_instance(self, name: str) -> None:
+    def add_instance(self, name: str, unit: Unit | None = None) -> None:
+        unit = unit or Unit(name)
         engine = SimEngine(self.settings.profile, self.settings.vocab_size, self.settings.engine)
-        instance = self.instances[name] = self._kind(self.network, name, engine, self.instances)
+        instance = self.instances[name] = self._kind(
+            self.network, name, unit, engine, self.instances
+        )
         for peer in (SCHEDULER, *self.gateways):
             self.network.connect(self.node(peer), instance)
 
     def restart_scheduler(self) -> None:
         self.scheduler.kill()
         self.scheduler = self._start_scheduler()
-        for name in self._draining:
-            self.scheduler.role.drain(name, self.clock.now)
+        self._announce_leavers()
 
     def open(self, request: Request, gateway: str = "g") -> Ledger:
         node = self._gateway_of[request.id] = self.gateways[gateway]
@@ -110,9 +114,8 @@ class World:
 
     def drain(self, name: str) -> None:
         """The instance is killed once it is empty."""
-        self._draining.append(name)
-        node = self.scheduler
-        node.call(lambda: node.perform(node.role.drain(name, self.clock.now)))
+        self._leaving[name] = Reason.DRAIN
+        self._announce_leavers()
 
     def run_until(self, condition: Callable[[], object], within_s: float = 600) -> None:
         deadline = self.clock.now + within_s
@@ -145,10 +148,10 @@ class World:
     def leftovers(self) -> list[str]:
         """Whatever is still booked, held or queued. An idle cluster has nothing."""
         scheduler = self.scheduler.role
-        views = scheduler.cluster.instances.values()
+        views = scheduler.fleet.instances.values()
         living = [instance for instance in self.instances.values() if instance.is_alive]
         amounts = {
-            "requests queued": len(scheduler.cluster.queue),
+            "requests queued": scheduler.fleet.queued,
             "bookings": len(scheduler.bookings),
             **{f"blocks counted as taken on {v.id}": v.capacity.blocks - v.room for v in views},
             **{f"suspects that {v.id} waits for": bool(v.set_aside_for) for v in views},
@@ -157,6 +160,19 @@ class World:
             **{f"attempts on {i.name}": len(i.role.sequences) for i in living},
         }
         return [f"{amount:d} {what}" for what, amount in amounts.items() if amount]
+
+    def _populate(self, names: Iterable[str]) -> None:
+        sides: list[Side] = []
+        for name in names:
+            sides.append(next_side(sides, self.settings.scheduling))
+            self.add_instance(name, Unit(name, 1, sides[-1]))
+
+    def _announce_leavers(self) -> None:
+        node, leaving = self.scheduler, dict(self._leaving)
+        node.after(0, lambda: node.perform(node.role.evacuate(leaving, self.clock.now)))
+
+    def _on_emptied(self, name: str) -> None:
+        self.instances[name].kill()
 
     def _start_scheduler(self) -> Node[Scheduler]:
         scheduler = Scheduler(
@@ -175,5 +191,5 @@ class World:
                 self.endings[request] += 1
             case Migrated(request, why_not):
                 self.migrations[request] = why_not
-            case Drained(name):
-                self.instances[name].kill()
+            case Emptied(name):
+                self._on_emptied(name)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 import warnings
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -23,6 +23,32 @@ dist: Any = torch.distributed
 _LENDER, _READER = 0, 1
 
 warnings.filterwarnings("ignore", "The given buffer is not writable")  # Such ones are only sent.
+
+
+class KeyStore(dist.Store):  # type: ignore[misc]
+    """A group's rendezvous, over any means to share a value and to wait for one."""
+
+    def __init__(self, share: Callable[[str, bytes], None], read: Callable[[str], bytes]) -> None:
+        super().__init__()
+        self._share = share
+        self._read = read
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        self._values[key] = value
+        self._share(key, value)
+
+    def get(self, key: str) -> bytes:
+        if key not in self._values:
+            self._values[key] = self._read(key)
+        return self._values[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
 
 
 def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
@@ -47,7 +73,7 @@ class Gloo(PairedBackend[Any]):
 
     async def _pair(self, connection: Connection, *, is_reader: bool) -> Any:
         limit_s = self.site.settings.transfer_timeout_s + self.pairing_s
-        store, rank = _PairStore(connection, limit_s), _READER if is_reader else _LENDER
+        store, rank = _pair_store(connection, limit_s), _READER if is_reader else _LENDER
         try:
             group = await on_a_thread(self._make_group, store, rank, timedelta(seconds=limit_s))
         except RuntimeError as error:
@@ -100,32 +126,16 @@ class Nccl(Gloo):
         return super()._tensor(block).to(self.site.device)
 
 
-class _PairStore(dist.Store):  # type: ignore[misc]
+def _pair_store(connection: Connection, limit_s: float) -> KeyStore:
     """The rendezvous, over the pair's connection. Each key that one end sets, the other reads."""
+    loop, values = asyncio.get_running_loop(), dict[str, bytes]()
 
-    def __init__(self, connection: Connection, limit_s: float) -> None:
-        super().__init__()
-        self._connection = connection
-        self._limit_s = limit_s
-        self._loop = asyncio.get_running_loop()
-        self._values: dict[str, bytes] = {}
+    def run(work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, limit_s), loop).result()
 
-    def set(self, key: str, value: Any) -> None:
-        self._values[key] = value
-        self._run(self._connection.send_value((key, value)))
+    def read(key: str) -> bytes:
+        while key not in values:
+            values.update([run(connection.receive_value(tuple[str, bytes]))])
+        return values[key]
 
-    def get(self, key: str) -> bytes:
-        while key not in self._values:
-            self._values.update([self._run(self._connection.receive_value(tuple[str, bytes]))])
-        return self._values[key]
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        for key in keys:
-            self.get(key)
-
-    def check(self, keys: list[str]) -> bool:
-        return all(key in self._values for key in keys)
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        bounded = asyncio.wait_for(work, self._limit_s)
-        return asyncio.run_coroutine_threadsafe(bounded, self._loop).result()
+    return KeyStore(lambda key, value: run(connection.send_value((key, value))), read)

@@ -15,10 +15,6 @@ T = TypeVar("T")
 _MAX_VALUE_BYTES = 16 << 20
 
 
-def family_of(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
-
-
 class Connection:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)

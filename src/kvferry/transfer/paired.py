@@ -13,11 +13,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from typing import Generic, TypeVar
 
-from kvferry.protocol.addresses import join_address, split_address
+from kvferry.protocol.addresses import family_of, join_address, split_address
 from kvferry.protocol.errors import PeerError
 from kvferry.protocol.keys import Key
 from kvferry.transfer.backend import Backend, Site
-from kvferry.transfer.connection import Connection, family_of
+from kvferry.transfer.connection import Connection
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from html import escape
+from itertools import pairwise
 
 import numpy as np
 
@@ -51,7 +52,9 @@ def tail_chart(title: str, series: list[list[float]]) -> str:
 
 def timeline(title: str, run: Run, most_queued: int) -> str:
     """The queue over time, above a row for each instance's memory."""
-    width, queue_height, instances = 1120, 70, len(run.samples[0].held)
+    width, queue_height = 1120, 70
+    seats = (max(sample.held, default=0) for sample in run.samples)
+    instances = 1 + max(*seats, 0, *(max(c.source, c.destination) for c in run.crossings), 0)
     row = max(2.0, min(22.0, 260 / instances))
     top, end_s = queue_height + 14, run.samples[-1].time_s or 1.0
     bottom = top + instances * row
@@ -66,22 +69,32 @@ def timeline(title: str, run: Run, most_queued: int) -> str:
         _grid(x(0), queue_height, x(end_s), queue_height),
         _label(_LEFT - 4, 12, str(most_queued), "end"),
         _label(_LEFT - 4, queue_height, "queue", "end"),
-        _line(((x(s.time_s), y(s.queued + sum(s.waiting))) for s in run.samples), "#d9480f"),
+        _line(
+            ((x(s.time_s), y(s.queued + sum(s.waiting.values()))) for s in run.samples), "#d9480f"
+        ),
         *(_label(x(end_s * n / 5), bottom + 16, f"{end_s * n / 5:.3g} s") for n in range(6)),
     ]
     for index in range(instances):
         level = top + index * row
         if row >= 10:
             parts.append(_label(_LEFT - 4, level + row * 0.7, f"i{index}", "end"))
-        memory = [(x(s.time_s), level + row - (row - 1) * s.held[index]) for s in run.samples]
+        memory = [
+            (x(s.time_s), level + row - (row - 1) * s.held.get(index, 0)) for s in run.samples
+        ]
         outline = [(x(0), level + row), *memory, (x(end_s), level + row)]
         parts.append(f'<polygon class="memory" points="{_points(outline)}"/>')
         waits = "".join(
             f"M{x(sample.time_s):.1f} {level + row - 1.5:.1f}H{x(after.time_s):.1f}"
-            for sample, after in zip(run.samples, run.samples[1:], strict=False)
-            if sample.waiting[index]
+            for sample, after in pairwise(run.samples)
+            if sample.waiting.get(index)
         )
         parts.append(f'<path class="waiting" d="{waits}"/>')
+        absences = "".join(
+            f"M{x(sample.time_s):.1f} {level + row / 2:.1f}H{x(after.time_s):.1f}"
+            for sample, after in pairwise(run.samples)
+            if index not in sample.held
+        )
+        parts.append(f'<path class="absent" stroke-width="{row:.1f}" d="{absences}"/>')
     every = math.ceil(len(run.crossings) / _MAX_CROSSINGS) or 1
     for crossing in run.crossings[::every]:
         at = x(crossing.time_s)

@@ -10,7 +10,7 @@ from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import Reason
 from kvferry.workloads.arrivals import Arrival
 
-MIGRATION_REASONS = (Reason.BALANCE, Reason.DRAIN, Reason.MANUAL)
+MIGRATION_REASONS = (Reason.BALANCE, Reason.HANDOFF, Reason.DRAIN, Reason.FAILOVER, Reason.MANUAL)
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):

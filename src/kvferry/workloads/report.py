@@ -17,6 +17,7 @@ figure { margin: 1em 0 } figcaption { font-weight: 600 }
 text { font-size: 11px; fill: #495057 } polyline { fill: none; stroke-width: 1.6 }
 .grid { stroke: #e9ecef } .memory { fill: #a5d0f5 } .waiting { stroke: #d9480f; stroke-width: 3 }
 .migration { stroke: #212529; stroke-width: .6; opacity: .3 } circle { fill: #212529 }
+.absent { stroke: #e9ecef }
 """
 _TAILS = {
     "ttft_s": "Time to first token",
@@ -50,13 +51,16 @@ def render_report(notes: list[str], runs: list[Run], figures: list[Figures]) -> 
 
 
 def _timelines(runs: list[Run], figures: list[Figures]) -> str:
-    queued = [sample.queued + sum(sample.waiting) for run in runs for sample in run.samples]
+    queued = [
+        sample.queued + sum(sample.waiting.values()) for run in runs for sample in run.samples
+    ]
     if not queued:
         return ""
     return (
         "<h2>Queue and memory over time</h2>"
         "<p>The line counts all requests that wait for room. Each row below it is an instance: "
         "blue is the share of its blocks that is held, and orange marks requests that wait on it. "
+        "Grey is an instance that is down or starting. "
         "A migration is a stroke that ends in a dot on its destination.</p>"
     ) + "".join(
         timeline(f"{one.policy} on {one.instances} instances", run, max(1, *queued))

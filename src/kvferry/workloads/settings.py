@@ -1,10 +1,11 @@
 from dataclasses import dataclass, replace
 
 from kvferry.files.text import user_path
+from kvferry.files.values import Value
 from kvferry.protocol.bounds import NonNegativeInt, PositiveFloat, PositiveInt, Text
 from kvferry.protocol.errors import UsageError
 from kvferry.workloads.arrivals import Arrival
-from kvferry.workloads.synthetic import generate
+from kvferry.workloads.synthetic import cycle, generate
 from kvferry.workloads.traces import read_trace
 
 _SYNTHETIC_REQUESTS = 1000
@@ -21,6 +22,12 @@ class WorkloadSettings:
     rate: PositiveFloat | None = None
     """The workload's requests a second."""
 
+    swing: Text | None = None
+    """Factors for the rate, with commas between them. 1,4 rises fourfold and falls back."""
+
+    swing_period_s: PositiveFloat = 3600.0
+    """How long the rate takes to go through those factors, evenly, and back to the first."""
+
     requests: PositiveInt | None = None
     """How many to play. By default the whole trace, or 1000 of a workload."""
 
@@ -33,13 +40,16 @@ class WorkloadSettings:
     def arrivals(self) -> list[Arrival]:
         if bool(self.trace) == bool(self.workload):
             raise UsageError("Give either --trace FILE, or --workload NAME with --rate R.")
-        if self.trace and self.rate:
-            raise UsageError("--rate is for a --workload. Change a trace's pace with --speed.")
+        if self.trace and (flag := "--rate" if self.rate else self.swing and "--swing"):
+            raise UsageError(f"{flag} is for a --workload. Change a trace's pace with --speed.")
         if self.trace:
             arrivals = read_trace(user_path(self.trace))[: self.requests]
         elif self.workload and self.rate:
             count = self.requests or _SYNTHETIC_REQUESTS
-            arrivals = generate(self.workload, self.rate, count, self.seed)
+            factors = (self.swing or "1").split(",")
+            parsed = [Value(factor.strip(), "--swing").parse(PositiveFloat) for factor in factors]
+            swing = cycle(parsed, self.swing_period_s)
+            arrivals = generate(self.workload, self.rate, count, self.seed, swing)
         else:
             raise UsageError("--workload needs a --rate, in requests a second.")
         return [replace(arrival, arrival_s=arrival.arrival_s / self.speed) for arrival in arrivals]

@@ -1,6 +1,7 @@
 """Workloads with Poisson arrivals, and lengths that are log-linear between given quantiles."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from random import Random
 
 from kvferry.protocol.errors import UsageError
@@ -23,17 +24,30 @@ _SHAPES = {
 }
 
 
-def generate(name: str, rate: float, count: int, seed: int) -> list[Arrival]:
-    """A seed gives the same requests at any rate."""
+def generate(
+    name: str, rate: float, count: int, seed: int, swing: Callable[[float], float] = lambda _: 1
+) -> list[Arrival]:
+    """A seed gives the same requests at any rate. `swing` multiplies that, by the time."""
     shape = _SHAPES.get(name.lower()) or _SHAPES.get(name.upper())
     if not shape:
         raise UsageError(f"--workload must be one of {', '.join(_SHAPES)}; not {name!r}.")
     random, arrivals, time_s = Random(seed), [], 0.0
     for _ in range(count):
-        time_s += random.expovariate(rate)
+        time_s += random.expovariate(rate * swing(time_s))
         prompt, output = (_length(lengths, random.random()) for lengths in shape)
         arrivals.append(Arrival(round(time_s, 6), prompt, output))
     return arrivals
+
+
+def cycle(factors: list[float], period_s: float) -> Callable[[float], float]:
+    """In straight lines from one factor to the next, and back to the first."""
+
+    def factor(time_s: float) -> float:
+        index, share = divmod(time_s / period_s * len(factors), 1)
+        before, after = (factors[(int(index) + step) % len(factors)] for step in (0, 1))
+        return before + (after - before) * share
+
+    return factor
 
 
 def _length(lengths: tuple[int, ...], quantile: float) -> int:

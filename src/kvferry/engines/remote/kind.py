@@ -5,6 +5,7 @@ from kvferry.engines.remote.engine import RemoteEngine
 from kvferry.engines.settings import EngineSettings
 from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import keys
+from kvferry.protocol.engine import Rank
 from kvferry.protocol.errors import UsageError
 
 
@@ -40,6 +41,6 @@ def fingerprint(plan: Plan) -> str:
     return keys.fingerprint("remote", plan.model.name)
 
 
-def load(plan: Plan, seat: Seat) -> RemoteEngine:
+def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> RemoteEngine:
     assert seat.upstream
     return RemoteEngine(plan, seat.upstream)

@@ -30,6 +30,8 @@ class SimMemory:
 
 
 class SimEngine:
+    lockstep = None
+
     def __init__(self, profile: Profile, vocab_size: int, settings: EngineSettings) -> None:
         self.memory = SimMemory(profile.kv_blocks, profile.block_size)
         capacity = Capacity(

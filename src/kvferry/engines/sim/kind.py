@@ -6,6 +6,7 @@ from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.sim.profile import choose_profile
 from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import keys
+from kvferry.protocol.engine import Rank
 
 _DEFAULT_MAX_TOKENS = 256
 """Made-up text has no natural end."""
@@ -38,6 +39,6 @@ def fingerprint(plan: Plan) -> str:
     return keys.fingerprint("sim", plan.model.name, plan.vocab_size, plan.profile.block_size)
 
 
-def load(plan: Plan, seat: Seat) -> SimEngine:
+def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> SimEngine:
     assert plan.profile
     return SimEngine(plan.profile, plan.vocab_size, plan.settings)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from kvferry.engines.torch.attention import PagedBatch
+from kvferry.engines.torch.exchange import Exchange
+from kvferry.engines.torch.experts import step_along
 from kvferry.engines.torch.guides import Guides
 from kvferry.engines.torch.memory import KvMemory
 from kvferry.engines.torch.sampling import logprobs, scores
@@ -23,7 +25,9 @@ class TorchEngine:
         host_memory: KvMemory,
         guides: Guides | None,
         capacity: Capacity,
+        lockstep: Exchange | None,
     ) -> None:
+        self.lockstep = lockstep
         self._network = network
         self._guides = guides
         self.memory = memory
@@ -32,6 +36,11 @@ class TorchEngine:
 
     @torch.inference_mode()
     def step(self, batch: list[Chunk]) -> list[Drawn]:
+        if self.lockstep:
+            self.lockstep.begin_step(has_work=bool(batch))
+        if not batch:
+            step_along(self._network)
+            return []
         drawn = self._draw(batch, self.logits(batch).float())
         if self.memory.kv.is_cuda:
             # Blocks get their keys when the step returns, and may be read at once.

@@ -9,14 +9,15 @@ import torch
 from kvferry.engines.plan import Plan, Seat
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.torch.engine import TorchEngine
+from kvferry.engines.torch.experts import check_experts, share_experts
 from kvferry.engines.torch.guides import load_guides
 from kvferry.engines.torch.memory import KvMemory, block_bytes, block_shape
-from kvferry.engines.torch.seats import choose_seats
+from kvferry.engines.torch.seats import choose_seats, spare_seats
 from kvferry.engines.torch.support import supported_config
-from kvferry.engines.torch.weights import load_network
+from kvferry.engines.torch.weights import load_network, map_network, move_network
 from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import keys
-from kvferry.protocol.engine import Chunk
+from kvferry.protocol.engine import Chunk, Rank
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.messages import EVERY_ABILITY, Capacity, Sampling
 
@@ -40,6 +41,8 @@ def plan(
         raise UsageError(
             f"--max-model-len is {settings.max_model_len}, but {model.name} takes {limit} at most."
         )
+    if settings.enable_expert_parallel:
+        check_experts(model.name, config)
     seats = choose_seats(settings.device, instances, cluster_gpus)
     if settings.dtype == "auto":
         own = {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype)
@@ -48,7 +51,14 @@ def plan(
     model.fetch_weights()
     length = settings.max_model_len or limit
     return Plan(
-        model, settings, seats, config.vocab_size, length, vocabulary=vocabulary, has_weights=True
+        model,
+        settings,
+        seats,
+        config.vocab_size,
+        length,
+        vocabulary=vocabulary,
+        has_weights=True,
+        spare_seats=spare_seats(settings.device, seats, cluster_gpus),
     )
 
 
@@ -60,11 +70,17 @@ def fingerprint(plan: Plan) -> str:
     )
 
 
-def load(plan: Plan, seat: Seat) -> TorchEngine:
+def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> TorchEngine:
     settings, config = plan.settings, supported_config(plan.model)
     device, dtype = torch.device(seat.devices[0]), getattr(torch, settings.dtype)
     on_cpu = device.type == "cpu"
-    network = load_network(plan.model, config, dtype, device)
+    exchange = None
+    if rank:
+        check_experts(plan.model.name, config, rank.size)
+        exchange = share_experts(network := map_network(plan.model, config, dtype), rank)
+        network = move_network(network, device)
+    else:
+        network = load_network(plan.model, config, dtype, device)
 
     block_size = settings.block_size or _DEFAULT_BLOCK_SIZE
     shape = block_shape(config, block_size)
@@ -87,7 +103,7 @@ def load(plan: Plan, seat: Seat) -> TorchEngine:
     )
     with _allocating(capacity.host_blocks * size, "this machine", "--swap-blocks"):
         host = KvMemory(capacity.host_blocks, shape, dtype, torch.device("cpu"), pinned=not on_cpu)
-    engine = TorchEngine(network, memory, host, guides, capacity)
+    engine = TorchEngine(network, memory, host, guides, capacity, exchange)
     # The first step pages the weights in. Let no request wait for that.
     engine.step([Chunk([0], 0, 1, [0], 1, Sampling(max_tokens=1))])
     return engine

@@ -17,6 +17,12 @@ def choose_seats(device: str, instances: int | None, cluster_gpus: int | None) -
     return [Seat((device,), chosen.count(device), environment) for device in chosen]
 
 
+def spare_seats(device: str, taken: list[Seat], cluster_gpus: int | None) -> list[Seat]:
+    """One on each GPU that is left."""
+    seats = choose_seats(device, None, cluster_gpus)
+    return seats[len(taken) :] if seats[0].gpus else []
+
+
 def _devices(device: str, cluster_gpus: int | None) -> list[str]:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N; not {device!r}.")

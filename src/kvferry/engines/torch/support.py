@@ -7,7 +7,17 @@ from transformers import AutoConfig
 from kvferry.models.model import Model
 from kvferry.protocol.errors import UsageError, blaming_input
 
-FAMILIES = ("gpt2", "llama", "ministral", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+FAMILIES = (
+    "gpt2",
+    "granitemoe",
+    "llama",
+    "ministral",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+)
 
 # The others change with the longest position in the batch, so a key wouldn't fix a block's bytes.
 _STATIC_ROPE = ("default", "linear", "llama3", "yarn")

@@ -24,18 +24,26 @@ log = logging.getLogger(__name__)
 
 
 def load_network(model: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    transformers.logging.disable_progress_bar()
+    on_cpu = device.type == "cpu"
+    network = map_network(model, config, dtype) if on_cpu else _load_private(model, dtype)
+    return move_network(network, device)
+
+
+def move_network(network: Any, device: torch.device) -> Any:
     if device.type != "cpu":
-        return _load_private(model, dtype).to(device)
+        return network.to(device)
+    linear.speed_up(network)
+    return network
+
+
+def map_network(model: Model, config: Any, dtype: torch.dtype) -> Any:
+    """A weight that is never used is never read."""
     try:
         path = _converted(model, dtype)
     except OSError as error:
         log.warning("Keeping a private copy of the weights, as they can't be cached: %s", error)
-        network = _load_for_cpu(model, dtype)
-    else:
-        network = _mapped(path, config, dtype)
-    linear.speed_up(network)
-    return network
+        return _load_for_cpu(model, dtype)
+    return _mapped(path, config, dtype)
 
 
 def _mapped(path: Path, config: Any, dtype: torch.dtype) -> Any:
@@ -83,6 +91,7 @@ def _load_for_cpu(model: Model, dtype: torch.dtype) -> Any:
 
 
 def _load_private(model: Model, dtype: torch.dtype) -> Any:
+    transformers.logging.disable_progress_bar()
     with blaming_input(f"Can't load the weights of {model.name}."):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             model.folder,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvferry.engines.plan import Plan, Seat
+from kvferry.protocol.addresses import LOOPBACK, is_loopback
 from kvferry.protocol.errors import UsageError
 
 MODEL_NAME = "kvferry"
@@ -32,7 +33,10 @@ _RESERVED = {
     "tp": "Give kvferry its own --tensor-parallel-size, before `--`.",
     "num-gpu-blocks-override": "Give kvferry --kv-blocks, before `--`.",
     "config": "Put its flags in engine_args, where kvferry can check them.",
-    **dict.fromkeys(("dp", "data-parallel-size"), "Use --instances."),
+    **dict.fromkeys(
+        ("dp", "data-parallel-size"),
+        "Use --instances, or --unit-size with --enable-expert-parallel.",
+    ),
     **dict.fromkeys(("pp", "pipeline-parallel-size"), "Use --tensor-parallel-size."),
     **dict.fromkeys(
         (
@@ -60,6 +64,15 @@ class Command:
     has_our_sampler: bool
 
 
+@dataclass(frozen=True)
+class DataParallel:
+    rank: int
+    size: int
+    host: str
+    leader: str
+    leaders_port: int
+
+
 def checked_args(given: tuple[str, ...]) -> tuple[str, ...]:
     """In a YAML list, a flag and its value are often one item."""
     args = tuple(
@@ -74,7 +87,9 @@ def checked_args(given: tuple[str, ...]) -> tuple[str, ...]:
     return args
 
 
-def make_command(plan: Plan, seat: Seat, folder: Path) -> Command:
+def make_command(
+    plan: Plan, seat: Seat, folder: Path, ranks: DataParallel | None = None
+) -> Command:
     settings, given = plan.settings, _flags(plan.settings.engine_args)
     connector = {
         "kv_connector": "Connector",
@@ -99,7 +114,14 @@ def make_command(plan: Plan, seat: Seat, folder: Path) -> Command:
         # vLLM keeps one block for itself.
         "num-gpu-blocks-override": settings.kv_blocks and settings.kv_blocks + 1,
     }
-    environment = _environment(folder)
+    if ranks:
+        flags |= {
+            "data-parallel-size": ranks.size,
+            "data-parallel-rank": str(ranks.rank),
+            "data-parallel-address": ranks.leader,
+            "data-parallel-rpc-port": ranks.leaders_port,
+        }
+    environment = _environment(folder, ranks.host if ranks else LOOPBACK)
     is_0_32 = str(plan.version).startswith("0.32.")
     if seat.devices == ("cpu",):
         flags["dtype"] = "float32" if settings.dtype == "auto" else settings.dtype
@@ -119,6 +141,7 @@ def make_command(plan: Plan, seat: Seat, folder: Path) -> Command:
     argv = [
         *(settings.vllm_command, "serve", plan.model.folder, "--disable-uvicorn-access-log"),
         *["--trust-remote-code"] * plan.model.has_code,
+        *["--enable-expert-parallel"] * settings.enable_expert_parallel,
         # With it, a worker's tensors may have more blocks than exist.
         *["--no-enable-extensible-kv-cache"] * (not is_0_32),
         *(f"--{flag}={value}" for flag, value in flags.items() if value and flag not in given),
@@ -133,13 +156,10 @@ def _flags(args: tuple[str, ...]) -> list[str]:
     return [match[1].replace("_", "-") for match in found if match]
 
 
-def _environment(folder: Path) -> dict[str, str]:
-    defaults = {
-        "VLLM_LOGGING_LEVEL": "WARNING",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        **OFFLINE,
-    }
+def _environment(folder: Path, host: str) -> dict[str, str]:
+    defaults = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": host, **OFFLINE}
+    if is_loopback(host):
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     if len(str(folder)) <= _LONGEST_SOCKET_FOLDER:
         defaults["VLLM_RPC_BASE_PATH"] = str(folder)
     environment = defaults | dict(os.environ)

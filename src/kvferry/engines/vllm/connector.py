@@ -154,6 +154,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
                     break
                 self._directory.add(tracked.keys.full(tracked.listed_blocks), block)
                 tracked.listed_blocks += 1
+            if computed < request.num_prompt_tokens and not tracked.note.preloads:
+                tokens = tracked.listed_blocks * self._block_size
+                self._line.send(wire.Listed(tracked.note.tag, tokens))
 
     # In a worker.
 

@@ -41,7 +41,7 @@ class _Line:
 
 
 class Connectors:
-    def __init__(self, on_news: Callable[[wire.Offer | wire.Scheduled], None]) -> None:
+    def __init__(self, on_news: Callable[[wire.News], None]) -> None:
         self._on_news = on_news
         self._lines: dict[wire.Frame, _Line] = {}
 
@@ -53,7 +53,7 @@ class Connectors:
                 match frame := wire.decode(await reader.readexactly(size)):
                     case wire.SchedulerHello() | wire.WorkerHello():
                         self._lines[frame] = line
-                    case wire.Offer() | wire.Scheduled():
+                    case wire.Offer() | wire.Scheduled() | wire.Listed():
                         self._on_news(frame)
                     case _:
                         line.answer(frame)

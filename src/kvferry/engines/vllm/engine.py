@@ -14,17 +14,17 @@ from kvferry.engines.plan import Plan, Seat
 from kvferry.engines.remote.dialects import Event, Json, Vllm
 from kvferry.engines.remote.stream import read_stream
 from kvferry.engines.vllm import wire
-from kvferry.engines.vllm.command import make_command
+from kvferry.engines.vllm.command import DataParallel, make_command
 from kvferry.engines.vllm.connectors import Connectors
 from kvferry.engines.vllm.process import Process
 from kvferry.protocol.errors import EngineError
 from kvferry.protocol.keys import Key, KeyChain, root_key
 from kvferry.protocol.messages import EVERY_ABILITY, Ability, Capacity, Sampling
-from kvferry.protocol.streams import Began, Blocks, Gauge, Job, Preloaded, Produced, Tell
+from kvferry.protocol.streams import Began, Blocks, Computed, Gauge, Job, Preloaded, Produced, Tell
 
 log = logging.getLogger(__name__)
 
-Listener = Callable[[wire.Offer | wire.Scheduled], None]
+Listener = Callable[[wire.News], None]
 
 _POLL_S = 0.1
 _READ_AHEAD_BYTES = 16 << 20
@@ -39,7 +39,8 @@ _LEFT_TO_OUR_SAMPLER: Json = {
 
 
 class VllmEngine:
-    def __init__(self, plan: Plan, seat: Seat) -> None:
+    def __init__(self, plan: Plan, seat: Seat, ranks: DataParallel | None = None) -> None:
+        self._ranks = ranks
         self._plan = plan
         self._seat = seat
         self._connectors = Connectors(self._on_news)
@@ -51,7 +52,7 @@ class VllmEngine:
         self._server = await asyncio.start_unix_server(
             self._connectors.accept, home / "connector", limit=_READ_AHEAD_BYTES
         )
-        self._command = make_command(self._plan, self._seat, home)
+        self._command = make_command(self._plan, self._seat, home, self._ranks)
         self._process = Process(self._command)
         self._http = Http("vLLM", "http://localhost", None, str(home / "http"))
         while not await self._is_serving():
@@ -80,9 +81,11 @@ class VllmEngine:
             raise EngineError(f"{error} {self._process.cause}") from None
 
     async def generate(self, job: Job, tell: Tell) -> None:
-        def listen(news: wire.Offer | wire.Scheduled) -> None:
+        def listen(news: wire.News) -> None:
             if isinstance(news, wire.Scheduled):
                 tell(Began(news.reused_tokens))
+            elif isinstance(news, wire.Listed):
+                tell(Computed(news.tokens))
 
         with self._listening(listen) as tag:
             await self._run(
@@ -98,7 +101,7 @@ class VllmEngine:
         self, root: Key, tokens: list[int], fetch: Callable[[list[Key]], Blocks]
     ) -> Preloaded:
         """A request for one token, whose prompt's KV we supply. It leaves that in the cache."""
-        inbox = asyncio.Queue[wire.Offer | wire.Scheduled | None]()
+        inbox = asyncio.Queue[wire.News | None]()
         job, copied = Job(root, tokens, len(tokens), _ONE_TOKEN), 0
         with self._listening(inbox.put_nowait) as tag:
             request = asyncio.create_task(self._run(job, tag, lambda _: None, preloads=True))
@@ -165,7 +168,7 @@ class VllmEngine:
         finally:
             del self._listeners[tag]
 
-    def _on_news(self, news: wire.Offer | wire.Scheduled) -> None:
+    def _on_news(self, news: wire.News) -> None:
         self._listeners.get(news.tag, self._decline)(news)
 
     def _decline(self, news: wire.Frame | None) -> None:

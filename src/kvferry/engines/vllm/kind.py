@@ -3,18 +3,21 @@
 import logging
 import os
 import re
+import socket
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 from kvferry.engines.plan import Plan, Seat
 from kvferry.engines.settings import EngineSettings
-from kvferry.engines.vllm.command import OFFLINE, TESTED_VERSIONS, checked_args
+from kvferry.engines.vllm.command import OFFLINE, TESTED_VERSIONS, DataParallel, checked_args
 from kvferry.engines.vllm.engine import VllmEngine
 from kvferry.engines.vllm.seats import choose_seats, visible_gpus
 from kvferry.files.text import user_program
 from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import keys
+from kvferry.protocol.addresses import family_of, join_address, split_address
+from kvferry.protocol.engine import Rank
 from kvferry.protocol.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -31,7 +34,10 @@ def plan(
     program = _find_program(settings.vllm_command)
     version = _tested_version(program)
     gpus = visible_gpus() if cluster_gpus is None else list(map(str, range(cluster_gpus)))
-    seats = choose_seats(settings, instances, gpus, has_cpu_build=version.endswith("cpu"))
+    seats, one_each = (
+        choose_seats(settings, count, gpus, has_cpu_build=version.endswith("cpu"))
+        for count in (instances, None)
+    )
     settings = replace(settings, vllm_command=program, engine_args=engine_args)
     model.fetch_weights()
     size, length = model.vocab_size or vocabulary.size, settings.max_model_len or model.max_length
@@ -44,6 +50,7 @@ def plan(
         vocabulary=vocabulary,
         version=version,
         has_weights=True,
+        spare_seats=one_each[len(seats) :] if seats[0].gpus else [],
     )
 
 
@@ -61,8 +68,18 @@ def fingerprint(plan: Plan) -> str:
     )
 
 
-def load(plan: Plan, seat: Seat) -> VllmEngine:
-    return VllmEngine(plan, seat)
+def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> VllmEngine:
+    return VllmEngine(plan, seat, _meet(rank) if rank else None)
+
+
+def _meet(rank: Rank) -> DataParallel:
+    """The first rank's vLLM listens for the others."""
+    if rank.index == 0:
+        with socket.create_server((rank.host, 0), family=family_of(rank.host)) as free:
+            rank.share("leader", join_address(rank.host, free.getsockname()[1]).encode())
+    return DataParallel(
+        rank.index, rank.size, rank.host, *split_address(rank.read("leader").decode())
+    )
 
 
 def _find_program(command: str) -> str:

@@ -65,6 +65,16 @@ class Scheduled(Frame, frozen=True):
     reused_tokens: int
 
 
+class Listed(Frame, frozen=True):
+    """The blocks of this many tokens of a prompt can be read."""
+
+    tag: int
+    tokens: int
+
+
+News = Offer | Scheduled | Listed
+
+
 # Calls, each followed by its answer.
 
 
@@ -107,7 +117,7 @@ class Loaded(Frame, frozen=True):
 
 
 _Any = (
-    SchedulerHello | WorkerHello | Offer | Scheduled | Locate | Located | Measure | Measured
+    SchedulerHello | WorkerHello | News | Locate | Located | Measure | Measured
     | Read | Shares | Write | Loaded
 )  # fmt: skip
 decode = msgspec.msgpack.Decoder(_Any).decode

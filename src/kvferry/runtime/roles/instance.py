@@ -11,9 +11,12 @@ from kvferry.instance.stepping import SteppingInstance
 from kvferry.instance.streaming import StreamingInstance
 from kvferry.links.calls import Calls
 from kvferry.protocol.addresses import LOOPBACK
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.questions import Stranded
 from kvferry.protocol.streams import StreamEngine
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.loading import loading_for_good
+from kvferry.runtime.roles.meeting import Meeting
 from kvferry.runtime.roles.notice import give_notice
 
 log = logging.getLogger(__name__)
@@ -22,15 +25,16 @@ log = logging.getLogger(__name__)
 async def play_instance(launch: Launch, terminated: asyncio.Event) -> NoReturn:
     """It calls the supervisor once it can serve."""
     instance, links = await _load(launch), launch.settings.links
+    if launch.unit.side != "mixed" and not instance.capacity.moves_blocks:
+        raise UsageError("--disaggregate needs KV that can move, and this engine's can't.")
     if links.output_queue == "rayqueue":
         from kvferry.links.rayqueue import outbox
 
         instance.board.detour = outbox
     async with instance.serving(launch.listens_at), asyncio.TaskGroup() as tasks:
-        calls = Calls(
-            instance.board.hello, lambda *_: asyncio.sleep(0), lambda *_: None, links, launch.secret
-        )
+        calls = Calls.of_caller(instance.board.hello, links, launch.secret)
         tasks.create_task(give_notice(terminated, calls))
+        tasks.create_task(give_notice(instance.stranded, calls, lambda: Stranded(instance.lack)))
         await calls.board.dial(launch.supervisor)
 
 
@@ -39,9 +43,11 @@ async def _load(launch: Launch) -> Instance:
     log.info("Loading the %s engine on %s", plan.settings.engine, seat)
     with loading_for_good():
         kind = await asyncio.to_thread(engine_kind, plan.settings)
-    engine = await asyncio.to_thread(kind.load, plan, seat)
+    is_rank = plan.settings.enable_expert_parallel and launch.unit.size > 1
+    engine = await asyncio.to_thread(kind.load, plan, seat, Meeting(launch) if is_rank else None)
     post = Post(
         launch.id,
+        launch.unit,
         await asyncio.to_thread(kind.fingerprint, plan),
         secret,
         launch.host or LOOPBACK,

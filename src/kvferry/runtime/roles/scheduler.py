@@ -14,8 +14,10 @@ from kvferry.protocol import questions as q
 from kvferry.protocol.messages import SCHEDULER, SUPERVISOR, Hello, Phase
 from kvferry.protocol.roles import TICK_S, Action
 from kvferry.runtime.launch import Launch
+from kvferry.scheduler.autoscaler import load_of
+from kvferry.scheduler.evacuation import Emptied
 from kvferry.scheduler.policy import Policy
-from kvferry.scheduler.scheduler import Drained, Scheduler
+from kvferry.scheduler.scheduler import Scheduler
 from kvferry.scheduler.view import InstanceView
 
 
@@ -31,7 +33,8 @@ async def play_scheduler(launch: Launch) -> None:
 class SchedulerHost:
     def __init__(self, launch: Launch, policy: Policy) -> None:
         links, secret = launch.settings.links, launch.secret
-        self._scheduler = Scheduler(launch.settings.scheduling, policy, secrets.randbits(62))
+        self._settings = launch.settings.scheduling
+        self._scheduler = Scheduler(self._settings, policy, secrets.randbits(62))
         hello = replace(launch.hello, name=SCHEDULER)
         self.board = Switchboard(hello, self._scheduler, self._on_action, links, secret)
         self.calls = Calls(launch.hello, self._answer, self._on_link, links, secret)
@@ -40,32 +43,32 @@ class SchedulerHost:
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.board.keep_time())
-            cluster = self._scheduler.cluster
+            fleet = self._scheduler.fleet
             while True:
                 await asyncio.sleep(TICK_S)
-                known, reach = frozenset(cluster.instances), list(cluster.reach.values())
+                known, reach = frozenset(fleet.instances), list(fleet.reach.values())
                 reachable = q.Reachable(known.intersection(*reach), known & set().union(*reach))
                 if reach and reachable != self._reachable:
                     self._reachable = reachable
                     self.calls.tell(SUPERVISOR, reachable)
 
     async def _answer(self, peer: str, question: q.Question) -> Any:
-        cluster = self._scheduler.cluster
+        fleet = self._scheduler.fleet
         match question:
             case q.Directory():
                 self.board.keep(question.instances.values())
-                for instance in question.draining:
-                    self.board.perform(self._scheduler.drain(instance, time.monotonic()))
+                self.board.perform(self._scheduler.evacuate(question.leaving, time.monotonic()))
             case q.Survey():
-                loads = {id: _load(instance) for id, instance in cluster.instances.items()}
-                return {"queued": len(cluster.queue), "loads": loads}
+                loads = {id: _load(instance) for id, instance in fleet.instances.items()}
+                load = load_of(fleet, self._settings, time.monotonic())
+                return {"queued": fleet.queued, "loads": loads, "load": load}
         return None
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
         self._reachable = None
 
     def _on_action(self, action: Action) -> None:
-        assert isinstance(action, Drained)
+        assert isinstance(action, Emptied)
         self.calls.tell(SUPERVISOR, q.Emptied(action.instance))
 
 

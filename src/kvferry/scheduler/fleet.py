@@ -1,0 +1,58 @@
+"""All instances, as one cluster, or as a prefill and a decode cluster with a queue each."""
+
+from collections.abc import Iterator
+
+from kvferry.protocol.messages import InstanceInfo, Side
+from kvferry.scheduler.queue import Queued
+from kvferry.scheduler.view import Cluster, InstanceView
+
+
+class Fleet:
+    def __init__(self, is_disaggregated: bool) -> None:
+        self.reach: dict[str, frozenset[str]] = {}
+        sides: tuple[Side, ...] = ("decode", "prefill") if is_disaggregated else ("mixed",)
+        self.clusters = {side: Cluster(side, self.reach) for side in sides}
+        self.instances: dict[str, InstanceView] = {}
+        self._units: dict[str, list[InstanceView]] = {}
+
+    @property
+    def queued(self) -> int:
+        return sum(len(cluster.queue) for cluster in self.clusters.values())
+
+    @property
+    def waiting(self) -> int:
+        return sum(cluster.totals.waiting for cluster in self.clusters.values())
+
+    def cluster_for(self, queued: Queued) -> Cluster:
+        return self.clusters.get("mixed") or self.clusters[queued.side]
+
+    def dequeue(self, request: str) -> None:
+        for cluster in self.clusters.values():
+            cluster.queue.remove(request)
+
+    def healthy(self, gateway: str) -> Iterator[InstanceView]:
+        return (i for cluster in self.clusters.values() for i in cluster.healthy(gateway))
+
+    def takers(self, gateway: str, tokens: int, source: InstanceView) -> Iterator[InstanceView]:
+        """Where a request that has to leave `source` would fit: on its own side, roomiest first."""
+        for cluster in sorted(self.clusters.values(), key=lambda c: c.side != source.unit.side):
+            yield from (i for i in cluster.by_room(gateway) if i is not source and i.fits(tokens))
+
+    def add(self, id: str, info: InstanceInfo) -> InstanceView:
+        instance = self.instances[id] = self.clusters[info.unit.side].add(id, info)
+        ranks = self._units.setdefault(info.unit.id, [])
+        ranks.append(instance)
+        for rank in ranks if len(ranks) == info.unit.size else [instance]:
+            rank.is_whole = len(ranks) >= info.unit.size
+        return instance
+
+    def remove(self, id: str) -> None:
+        if not (instance := self.instances.pop(id, None)):
+            return
+        self.clusters[instance.unit.side].remove(id)
+        ranks = self._units[instance.unit.id]
+        ranks.remove(instance)
+        for rank in ranks:
+            rank.is_whole = len(ranks) >= instance.unit.size
+        if not ranks:
+            del self._units[instance.unit.id]

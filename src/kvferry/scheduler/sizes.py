@@ -1,0 +1,90 @@
+"""How many units a cluster has, which side each takes, and which go when there are too many."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.messages import Side
+from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In instances."""
+
+    unit: int
+    least: int
+    first: int
+    most: int
+
+    @classmethod
+    def of(
+        cls, instances: int | None, default: int, size: SizeSettings, scheduling: SchedulerSettings
+    ) -> "Sizes":
+        """`default` is for when none of the three is given."""
+        unit, least, most = size.unit_size, size.min_instances, size.max_instances
+        first = instances or least or (unit if most else default)
+        sizes = cls(unit, least or first, first, most or max(first, least or 0))
+        given = {"--min-instances": least, "--max-instances": most, "--instances": first}
+        for flag, count in given.items():
+            if count and count % unit:
+                raise UsageError(
+                    f"{count} instances don't make whole units of {unit}. "
+                    f"Give {flag} a multiple of --unit-size."
+                )
+        if least and most and least > most:
+            raise UsageError(f"--min-instances is {least}, more than --max-instances, {most}.")
+        if not sizes.least <= first <= sizes.most:
+            bound = f"--min-instances {least}" if first < sizes.least else f"--max-instances {most}"
+            raise UsageError(f"--instances {first} is out of bounds, with {bound}.")
+        _ = scheduling.prefill_share
+        if scheduling.disaggregate != "off" and sizes.most < 2 * unit:
+            raise UsageError(
+                f"--disaggregate needs a unit for each side, so at least {2 * unit} --instances."
+            )
+        return sizes
+
+    @property
+    def autoscales(self) -> bool:
+        return self.least < self.most
+
+    def check(self, instances: int) -> None:
+        """Whether an operator may scale to that many."""
+        if instances < 1 or instances % self.unit:
+            whole = f"a multiple of --unit-size, {self.unit}" if self.unit > 1 else "a whole number"
+            raise UsageError(f"Can't scale to {instances} instances. Give {whole}, above 0.")
+        if self.autoscales and not self.least <= instances <= self.most:
+            raise UsageError(
+                f"Can't scale to {instances} instances. The autoscaler keeps from {self.least} to "
+                f"{self.most} (--min-instances, --max-instances)."
+            )
+
+
+class Standing(NamedTuple):
+    """A unit that could be removed."""
+
+    side: Side
+    is_ready: bool
+    blocks_held: int
+
+
+def next_side(sides: Sequence[Side], settings: SchedulerSettings) -> Side:
+    """The side for one more unit."""
+    if settings.disaggregate == "off":
+        return "mixed"
+    lacks_prefill = sides.count("prefill") < _prefill_units(len(sides) + 1, settings)
+    return "prefill" if lacks_prefill else "decode"
+
+
+def next_to_go(units: Sequence[Standing], settings: SchedulerSettings) -> int:
+    """The index of one that serves nobody, or else the emptiest of the side that can spare it."""
+    prefill = sum(unit.side == "prefill" for unit in units)
+    spare = "prefill" if prefill > _prefill_units(len(units) - 1, settings) else "decode"
+    ranks = [(unit.is_ready, unit.side != spare, unit.blocks_held) for unit in units]
+    return min(reversed(range(len(units))), key=ranks.__getitem__)
+
+
+def _prefill_units(units: int, settings: SchedulerSettings) -> int:
+    """As near to the ratio as leaves each side one."""
+    return max(1, min(units - 1, round(units * settings.prefill_share)))

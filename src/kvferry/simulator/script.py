@@ -1,0 +1,60 @@
+"""What `--event` makes happen, and when."""
+
+import re
+from dataclasses import dataclass
+
+from kvferry.files.values import Value
+from kvferry.protocol.bounds import NonNegativeFloat
+from kvferry.protocol.errors import UsageError
+from kvferry.scheduler.sizes import Sizes
+from kvferry.simulator.supervised import SupervisedWorld, seat_of
+
+_CUE = re.compile(r"(?:(kill|freeze|drain):i?(\d{1,6})|(scale):(\d{1,6})|(restart)())@(.*?)s?")
+
+
+@dataclass(frozen=True)
+class Cue:
+    text: str
+    verb: str
+    number: int
+    """The instance, or how many to scale to."""
+    time_s: float
+
+    def __str__(self) -> str:
+        return f"--event {self.text}"
+
+    def act_on(self, world: SupervisedWorld) -> None:
+        if self.verb == "restart":
+            world.restart()
+        elif self.verb == "scale":
+            world.scale(self.number, "the script says")
+        elif name := self._instance(world):
+            {"kill": world.kill, "freeze": world.freeze, "drain": world.drain}[self.verb](name)
+        else:
+            world.record_event("wait", f"{self.text} is skipped, as i{self.number} isn't running")
+
+    def _instance(self, world: SupervisedWorld) -> str | None:
+        living = (name for name, instance in world.instances.items() if instance.is_alive)
+        return next((name for name in living if seat_of(name) == self.number), None)
+
+
+def read_script(events: tuple[str, ...], sizes: Sizes) -> tuple[Cue, ...]:
+    cues = [_read_cue(text) for event in events for text in event.split(",") if text]
+    most = max([sizes.most, *(cue.number for cue in cues if cue.verb == "scale")])
+    for cue in cues:
+        if cue.verb == "scale":
+            sizes.check(cue.number)
+        elif cue.number >= most:
+            raise UsageError(f"{cue} names no instance. They go from i0 to i{most - 1}.")
+    return tuple(cues)
+
+
+def _read_cue(text: str) -> Cue:
+    if not (found := _CUE.fullmatch(text.lower())):
+        raise UsageError(
+            f"Can't read --event {text}. It is kill:i0, freeze:i0, drain:i0, scale:8 or restart, "
+            "then @ and a time in seconds, as in kill:i0@30."
+        )
+    verb, number, time = (group for group in found.groups() if group is not None)
+    time_s = Value(time, f"The time in --event {text}").parse(NonNegativeFloat)
+    return Cue(text, verb, int(number or 0), time_s)
