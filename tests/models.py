@@ -93,3 +93,13 @@ def assert_equal_but_for_a_near_tie(actual, expected, prompt, network, **samplin
     (score,) = scores(logits[None], [draw])
     margin = float(score.max() - min(score[actual[index]], score[expected[index]]))
     assert margin < 1e-3, f"token {index} differs by a margin of {margin}: {actual} != {expected}"
+
+
+def assert_greedy(tokens, prompt, network):
+    """Each is the likeliest after those before it, but for a near-tie. It takes one pass."""
+    import torch
+
+    with torch.no_grad():
+        logits = network(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    margins = logits.max(1).values - logits[range(len(tokens)), tokens]
+    assert margins.max() < 1e-3, f"token {margins.argmax()} falls {margins.max()} short"

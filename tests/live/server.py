@@ -54,7 +54,7 @@ class Server:
             return re.search(r"Serving .* at (http\S+)", self.log)
 
         try:
-            self.url = wait_for(announced, within_s=280)[1]
+            self.url = wait_for(announced, within_s=600)[1]
         except BaseException:
             self.process.kill()
             raise

@@ -7,7 +7,7 @@ import pytest
 
 from tests.live.load import lose_a_rank
 from tests.live.server import Server, wait_for
-from tests.models import SMOL, assert_equal_but_for_a_near_tie, generate, save_tiny
+from tests.models import SMOL, assert_equal_but_for_a_near_tie, assert_greedy, generate, save_tiny
 
 BLOCK_SIZE = 16
 
@@ -24,16 +24,13 @@ class TestThreeUnitsOfTwo:
             server.network = network
             yield server
 
-    def assert_right(self, server, prompt, tokens, count):
-        expected = generate(server.network, prompt, count, eos_token_id=None)
-        assert_equal_but_for_a_near_tie(tokens, expected, prompt, server.network)
-
     def test_a_lone_request_gets_the_output_of_one_process(self, server):
         assert "Rank 0 of 2 has experts 0 to 2 of 5" in server.log
         assert "Rank 1 of 2 has experts 3 to 4 of 5" in server.log
         for prompt in [5], random.Random(0).choices(range(3, 200), k=600):
             tokens = server.tokens(prompt=prompt, max_tokens=40, ignore_eos=True)
-            self.assert_right(server, prompt, tokens, 40)
+            expected = generate(server.network, prompt, 40, eos_token_id=None)
+            assert_equal_but_for_a_near_tie(tokens, expected, prompt, server.network)
 
     @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
     def test_the_surviving_ranks_requests_go_on_with_their_kv(self, server, number):
@@ -47,5 +44,6 @@ class TestThreeUnitsOfTwo:
             assert moved["reason"] == "failover"
             assert moved["computed_tokens"] <= 2 * BLOCK_SIZE < moved["reused_tokens"]
         for stream, prompt in zip(streams, prompts, strict=True):
-            self.assert_right(server, prompt, stream.tokens, 300)
+            assert len(stream.tokens) == 300
+            assert_greedy(stream.tokens, prompt, server.network)
         server.wait_until_idle(instances=6)

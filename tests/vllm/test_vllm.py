@@ -12,9 +12,10 @@ import pytest
 
 from tests import features
 from tests.conformance import RealConformance
+from tests.live.load import lose_a_rank
 from tests.live.server import Server, is_gone, wait_for
 from tests.live.upstream import Upstream, remote
-from tests.models import SEEDED, SMOL, generate, save_tiny
+from tests.models import SEEDED, SMOL, assert_greedy, generate, save_tiny
 
 HERE = Path(__file__).parent
 PROGRAM = HERE.parents[1] / ".venv-vllm/bin/vllm"
@@ -23,9 +24,9 @@ ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTEC
 
 
 @contextmanager
-def vllm(folder, *flags, model=SMOL, step_s=0, program=PROGRAM):
+def vllm(folder, *flags, model=SMOL, step_s=0, program=PROGRAM, theirs=()):
     own = ["--engine", "vllm", "--vllm-command", program, "--max-num-seqs", 16, *flags]
-    theirs = ["--enforce-eager", "--scheduler-cls", "sticky.Sticky"]
+    theirs = ["--enforce-eager", "--scheduler-cls", "sticky.Sticky", *theirs]
     sticky = {"PYTHONPATH": HERE / "plugins", "STICKY_FOLDER": folder, "STICKY_STEP_S": str(step_s)}
     with Server(*own, "--", *theirs, model=model, env=ENVIRONMENT | sticky) as server:
         server.sticky_folder = folder
@@ -198,6 +199,43 @@ class TestTensorParallel:
         server.process.kill()
         wait_for(lambda: all(is_gone(process.pid) for process in processes))
         assert not any(path.exists() for path in shared)
+
+
+class TestDataParallel:
+    """Two units of two ranks, of which the first prefills."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tmp_path_factory):
+        network = tiny(
+            folder := tmp_path_factory.mktemp("vllm"), "qwen3_moe", moe_intermediate_size=64
+        )
+        flags = ["--tokenizer", SMOL, "--kv-blocks", 100, "--max-num-batched-tokens", 128]
+        flags += ["--instances", 4, "--unit-size", 2, "--enable-expert-parallel"]
+        flags += ["--disaggregate", "static"]
+        theirs = "--worker-extension-cls", "cpu_experts.Nothing"
+        with vllm(folder, *flags, model=folder / "model", step_s=0.02, theirs=theirs) as server:
+            server.network = network
+            yield server
+
+    def test_ranks_share_their_experts_and_hand_a_request_over(self, server):
+        ranks = [processes_of(server, id)[0].cmdline() for id in server.instances()]
+        assert ["--data-parallel-rank=1" in argv for argv in ranks] == [False, True] * 2
+        reply = server.complete(prompt=(prompt := list(range(100, 700))), max_tokens=9)
+        assert_greedy(reply["choices"][0]["token_ids"], prompt, server.network)
+        _, moved = server.get(f"requests/{reply['id']}")["attempts"]
+        assert (moved["reason"], moved["first_index"]) == ("handoff", 1)
+        assert moved["computed_tokens"] <= 2 * BLOCK_SIZE
+
+    def test_a_unit_that_loses_a_rank_fails_over(self, server):
+        prompts = [list(range(n * 200, n * 200 + 150)) for n in range(4, 8)]
+        streams = [server.stream(prompt=p, max_tokens=200, ignore_eos=True) for p in prompts]
+        stranded = lose_a_rank(server, [stream.until(3) for stream in streams], signal.SIGKILL)
+        for stream, prompt in zip(streams, prompts, strict=True):
+            assert len(stream.finished().tokens) == 200
+            assert_greedy(stream.tokens, prompt, server.network)
+        assert {s.summary["attempts"][2]["reason"] for s in stranded} <= {"failover", "crash"}
+        assert "u1 failover" in server.log
 
 
 def test_a_model_whose_kv_cant_move_is_recomputed_with_a_warning(tmp_path):

@@ -15,9 +15,8 @@ SAMPLE_S = 1.0
 _QUEUE_WINDOW_S = 10.0
 """Older requests in the queue are a backlog. Only the newer say how fast work is arriving."""
 _SHORTEST_DELAY_S = 30.0
-_DELAY = 2
 _LEVEL_SHARE = 0.5
-_TREND_SHARE = 2.0
+_TREND_SHARE = 4.0
 """The level and the trend are smoothed over these shares of a start-up."""
 _SHORTEST_STARTUP_S = 20.0
 _BAND = 0.2
@@ -80,7 +79,7 @@ class Autoscaler:
         if instances > self._instances:  # An operator's unit gets the same grace as one of ours.
             self._grew_at = now
         self._instances = instances
-        delay_s = self._settings.scale_in_delay_s or max(_SHORTEST_DELAY_S, _DELAY * startup_s)
+        delay_s = self._settings.scale_in_delay_s or max(_SHORTEST_DELAY_S, 3 * startup_s)
         forecast = self._forecast(load, startup_s, now)
         self._forecasts.append((now, forecast))
         while self._forecasts[0][0] < now - delay_s:
@@ -91,7 +90,10 @@ class Autoscaler:
             return Scale(wanted, why)
         peak = max(forecast for _, forecast in self._forecasts)
         has_settled = now - self._grew_at >= startup_s + delay_s
-        if has_settled and (wanted := self._instances_for(peak + _BAND * math.sqrt(peak))) < instances:
+        if (
+            has_settled
+            and (wanted := self._instances_for(peak + _BAND * math.sqrt(peak))) < instances
+        ):
             return Scale(wanted, f"for {delay_s:.0f} s the load has filled {peak:.1f} at most")
         return None
 

@@ -82,5 +82,5 @@ class SizeSettings:
     """[autoscaling] The share of the cluster's capacity to keep in use."""
 
     scale_in_delay_s: PositiveFloat | None = None
-    """[autoscaling] How long a unit must have been spare before it is removed. By default twice
-    the time that one takes to start, and at least 30 s."""
+    """[autoscaling] How long a unit must have been spare before it is removed. By default three
+    times the time that one takes to start, and at least 30 s."""
