@@ -36,6 +36,12 @@ def check(flags, seat=CPU, machines=1):
         ("--instances 8 --max-instances 4", CPU, "out of bounds, with --max-instances 4"),
         ("--instances 1 --min-instances 2", CPU, "out of bounds, with --min-instances 2"),
         ("--disaggregate static --instances 1", CPU, "a unit for each side"),
+        ("--min-instances 1 --max-instances 2", GPU, "GPUs hold 1"),
+        (
+            "--engine vllm --enable-expert-parallel --unit-size 2 --instances 2 --runtime ray",
+            replace(GPU, sharers=2),
+            "can't share a GPU",
+        ),
         ("--pd-ratio 0:1", CPU, "--pd-ratio must be two whole numbers"),
         ("--pd-ratio 1.5", CPU, "--pd-ratio must be two whole numbers"),
         ("--engine remote --disaggregate static", CPU, "--disaggregate isn't for --engine remote"),

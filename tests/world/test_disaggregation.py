@@ -118,3 +118,34 @@ def test_a_failover_takes_a_request_that_is_halfway_through_its_prefill(make_clu
         ("prefill", "failover", 6000 - 4096),
         ("decode", "handoff", 1),
     ]
+
+
+@pytest.mark.parametrize("scheduling", [STATIC, ADAPTIVE])
+def test_the_streams_of_a_lost_decode_side_go_ahead_of_new_requests(make_cluster, scheduling):
+    world = make_cluster(2, 999, scheduling=scheduling)
+    stream = world.running(500, 300)
+    backlog = [world.submit(3000, 20) for _ in range(20)]
+    world.run_for(0.1)
+    world.kill(DECODE)
+    length = len(stream.output)
+    world.run_until(lambda: len(stream.output) > length + 1)
+    assert sum(bool(request.output) for request in backlog) < 5
+
+
+def test_a_request_that_waits_on_its_decode_instance_still_gets_its_blocks(make_cluster):
+    world = make_cluster(2, policy="round-robin", scheduling=STATIC, kv_blocks=100)
+    requests = [world.submit(700, 50) for _ in range(4)]
+    world.assert_all_finish_undisturbed(*requests)
+    assert {request.attempts[1].computed_tokens for request in requests} == {1}
+
+
+def test_a_hand_off_is_called_off_if_its_destinations_unit_breaks(make_cluster):
+    world = make_cluster(8, scheduling=STATIC, size={"unit_size": 2})
+    request = world.submit(6000)
+    world.run_for(0.05)
+    booked = request.migration.place.instance
+    (unit,) = (unit for unit in world.units if world.instances[booked] in unit.members)
+    world.kill(next(member.name for member in unit.members if member.name != booked))
+    world.run_until(lambda: not unit.members, within_s=0.3)
+    world.assert_all_finish_undisturbed(request)
+    assert [attempt.reason for attempt in request.attempts] == ["dispatch", "handoff"]

@@ -6,7 +6,7 @@ import pytest
 
 from kvferry.protocol.profiles import BUILT_IN
 from kvferry.scheduler.autoscaler import Autoscaler
-from kvferry.scheduler.settings import SizeSettings
+from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.replay import Scenario, replay
 from kvferry.simulator.world import WorldSettings
@@ -58,9 +58,15 @@ def test_a_restart_replaces_every_unit_one_at_a_time(make_cluster):
 
 
 def sizes_under(load, seconds, startup_s=60, first=4, unit=1):
-    autoscaler, sizes = Autoscaler(Sizes(unit, 2, first, 40), SizeSettings()), [first]
+    autoscaler = Autoscaler(Sizes(unit, 2, first, 40), SizeSettings(), SchedulerSettings())
+    sizes = [first]
     for now in range(seconds):
-        scale = autoscaler.decide(load(now), sizes[-1], startup_s, now)
+        scale = autoscaler.decide(
+            loads if isinstance(loads := load(now), dict) else {"mixed": loads},
+            sizes[-1],
+            startup_s,
+            now,
+        )
         sizes.append(scale.instances if scale else sizes[-1])
     return sizes
 
@@ -82,6 +88,27 @@ def test_noise_doesnt_make_it_flap(mean):
     sizes = sizes_under(lambda now: mean * noise[now // 20], 4000)[400:]
     grows = [after > before for before, after in pairwise(sizes) if after != before]
     assert sum(one != other for one, other in pairwise(grows)) <= 2, "turns in an hour"
+
+
+def test_sides_that_dont_share_get_the_size_whose_split_suits_both():
+    sizes = sizes_under(lambda now: {"prefill": 0.1, "decode": 1.0}, 2000, first=8)
+    assert set(sizes[500:]) == {4}, "3 would have only one to decode"
+
+
+def test_scaling_in_keeps_a_side_whose_only_unit_is_restarting(make_cluster):
+    world = make_cluster(3, scheduling={"disaggregate": "static", "pd_ratio": "1:2"})
+    world.kill("i0-0")
+    world.scale(2, "")
+    world.run_for(1)
+    assert [unit.side for unit in world.units] == ["prefill", "decode"]
+
+
+def test_a_restart_waits_for_a_unit_that_is_down_already(make_cluster):
+    world = make_cluster(2)
+    world.kill("i1-1")
+    world.restart()
+    world.run_until(lambda: not world.instances["i0-0"].is_alive)
+    assert world.units[1].is_ready
 
 
 def test_it_stays_within_its_bounds_in_whole_units():

@@ -1,6 +1,7 @@
 """Who has room on an instance, who waits for it, and who loses it."""
 
 from bisect import insort
+from collections.abc import Callable
 
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.device import DevicePool
@@ -14,6 +15,8 @@ class Roster:
         self._capacity = capacity
         self.running: list[Sequence] = []  # by rank; each has room for its prompt
         self.waiting: list[Sequence] = []  # by rank; each holds nothing on the device
+        self.arriving: set[Sequence] = set()  # done waiting, and fetching their blocks
+        self.on_room: Callable[[Sequence], None] = self.add
         self._outgrown: list[Sequence] = []  # running, with no slot for the newest token
 
     @property
@@ -25,12 +28,14 @@ class Roster:
         return sequence.table.reserve(self._capacity.watermark, self._capacity.lookahead_tokens)
 
     def add(self, sequence: Sequence) -> None:
+        self.arriving.discard(sequence)
         has_room = bool(sequence.table.blocks)
         sequence.phase = Phase.RUNNING if has_room else Phase.WAITING
         insort(self.running if has_room else self.waiting, sequence, key=Sequence.rank)
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out, with its blocks."""
+        self.arriving.discard(sequence)
         for queue in (self.running, self.waiting, self._outgrown):
             if sequence in queue:
                 queue.remove(sequence)
@@ -53,7 +58,8 @@ class Roster:
         self._outgrown = [sequence for sequence in self._outgrown if not sequence.table.grow()]
         while (
             self.waiting
-            and len(self.running) < self._capacity.max_sequences
+            and len(self.running) + len(self.arriving) < self._capacity.max_sequences
             and self.admit(self.waiting[0]) is Admission.NOW
         ):
-            self.add(self.waiting.pop(0))
+            self.arriving.add(sequence := self.waiting.pop(0))
+            self.on_room(sequence)

@@ -28,6 +28,7 @@ class Sequence:
     stays: bool = False
     alone: bool = False
     hold_s: float | None = None
+    source: str | None = None
 
     def prepare(self, run: Run, now: float) -> None:
         self.sampling = run.sampling
@@ -36,6 +37,7 @@ class Sequence:
         self.stays = run.stays
         self.alone = run.alone
         self.hold_s = run.hold_s
+        self.source = run.context.source
 
     def rank(self) -> tuple[int, float]:
         """Lower is served sooner and preempted later, so the oldest always makes progress."""

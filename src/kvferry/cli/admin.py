@@ -115,7 +115,7 @@ def scale(args: argparse.Namespace) -> None:
 
 
 def restart(args: argparse.Namespace) -> None:
-    """Replace every unit in turn. Their requests migrate, and none fails."""
+    """Replace every unit in turn, after moving its requests to the others."""
     reply = _call(args, "/restart", {})
     _show(args, reply, lambda _: f"Replaced {', '.join(reply['replaced']) or 'nothing'}.")
 

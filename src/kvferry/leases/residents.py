@@ -44,10 +44,11 @@ class Residents(ABC):
         self.capacity = capacity
         self.pool = pool
         self._roster = roster
+        roster.on_room = self._on_room
         self.sequences: dict[int, Sequence] = {}
         self._leases = Leases()
         self._fetches: dict[int, list[Wanted]] = {}
-        self._next_fetches: dict[int, Context] = {}
+        self._next_fetches: dict[int, tuple[str | None, int | None]] = {}
         """Asked for while the same attempt's last was still under way."""
         self.reporter = LoadReporter(self.pool)
         self._actions: list[Action] = []
@@ -110,12 +111,12 @@ class Residents(ABC):
         self, attempt: int, computed: int, copied_blocks: int, failed: bool, now: float
     ) -> list[Action]:
         wanted, sequence = self._fetches.pop(attempt), self.sequences.get(attempt)
-        context = self._next_fetches.pop(attempt, None)
+        next_fetch = self._next_fetches.pop(attempt, None)
         if sequence and sequence.phase is Phase.ARRIVING:
             sequence.table.advance(max(sequence.table.computed, computed))
             sequence.fetched_bytes += copied_blocks * self.capacity.block_bytes
-            if context and not failed:
-                self._fetch(sequence, context)
+            if next_fetch and not failed:
+                self._fetch(sequence, *next_fetch)
             else:
                 self._arrived(sequence, failed)
         self.pool.unpin([block for _, block, _ in wanted])
@@ -125,7 +126,7 @@ class Residents(ABC):
         sequence = self._sequence_for(gateway, warm.context)
         if self._admit(sequence) is Admission.NOW:
             self._leases.grant(sequence, now + warm.lease_s)
-            self._fetch(sequence, warm.context)
+            self._fetch(sequence, warm.context.source, warm.computed)
         else:
             self._refuse(sequence)
 
@@ -142,11 +143,18 @@ class Residents(ABC):
         is_held_back = would_jump_the_queue and sequence.table.can_ever_fit
         admission = Admission.LATER if is_held_back else self._admit(sequence)
         if admission is Admission.NOW:
-            self._fetch(sequence, run.context)
+            self._fetch(sequence, sequence.source)
         elif admission is Admission.LATER and run.stays:
             self._roster.add(sequence)
         else:
             self._refuse(sequence)
+
+    def _on_room(self, sequence: Sequence) -> None:
+        if sequence.started:
+            self._roster.add(sequence)
+        else:
+            sequence.phase = Phase.ARRIVING
+            self._fetch(sequence, sequence.source)
 
     def _stop(self, sequence: Sequence, deadline: float) -> None:
         self._roster.remove(sequence)
@@ -173,11 +181,10 @@ class Residents(ABC):
                 return Admission.LATER
         return self._roster.admit(sequence)
 
-    def _fetch(self, sequence: Sequence, context: Context) -> None:
+    def _fetch(self, sequence: Sequence, source: str | None, computed: int | None = None) -> None:
         if sequence.attempt in self._fetches:
-            self._next_fetches[sequence.attempt] = context
+            self._next_fetches[sequence.attempt] = source, computed
             return
-        source, computed = context.source, context.computed
         wanted = self._wanted(sequence) if source else []
         if computed is not None:
             wanted = [block for block in wanted if block.computed <= computed]

@@ -161,12 +161,15 @@ class Ledger:
         return [] if self.migration else self._answer(why)
 
     def on_recall(self, recall: Recall, now: float) -> list[Action]:
-        if self._stopped and self._stopped.id == recall.attempt:
-            return self._release_stopped()
         if not self._is_current(recall.attempt):
             return []
         self.preemptions += recall.reason is Reason.PREEMPT
         return self._write_off() + self._continue(recall.reason, now)
+
+    def on_revoke(self, attempt: int) -> list[Action]:
+        if (migration := self._migration_to(attempt)) and migration.stage is not Stage.STOPPING:
+            return self._abandon(f"{migration.place.instance} is being emptied")
+        return self._release_stopped() if self._stopped and self._stopped.id == attempt else []
 
     def on_warmed(self, warmed: Warmed, now: float) -> list[Action]:
         migration = self._migration_to(warmed.attempt)
@@ -321,7 +324,7 @@ class Ledger:
         self.migration = Migration(place, now + self._settings.migration_timeout_s)
         return self._warm(self.migration)
 
-    def _context(self, place: Place, computed: int | None = None) -> Context:
+    def _context(self, place: Place) -> Context:
         # Even an attempt that ended without holding its blocks leaves them in that cache.
         holders = (*(attempt.instance for attempt in reversed(self.attempts)), self._prompt_holder)
         last = next((holder for holder in holders if holder in self._instances), None)
@@ -329,13 +332,11 @@ class Ledger:
         request = self.request
         tokens = request.prompt + self.output
         address = source.block_address if source else None
-        return Context(
-            request.id, place.attempt, self.root, tokens, request.priority, address, computed
-        )
+        return Context(request.id, place.attempt, self.root, tokens, request.priority, address)
 
     def _warm(self, migration: Migration, computed: int | None = None) -> list[Action]:
         migration.rounds += 1
-        warm = Warm(self._context(migration.place, computed), self._lease_s)
+        warm = Warm(self._context(migration.place), self._lease_s, computed)
         return [Send(migration.place.instance, warm)]
 
     def _stop(self, migration: Migration, now: float) -> list[Action]:

@@ -22,6 +22,7 @@ from kvferry.protocol.messages import (
     Recall,
     Refused,
     Reject,
+    Revoke,
     Settled,
     Started,
     Stopped,
@@ -103,6 +104,8 @@ class Ledgers:
                 return live[request].on_place(message, now)
             case Recall(request) if request in live:
                 return live[request].on_recall(message, now)
+            case Revoke(request, attempt) if request in live:
+                return live[request].on_revoke(attempt)
             case CannotMigrate(request, why) if request in live:
                 return live[request].on_cannot_migrate(why)
             case Warmed(request) if request in live:

@@ -167,8 +167,6 @@ class Context(Record, frozen=True):
     tokens: list[int]
     priority: int
     source: str | None
-    computed: int | None = None
-    """How many of the tokens have their KV there, if it is still prefilling."""
 
 
 class Delta(Record, frozen=True):
@@ -310,6 +308,13 @@ class Recall(Message, frozen=True):
     reason: Reason
 
 
+class Revoke(Message, frozen=True):
+    """Give up the blocks that are warmed or held for this attempt, unless it is to run."""
+
+    request: str
+    attempt: int
+
+
 class Reject(Message, frozen=True):
     request: str
     failure: Failure
@@ -328,6 +333,8 @@ class Warm(Message, frozen=True):
 
     context: Context
     lease_s: float
+    computed: int | None = None
+    """How many of the tokens have their KV at the source, if that is still prefilling."""
 
 
 class Run(Message, frozen=True):

@@ -34,7 +34,7 @@ class Directory(Question, frozen=True):
 
 
 class Survey(Question, frozen=True):
-    """To the scheduler: the queue's length, each instance's load, and the whole cluster's."""
+    """To the scheduler: the queue's length, each instance's load, and each side's."""
 
 
 class Close(Question, frozen=True):

@@ -43,7 +43,12 @@ def check_settings(settings: ServeSettings) -> None:
 def check_plan(settings: ServeSettings, plan: Plan, machines: int) -> None:
     """Each instance checks its own machine again."""
     transfer, seat = settings.transfer, plan.seats[0]
-    settings.sizes(len(plan.seats))
+    sizes, room = settings.sizes(len(plan.seats)), len(plan.seats) + len(plan.spare_seats)
+    if seat.gpus and sizes.most > room and settings.cluster.runtime == "local":
+        raise UsageError(f"--max-instances is {sizes.most}, and this machine's GPUs hold {room}.")
+    has_ranks = settings.engine.enable_expert_parallel and sizes.unit > 1
+    if has_ranks and settings.engine.engine == "vllm" and seat.gpus and seat.sharers > 1:
+        raise UsageError("vLLM's ranks can't share a GPU. Use fewer --instances.")
     if transfer.migration_backend == "shm" and machines > 1:
         raise UsageError(
             f"--migration-backend shm works within a machine, and the cluster has {machines}. "

@@ -195,7 +195,7 @@ class Keeper:
         if member.ready_at:
             return None
         if member.is_serving:
-            member.ready_at = time.monotonic()
+            member.ready_at, member.loaded_in_s = time.monotonic(), waited_s
             where = f" on {member.node}" if member.launch.host else ""
             self._events.record("ready", member.id, f"it loaded in {waited_s:.1f} s{where}")
             self._overseer.changed()

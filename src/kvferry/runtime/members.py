@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -35,7 +34,7 @@ class Member:
     """An instance that the scheduler, or every gateway, has no link to."""
     url: str | None = None
     ready_at: float | None = None
-    began_at: float = field(default_factory=time.monotonic)
+    loaded_in_s: float = 0.0
     is_overdue: bool = False
     """It waits for room, or for an upstream that is down, and the rest go on without it."""
     is_draining: bool = False

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from kvferry.engines.plan import Seat
+from kvferry.protocol.addresses import LOOPBACK
 from kvferry.protocol.errors import AnswerError, UsageError
 from kvferry.runtime.keeper import Keeper
-from kvferry.runtime.members import Member
 from kvferry.runtime.supervisor import Supervisor
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler
 from kvferry.scheduler.sizes import Standing, next_to_go
@@ -30,14 +30,14 @@ class Scaler:
         if not self._sizes.autoscales:
             return
         supervisor, startup_s = self._supervisor, 0.0
-        autoscaler = Autoscaler(self._sizes, self._settings.size)
+        autoscaler = Autoscaler(self._sizes, self._settings.size, self._settings.scheduling)
         await supervisor.whole.wait()
         while True:
             await asyncio.sleep(SAMPLE_S)
             if await supervisor.survey():
                 startup_s = self._last_startup_s() or startup_s
-                load, now = supervisor.last_survey["load"], time.monotonic()
-                if scale := autoscaler.decide(load, self._instances(), startup_s, now):
+                loads, now = supervisor.last_survey["sides"], time.monotonic()
+                if scale := autoscaler.decide(loads, self._instances(), startup_s, now):
                     with suppress(UsageError):  # A unit that is draining still has the seats.
                         self._scale(*scale)
 
@@ -55,17 +55,25 @@ class Scaler:
             raise AnswerError(409, "A restart is under way already.", "restarting")
         self._is_restarting, replaced = True, list[str]()
         try:
-            for unit, members in [(unit, unit.members) for unit in self._kept()]:
+            for unit, members in [(u, u.members) for u in self._kept() if u.members[0].ready_at]:
+                await self._wait_for_all()
                 if unit.members is members and not unit.is_retired:
-                    await self._replace(unit, members)
+                    self._supervisor.drain(unit, "an operator is restarting every unit")
+                    await self._wait_for(unit)
                     replaced += [member.id for member in members]
         finally:
             self._is_restarting = False
         return {"replaced": replaced}
 
-    async def _replace(self, unit: Keeper, members: list[Member]) -> None:
-        self._supervisor.drain(unit, "an operator is restarting every unit")
-        await members[0].gone.wait()
+    async def _wait_for_all(self) -> None:
+        """So that two are never down at once. One that has nowhere to run isn't waited for."""
+        for unit in self._kept():
+            if not unit.members[0].is_overdue:
+                await self._wait_for(unit)
+
+    async def _wait_for(self, unit: Keeper) -> None:
+        if unit.members[0].leaves_for or not unit.members[0].is_alive:
+            await unit.members[0].gone.wait()
         heirs = unit.members
         while not (unit.is_retired or unit.is_ready):
             is_lost = unit.members is not heirs or any(heir.state == "broken" for heir in heirs)
@@ -98,9 +106,11 @@ class Scaler:
     def _seats(self, count: int, instances: int) -> list[Seat]:
         taken = [member.launch.seat for member in self._supervisor.members("instance")]
         free, like = self._plan.free_seats(taken), self._plan.seats[0]
+        if not (is_on_ray := self._settings.cluster.runtime == "ray"):
+            cordons = self._supervisor.cordons
+            free = [s for s in free if not any(c.covers(LOOPBACK, s.devices) for c in cordons)]
         if count <= len(free):
             return free[:count]
-        is_on_ray = self._settings.cluster.runtime == "ray"
         most = max(self._sizes.most, _MOST_ON_RAY if is_on_ray else _MOST_ON_ONE_CPU)
         if like.upstream:
             why = "kvferry doesn't start upstreams. Start one, and give it to `kvferry add`."
@@ -124,9 +134,8 @@ class Scaler:
         return Standing(unit.members[0].launch.unit.side, unit.is_ready, held)
 
     def _last_startup_s(self) -> float:
-        lives = ((m.ready_at, m.began_at) for m in self._supervisor.members("instance"))
-        ready_at, began_at = max(((r, b) for r, b in lives if r), default=(0.0, 0.0))
-        return ready_at - began_at
+        members = self._supervisor.members("instance")
+        return max(((m.ready_at or 0.0, m.loaded_in_s) for m in members), default=(0.0, 0.0))[1]
 
 
 def _ids(units: list[Keeper]) -> list[str]:

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from kvferry.engines.plan import Seat, engine_kind
+from kvferry.engines.plan import Plan, Seat, engine_kind
 from kvferry.files.text import user_path
 from kvferry.models.model import find_model
 from kvferry.policy.choose import make_policy
@@ -59,13 +59,10 @@ class Server:
             kind, vocabulary = engine_kind(settings.engine), self._tokenizer.vocabulary
         self._belongings = ExitStack()
         self._runtime = runtime = _make_runtime(settings, self._belongings)
-        size = settings.size
-        most = size.max_instances or settings.cluster.instances or size.min_instances
-        plan = kind.plan(model, settings.engine, most, vocabulary, runtime.gpus)
-        if len(plan.seats) % size.unit_size and not plan.seats[0].gpus:
-            plan = kind.plan(model, settings.engine, size.unit_size, vocabulary, runtime.gpus)
+        plan = _plan(
+            settings, lambda n: kind.plan(model, settings.engine, n, vocabulary, runtime.gpus)
+        )
         check_plan(settings, plan, runtime.machines)
-        plan = plan.starting_with(settings.sizes(len(plan.seats)).first)
         server = replace(settings.server, port=self._listener.getsockname()[1])
         settings = replace(settings, server=server, model=self._tokenizer.settings)
         secret = None if file else Secret()
@@ -141,6 +138,19 @@ class _Self(Process):
 
     async def end(self) -> None:
         pass
+
+
+def _plan(settings: ServeSettings, plan_for: Callable[[int | None], Plan]) -> Plan:
+    """Cores are divided between as many as there may be, and GPUs only between the first."""
+    size = settings.size
+    is_given = settings.cluster.instances or size.min_instances or size.max_instances
+    plan = plan_for(settings.sizes(0).first if is_given else None)
+    if plan.seats[0].gpus:
+        return plan
+    sizes = settings.sizes(size.unit_size if len(plan.seats) % size.unit_size else len(plan.seats))
+    return (
+        plan if sizes.most == len(plan.seats) else plan_for(sizes.most).starting_with(sizes.first)
+    )
 
 
 def _make_runtime(settings: ServeSettings, belongings: ExitStack) -> Runtime:

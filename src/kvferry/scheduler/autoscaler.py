@@ -1,12 +1,13 @@
 """How many instances the load will need by the time that a new one could serve."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from typing import NamedTuple
 
+from kvferry.protocol.messages import Side
 from kvferry.scheduler.fleet import Fleet
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
-from kvferry.scheduler.sizes import Sizes
+from kvferry.scheduler.sizes import Sizes, prefill_units
 from kvferry.scheduler.view import Cluster, InstanceView
 
 SAMPLE_S = 1.0
@@ -24,12 +25,10 @@ _BAND = 0.2
 how chance varies it, so chance seldom calls the unit back."""
 
 
-def load_of(fleet: Fleet, settings: SchedulerSettings, now: float) -> float:
-    """In instances that it would fill. Unless the sides share work, the busier sets the pace."""
-    loads = {cluster: _cluster_load(cluster, now) for cluster in fleet.clusters.values()}
-    if settings.disaggregate != "static" or not all(cluster.instances for cluster in loads):
-        return sum(loads.values())
-    return len(fleet.instances) * max(load / len(c.instances) for c, load in loads.items())
+def loads_of(fleet: Fleet, settings: SchedulerSettings, now: float) -> dict[Side, float]:
+    """In instances that they would fill. Sides that take each other's work count as one."""
+    loads = {side: _cluster_load(cluster, now) for side, cluster in fleet.clusters.items()}
+    return loads if settings.disaggregate == "static" else {"mixed": sum(loads.values())}
 
 
 def _cluster_load(cluster: Cluster, now: float) -> float:
@@ -40,7 +39,7 @@ def _cluster_load(cluster: Cluster, now: float) -> float:
     typical = totals.taken_tokens / max(1, totals.requests)
     tokens = sum(max(typical, queued.tokens) for queued in newest)
     queue = max(tokens / capacity.longest, len(newest) / capacity.max_sequences)
-    in_use = sum(map(_instance_load, instances))
+    in_use = sum(_instance_load(instance) for instance in instances)
     if cluster.queue:  # Whatever they have left is of no use to it.
         in_use = max(in_use, sum(instance.is_healthy for instance in instances))
     return in_use + queue
@@ -61,53 +60,75 @@ class Scale(NamedTuple):
     reason: str
 
 
+class _Forecast:
+    """Holt's linear smoothing. A falling trend is ignored: leaving takes no time."""
+
+    def __init__(self) -> None:
+        self.level = 0.0
+        self._trend = 0.0
+        self._recent: deque[tuple[float, float]] = deque()
+
+    @property
+    def latest(self) -> float:
+        return self._recent[-1][1]
+
+    @property
+    def peak(self) -> float:
+        return max(forecast for _, forecast in self._recent)
+
+    def add(self, load: float, ahead_s: float, kept_s: float, now: float) -> None:
+        elapsed_s = now - self._recent[-1][0] if self._recent else SAMPLE_S
+        scale_s = max(_SHORTEST_STARTUP_S, ahead_s)
+        change = (load - self.level) * -math.expm1(-elapsed_s / (_LEVEL_SHARE * scale_s))
+        self.level += change
+        weight = -math.expm1(-elapsed_s / (_TREND_SHARE * scale_s))
+        self._trend += (change / elapsed_s - self._trend) * weight
+        self._recent.append((now, self.level + max(0.0, self._trend) * ahead_s))
+        while self._recent[0][0] < now - kept_s:
+            self._recent.popleft()
+
+
 class Autoscaler:
     """It scales out for the forecast at once, and in only for the highest of the recent ones."""
 
-    def __init__(self, sizes: Sizes, settings: SizeSettings) -> None:
+    def __init__(self, sizes: Sizes, settings: SizeSettings, scheduling: SchedulerSettings) -> None:
         self._sizes = sizes
         self._settings = settings
-        self._level = 0.0
-        self._trend = 0.0
-        """Of the level, each second."""
-        self._forecasts: deque[tuple[float, float]] = deque()
+        self._scheduling = scheduling
+        self._forecasts = defaultdict[Side, _Forecast](_Forecast)
         self._instances = 0
         self._grew_at = -math.inf
 
-    def decide(self, load: float, instances: int, startup_s: float, now: float) -> Scale | None:
+    def decide(
+        self, loads: dict[Side, float], instances: int, startup_s: float, now: float
+    ) -> Scale | None:
         """`instances` counts those that are starting, so a unit isn't asked for twice."""
         if instances > self._instances:  # An operator's unit gets the same grace as one of ours.
             self._grew_at = now
-        self._instances = instances
+        self._instances, forecasts = instances, self._forecasts
         delay_s = self._settings.scale_in_delay_s or max(_SHORTEST_DELAY_S, 3 * startup_s)
-        forecast = self._forecast(load, startup_s, now)
-        self._forecasts.append((now, forecast))
-        while self._forecasts[0][0] < now - delay_s:
-            self._forecasts.popleft()
+        for side, load in loads.items():
+            forecasts[side].add(load, startup_s, delay_s, now)
 
-        if (wanted := self._instances_for(forecast)) > instances:
-            why = f"the load fills {self._level:.1f}, and will fill {forecast:.1f} once they start"
+        coming = {side: forecast.latest for side, forecast in forecasts.items()}
+        if (wanted := self._instances_for(coming)) > instances:
+            level, later = sum(f.level for f in forecasts.values()), sum(coming.values())
+            return Scale(
+                wanted, f"the load fills {level:.1f}, and will fill {later:.1f} once they start"
+            )
+        peaks = {side: forecast.peak for side, forecast in forecasts.items()}
+        wanted = self._instances_for({s: p + _BAND * math.sqrt(p) for s, p in peaks.items()})
+        if wanted < instances and now - self._grew_at >= startup_s + delay_s:
+            why = f"for {delay_s:.0f} s the load has filled {sum(peaks.values()):.1f} at most"
             return Scale(wanted, why)
-        peak = max(forecast for _, forecast in self._forecasts)
-        has_settled = now - self._grew_at >= startup_s + delay_s
-        if (
-            has_settled
-            and (wanted := self._instances_for(peak + _BAND * math.sqrt(peak))) < instances
-        ):
-            return Scale(wanted, f"for {delay_s:.0f} s the load has filled {peak:.1f} at most")
         return None
 
-    def _forecast(self, load: float, startup_s: float, now: float) -> float:
-        """Holt's linear smoothing. A falling trend is ignored: leaving takes no time."""
-        elapsed_s = now - self._forecasts[-1][0] if self._forecasts else SAMPLE_S
-        scale_s = max(_SHORTEST_STARTUP_S, startup_s)
-        change = (load - self._level) * -math.expm1(-elapsed_s / (_LEVEL_SHARE * scale_s))
-        self._level += change
-        weight = -math.expm1(-elapsed_s / (_TREND_SHARE * scale_s))
-        self._trend += (change / elapsed_s - self._trend) * weight
-        return self._level + max(0.0, self._trend) * startup_s
-
-    def _instances_for(self, load: float) -> int:
-        sizes = self._sizes
-        units = math.ceil(load / self._settings.target_load / sizes.unit)
-        return min(sizes.most, max(sizes.least, units * sizes.unit))
+    def _instances_for(self, loads: dict[Side, float]) -> int:
+        """The fewest that keep each side within the target, split as they would be."""
+        size, target = self._sizes.unit, self._settings.target_load
+        for units in range(self._sizes.least // size, self._sizes.most // size):
+            prefill = prefill_units(units, self._scheduling)
+            have = {"mixed": units, "prefill": prefill, "decode": units - prefill}
+            if all(load <= have[side] * size * target for side, load in loads.items()):
+                return units * size
+        return self._sizes.most

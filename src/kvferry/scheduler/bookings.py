@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import count
 
-from kvferry.protocol.messages import Place, Reason, Recall, Resident
+from kvferry.protocol.messages import Place, Reason, Recall, Resident, Revoke
 from kvferry.protocol.roles import Action, Send
 from kvferry.scheduler.fleet import Fleet
 from kvferry.scheduler.view import Claim, InstanceView
@@ -11,6 +11,7 @@ from kvferry.scheduler.view import Claim, InstanceView
 _COUNT_WAIT_S = 5.0
 """How long a booking outlives a `Run` that its instance never got."""
 _REST_S = 1.0
+_REVOKE_AGAIN_S = 0.2
 
 
 @dataclass
@@ -71,6 +72,11 @@ class Bookings:
             source.refresh()
             recall = Recall(resident.request, resident.attempt, reason)
             self.actions.append(Send(resident.gateway, recall))
+
+    def revoke(self, resident: Resident, holder: InstanceView, now: float) -> None:
+        if resident.attempt not in holder.resting:
+            holder.resting[resident.attempt] = now + _REVOKE_AGAIN_S
+            self.actions.append(Send(resident.gateway, Revoke(resident.request, resident.attempt)))
 
     def on_counted(self, attempts: list[int]) -> None:
         for attempt in attempts:

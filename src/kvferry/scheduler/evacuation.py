@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from kvferry.protocol.messages import Reason, Resident
+from kvferry.protocol.messages import Phase, Reason, Resident
 from kvferry.protocol.roles import Action
 from kvferry.scheduler.bookings import Bookings
 from kvferry.scheduler.fleet import Fleet
@@ -47,6 +47,9 @@ class Evacuation:
         if not self.is_failing_over:
             self._taken.clear()
         for source in sorted(sources, key=_is_failing_over, reverse=True):
+            for resident in source.residents if source.departure else ():
+                if resident.phase is Phase.ARRIVING:
+                    self._bookings.revoke(resident, source, now)
             for resident in source.movable():
                 self._move(resident, source, now)
             if source.departure and source.is_empty and source.id not in self._emptied:

@@ -13,6 +13,7 @@ class Fleet:
         sides: tuple[Side, ...] = ("decode", "prefill") if is_disaggregated else ("mixed",)
         self.clusters = {side: Cluster(side, self.reach) for side in sides}
         self.instances: dict[str, InstanceView] = {}
+        self._only_side: Side | None = None if is_disaggregated else "mixed"
         self._units: dict[str, list[InstanceView]] = {}
 
     @property
@@ -24,7 +25,20 @@ class Fleet:
         return sum(cluster.totals.waiting for cluster in self.clusters.values())
 
     def cluster_for(self, queued: Queued) -> Cluster:
-        return self.clusters.get("mixed") or self.clusters[queued.side]
+        return self.clusters[self._only_side or queued.side]
+
+    def regroup(self) -> None:
+        """While one side is lost, all requests wait in the other's queue."""
+        left = [
+            c.side
+            for c in self.clusters.values()
+            if any(i.is_healthy for i in c.instances.values())
+        ]
+        if (only_side := left[0] if len(left) == 1 else None) != self._only_side:
+            self._only_side = only_side
+            for queued in [queued for c in self.clusters.values() for queued in c.queue]:
+                self.dequeue(queued.request)
+                self.cluster_for(queued).queue.add(queued)
 
     def dequeue(self, request: str) -> None:
         for cluster in self.clusters.values():

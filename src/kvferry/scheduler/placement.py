@@ -26,11 +26,13 @@ class Placement:
         }
 
     def place(self, now: float) -> None:
+        if has_sides := len(self._policies) > 1:
+            self._fleet.regroup()
         for cluster, policy in self._policies.items():
             if cluster.queue:
                 for assign in policy.place(cluster, now):
                     self._dispatch(assign.queued, assign.to, now)
-        if len(self._policies) > 1:
+        if has_sides:
             decode, prefill = self._policies
             self._overflow(decode, prefill, now)
             self._overflow(prefill, decode, now)
@@ -47,7 +49,7 @@ class Placement:
                     case Evict(resident, source):
                         self._bookings.recall(resident, source, Reason.PREEMPT)
         if "prefill" in self._fleet.clusters:
-            self._free_held_blocks()
+            self._free_held_blocks(now)
 
     def assign(self, queued: Queued, to: InstanceView, hands_over: bool = False) -> int:
         self._fleet.dequeue(queued.request)
@@ -87,15 +89,13 @@ class Placement:
         cluster.queue.remove(queued.request)
         return assign.to if assign and assign.to.fits(assign.to.unshared_tokens(queued)) else None
 
-    def _free_held_blocks(self) -> None:
+    def _free_held_blocks(self, now: float) -> None:
         """With the decode side lost, blocks that wait for it would keep their own requests out."""
-        decode, prefill = self._policies
-        if decode.queue and not any(instance.is_healthy for instance in decode.instances.values()):
-            for source in prefill.instances.values():
-                for resident in source.residents:
-                    is_held = resident.phase is Phase.STOPPED and resident.request in decode.queue
-                    if is_held and resident.attempt not in source.departing:
-                        self._bookings.recall(resident, source, Reason.HANDOFF)
+        prefill = self._fleet.clusters["prefill"]
+        for source in prefill.instances.values() if prefill.queue else ():
+            for resident in source.residents:
+                if resident.phase is Phase.STOPPED and resident.request in prefill.queue:
+                    self._bookings.revoke(resident, source, now)
 
 
 def _is_free_to_move(resident: Resident, source: InstanceView, to: InstanceView) -> bool:

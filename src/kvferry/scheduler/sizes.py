@@ -73,18 +73,18 @@ def next_side(sides: Sequence[Side], settings: SchedulerSettings) -> Side:
     """The side for one more unit."""
     if settings.disaggregate == "off":
         return "mixed"
-    lacks_prefill = sides.count("prefill") < _prefill_units(len(sides) + 1, settings)
+    lacks_prefill = sides.count("prefill") < prefill_units(len(sides) + 1, settings)
     return "prefill" if lacks_prefill else "decode"
 
 
 def next_to_go(units: Sequence[Standing], settings: SchedulerSettings) -> int:
-    """The index of one that serves nobody, or else the emptiest of the side that can spare it."""
+    """On the side that can spare it: the index of one that serves nobody, or else the emptiest."""
     prefill = sum(unit.side == "prefill" for unit in units)
-    spare = "prefill" if prefill > _prefill_units(len(units) - 1, settings) else "decode"
-    ranks = [(unit.is_ready, unit.side != spare, unit.blocks_held) for unit in units]
+    spare = "prefill" if prefill > prefill_units(len(units) - 1, settings) else "decode"
+    ranks = [(unit.side != spare, unit.is_ready, unit.blocks_held) for unit in units]
     return min(reversed(range(len(units))), key=ranks.__getitem__)
 
 
-def _prefill_units(units: int, settings: SchedulerSettings) -> int:
+def prefill_units(units: int, settings: SchedulerSettings) -> int:
     """As near to the ratio as leaves each side one."""
     return max(1, min(units - 1, round(units * settings.prefill_share)))

@@ -58,7 +58,7 @@ class InstanceView:
         self.departing: set[int] = set()
         """Attempts that have been told to go."""
         self.resting: dict[int, float] = {}
-        """Attempts whose migration failed, and when to try again."""
+        """Attempts that are left alone for a while, as after a failed migration, and until when."""
         self.departure: Departure | None = None
         self.set_aside_for: str | None = None
         """A request that is suspected of crashing instances, and must run alone."""

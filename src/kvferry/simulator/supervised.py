@@ -7,7 +7,7 @@ from itertools import count
 from kvferry.links.settings import RELINK_S
 from kvferry.protocol.events import EventKind
 from kvferry.protocol.messages import Reason, Side, Unit
-from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler, load_of
+from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler, loads_of
 from kvferry.scheduler.settings import GRACE_S
 from kvferry.scheduler.sizes import Sizes, Standing, next_side, next_to_go
 from kvferry.simulator.instance import VirtualInstance
@@ -52,11 +52,10 @@ class SupervisedWorld(World):
         self._lives = count()
         self._emptied: set[str] = set()
         self._to_restart: list[str] = []
-        self._restarting: VirtualUnit | None = None
         self._spent_s = 0.0
         super().__init__(settings, (), gateways, kind)
         if sizes.autoscales:
-            self._autoscale(Autoscaler(sizes, settings.size))
+            self._autoscale(Autoscaler(sizes, settings.size, settings.scheduling))
 
     def instance_seconds(self) -> float:
         """Starting and draining count too."""
@@ -173,17 +172,13 @@ class SupervisedWorld(World):
             self._end_life(unit, unit.members)
 
     def _restart_next(self) -> None:
-        while self._to_restart:
-            if self._restarting in self.units and not self._restarting.is_ready:
-                return
-            if unit := self._unit_of(self._to_restart.pop(0)):
-                self._restarting = unit
-                self.drain(unit.members[0].name)
+        while self._to_restart and all(unit.is_ready or unit.is_retired for unit in self.units):
+            self.drain(self._to_restart.pop(0))
 
     def _autoscale(self, autoscaler: Autoscaler) -> None:
-        load = load_of(self.scheduler.role.fleet, self.settings.scheduling, self.clock.now)
+        loads = loads_of(self.scheduler.role.fleet, self.settings.scheduling, self.clock.now)
         instances = self.sizes.unit * sum(not unit.is_retired for unit in self.units)
-        if scale := autoscaler.decide(load, instances, self._startup_s(), self.clock.now):
+        if scale := autoscaler.decide(loads, instances, self._startup_s(), self.clock.now):
             self.scale(*scale)
         self.clock.after(SAMPLE_S, self._autoscale, autoscaler)
 

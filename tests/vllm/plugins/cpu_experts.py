@@ -1,4 +1,4 @@
-"""What vLLM's CPU build lacks for expert parallelism: two collectives, and heeding a rank's share."""
+"""What vLLM lacks for expert parallelism on a CPU: two collectives, and heeding a share."""
 
 import torch
 import torch.distributed as dist

@@ -14,7 +14,7 @@ from kvferry.protocol import questions as q
 from kvferry.protocol.messages import SCHEDULER, SUPERVISOR, Hello, Phase
 from kvferry.protocol.roles import TICK_S, Action
 from kvferry.runtime.launch import Launch
-from kvferry.scheduler.autoscaler import load_of
+from kvferry.scheduler.autoscaler import loads_of
 from kvferry.scheduler.evacuation import Emptied
 from kvferry.scheduler.policy import Policy
 from kvferry.scheduler.scheduler import Scheduler
@@ -60,8 +60,8 @@ class SchedulerHost:
                 self.board.perform(self._scheduler.evacuate(question.leaving, time.monotonic()))
             case q.Survey():
                 loads = {id: _load(instance) for id, instance in fleet.instances.items()}
-                load = load_of(fleet, self._settings, time.monotonic())
-                return {"queued": fleet.queued, "loads": loads, "load": load}
+                sides = loads_of(fleet, self._settings, time.monotonic())
+                return {"queued": fleet.queued, "loads": loads, "sides": sides}
         return None
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
