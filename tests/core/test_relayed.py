@@ -83,7 +83,8 @@ def test_a_preload_reports_what_the_engine_really_has(instance):
     actions = instance.preloaded(1, Preloaded(tokens=12, copied_blocks=2), False, 0)
     assert told(actions) == [Warmed("r1", 1, 12, failed=False)]
     job = only(Begin, instance.handle("g", replace(run(1, 19), context=context(1, 19, "a")), 0)).job
-    assert told(instance.heard([(job, Began(12))], 0)) == [Started("r1", 1, 12, 20)]
+    started = Started("r1", 1, 12, 20, tiers={"peer": 8, "device": 4})
+    assert told(instance.heard([(job, Began(12))], 0)) == [started]
 
 
 def test_a_released_preload_is_aborted_and_holds_nothing_afterwards(instance):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.models import SMOL
 
@@ -84,6 +86,17 @@ class Server:
 
     def instances(self, state="ready"):
         return {i["id"]: i for i in self.get("instances")["instances"] if i["state"] == state}
+
+    def metrics(self):
+        """Each sample under its name and its labels' values, and their sum under the name."""
+        found = Counter()
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for name, labels, value, *_ in family.samples:
+                name = name.removeprefix("kvferry_")
+                found[name] += value
+                if labels:
+                    found[" ".join([name, *labels.values()])] = value
+        return found
 
     def gateways(self):
         return {g["id"]: g for g in self.get("instances")["gateways"] if g["state"] == "ready"}

@@ -16,6 +16,7 @@ from tests.live.load import lose_a_rank
 from tests.live.server import Server, is_gone, wait_for
 from tests.live.upstream import Upstream, remote
 from tests.models import SEEDED, SMOL, assert_greedy, generate, save_tiny
+from tests.stores.servers import Vineyard
 
 HERE = Path(__file__).parent
 PROGRAM = HERE.parents[1] / ".venv-vllm/bin/vllm"
@@ -167,9 +168,27 @@ class TestTensorParallel:
     def server(cls, tmp_path_factory):
         network = tiny(folder := tmp_path_factory.mktemp("vllm"))
         flags = ["--tokenizer", SMOL, "--tensor-parallel-size", 2, "--kv-blocks", 20]
-        with vllm(folder, *flags, model=folder / "model", step_s=0.02) as server:
+        with (
+            Vineyard(folder).start() as store,
+            vllm(
+                folder, *flags, "--kv-store", store.url, model=folder / "model", step_s=0.02
+            ) as server,
+        ):
             server.network = network
             yield server
+
+    def test_every_ranks_share_of_a_prefix_comes_back_from_the_store(self, server):
+        def ask(first):
+            reply = server.complete(prompt=list(range(first, first + 500)), max_tokens=4)
+            (attempt,) = server.get(f"requests/{reply['id']}")["attempts"]
+            return reply["choices"][0]["token_ids"], attempt
+
+        expected, _ = ask(3000)
+        wait_for(lambda: server.metrics()["store_written_blocks_total"] == 500 // BLOCK_SIZE)
+        for evicting in [server.in_background(ask, 3001 + n) for n in range(6)]:
+            evicting.result()
+        tokens, attempt = ask(3000)
+        assert (tokens, attempt["backend"], attempt["reused_tokens"]) == (expected, "store", 480)
 
     def test_every_ranks_share_of_a_block_moves(self, server):
         body = {"prompt": list(range(100, 400)), "max_tokens": 60, "ignore_eos": True}

@@ -48,7 +48,7 @@ class Relay(Roster):
         self._job_of[sequence], self.sequence_of[job] = job, sequence
         self._act(Begin(job))
 
-    def take(self, sequence: Sequence, produced: Produced) -> Delta:
+    def take(self, sequence: Sequence, produced: Produced, now: float) -> Delta:
         """Accept tokens up to the sequence's end, which the engine may not have noticed."""
         table = sequence.table
         before = len(table.tokens)
@@ -62,10 +62,9 @@ class Relay(Roster):
         table.advance(min(len(table.tokens) - 1, slots))
         if table.missing_blocks and sequence not in self._outgrown:
             self._outgrown.append(sequence)
-        index, tokens = before - sequence.prompt_tokens, table.tokens[before:]
+        tokens = table.tokens[before:]
         logprobs = produced.logprobs and produced.logprobs[: len(tokens)]
-        finish = finish or produced.finish
-        return Delta(sequence.request, sequence.attempt, index, tokens, finish, logprobs)
+        return sequence.delta(tokens, finish or produced.finish, logprobs, now)
 
     def _abort(self, sequence: Sequence) -> None:
         if job := self._job_of.pop(sequence, None):

@@ -1,11 +1,13 @@
 """An attempt, as its instance holds it."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from kvferry.batcher.lookahead import Guesser
 from kvferry.blocks.table import BlockTable
-from kvferry.protocol.messages import Delta, Finish, Logprobs, Phase, Resident, Run, Sampling
+from kvferry.protocol.keys import KeyChain
+from kvferry.protocol.messages import Delta, Finish, Logprobs, Phase, Resident, Run, Sampling, Tier
 
 
 @dataclass(eq=False, slots=True)
@@ -18,13 +20,24 @@ class Sequence:
     phase: Phase = Phase.ARRIVING
     fetched_bytes: int = 0
     backend: str | None = None
+    fetched_tokens: Counter[Tier] = field(default_factory=Counter)
+    fetch_s: float = 0.0
+    """Since its `Run`."""
     started: bool = False
+    prefill_tokens: int = 0
+    """What it had to compute when it started, until it has."""
+    progress_at: float = 0.0
+    """When it started, or last had a token."""
+    store_keys: KeyChain | None = None
+    """It has them once it has considered the store."""
+    stored_blocks: int = 0
     guesser: Guesser | None = None
 
     # These come with `Run`. Until then the sequence is only being warmed.
     sampling: Sampling = field(init=False)
     prompt_tokens: int = 0
     arrival: float = 0.0
+    run_at: float = 0.0
     stays: bool = False
     alone: bool = False
     hold_s: float | None = None
@@ -33,7 +46,7 @@ class Sequence:
     def prepare(self, run: Run, now: float) -> None:
         self.sampling = run.sampling
         self.prompt_tokens = run.prompt_tokens
-        self.arrival = now - run.age_s
+        self.arrival, self.run_at = now - run.age_s, now
         self.stays = run.stays
         self.alone = run.alone
         self.hold_s = run.hold_s
@@ -49,9 +62,26 @@ class Sequence:
             return "stop"
         return "length" if len(tokens) - self.prompt_tokens >= self.sampling.max_tokens else None
 
-    def delta(self, newest: list[int], logprobs: list[Logprobs] | None, steps: int) -> Delta:
+    def delta(
+        self,
+        newest: list[int],
+        finish: Finish | None,
+        logprobs: list[Logprobs] | None,
+        now: float,
+        steps: int = 1,
+    ) -> Delta:
         index = len(self.table.tokens) - len(newest) - self.prompt_tokens
-        return Delta(self.request, self.attempt, index, newest, self.finish(), logprobs, steps)
+        times, self.progress_at = (now - self.progress_at, now - self.run_at), now
+        return Delta(self.request, self.attempt, index, newest, finish, logprobs, steps, *times)
+
+    def tiers(self, reused_tokens: int) -> dict[Tier, int]:
+        """Where they came from. An engine's own count beats ours, so it may cut them short."""
+        found: dict[Tier, int] = {"host": self.table.from_host, "device": reused_tokens}
+        tiers: dict[Tier, int] = {}
+        for tier, tokens in (*self.fetched_tokens.items(), *found.items()):
+            if share := min(tokens, reused_tokens - sum(tiers.values())):
+                tiers[tier] = share
+        return tiers
 
     def draft(self, most: int) -> tuple[int, ...]:
         """A guess that stops short of any finish, so only a step's last token can end it."""

@@ -33,6 +33,8 @@ class BlockTable:
         self.computed = 0
         self.swapped = 0
         """How many tokens' KV is pinned in host memory."""
+        self.from_host = 0
+        """How many tokens' KV has come from there."""
         self._host_blocks: list[int] = []
         self._pool = pool
         self._size = pool.block_size
@@ -66,6 +68,7 @@ class BlockTable:
         self.grow()
         if found:
             pool.swap_in(found, self.blocks[self.computed // self._size :])
+            self.from_host += ends[len(found) - 1] - self.computed
             self.advance(ends[len(found) - 1])
             pool.host.unpin(found)
         self._leave_host()

@@ -13,7 +13,7 @@ from rich.console import RenderableType
 from rich.live import Live
 
 from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.status import cordons_line, event_lines, status_tables
+from kvferry.cli.status import cordons_line, event_lines, status_tables, trace_tables
 from kvferry.cli.tables import attempts_table, console
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import CommandError, UsageError
@@ -45,6 +45,7 @@ def register(commands: Commands) -> None:
     add("cancel", cancel).add_argument(
         "request", metavar="REQUEST", help="The id of its completion."
     )
+    add("trace", trace).add_argument("request", metavar="REQUEST", help="The id of its completion.")
     add("add", add_upstream).add_argument("upstream", metavar="UPSTREAM", help="Its URL.")
     parser = add("drain", drain)
     parser.add_argument("instance", metavar="INSTANCE")
@@ -91,6 +92,11 @@ def cancel(args: argparse.Namespace) -> None:
     """End a request."""
     request = _call(args, f"/requests/{quote(args.request, safe='')}/cancel", {})
     _show(args, request, lambda _: f"Cancelled after {request['output_tokens']} tokens.")
+
+
+def trace(args: argparse.Namespace) -> None:
+    """Show a request's attempts, and the time of each hop on its way."""
+    _show(args, _call(args, f"/requests/{quote(args.request, safe='')}"), trace_tables)
 
 
 def add_upstream(args: argparse.Namespace) -> None:

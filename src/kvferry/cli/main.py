@@ -11,8 +11,10 @@ from kvferry.cli import (
     admin,
     bench_engine,
     bench_migration,
+    bench_observe,
     bench_policy,
     bench_serve,
+    bench_store,
     bench_transfer,
     demo,
     fuzz,
@@ -44,7 +46,15 @@ def make_parser() -> argparse.ArgumentParser:
         module.register(commands)
     bench = commands.add_parser("bench", help="Run a benchmark.")
     benchmarks = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for module in (bench_policy, bench_serve, bench_migration, bench_transfer, bench_engine):
+    for module in (
+        bench_policy,
+        bench_serve,
+        bench_migration,
+        bench_transfer,
+        bench_engine,
+        bench_store,
+        bench_observe,
+    ):
         module.register(benchmarks)
     return parser
 

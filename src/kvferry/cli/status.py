@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from kvferry.cli.tables import table
+from kvferry.cli.tables import attempts_table, table
 
 
 def status_tables(cluster: Any, live: list[Any]) -> RenderableType:
@@ -54,6 +54,20 @@ def status_tables(cluster: Any, live: list[Any]) -> RenderableType:
     )
     parts.append(f"\n{len(live)} live requests, {cluster['queued']} of them queued")
     return Group(*parts, *([requests] if live else []))
+
+
+def trace_tables(request: Any) -> RenderableType:
+    columns = "mean", "p50", "p99", "min", "max"
+    rows = [
+        (hop, figures["count"], *(f"{figures[column]:.2f}" for column in columns))
+        for hop, figures in request["hops"].items()
+    ]
+    title = (
+        f"{request['id']} is {request['state']}: {request['prompt_tokens']} + "
+        f"{request['output_tokens']} tokens in {request['age_ms']:.0f} ms. {request['error'] or ''}"
+    )
+    hops = table(("hop, in ms", "count", *columns), rows) if rows else "No hops (--no-observe)."
+    return Group(title.rstrip(), "", attempts_table(request), "", hops)
 
 
 def cordons_line(reply: Any) -> str:

@@ -43,3 +43,9 @@ def read_text(path: Path, *, lenient: bool = False) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line} isn't UTF-8 text. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvferry", name)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -64,7 +64,21 @@ class AdminRoutes:
             post("/requests/{id}/migrate", _MigrateBody, lambda id, b: q.MigrateRequest(id, b.to)),
             plain("POST", "/requests/{id}/cancel", q.CancelRequest),
             plain("GET", "/events", q.ListEvents),
+            plain("GET", "/activity", q.ShowActivity),
+            Route("/metrics", self._metrics),
         ]
+
+    async def _metrics(self, http: Request) -> Response:
+        """It changes nothing and names no request, so like /health it needs no key."""
+        text = await self._put(q.ShowMetrics())
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    async def _put(self, question: q.Question) -> Any:
+        try:
+            return await self._ask(question)
+        except AnswerError as error:
+            refusal, message, code, param = error.fields
+            raise ApiError(refusal, message, code=code, param=param) from None
 
     def _plain(self, method: str, path: str, make: Callable[..., q.Question]) -> Route:
         async def read(http: Request) -> q.Question:
@@ -90,10 +104,6 @@ class AdminRoutes:
     ) -> Route:
         async def answer(http: Request) -> Response:
             check_admin_access(http, self._settings)
-            try:
-                return JsonResponse(await self._ask(await read(http)), status)
-            except AnswerError as error:
-                refusal, message, code, param = error.fields
-                raise ApiError(refusal, message, code=code, param=param) from None
+            return JsonResponse(await self._put(await read(http)), status)
 
         return Route(f"/admin{path}", answer, methods=[method])

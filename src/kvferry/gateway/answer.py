@@ -44,6 +44,8 @@ class Answer:
         self.ledger = ledger
         self.finish: Finish | None = None
         self.tokens_read = 0
+        self.read_token_at: float | None = None
+        """When the newest of them had come."""
         self._detokenizer = detokenizer
         self._stops = StopStrings(stops)
         self._reader = reader
@@ -63,6 +65,7 @@ class Answer:
     def read(self) -> list[Piece]:
         """A piece for each new token."""
         pieces: list[Piece] = []
+        self.read_token_at = self.ledger.last_token_at
         while self.has_unread and len(pieces) < _TOKENS_PER_READ:
             pieces.append(self._next_piece())
         return pieces

@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from kvferry.gateway.admin import AdminRoutes, AskSupervisor
+from kvferry.gateway.dashboard import dashboard_route
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.inference import InferenceRoutes
@@ -20,6 +21,7 @@ def make_app(
         routes=[
             *InferenceRoutes(gateway, intake, settings).routes(),
             *AdminRoutes(ask, settings).routes(),
+            dashboard_route(),
         ],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _on_error),
     )

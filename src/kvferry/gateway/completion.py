@@ -1,14 +1,16 @@
 """The choices of one HTTP request. Each is a request of its own, and moves and resumes alone."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 from kvferry.gateway.answer import Answer, Piece
 from kvferry.gateway.gateway import Gateway
+from kvferry.ledger.hops import Hops
 from kvferry.ledger.ledger import Ledger
-from kvferry.ledger.records import Request
+from kvferry.ledger.records import Origin, Request
 from kvferry.protocol.errors import Failure
 
 _MOST_WAITING = 16
@@ -24,15 +26,16 @@ class Completion:
         requests: list[Request],
         per_prompt: int,
         make_answer: Callable[[int, Ledger], Answer],
-        tokenize_s: float,
+        origin: Origin,
     ) -> None:
         self.changed = asyncio.Event()
         self._gateway = gateway
         self._requests = requests
         self._per_prompt = per_prompt
         self._make_answer = make_answer
-        self._tokenize_s = tokenize_s
+        self._origin = origin
         self._answers: dict[int, Answer] = {}
+        self._hops: dict[int, Hops] = {}
         self._unopened = list(range(len(requests)))
         self._closed_with: Failure | None = None
         self._open_more()
@@ -60,6 +63,18 @@ class Completion:
                 self._gateway.close(answer.ledger.request.id, answer.finish)
         return pieces
 
+    def note_written(self, pieces: list[Piece], began: float) -> None:
+        """A write of the chunks for `pieces` has just ended."""
+        if self._hops and pieces:
+            index = pieces[0].index
+            samples, token_at = self._hops[index].samples, self._answers[index].read_token_at
+            samples["detokenize"].append(began - (token_at or began))
+            samples["stream"].append(time.monotonic() - began)
+
+    def seal(self) -> None:
+        for hops in self._hops.values():
+            hops.seal()
+
     def close(self, why: Failure) -> None:
         self._closed_with = why
         self.changed.set()
@@ -86,8 +101,10 @@ class Completion:
         for index in list(islice(ready, _MOST_WAITING - waiting)):
             self._unopened.remove(index)
             request, leader = self._requests[index], self._leader_of(index)
-            ledger = self._gateway.open(request, self.changed, self._tokenize_s, leader, index > 0)
+            ledger = self._gateway.open(request, self.changed, self._origin, leader, index > 0)
             self._answers[index] = self._make_answer(index, ledger)
+            if ledger.witness:
+                self._hops[index] = ledger.witness.hops
 
     def _leader_of(self, index: int) -> Ledger | None:
         """Once it has computed the prompt."""

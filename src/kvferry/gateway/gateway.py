@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvferry.gateway.recorder import Recorder
-from kvferry.gateway.summary import summarize
+from kvferry.gateway.summary import add_hops, summarize
+from kvferry.ledger.hops import Hops
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.ledgers import Ledgers
-from kvferry.ledger.records import Advanced, Ended, Migrated, Request
+from kvferry.ledger.records import Advanced, Ended, Migrated, Origin, Request
 from kvferry.ledger.settings import LedgerSettings
+from kvferry.ledger.witness import Witness
 from kvferry.links.settings import LinkSettings
 from kvferry.links.switchboard import Switchboard
 from kvferry.protocol.errors import Failure
+from kvferry.protocol.events import Report
 from kvferry.protocol.messages import Finish, Hello
 from kvferry.protocol.questions import Directory
 from kvferry.protocol.roles import Action
@@ -30,7 +33,7 @@ class Ticket:
     """A handler's hold on its request. The ledger is the buffer, so no client slows a link."""
 
     ledger: Ledger
-    tokenize_s: float
+    origin: Origin
     changed: asyncio.Event
 
 
@@ -42,14 +45,16 @@ class Gateway:
         links: LinkSettings,
         secret: Secret,
         recorder: Recorder | None,
+        report: Report | None,
     ) -> None:
+        self._report = report
         self._recorder = recorder
         self.ledgers = Ledgers(hello.fingerprint, settings)
         self.board = Switchboard(hello, self.ledgers, self._on_action, links, secret)
         self.directory = Directory()
         self.is_closing = False
         self._tickets: dict[str, Ticket] = {}
-        self._finished: OrderedDict[str, dict[str, Any]] = OrderedDict()
+        self._finished: OrderedDict[str, tuple[dict[str, Any], Hops | None]] = OrderedDict()
         self._migrations: dict[str, asyncio.Future[str | None]] = {}
 
     @property
@@ -66,12 +71,14 @@ class Gateway:
         self,
         request: Request,
         changed: asyncio.Event,
-        tokenize_s: float,
+        origin: Origin,
         leader: Ledger | None,
         is_accepted: bool,
     ) -> Ledger:
         ledger, actions = self.ledgers.open(request, time.monotonic(), leader, is_accepted)
-        self._tickets[request.id] = Ticket(ledger, tokenize_s, changed)
+        self._tickets[request.id] = Ticket(ledger, origin, changed)
+        if self._report:
+            ledger.witness = Witness(ledger, origin, self._report)
         if self._recorder:
             self._recorder.opened(ledger)
         self.board.perform(actions)
@@ -94,13 +101,18 @@ class Gateway:
         self.board.perform(self.ledgers.migrate(request, to))
         return await asyncio.shield(outcome)
 
-    def summary(self, request: str) -> dict[str, Any] | None:
-        if ticket := self._tickets.get(request):
-            return self._summarize(ticket)
-        return self._finished.get(request)
+    def summary(self, request: str, *, with_hops: bool = True) -> dict[str, Any] | None:
+        ticket = self._tickets.get(request)
+        if not (found := self._summarize(ticket) if ticket else self._finished.get(request)):
+            return None
+        summary, hops = found
+        return add_hops(summary, hops) if with_hops else summary
 
-    def _summarize(self, ticket: Ticket) -> dict[str, Any]:
-        return summarize(ticket.ledger, self.board.hello.name, ticket.tokenize_s)
+    def _summarize(self, ticket: Ticket) -> tuple[dict[str, Any], Hops | None]:
+        """The hops go on after the ledger's end, until the last chunk is written."""
+        ledger, name = ticket.ledger, self.board.hello.name
+        summary = summarize(ledger, name, ticket.origin, time.monotonic())
+        return summary, ledger.witness.hops if ledger.witness else None
 
     def _on_action(self, action: Action) -> None:
         match action:
@@ -114,5 +126,8 @@ class Gateway:
                 if self._recorder:
                     self._recorder.ended(ticket.ledger)
                 self._finished[request] = self._summarize(ticket)
+                if witness := ticket.ledger.witness:
+                    witness.ended(time.monotonic())
+                    ticket.ledger.witness = None  # They refer to each other.
                 if len(self._finished) > _FINISHED_KEPT:
                     self._finished.popitem(last=False)

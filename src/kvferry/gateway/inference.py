@@ -22,6 +22,7 @@ from kvferry.gateway.intake import Intake
 from kvferry.gateway.reply import Reply
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.ledger.ledger import Ledger
+from kvferry.ledger.records import Origin
 from kvferry.tokenizer.stream import Detokenizer
 
 B = TypeVar("B", ChatBody, TextBody)
@@ -49,10 +50,10 @@ class InferenceRoutes:
         ]
 
     async def _chat(self, http: Request) -> Response:
-        return await self._complete(http, await self._read(http, ChatBody), "chatcmpl")
+        return await self._complete(http, ChatBody, "chatcmpl")
 
     async def _text(self, http: Request) -> Response:
-        return await self._complete(http, await self._read(http, TextBody), "cmpl")
+        return await self._complete(http, TextBody, "cmpl")
 
     async def _read(self, http: Request, shape: type[B]) -> B:
         check_api_access(http, self._settings)
@@ -60,8 +61,10 @@ class InferenceRoutes:
         refuse_unsupported(content, shape)
         return parse(content, shape)
 
-    async def _complete(self, http: Request, body: TextBody | ChatBody, prefix: str) -> Response:
+    async def _complete(self, http: Request, shape: type[B], prefix: str) -> Response:
         gateway, intake = self._gateway, self._intake
+        arrived_at, reading_began = time.time(), time.monotonic()
+        body = await self._read(http, shape)
         self._check_open()
         if (lowest := self._settings.min_priority) is not None and body.priority < lowest:
             message = f"priority is {body.priority}, but can't be below {lowest} (--min-priority)."
@@ -85,7 +88,9 @@ class InferenceRoutes:
             detokenizer = Detokenizer(tokenizer, () if is_chat else ledger.request.prompt, markers)
             return Answer(index, ledger, detokenizer, body.stop_strings, Reader(expected))
 
-        completion = Completion(gateway, requests, body.n, make_answer, time.monotonic() - began)
+        trace = http.headers.get("traceparent"), http.headers.get("tracestate")
+        origin = Origin(arrived_at, began - reading_began, time.monotonic() - began, *trace)
+        completion = Completion(gateway, requests, body.n, make_answer, origin)
         format = (ChatFormat if is_chat else TextFormat)(id, intake.served_name, body, tokenizer)
         return Reply(completion, format, self._settings, stream=body.stream)
 

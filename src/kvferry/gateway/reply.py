@@ -1,6 +1,7 @@
 """Sending a completion, whole or as a stream, for as long as its client is there."""
 
 import asyncio
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -41,10 +42,13 @@ class Reply(Response):
                 with suppress(TimeoutError):
                     await self._send_stream(pieces, send)
             else:
-                await (await self._whole(pieces))(scope, receive, send)
+                response, began = await self._whole(pieces), time.monotonic()
+                await response(scope, receive, send)
+                self._completion.note_written(pieces, began)
         finally:
             watcher.cancel()
             self._completion.close(self._completion.failure or _CLIENT_LEFT)
+            self._completion.seal()
 
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -71,8 +75,10 @@ class Reply(Response):
 
     async def _send_stream(self, pieces: list[Piece], send: Send) -> None:
         async def write(data: bytes, *, more: bool = True) -> None:
+            began = time.monotonic()
             async with asyncio.timeout(self._settings.write_timeout_s):
                 await send({"type": "http.response.body", "body": data, "more_body": more})
+            self._completion.note_written(pieces, began)
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         chunks = self._format.opening() + self._format.chunks(pieces)

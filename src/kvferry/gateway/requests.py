@@ -13,7 +13,7 @@ _CANCELLED = Failure("cancelled", "An operator cancelled this request.")
 async def answer_about_requests(gateway: Gateway, question: q.Question) -> Any:
     match question:
         case q.ListRequests():
-            return [gateway.summary(id) for id in gateway.ledgers.live]
+            return [gateway.summary(id, with_hops=False) for id in gateway.ledgers.live]
         case q.ShowRequest(id):
             return gateway.summary(id)
         case q.MigrateRequest(id, to) if gateway.summary(id):

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from kvferry.ledger.hops import Hops
 from kvferry.ledger.ledger import Ledger
+from kvferry.ledger.records import Origin
 from kvferry.protocol.errors import Failure
 
 
-def summarize(ledger: Ledger, gateway: str, tokenize_s: float) -> dict[str, Any]:
+def summarize(ledger: Ledger, gateway: str, origin: Origin, now: float) -> dict[str, Any]:
+    began = ledger.arrival - origin.total_s
     last = ledger.attempts[-1] if ledger.attempts and (ledger.current or ledger.end) else None
     return {
         "id": ledger.request.id,
@@ -15,6 +18,7 @@ def summarize(ledger: Ledger, gateway: str, tokenize_s: float) -> dict[str, Any]
         "instance": last.instance if last else None,
         "prompt_tokens": len(ledger.request.prompt),
         "output_tokens": len(ledger.output),
+        "age_ms": _ms(now - began),
         "preemptions": ledger.preemptions,
         "swaps": ledger.swaps,
         "error": ledger.end.message if isinstance(ledger.end, Failure) else None,
@@ -28,11 +32,19 @@ def summarize(ledger: Ledger, gateway: str, tokenize_s: float) -> dict[str, Any]
                 "fetched_bytes": attempt.fetched_bytes,
                 "backend": attempt.backend,
                 "pause_ms": None if attempt.pause_s is None else _ms(attempt.pause_s),
+                "began_ms": _ms(attempt.began_at - began),
+                "ended_ms": _ms((attempt.last_token_at or attempt.began_at) - began),
             }
             for attempt in ledger.attempts
         ],
-        "hops_ms": {"tokenize": _ms(tokenize_s), "queue": _ms(ledger.queued_s)},
+        "hops_ms": {"tokenize": _ms(origin.tokenize_s), "queue": _ms(ledger.queued_s)},
     }
+
+
+def add_hops(summary: dict[str, Any], hops: Hops | None) -> dict[str, Any]:
+    figures = hops.figures() if hops else {}
+    means = {hop: one["mean"] for hop, one in figures.items()}
+    return summary | {"hops_ms": means | summary["hops_ms"], "hops": figures}
 
 
 def _state(ledger: Ledger) -> str:

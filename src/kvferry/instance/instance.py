@@ -7,24 +7,28 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from kvferry.instance.settings import Post
-from kvferry.leases.actions import AbortFetch
+from kvferry.leases.actions import AbortFetch, Keep
 from kvferry.leases.residents import Residents
+from kvferry.leases.storing import Storing
 from kvferry.links.switchboard import Switchboard
 from kvferry.protocol.errors import EngineError
 from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import VERSION, Hello, InstanceInfo
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import Blocks
+from kvferry.stores.shelf import Shelf
 from kvferry.transfer.backend import Site
 from kvferry.transfer.courier import Courier
 
 log = logging.getLogger(__name__)
+
+_STORE_WAIT_S = 10.0
 
 
 class Instance(ABC):
@@ -39,6 +43,12 @@ class Instance(ABC):
         self._courier = Courier(
             Site(post.host, post.secret, post.transfer, size, self._lend, post.device)
         )
+        self.shelf: Shelf | None = None
+        if post.store.kv_store and self.capacity.moves_blocks:
+            self.shelf = Shelf(post.store, post.id, size, self._lend_bytes, post.report)
+            residents.storing = Storing(post.id, self.capacity, post.report)
+        elif post.store.kv_store:
+            log.warning("The KV store isn't used, as this model's KV can't move.")
         hello = Hello(VERSION, post.fingerprint, post.id)
         self.board = Switchboard(hello, residents, self._on_action, post.links, post.secret)
         self._tasks = asyncio.TaskGroup()
@@ -51,6 +61,11 @@ class Instance(ABC):
         async with self._tasks, self._courier.listen() as source:
             info = InstanceInfo(self.capacity, source, self._post.unit)
             self.board.hello = replace(self.board.hello, instance=info)
+            if self.shelf:
+                self._tasks.create_task(self.shelf.session.run())
+                self._tasks.create_task(self.shelf.write_behind())
+                with suppress(TimeoutError):  # The first requests should find it.
+                    await asyncio.wait_for(self.shelf.session.has_tried.wait(), _STORE_WAIT_S)
             async with self.board.listen(where):
                 self._tasks.create_task(self._watch_engine())
                 self._tasks.create_task(self.board.keep_time())
@@ -58,6 +73,10 @@ class Instance(ABC):
 
     @abstractmethod
     def _lend(self, keys: list[Key]) -> AbstractAsyncContextManager[list[memoryview]]: ...
+
+    def _lend_bytes(self, keys: list[Key]) -> AbstractAsyncContextManager[list[memoryview]]:
+        """In host memory, whatever the backend could take."""
+        return self._lend(keys)
 
     @abstractmethod
     def _perform(self, action: Action) -> None: ...
@@ -69,6 +88,8 @@ class Instance(ABC):
     def _on_action(self, action: Action) -> None:
         if isinstance(action, AbortFetch):
             self._aborts.setdefault(action.attempt, asyncio.Event()).set()
+        elif isinstance(action, Keep) and self.shelf:
+            self.shelf.keep(action.keys)
         else:
             self._perform(action)
 
@@ -84,6 +105,13 @@ class Instance(ABC):
         broke = attempt in self._broken
         self._broken.discard(attempt)
         return copy.cancelled() or copy.result() or broke
+
+    async def _find(self, attempt: int, keys: list[Key]) -> int:
+        """How many of them the store has. If it is down, the fetch has failed."""
+        assert self.shelf
+        if (count := await self.shelf.find(keys)) is None:
+            self._broken.add(attempt)
+        return count or 0
 
     async def _read(
         self, attempt: int, source: str, keys: list[Key], into: list[memoryview] | None = None

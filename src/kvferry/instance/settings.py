@@ -2,8 +2,10 @@ from dataclasses import dataclass
 
 from kvferry.links.settings import LinkSettings
 from kvferry.protocol.bounds import PositiveFloat
+from kvferry.protocol.events import Report
 from kvferry.protocol.messages import Unit
 from kvferry.protocol.secret import Secret
+from kvferry.stores.settings import StoreSettings
 from kvferry.transfer.settings import TransferSettings
 
 
@@ -27,3 +29,5 @@ class Post:
     instance: InstanceSettings
     links: LinkSettings
     transfer: TransferSettings
+    store: StoreSettings
+    report: Report

@@ -5,16 +5,17 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from functools import partial
 from typing import NoReturn, TypeVar
 
 from kvferry.instance.instance import Instance
 from kvferry.instance.settings import Post
-from kvferry.leases.actions import Fetch, Step, Swaps
+from kvferry.leases.actions import STORE, Fetch, Step, Swaps
 from kvferry.leases.stepped import Stepped
 from kvferry.protocol.engine import BlockMemory, Engine
 from kvferry.protocol.errors import StrandedError
+from kvferry.protocol.events import StepTaken
 from kvferry.protocol.keys import Key
 from kvferry.protocol.roles import Action
 
@@ -65,9 +66,12 @@ class SteppingInstance(Instance):
                 self._has_work.clear()
             batch, self._step = self._step.batch if self._step else [], None
             await self._swapped()
+            began = time.monotonic()
             drawn = await self._in_time(thread.submit(self._engine.step, batch))
             if batch:
-                self.board.perform(self._residents.stepped(drawn, time.monotonic()))
+                tokens, now = sum(chunk.end - chunk.start for chunk in batch), time.monotonic()
+                self.board.perform(self._residents.stepped(drawn, now))
+                self._post.report(StepTaken(self._post.id, now - began, len(batch), tokens))
 
     async def _in_time(self, work: Future[T]) -> T:
         waiter = asyncio.wrap_future(work)
@@ -90,11 +94,13 @@ class SteppingInstance(Instance):
         async def write() -> None:
             nonlocal count
             await self._swapped()
-            memory = self._engine.memory
-            into = list(map(memory.view, fetch.blocks)) if self._is_direct(memory) else None
-            async with aclosing(
-                self._read(fetch.attempt, fetch.source, fetch.keys, into)
-            ) as blocks:
+            memory, into = self._engine.memory, None
+            if self.shelf and fetch.source == STORE:
+                blocks = self.shelf.load(fetch.keys[: await self._find(fetch.attempt, fetch.keys)])
+            else:
+                into = list(map(memory.view, fetch.blocks)) if self._is_direct(memory) else None
+                blocks = self._read(fetch.attempt, fetch.source, fetch.keys, into)
+            async with aclosing(blocks):
                 async for data in blocks:
                     if not into:
                         memory.write(fetch.blocks[count], data)
@@ -108,13 +114,18 @@ class SteppingInstance(Instance):
         """Whether a backend can copy its blocks where they lie."""
         return memory.is_on_host or self._courier.takes_tensors
 
+    def _lend_bytes(self, keys: list[Key]) -> AbstractAsyncContextManager[list[memoryview]]:
+        return self._lend(keys, as_bytes=True)
+
     @asynccontextmanager
-    async def _lend(self, keys: list[Key]) -> AsyncIterator[list[memoryview]]:
+    async def _lend(
+        self, keys: list[Key], as_bytes: bool = False
+    ) -> AsyncIterator[list[memoryview]]:
         pool, memory = self._residents.pool, self._engine.memory
         on_device, on_host = pool.pin_anywhere(keys)
         try:
             await self._swapped()
-            lend = memory.view if self._is_direct(memory) else memory.read
+            lend = memory.view if self._is_direct(memory) and not as_bytes else memory.read
             yield [*map(lend, on_device), *map(self._engine.host_memory.view, on_host)]
         finally:
             pool.unpin(on_device)

@@ -2,20 +2,29 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from kvferry.batcher.relay import Abort, Begin
 from kvferry.instance.instance import Instance
 from kvferry.instance.settings import Post
-from kvferry.leases.actions import Preload
+from kvferry.leases.actions import STORE, Preload
 from kvferry.leases.relayed import Relayed
 from kvferry.protocol.errors import EngineError, RefusalError
 from kvferry.protocol.keys import Key
 from kvferry.protocol.messages import Capacity
 from kvferry.protocol.roles import Action
-from kvferry.protocol.streams import Broke, Gauge, Job, News, Preloaded, Produced, StreamEngine
+from kvferry.protocol.streams import (
+    Blocks,
+    Broke,
+    Gauge,
+    Job,
+    News,
+    Preloaded,
+    Produced,
+    StreamEngine,
+)
 
 _PROBE_S = 0.5
 _RETRY_S = 0.5
@@ -95,9 +104,19 @@ class StreamingInstance(Instance):
 
         async def load() -> None:
             nonlocal result
-            read = partial(self._read, preload.attempt, preload.source)
+            tokens = preload.tokens
+            read: Callable[[list[Key]], Blocks] = partial(
+                self._read, preload.attempt, preload.source
+            )
+            if self.shelf and preload.source == STORE:
+                # A preload costs the engine a step, so it is only for what is known to be there.
+                if not (count := await self._find(preload.attempt, preload.keys)):
+                    result = Preloaded(0, 0)
+                    return
+                lacking = (len(preload.keys) - count) * self.capacity.block_size
+                tokens, read = tokens[: len(tokens) - lacking], self.shelf.load
             with suppress(EngineError):  # The next probe tells whether the engine is gone.
-                result = await self._engine.preload(preload.root, preload.tokens, read)
+                result = await self._engine.preload(preload.root, tokens, read)
 
         failed = await self._copy(preload.attempt, load()) or not result
         result, now = result or Preloaded(0, 0), time.monotonic()

@@ -4,6 +4,9 @@ from kvferry.protocol.engine import Chunk, Swap
 from kvferry.protocol.keys import Key
 from kvferry.protocol.roles import Action
 
+STORE = "store"
+"""The source that isn't a peer."""
+
 
 class Step(Action, frozen=True):
     """Run the engine, then call `Stepped.stepped`."""
@@ -33,9 +36,17 @@ class Preload(Action, frozen=True):
     source: str
     root: Key
     tokens: list[int]
+    keys: list[Key]
+    """One for each block at the end that the engine is thought to lack."""
 
 
 class AbortFetch(Action, frozen=True):
     """Cut a fetch short. Its blocks stay pinned until the host says that it is over."""
 
     attempt: int
+
+
+class Keep(Action, frozen=True):
+    """See that the store has these blocks, if that is convenient."""
+
+    keys: list[Key]

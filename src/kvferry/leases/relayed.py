@@ -41,6 +41,7 @@ class Relayed(Residents):
 
     def heard(self, news: list[tuple[Job, News]], now: float) -> list[Action]:
         deltas: list[tuple[Sequence, Delta]] = []
+        self._now = now
         for job, item in news:
             if isinstance(item, Broke) or not (sequence := self.relay.sequence_of.get(job)):
                 continue
@@ -49,7 +50,7 @@ class Relayed(Residents):
             if isinstance(item, Computed):
                 self._note_prefill(sequence, item.tokens)
             if isinstance(item, Produced) and (item.tokens or item.finish):
-                deltas.append((sequence, delta := self.relay.take(sequence, item)))
+                deltas.append((sequence, delta := self.relay.take(sequence, item, now)))
                 if delta.finish:
                     self.relay.remove(sequence)
                 self._breaks.pop(sequence.attempt, None)
@@ -104,7 +105,7 @@ class Relayed(Residents):
     def _ask(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
         table = sequence.table
         tokens = table.tokens[: wanted[-1].computed + 1]
-        return Preload(sequence.attempt, source, table.root, tokens)
+        return Preload(sequence.attempt, source, table.root, tokens, [w.key for w in wanted])
 
     def _advance(self) -> None:
         self._make_room()

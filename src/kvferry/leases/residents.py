@@ -5,14 +5,16 @@ know what a migration is.
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.device import DevicePool
 from kvferry.blocks.table import Admission, BlockTable, Wanted
-from kvferry.leases.actions import AbortFetch
+from kvferry.leases.actions import STORE, AbortFetch
 from kvferry.leases.leases import Leases
 from kvferry.leases.reporter import LoadReporter
+from kvferry.leases.storing import Storing
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     SCHEDULER,
@@ -39,21 +41,31 @@ from kvferry.protocol.messages import (
 from kvferry.protocol.roles import Action, Send
 
 
+@dataclass
+class Fetching:
+    source: str
+    wanted: list[Wanted]
+    began_at: float
+    next: tuple[str | None, int | None] | None = None
+    """The fetch that was asked for while this one was under way."""
+
+
 class Residents(ABC):
     def __init__(self, capacity: Capacity, pool: DevicePool, roster: Roster) -> None:
+        self.storing: Storing | None = None
         self.capacity = capacity
         self.pool = pool
         self._roster = roster
         roster.on_room = self._on_room
         self.sequences: dict[int, Sequence] = {}
         self._leases = Leases()
-        self._fetches: dict[int, list[Wanted]] = {}
-        self._next_fetches: dict[int, tuple[str | None, int | None]] = {}
-        """Asked for while the same attempt's last was still under way."""
+        self._fetches: dict[int, Fetching] = {}
         self.reporter = LoadReporter(self.pool)
         self._actions: list[Action] = []
+        self._now = 0.0
 
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
+        self._now = now
         match message:
             case Warm():
                 self._warm(sender, message, now)
@@ -95,6 +107,8 @@ class Residents(ABC):
         deltas: dict[str, list[Delta]] = {}
         for sequence, delta in results:
             deltas.setdefault(sequence.gateway, []).append(delta)
+            if self.storing:
+                self._actions += self.storing.on_token(sequence, delta)
             if delta.finish:
                 self._drop(sequence)
         self._actions += [Send(gateway, Output(share)) for gateway, share in deltas.items()]
@@ -103,6 +117,8 @@ class Residents(ABC):
                 self._stop(sequence, now + sequence.hold_s)
 
     def _note_prefill(self, sequence: Sequence, tokens: int) -> None:
+        if self.storing:
+            self._actions += self.storing.on_computed(sequence, tokens)
         if sequence.hold_s:
             prefilled = Prefilled(sequence.request, sequence.attempt, tokens)
             self._actions.append(Send(sequence.gateway, prefilled))
@@ -110,16 +126,21 @@ class Residents(ABC):
     def _end_fetch(
         self, attempt: int, computed: int, copied_blocks: int, failed: bool, now: float
     ) -> list[Action]:
-        wanted, sequence = self._fetches.pop(attempt), self.sequences.get(attempt)
-        next_fetch = self._next_fetches.pop(attempt, None)
+        fetch, sequence, self._now = self._fetches.pop(attempt), self.sequences.get(attempt), now
         if sequence and sequence.phase is Phase.ARRIVING:
-            sequence.table.advance(max(sequence.table.computed, computed))
+            table, is_from_store = sequence.table, fetch.source == STORE
+            gained = min(computed - table.computed, copied_blocks * self.capacity.block_size)
+            sequence.fetched_tokens["store" if is_from_store else "peer"] += max(0, gained)
             sequence.fetched_bytes += copied_blocks * self.capacity.block_bytes
-            if next_fetch and not failed:
-                self._fetch(sequence, *next_fetch)
+            sequence.fetch_s += max(0.0, now - max(fetch.began_at, sequence.run_at or now))
+            table.advance(max(table.computed, computed))
+            if self.storing and is_from_store:
+                self.storing.on_loaded(fetch.wanted, copied_blocks, failed, fetch.began_at, now)
+            if fetch.next and not failed:
+                self._fetch(sequence, *fetch.next)
             else:
                 self._arrived(sequence, failed)
-        self.pool.unpin([block for _, block, _ in wanted])
+        self.pool.unpin([block for _, block, _ in fetch.wanted])
         return self._proceed(now)
 
     def _warm(self, gateway: str, warm: Warm, now: float) -> None:
@@ -183,22 +204,27 @@ class Residents(ABC):
 
     def _fetch(self, sequence: Sequence, source: str | None, computed: int | None = None) -> None:
         if sequence.attempt in self._fetches:
-            self._next_fetches[sequence.attempt] = source, computed
+            self._fetches[sequence.attempt].next = source, computed
             return
         wanted = self._wanted(sequence) if source else []
         if computed is not None:
             wanted = [block for block in wanted if block.computed <= computed]
-        if not source or not wanted:
+        if source and wanted:
+            self._begin_fetch(sequence, source, wanted)
+        else:
             self._arrived(sequence, failed=False)
-            return
+
+    def _begin_fetch(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> None:
         self.pool.pin(block for _, block, _ in wanted)
-        self._fetches[sequence.attempt] = wanted
+        self._fetches[sequence.attempt] = Fetching(source, wanted, self._now)
         self._actions.append(self._ask(sequence, source, wanted))
 
     def _arrived(self, sequence: Sequence, failed: bool) -> None:
         if sequence in self._leases:
             tokens = sequence.table.computed
             self._tell(sequence, Warmed(sequence.request, sequence.attempt, tokens, failed))
+        elif self.storing and (wanted := self.storing.to_load(sequence, self._wanted, self._now)):
+            self._begin_fetch(sequence, STORE, wanted)
         else:
             self._roster.add(sequence)
             self.reporter.hurry()
@@ -226,6 +252,7 @@ class Residents(ABC):
         self.reporter.hurry()
 
     def _proceed(self, now: float) -> list[Action]:
+        self._now = now
         self._advance()
         actions, self._actions = self._actions, []
         # The load goes first, so that whoever sees a request end also sees its blocks free.
@@ -245,9 +272,22 @@ class Residents(ABC):
                 self._drop(victim)
 
     def _start(self, sequence: Sequence, reused_tokens: int) -> None:
-        sequence.started = True
-        fetched = sequence.fetched_bytes, sequence.backend if sequence.fetched_bytes else None
-        self._tell(sequence, Started(sequence.request, sequence.attempt, reused_tokens, *fetched))
+        sequence.started, sequence.progress_at = True, self._now
+        sequence.prefill_tokens = len(sequence.table.tokens) - reused_tokens
+        tiers = sequence.tiers(reused_tokens)
+        is_all_from_store = set(+sequence.fetched_tokens) == {"store"}
+        backend = STORE if is_all_from_store else sequence.backend
+        started = Started(
+            sequence.request,
+            sequence.attempt,
+            reused_tokens,
+            sequence.fetched_bytes,
+            backend if sequence.fetched_bytes else None,
+            tiers,
+            sequence.fetch_s,
+            self._now - sequence.run_at - sequence.fetch_s,
+        )
+        self._tell(sequence, started)
 
 
 _SEATED = (Phase.ARRIVING, Phase.RUNNING)

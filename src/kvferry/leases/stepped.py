@@ -27,7 +27,8 @@ class Stepped(Residents):
             if new.error:
                 self._fail(sequence, Failure("engine_refused", new.error))
             elif new.tokens:
-                deltas.append((sequence, sequence.delta(new.tokens, new.logprobs, steps)))
+                delta = sequence.delta(new.tokens, sequence.finish(), new.logprobs, now, steps)
+                deltas.append((sequence, delta))
             else:
                 self._note_prefill(sequence, sequence.table.computed)
         self._deliver(deltas, now)
@@ -35,7 +36,7 @@ class Stepped(Residents):
 
     def fetched(self, attempt: int, count: int, failed: bool, now: float) -> list[Action]:
         """A fetch is over, and the first `count` of its blocks have arrived."""
-        computed = self._fetches[attempt][count - 1].computed if count else 0
+        computed = self._fetches[attempt].wanted[count - 1].computed if count else 0
         return self._end_fetch(attempt, computed, count, failed, now)
 
     def _wanted(self, sequence: Sequence) -> list[Wanted]:

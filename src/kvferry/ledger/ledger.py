@@ -11,6 +11,7 @@ from enum import Enum, auto
 
 from kvferry.ledger.records import Advanced, Attempt, Ended, Migrated, Request
 from kvferry.ledger.settings import LedgerSettings
+from kvferry.ledger.witness import Witness
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.keys import Key, KeyChain
 from kvferry.protocol.messages import (
@@ -87,6 +88,7 @@ class Ledger:
         self.last_token_at: float | None = None
         self.worst_gap_s = 0.0
         self.root = root
+        self.witness: Witness | None = None
         self._instances = instances
         self._settings = settings
         self._stopped: Attempt | None = None  # its blocks are held until `current` has started
@@ -113,6 +115,8 @@ class Ledger:
         self._prompt_holder = leader.attempts[-1].instance
 
     def submit(self, now: float, *, returning: bool = True) -> list[Action]:
+        if self.witness:
+            self.witness.submitted_at = now
         submit = Submit(
             self.request.id,
             self.length,
@@ -147,6 +151,8 @@ class Ledger:
         if expected and place.instance in self._instances:
             if not self.current:
                 self.queued_s += now - self._queued_at
+                if self.witness:
+                    self.witness.placed(place, now)
                 return self._run(place, self._next_reason, now)
             if self._would_follow(place):
                 return self._abandon("it has to go elsewhere") + self._begin_migration(place, now)
@@ -163,7 +169,8 @@ class Ledger:
     def on_recall(self, recall: Recall, now: float) -> list[Action]:
         if not self._is_current(recall.attempt):
             return []
-        self.preemptions += recall.reason is Reason.PREEMPT
+        if recall.reason is Reason.PREEMPT:
+            self._count_preemption(swapped=False)
         return self._write_off() + self._continue(recall.reason, now)
 
     def on_revoke(self, attempt: int) -> list[Action]:
@@ -209,6 +216,9 @@ class Ledger:
         attempt.reused_tokens = started.reused_tokens
         attempt.computed_tokens = self.length - started.reused_tokens
         attempt.fetched_bytes, attempt.backend = started.fetched_bytes, started.backend
+        attempt.tiers = started.tiers
+        if self.witness:
+            self.witness.started(started)
         return self._release_stopped()
 
     def on_delta(self, delta: Delta, now: float) -> list[Action]:
@@ -226,10 +236,12 @@ class Ledger:
         elif (gap_s := (now - self.last_token_at) / delta.steps) > self.worst_gap_s:
             self.worst_gap_s = gap_s
         if not attempt.delivered:
-            attempt.delivered, attempt.pause_s, self._crashes = True, gap_s, 0
+            attempt.pause_s, self._crashes = gap_s, 0
             if attempt.reason is Reason.MANUAL and not self.migration:
                 actions += self._answer(None)
-        self.last_token_at = now
+        if self.witness:
+            self.witness.took(attempt, delta, now)
+        self.last_token_at = attempt.last_token_at = now
         if delta.finish:
             return actions + self.close(delta.finish)
         if self.migration and self.migration.stage is Stage.WARMED:
@@ -250,8 +262,7 @@ class Ledger:
     def on_preempted(self, preempted: Preempted, now: float) -> list[Action]:
         if not self._is_current(preempted.attempt):
             return []
-        self.preemptions += 1
-        self.swaps += preempted.swapped
+        self._count_preemption(preempted.swapped)
         if preempted.stays:
             return []
         self.current = None
@@ -296,6 +307,12 @@ class Ledger:
     def _lease_s(self) -> float:
         """Longer than any migration lasts."""
         return 2 * (self._settings.migration_timeout_s + _STOP_WAIT_S)
+
+    def _count_preemption(self, swapped: bool) -> None:
+        self.preemptions += 1
+        self.swaps += swapped
+        if self.witness:
+            self.witness.preempted(self.attempts[-1], swapped)
 
     def _is_current(self, attempt: int) -> bool:
         return self.current is not None and self.current.id == attempt
@@ -351,6 +368,8 @@ class Ledger:
         run = Run(
             context, prompt_tokens, request.sampling, age_s, place.stays, self._suspect, hold_s
         )
+        if self.witness:
+            self.witness.left_behind()
         self.current = Attempt(place.attempt, place.instance, reason, len(self.output), now)
         self.attempts.append(self.current)
         return [Send(place.instance, run), Send(SCHEDULER, Settled(place.attempt, started=True))]
@@ -383,6 +402,8 @@ class Ledger:
         if not self.migration:
             return []
         place, self.migration = self.migration.place, None
+        if self.witness:
+            self.witness.abandoned(place)
         return [
             Send(place.instance, Release(place.attempt)),
             Send(SCHEDULER, Settled(place.attempt, started=False)),

@@ -1,8 +1,8 @@
 """What a ledger starts from, what it writes down, and what it tells its host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kvferry.protocol.messages import Reason, Sampling
+from kvferry.protocol.messages import Reason, Sampling, Tier
 from kvferry.protocol.roles import Action
 
 
@@ -13,6 +13,21 @@ class Request:
     sampling: Sampling
     priority: int = 0
     cache_salt: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The HTTP request that a request came in, and the time that it took to become one."""
+
+    arrived_at: float
+    http_s: float
+    tokenize_s: float
+    traceparent: str | None
+    tracestate: str | None
+
+    @property
+    def total_s(self) -> float:
+        return self.http_s + self.tokenize_s
 
 
 @dataclass(slots=True)
@@ -26,8 +41,13 @@ class Attempt:
     computed_tokens: int = 0
     fetched_bytes: int = 0
     backend: str | None = None
+    tiers: dict[Tier, int] = field(default_factory=dict)
     pause_s: float | None = None
-    delivered: bool = False
+    last_token_at: float | None = None
+
+    @property
+    def delivered(self) -> bool:
+        return self.last_token_at is not None
 
     @property
     def started(self) -> bool:

@@ -42,11 +42,6 @@ class Calls:
         self._unanswered: dict[str, dict[int, asyncio.Future[Answer]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    @classmethod
-    def of_caller(cls, hello: Hello, settings: LinkSettings, secret: Secret) -> "Calls":
-        """For one that is asked nothing."""
-        return cls(hello, lambda *_: asyncio.sleep(0), lambda *_: None, settings, secret)
-
     async def ask(self, peer: str, question: Question) -> Any:
         """Raises `AnswerError` at a refusal, or without a link."""
         if (unanswered := self._unanswered.get(peer)) is None:

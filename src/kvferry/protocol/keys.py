@@ -22,6 +22,11 @@ def root_key(model_fingerprint: str, *salts: str | None) -> Key:
     return blake2b(facts, digest_size=_KEY_BYTES, person=b"root").digest()
 
 
+def engine_root(root: Key, layout: str) -> Key:
+    """Engines that lay the same KV out differently share no block."""
+    return root_key(layout, root.hex()) if layout else root
+
+
 def block_key(parent: Key, tokens: Sequence[int]) -> Key:
     """The key of a block, full or not, that holds `tokens` and follows the block `parent`."""
     packed = struct.pack(f"<{len(tokens)}I", *tokens)

@@ -20,6 +20,8 @@ SUPERVISOR = "supervisor"
 
 Finish = Literal["stop", "length"]
 Side = Literal["mixed", "prefill", "decode"]
+Tier = Literal["device", "host", "peer", "store"]
+"""Where KV was found."""
 
 OptionalField = Literal[
     "min_p",
@@ -132,6 +134,8 @@ class Capacity(Record, frozen=True):
     watermark: int = 0
     """Blocks that an admission must leave free."""
     lookahead_tokens: int = 0
+    layout: str = ""
+    """Of a block, where only the running engine knows it. It then goes into its keys."""
 
     @property
     def moves_blocks(self) -> bool:
@@ -183,6 +187,9 @@ class Delta(Record, frozen=True):
     logprobs: list[Logprobs] | None = None
     steps: int = 1
     """A simulation may report several at once. A real client would have seen each."""
+    step_s: float = 0.0
+    """Since the attempt's last token, or since it started."""
+    since_run_s: float = 0.0
 
 
 class Resident(Record, frozen=True):
@@ -298,6 +305,7 @@ class Place(Message, frozen=True):
     reason: Reason = Reason.DISPATCH
     hands_over: bool = False
     """The attempt is to prefill, and to end with its first token."""
+    queued_s: float = 0.0
 
 
 class Recall(Message, frozen=True):
@@ -395,6 +403,11 @@ class Started(Message, frozen=True):
     reused_tokens: int
     fetched_bytes: int
     backend: str | None = None
+    tiers: dict[Tier, int] = {}
+    """How the reused tokens divide."""
+    fetch_s: float = 0.0
+    wait_s: float = 0.0
+    """The rest of the time since its `Run`."""
 
 
 class Prefilled(Message, frozen=True):

@@ -37,6 +37,12 @@ class Survey(Question, frozen=True):
     """To the scheduler: the queue's length, each instance's load, and each side's."""
 
 
+class Flush(Question, frozen=True):
+    """To a gateway or an instance: report your events now, and if asked, write to the store."""
+
+    writes: bool = False
+
+
 class Close(Question, frozen=True):
     """To a gateway: refuse new requests, and answer once the rest have ended or been cut off."""
 
@@ -82,6 +88,10 @@ class Listening(Question, frozen=True):
     url: str
 
 
+class Reported(Question, frozen=True):
+    events: bytes
+
+
 class Arrived(Question, frozen=True):
     request: str
 
@@ -99,6 +109,14 @@ class ListInstances(Question, frozen=True):
 
 
 class ListEvents(Question, frozen=True):
+    pass
+
+
+class ShowMetrics(Question, frozen=True):
+    pass
+
+
+class ShowActivity(Question, frozen=True):
     pass
 
 

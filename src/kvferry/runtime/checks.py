@@ -1,19 +1,25 @@
 """Settings that can't go together, refused before any process starts."""
 
+import re
+
 from kvferry.engines.plan import Plan
+from kvferry.observe.settings import ObserveSettings
 from kvferry.protocol.errors import UsageError
+from kvferry.protocol.extras import require_extra
 from kvferry.runtime.settings import ServeSettings
-from kvferry.transfer.choose import backend_names, check_backend, require_extra
+from kvferry.transfer.choose import backend_names, check_backend
 
 
 def check_settings(settings: ServeSettings) -> None:
     settings.engine.check()
+    _check_observers(settings.observing)
     cluster, transfer = settings.cluster, settings.transfer
     is_remote = settings.engine.engine == "remote"
     for_own_engines = {
         "--unit-size": settings.size.unit_size > 1,
         "--min-instances": settings.size.min_instances,
         "--max-instances": settings.size.max_instances,
+        "--kv-store": settings.store.kv_store,
         "--disaggregate": settings.scheduling.disaggregate != "off",
     }
     if is_remote and (flag := next((f for f, given in for_own_engines.items() if given), None)):
@@ -66,3 +72,16 @@ def check_plan(settings: ServeSettings, plan: Plan, machines: int) -> None:
             )
     for name in backend_names(transfer):
         check_backend(name, transfer, next(iter(seat.devices), "cpu"), is_here=machines == 1)
+
+
+def _check_observers(settings: ObserveSettings) -> None:
+    url = settings.otlp_traces_endpoint
+    if (url or settings.observer) and not settings.observe:
+        raise UsageError("With --no-observe, there would be no events to trace or observe.")
+    if url:
+        if not re.match(r"https?://[^/\s]+\S*$", url):
+            raise UsageError(
+                "--otlp-traces-endpoint must be a collector's HTTP URL, such as "
+                "http://127.0.0.1:4318. OTLP over gRPC isn't supported."
+            )
+        require_extra("--otlp-traces-endpoint", "opentelemetry.exporter.otlp.proto.http", "otel")

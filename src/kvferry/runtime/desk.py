@@ -13,6 +13,7 @@ from kvferry.runtime.scaler import Scaler
 from kvferry.runtime.supervisor import Supervisor
 
 _POLL_S = 0.05
+_FLUSH_WAIT_S = 0.5
 _NO_LOAD = dict.fromkeys(
     ("running", "waiting", "blocks_held", "blocks_cached", "blocks_swapped"), 0
 )
@@ -27,9 +28,13 @@ class Desk:
     async def __call__(self, question: q.Question) -> Any:
         match question:
             case q.ListInstances():
-                return await self._status()
+                return await self.status()
             case q.ListEvents():
                 return {"events": list(self._events.recent)}
+            case q.ShowMetrics():
+                return await self._metrics()
+            case q.ShowActivity():
+                return self._supervisor.observatory.recent.activity()
             case q.AddUpstream(url):
                 return await self._add(url)
             case q.DrainInstance():
@@ -69,7 +74,7 @@ class Desk:
                 ask.cancel()
         raise AnswerError(404, unknown, "not_found")
 
-    async def _status(self) -> dict[str, Any]:
+    async def status(self) -> dict[str, Any]:
         """While the scheduler is away, loads are the last that it gave."""
         supervisor = self._supervisor
         await supervisor.survey()
@@ -84,6 +89,14 @@ class Desk:
             "cordons": self._cordons(),
         }
 
+    async def _metrics(self) -> bytes:
+        supervisor = self._supervisor
+        if not supervisor.common.settings.observing.observe:
+            raise AnswerError(404, "This server has no metrics (--no-observe).", "not_found")
+        await supervisor.flush(_FLUSH_WAIT_S)
+        supervisor.observatory.note_status(await self.status())
+        return supervisor.observatory.prometheus.text()
+
     def _describe(self, unit: Keeper, member: Member) -> dict[str, Any]:
         info = member.hello.instance if member.hello and member.is_linked else None
         load = self._supervisor.last_survey["loads"].get(member.id, _NO_LOAD) if info else _NO_LOAD
@@ -95,6 +108,7 @@ class Desk:
             "upstream": member.launch.seat.upstream,
             "abilities": sorted(info.capacity.abilities) if info else [],
             "blocks_total": info.capacity.blocks if info else 0,
+            "block_size": info.capacity.block_size if info else 0,
             **load,
         }
 

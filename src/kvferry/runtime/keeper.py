@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Protocol
 
 from kvferry.links.settings import RELINK_S
@@ -55,6 +56,7 @@ class Keeper:
         self._launch = launch
         self._overseer = overseer
         self._events = overseer.events
+        self.members: list[Member] = []
         self._begin(reason)
 
     @property
@@ -94,11 +96,11 @@ class Keeper:
             self._begin(f"it replaces {', '.join(member.id for member in members)}")
 
     def _begin(self, reason: str) -> None:
-        self.members = [Member(launch) for launch in self._launch()]
+        before, self.members = self.members, [Member(launch) for launch in self._launch()]
         self.notes: dict[str, bytes] = {}
         """What its ranks leave for each other as they load."""
-        for member in self.members:
-            self._events.record("start", member.id, reason)
+        for member, old in zip_longest(self.members, before):
+            self._events.record("start", member.id, reason, replaces=old and old.id)
 
     @property
     def _is_drained(self) -> bool:

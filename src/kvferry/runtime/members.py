@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from kvferry.protocol.events import Event, EventKind
+import msgspec
+
+from kvferry.protocol.events import ClusterEvent, EventKind, Report
 from kvferry.protocol.messages import Hello, Reason
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.process import Process
@@ -73,11 +75,13 @@ class Member:
 
 
 class Events:
-    def __init__(self) -> None:
-        self.recent: deque[Event] = deque(maxlen=_EVENTS_KEPT)
+    def __init__(self, report: Report) -> None:
+        self.recent: deque[dict[str, Any]] = deque(maxlen=_EVENTS_KEPT)
+        self._report = report
 
     def record(self, kind: EventKind, subject: str, reason: str, **details: Any) -> None:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        self.recent.append(Event(now, kind, subject, reason, **details))
+        self._report(event := ClusterEvent(now, kind, subject, reason, **details))
+        self.recent.append({k: v for k, v in msgspec.to_builtins(event).items() if k != "type"})
         level = logging.WARNING if kind in ("death", "failover", "wait") else logging.INFO
         log.log(level, "%s %s: %s", subject, kind, reason)

@@ -34,9 +34,12 @@ from kvferry.runtime.roles.scheduler import SchedulerHost
 from kvferry.runtime.scaler import Scaler
 from kvferry.runtime.settings import ServeSettings
 from kvferry.runtime.supervisor import Supervisor
+from kvferry.stores.choose import checked_url
 from kvferry.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_LAST_WRITES_S = 3.0
 
 
 class Server:
@@ -46,6 +49,8 @@ class Server:
         if file := settings.links.cluster_secret_file:
             read_secret(file := str(user_path(file).absolute()))
             settings = replace(settings, links=replace(settings.links, cluster_secret_file=file))
+        if url := settings.store.kv_store:
+            settings = replace(settings, store=replace(settings.store, kv_store=checked_url(url)))
         self._policy = make_policy(settings.policy.policy, settings.scheduling)
         raise_open_file_limit()
         self._listener = bind(settings.server)  # A port in use is found before a download.
@@ -82,7 +87,8 @@ class Server:
             common = replace(self._common, folder=folder.name)
             supervisor = Supervisor(common, self._runtime, self._records)
             try:
-                await self._serve(supervisor, when_ready)
+                async with supervisor.observatory.open():
+                    await self._serve(supervisor, when_ready)
             except ExceptionGroup as group:
                 raise first_of(group) from None
 
@@ -103,18 +109,21 @@ class Server:
             await self._hurried.wait()
             await supervisor.close_gateways(0)
 
-        supervisor.desk = Desk(supervisor, scaler := Scaler(supervisor))
+        supervisor.desk = desk = Desk(supervisor, scaler := Scaler(supervisor))
         if settings.cluster.gateways == 1:
             lodgers = self._lodge(supervisor)
         else:
             lodgers, self._listener = [], hold_for_gateways(self._listener)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(work) for work in (*lodgers, supervisor.run(), hurry())]
-            while_open = [group.create_task(work) for work in (announce(), scaler.autoscale())]
+            works = announce(), scaler.autoscale(), supervisor.observatory.watch(desk.status)
+            while_open = [group.create_task(work) for work in works]
             await self._stopping.wait()
             for task in while_open:
                 task.cancel()
             await supervisor.close_gateways(settings.cluster.shutdown_timeout_s)
+            if not self._hurried.is_set():
+                await supervisor.flush(_LAST_WRITES_S, writes=True)
             for task in tasks:
                 task.cancel()
 

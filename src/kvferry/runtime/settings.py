@@ -9,9 +9,11 @@ from kvferry.instance.settings import InstanceSettings
 from kvferry.ledger.settings import LedgerSettings
 from kvferry.links.settings import LinkSettings
 from kvferry.models.settings import ModelSettings
+from kvferry.observe.settings import ObserveSettings
 from kvferry.protocol.bounds import NonNegativeFloat, PositiveFloat, PositiveInt, Text
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.scheduler.sizes import Sizes
+from kvferry.stores.settings import StoreSettings
 from kvferry.transfer.settings import TransferSettings
 
 
@@ -75,9 +77,11 @@ class ServeSettings:
     scheduling: SchedulerSettings
     requests: LedgerSettings
     transfer: TransferSettings
+    store: StoreSettings
     links: LinkSettings
     instance: InstanceSettings
     logging: LogSettings
+    observing: ObserveSettings
 
     @property
     def served_name(self) -> str:

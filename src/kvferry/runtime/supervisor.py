@@ -17,6 +17,7 @@ from kvferry.protocol.messages import SUPERVISOR, Hello, Side, Unit
 from kvferry.runtime.keeper import Keeper
 from kvferry.runtime.launch import Launch, RoleName
 from kvferry.runtime.members import Events, Member
+from kvferry.runtime.observatory import Observatory
 from kvferry.runtime.process import Runtime, Spot
 from kvferry.runtime.records import RecordsFile
 from kvferry.scheduler.settings import GRACE_S
@@ -37,7 +38,8 @@ class Supervisor:
         """`common` is what all launches share."""
         self.common = replace(common, id=SUPERVISOR)
         self.runtime = runtime
-        self.events = Events()
+        self.observatory = Observatory(common.settings.observing)
+        self.events = Events(self.observatory.report)
         self.cordons: set[Spot] = set()
         self.keepers: list[Keeper] = []
         self.lodgers: list[Member] = []
@@ -132,6 +134,13 @@ class Supervisor:
                     return True
         return False
 
+    async def flush(self, limit_s: float, *, writes: bool = False) -> None:
+        """Have everyone report what has happened so far. One that is frozen is left out."""
+        members = *self.linked("gateway"), *self.linked("instance")
+        asks = (self.calls.ask(member.id, q.Flush(writes)) for member in members)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*asks, return_exceptions=True), limit_s)
+
     async def ask_gateways(self, question: q.Question) -> list[Any]:
         """The answers of those that live to give one."""
 
@@ -201,6 +210,8 @@ class Supervisor:
             case q.Emptied(id):
                 if member := self._member(id):
                     member.emptied.set()
+            case q.Reported(events):
+                self.observatory.take(events)
             case q.Stranded(why):
                 if member := self._member(peer):
                     member.stranded_because = why

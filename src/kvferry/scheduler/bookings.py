@@ -44,6 +44,7 @@ class Bookings:
         replaces: int | None = None,
         reason: Reason = Reason.DISPATCH,
         hands_over: bool = False,
+        queued_s: float = 0.0,
     ) -> int:
         """Returns the attempt. Given a `source`, the one that it `replaces` counts as leaving."""
         attempt = next(self._attempts)
@@ -53,7 +54,7 @@ class Bookings:
         if source and replaces is not None:
             source.departing.add(replaces)
             source.refresh()
-        place = Place(request, attempt, to.id, self._stays, replaces, reason, hands_over)
+        place = Place(request, attempt, to.id, self._stays, replaces, reason, hands_over, queued_s)
         self.actions.append(Send(gateway, place))
         return attempt
 

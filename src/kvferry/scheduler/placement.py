@@ -51,20 +51,27 @@ class Placement:
         if "prefill" in self._fleet.clusters:
             self._free_held_blocks(now)
 
-    def assign(self, queued: Queued, to: InstanceView, hands_over: bool = False) -> int:
+    def assign(self, queued: Queued, to: InstanceView, now: float, hands_over: bool = False) -> int:
         self._fleet.dequeue(queued.request)
         uncomputed = 1 if queued.is_prefilled else queued.tokens - to.cached_tokens(queued)
         claim = Claim(to.unshared_tokens(queued), uncomputed)
-        return self._bookings.book(queued.gateway, queued.request, claim, to, hands_over=hands_over)
+        return self._bookings.book(
+            queued.gateway,
+            queued.request,
+            claim,
+            to,
+            hands_over=hands_over,
+            queued_s=now - queued.submitted_at,
+        )
 
     def _dispatch(self, queued: Queued, to: InstanceView, now: float) -> None:
         """Any room to decode is booked at once, so that the blocks can follow the prefill."""
         if to.unit.side != "prefill":
-            self.assign(queued, to)
+            self.assign(queued, to, now)
             return
         decode = self._fleet.clusters["decode"]
         taker = self._offer(queued, decode, now)
-        attempt = self.assign(queued, to, bool(taker) or self._must_wait_for(decode, queued))
+        attempt = self.assign(queued, to, now, bool(taker) or self._must_wait_for(decode, queued))
         if taker:
             claim = Claim(taker.unshared_tokens(queued), 1, is_migration=True)
             self._bookings.book(
@@ -75,7 +82,7 @@ class Placement:
         for queued in full.queue:
             if self._must_wait_for(full, queued) or not (to := self._offer(queued, other, now)):
                 return
-            self.assign(queued, to)
+            self.assign(queued, to, now)
 
     def _must_wait_for(self, cluster: Cluster, queued: Queued) -> bool:
         return not self._is_adaptive and any(cluster.healthy(queued.gateway))

@@ -15,6 +15,7 @@ class Queued:
     tokens: int
     priority: int
     arrival: float
+    submitted_at: float
     has_output: bool
     is_prefilled: bool
     alone: bool
@@ -29,6 +30,7 @@ class Queued:
             submit.tokens,
             submit.priority,
             arrival,
+            now,
             submit.has_output,
             submit.is_prefilled,
             submit.alone,

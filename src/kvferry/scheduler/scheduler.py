@@ -74,7 +74,7 @@ class Scheduler:
     def tick(self, now: float) -> list[Action]:
         self.bookings.tick(now)
         self._evacuation.tick(now)
-        self._isolate_suspects()
+        self._isolate_suspects(now)
         self._placement.place(now)
         self._placement.rebalance(now, may_migrate=not self._evacuation.is_failing_over)
         return self._flush()
@@ -141,7 +141,7 @@ class Scheduler:
             instance.departing -= {r.attempt for r in instance.load.residents if r.gateway == peer}
             instance.refresh()
 
-    def _isolate_suspects(self) -> None:
+    def _isolate_suspects(self, now: float) -> None:
         """Give each suspect an instance to itself, until it has produced a token."""
         instances = self.fleet.instances.values()
         for instance in instances:
@@ -149,7 +149,7 @@ class Scheduler:
                 continue
             if request in self._suspects and instance.is_healthy:
                 if instance.is_empty:
-                    self._placement.assign(self._suspects.pop(request), instance)
+                    self._placement.assign(self._suspects.pop(request), instance, now)
             elif not instance.booked and not any(r.alone for r in instance.load.residents):
                 instance.set_aside_for = None
         for request, queued in self._suspects.items():

@@ -1,10 +1,10 @@
 """From `--migration-backend` to backends, or to why one can't run here."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from kvferry.protocol.errors import UsageError
+from kvferry.protocol.extras import require_extra
 from kvferry.transfer.backend import Backend, Site
 from kvferry.transfer.settings import BackendName, TransferSettings
 from kvferry.transfer.shared import CAN_SHARE
@@ -61,12 +61,4 @@ def check_backend(
     if is_rdma and is_here and not any(Path("/sys/class/infiniband").glob("*")):
         raise UsageError(
             "--kvtransfer-protocol rdma needs an RDMA device, and this machine has none. Use tcp."
-        )
-
-
-def require_extra(what: str, module: str, extra: str) -> None:
-    if not find_spec(module):
-        raise UsageError(
-            f"{what} needs kvferry's extra `{extra}`. In its checkout, run "
-            f"`pip install '.[{extra}]'`, or `./run install {extra}` if you use ./run."
         )

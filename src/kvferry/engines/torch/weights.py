@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from kvferry.engines.torch import linear
 from kvferry.engines.torch.attention import ATTENTION
+from kvferry.files.text import cache_folder
 from kvferry.models.model import Model
 from kvferry.protocol import keys
 from kvferry.protocol.errors import UsageError, blaming_input
@@ -64,8 +65,7 @@ def _converted(model: Model, dtype: torch.dtype) -> Path:
     name = keys.fingerprint(
         model.weights_digest(), model.config, str(dtype), transformers.__version__, linear.LAYOUT
     )
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvferry", "weights")
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = cache_folder("weights")
     path = folder / f"{name}.pt"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():

@@ -18,7 +18,7 @@ from kvferry.engines.vllm.command import DataParallel, make_command
 from kvferry.engines.vllm.connectors import Connectors
 from kvferry.engines.vllm.process import Process
 from kvferry.protocol.errors import EngineError
-from kvferry.protocol.keys import Key, KeyChain, root_key
+from kvferry.protocol.keys import Key, KeyChain, engine_root
 from kvferry.protocol.messages import EVERY_ABILITY, Ability, Capacity, Sampling
 from kvferry.protocol.streams import Began, Blocks, Computed, Gauge, Job, Preloaded, Produced, Tell
 
@@ -70,6 +70,7 @@ class VllmEngine:
             hello.max_step_tokens,
             hello.max_length,
             self._abilities(hello),
+            layout=self._connectors.layout,
         )
 
     async def probe(self) -> Gauge:
@@ -157,8 +158,7 @@ class VllmEngine:
         await read_stream(self._http, dialect, dialect.body(dialect.job.tokens) | own, take)
 
     def _root(self, job: Job) -> Key:
-        """On different GPUs, vLLM may lay the same KV out differently. Then no key matches."""
-        return root_key(self._connectors.layout, job.root.hex())
+        return engine_root(job.root, self._connectors.layout)
 
     @contextmanager
     def _listening(self, listener: Listener) -> Iterator[int]:

@@ -18,6 +18,7 @@ from kvferry.gateway.intake import Intake
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.requests import answer_about_requests
 from kvferry.links.calls import Calls
+from kvferry.observe.buffer import EventBuffer
 from kvferry.protocol import questions as q
 from kvferry.protocol.messages import SUPERVISOR, Hello
 from kvferry.runtime.launch import Launch
@@ -59,7 +60,11 @@ class GatewayHost:
         recorder = None
         if settings.logging.records:
             recorder = Recorder(self._tell, secret, settings.policy.policy, len(launch.plan.seats))
-        self.gateway = Gateway(launch.hello, settings.requests, settings.links, secret, recorder)
+        self._events = EventBuffer(lambda batch: self._tell(q.Reported(batch)))
+        report = self._events.report if settings.observing.observe else None
+        self.gateway = Gateway(
+            launch.hello, settings.requests, settings.links, secret, recorder, report
+        )
         intake = Intake(launch.plan, tokenizer, settings.served_name, settings.model)
         config = uvicorn.Config(
             make_app(self.gateway, intake, partial(self.calls.ask, SUPERVISOR), settings.server),
@@ -114,6 +119,9 @@ class GatewayHost:
                 for server in self._http.servers if leaves_port and self._http.started else ():
                     server.close()
                 await self._close(limit_s)
+                self._events.flush()
+            case q.Flush():
+                self._events.flush()
             case _:
                 return await answer_about_requests(self.gateway, question)
         return None

@@ -10,9 +10,12 @@ from kvferry.instance.settings import Post
 from kvferry.instance.stepping import SteppingInstance
 from kvferry.instance.streaming import StreamingInstance
 from kvferry.links.calls import Calls
+from kvferry.observe.buffer import EventBuffer
 from kvferry.protocol.addresses import LOOPBACK
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.questions import Stranded
+from kvferry.protocol.events import Event, Report
+from kvferry.protocol.messages import SUPERVISOR
+from kvferry.protocol.questions import Flush, Question, Reported, Stranded
 from kvferry.protocol.streams import StreamEngine
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.loading import loading_for_good
@@ -24,7 +27,17 @@ log = logging.getLogger(__name__)
 
 async def play_instance(launch: Launch, terminated: asyncio.Event) -> NoReturn:
     """It calls the supervisor once it can serve."""
-    instance, links = await _load(launch), launch.settings.links
+    links = launch.settings.links
+
+    async def answer(peer: str, question: Question) -> None:
+        if isinstance(question, Flush):
+            if question.writes and instance.shelf:
+                await instance.shelf.flush()
+            events.flush()
+
+    calls = Calls(launch.hello, answer, lambda *_: None, links, launch.secret)
+    events = EventBuffer(lambda batch: calls.tell(SUPERVISOR, Reported(batch)))
+    instance = await _load(launch, events.report if launch.settings.observing.observe else _ignore)
     if launch.unit.side != "mixed" and not instance.capacity.moves_blocks:
         raise UsageError("--disaggregate needs KV that can move, and this engine's can't.")
     if links.output_queue == "rayqueue":
@@ -32,13 +45,13 @@ async def play_instance(launch: Launch, terminated: asyncio.Event) -> NoReturn:
 
         instance.board.detour = outbox
     async with instance.serving(launch.listens_at), asyncio.TaskGroup() as tasks:
-        calls = Calls.of_caller(instance.board.hello, links, launch.secret)
+        calls.board.hello = instance.board.hello
         tasks.create_task(give_notice(terminated, calls))
         tasks.create_task(give_notice(instance.stranded, calls, lambda: Stranded(instance.lack)))
         await calls.board.dial(launch.supervisor)
 
 
-async def _load(launch: Launch) -> Instance:
+async def _load(launch: Launch, report: Report) -> Instance:
     plan, seat, settings, secret = launch.plan, launch.seat, launch.settings, launch.secret
     log.info("Loading the %s engine on %s", plan.settings.engine, seat)
     with loading_for_good():
@@ -55,8 +68,14 @@ async def _load(launch: Launch) -> Instance:
         settings.instance,
         settings.links,
         settings.transfer,
+        settings.store,
+        report,
     )
     if isinstance(engine, StreamEngine):
         launch.make_folder()
         return StreamingInstance(post, engine, await engine.open(launch.folder))
     return SteppingInstance(post, engine)
+
+
+def _ignore(event: Event) -> None:
+    pass

@@ -38,7 +38,13 @@ class Meeting:
         launch = self._launch
         # Under its own name, the supervisor would take it for loaded.
         hello = replace(launch.hello, name=f"{launch.id}, loading")
-        calls = Calls.of_caller(hello, launch.settings.links, launch.secret)
+        calls = Calls(
+            hello,
+            lambda *_: asyncio.sleep(0),
+            lambda *_: None,
+            launch.settings.links,
+            launch.secret,
+        )
         async with asyncio.TaskGroup() as tasks:
             link = tasks.create_task(calls.board.dial(launch.supervisor))
             while until not in self._notes:

@@ -1,0 +1,113 @@
+"""Watches one ledger: reports what becomes of its request, and times its hops."""
+
+from typing import TYPE_CHECKING, Literal
+
+from kvferry.ledger.hops import Hops
+from kvferry.ledger.records import Attempt, Origin
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.events import (
+    AttemptTimes,
+    FirstToken,
+    Migration,
+    Preemption,
+    Report,
+    RequestEnded,
+)
+from kvferry.protocol.messages import Delta, Place, Started
+
+if TYPE_CHECKING:
+    from kvferry.ledger.ledger import Ledger
+
+
+class Witness:
+    def __init__(self, ledger: "Ledger", origin: Origin, report: Report) -> None:
+        self.hops = Hops()
+        self.submitted_at = ledger.arrival
+        self._ledger = ledger
+        self._origin = origin
+        self._report = report
+        self._last_failed: Attempt | None = None
+        self._samples = self.hops.samples
+        self._samples["http"].append(origin.http_s)
+        self._samples["tokenize"].append(origin.tokenize_s)
+
+    def placed(self, place: Place, now: float) -> None:
+        self._samples["queue"].append(place.queued_s)
+        self._samples["scheduler"].append(now - self.submitted_at - place.queued_s)
+
+    def started(self, started: Started) -> None:
+        self._samples["fetch"].append(started.fetch_s)
+        self._samples["instance"].append(started.wait_s)
+
+    def took(self, attempt: Attempt, delta: Delta, now: float) -> None:
+        self.hops.trips[attempt.id].append(now - attempt.began_at - delta.since_run_s)
+        if attempt.delivered:
+            self._samples["engine_step"].append(delta.step_s)
+            return
+        self._samples["prefill"].append(delta.step_s)
+        ledger = self._ledger
+        if not attempt.first_index:
+            first = next((one for one in ledger.attempts if one.started), attempt)
+            ttft_s, tokens = now - ledger.arrival + self._origin.total_s, len(ledger.request.prompt)
+            self._report(
+                FirstToken(ledger.request.id, ttft_s, ledger.queued_s, tokens, first.tiers)
+            )
+        self._report_move("completed")
+
+    def left_behind(self) -> None:
+        """The last attempt is over."""
+        attempts = self._ledger.attempts
+        # After a refusal, an attempt is the last for a second time.
+        if attempts and not attempts[-1].delivered and attempts[-1] is not self._last_failed:
+            self._last_failed = attempts[-1]
+            self._report_move("failed")
+
+    def abandoned(self, place: Place) -> None:
+        ledger = self._ledger
+        source = ledger.attempts[-1].instance if ledger.attempts else ""
+        self._report(
+            Migration(ledger.request.id, place.reason, "abandoned", source, place.instance)
+        )
+
+    def preempted(self, attempt: Attempt, swapped: bool) -> None:
+        self._report(Preemption(self._ledger.request.id, attempt.instance, swapped))
+
+    def ended(self, now: float) -> None:
+        """Its times count from when its HTTP request came, as a client's do."""
+        self.left_behind()
+        ledger, origin = self._ledger, self._origin
+        began, tokens = ledger.arrival - origin.total_s, len(ledger.output)
+        first, last = ledger.first_token_at, ledger.last_token_at
+        attempts = [
+            AttemptTimes(
+                a.instance,
+                a.reason,
+                a.began_at - began,
+                (a.last_token_at or a.began_at) - began,
+                a.reused_tokens,
+                a.computed_tokens,
+            )
+            for a in ledger.attempts
+        ]
+        self._report(
+            RequestEnded(
+                ledger.request.id,
+                ledger.end.code if isinstance(ledger.end, Failure) else str(ledger.end),
+                len(ledger.request.prompt),
+                tokens,
+                first and first - began,
+                now - began,
+                (last - first) / (tokens - 1) if first and last and tokens > 1 else None,
+                attempts,
+                origin.arrived_at,
+                origin.traceparent,
+                origin.tracestate,
+            )
+        )
+
+    def _report_move(self, outcome: Literal["completed", "failed"]) -> None:
+        if len(attempts := self._ledger.attempts) > 1:
+            before, after = attempts[-2:]
+            move = self._ledger.request.id, after.reason, outcome, before.instance, after.instance
+            costs = after.reused_tokens, after.computed_tokens, after.fetched_bytes
+            self._report(Migration(*move, *costs, pause_s=after.pause_s))

@@ -1,0 +1,166 @@
+"""The figures behind `/metrics`."""
+
+from collections import Counter as Tally
+from typing import get_args
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from kvferry.observe.observer import Observer
+from kvferry.protocol import events as e
+from kvferry.protocol.messages import Tier
+
+_SECONDS = tuple(round(d * 10.0**power, 5) for power in range(-3, 3) for d in (1, 2, 3, 5, 7.5))
+_STATES = "starting", "ready", "draining", "broken"
+_ROLES = {"i": "instance", "g": "gateway", "s": "scheduler"}
+
+
+class Prometheus(Observer):
+    """Every label has a fixed set of values, but `instance_id`, whose series go when it does."""
+
+    def __init__(self) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        self._snapshot = e.Snapshot(0, 0, [])
+        count, gauge, time = self._counter, self._gauge, self._histogram
+
+        self._ttft = time("time_to_first_token", "From HTTP to the first token", "store_hit")
+        self._token = time("time_per_output_token", "A request's mean gap between tokens")
+        self._queue = time("queue_time", "In the central queue, before the first token")
+        self._latency = time("request_duration", "From HTTP to a request's end")
+        self._requests = count("requests", "Requests that have ended", "outcome")
+        self._prompt = count("prompt_tokens", "Of requests that have had a token")
+        self._output = count("output_tokens", "Of requests that have ended")
+        self._prefix = count("prefix_hit_tokens", "Prompt tokens that weren't computed", "tier")
+        self._moves = count("migrations", "Attempts after a request's first", "reason", "outcome")
+        self._bytes = count("migration_bytes", "KV that they fetched", "reason")
+        self._pause = time("migration_pause", "The gap that they left in the stream", "reason")
+        self._preemptions = count("preemptions", "Requests that lost their room")
+        self._swaps = count("swaps", "Those whose KV went to host memory")
+        self._step = time("step", "A step of the torch or the sim engine")
+        self._step_tokens = count("step_tokens", "Tokens computed in them")
+
+        self._queued = gauge("queued_requests", "In the central queue")
+        self._states = gauge("instances", "Instances by state", "state")
+        self._residents = gauge("instance_requests", "Running or waiting", "instance_id", "state")
+        self._blocks = gauge("instance_blocks", "Held, cached or swapped", "instance_id", "state")
+        self._capacity = gauge("instance_capacity_blocks", "All of its blocks", "instance_id")
+        self._restarts = count("restarts", "Processes started in place of another", "role")
+        self._deaths = count("deaths", "Processes that died or froze", "role")
+        self._failovers = count("failovers", "Units that broke")
+        self._dropped = count("dropped_events", "Events that an observer missed", "observer")
+
+        self._asked = {u: count(f"store_{u}s", f"The {u}s looked up") for u in ("token", "block")}
+        self._hit = {u: count(f"store_hit_{u}s", "Those that it supplied") for u in self._asked}
+        self._rate = {u: gauge(f"store_{u}_hit_rate", "Since the start") for u in self._asked}
+        self._looked_up = Tally[tuple[str, bool]]()
+        self._skipped = count("store_skipped_lookups", "Computing was expected to be faster")
+        self._store_time = time("store_operation", "A look-up, or one batch", "operation")
+        self._written = count("store_written_blocks", "Blocks put there")
+        self._failed_queries = count("store_failed_queries", "Look-ups and loads that failed")
+        self._failed_updates = count("store_failed_updates", "Writes that failed")
+        self._queue_full = count("store_write_queue_full", "Writes dropped at a full queue")
+
+        # A rate misses the first event of a series that didn't start at 0.
+        for metric, labels in (
+            (self._ttft, ("true", "false")),
+            (self._requests, ("stop", "length", "cancelled")),
+            (self._prefix, get_args(Tier)),
+            (self._restarts, _ROLES.values()),
+            (self._deaths, _ROLES.values()),
+        ):
+            for label in labels:
+                metric.labels(label)
+
+    def text(self) -> bytes:
+        self._set_gauges(self._snapshot)
+        return prometheus_client.generate_latest(self._registry)
+
+    def observe(self, event: e.Event) -> None:
+        match event:
+            case e.StepTaken():
+                self._step.observe(event.duration_s)
+                self._step_tokens.inc(event.tokens)
+            case e.FirstToken():
+                self._on_first_token(event)
+            case e.RequestEnded():
+                self._requests.labels(event.outcome).inc()
+                self._output.inc(event.output_tokens)
+                self._latency.observe(event.latency_s)
+                if event.token_s is not None:
+                    self._token.observe(event.token_s)
+            case e.Migration(reason=reason):
+                self._moves.labels(reason, event.outcome).inc()
+                self._bytes.labels(reason).inc(event.fetched_bytes)
+                if event.pause_s is not None:
+                    self._pause.labels(reason).observe(event.pause_s)
+            case e.Preemption():
+                self._preemptions.inc()
+                self._swaps.inc(event.swapped)
+            case e.StoreLookup():
+                self._on_lookup(event)
+            case e.StoreUsed():
+                self._on_store_used(event)
+            case e.StoreWriteDropped():
+                self._queue_full.inc()
+            case e.Snapshot():
+                self._snapshot = event
+            case e.ClusterEvent(kind="start") if event.replaces:
+                self._restarts.labels(_ROLES[event.instance[0]]).inc()
+            case e.ClusterEvent(kind="death"):
+                self._deaths.labels(_ROLES[event.instance[0]]).inc()
+            case e.ClusterEvent(kind="failover"):
+                self._failovers.inc()
+            case e.EventsDropped():
+                self._dropped.labels(event.observer).inc(event.count)
+
+    def _on_first_token(self, event: e.FirstToken) -> None:
+        self._ttft.labels("true" if "store" in event.reused_tokens else "false").observe(
+            event.ttft_s
+        )
+        self._queue.observe(event.queue_s)
+        self._prompt.inc(event.prompt_tokens)
+        for tier, tokens in event.reused_tokens.items():
+            self._prefix.labels(tier).inc(tokens)
+
+    def _on_lookup(self, event: e.StoreLookup) -> None:
+        if event.skipped:
+            self._skipped.inc()
+            return
+        for unit, size in ("token", event.block_size), ("block", 1):
+            self._asked[unit].inc(asked := event.blocks * size)
+            self._hit[unit].inc(hit := event.hit_blocks * size)
+            self._looked_up.update({(unit, False): asked, (unit, True): hit})
+            self._rate[unit].set(self._looked_up[unit, True] / self._looked_up[unit, False])
+
+    def _on_store_used(self, event: e.StoreUsed) -> None:
+        is_update = event.operation == "update"
+        if event.failed:
+            (self._failed_updates if is_update else self._failed_queries).inc()
+        else:
+            self._store_time.labels(event.operation).observe(event.duration_s)
+            self._written.inc(event.blocks * is_update)
+
+    def _set_gauges(self, snapshot: e.Snapshot) -> None:
+        self._queued.set(snapshot.queued)
+        for state in _STATES:
+            self._states.labels(state).set(sum(i.state == state for i in snapshot.instances))
+        for gauge in self._residents, self._blocks, self._capacity:
+            gauge.clear()
+        for instance in snapshot.instances:
+            self._residents.labels(instance.id, "running").set(instance.running)
+            self._residents.labels(instance.id, "waiting").set(instance.waiting)
+            self._blocks.labels(instance.id, "held").set(instance.blocks_held)
+            self._blocks.labels(instance.id, "cached").set(instance.blocks_cached)
+            self._blocks.labels(instance.id, "swapped").set(instance.blocks_swapped)
+            self._capacity.labels(instance.id).set(instance.blocks_total)
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(f"kvferry_{name}", help, labels, registry=self._registry)
+
+    def _gauge(self, name: str, help: str, *labels: str) -> Gauge:
+        return Gauge(f"kvferry_{name}", help, labels, registry=self._registry)
+
+    def _histogram(self, name: str, help: str, *labels: str) -> Histogram:
+        name = f"kvferry_{name}_seconds"
+        return Histogram(name, help, labels, registry=self._registry, buckets=_SECONDS)

@@ -1,0 +1,112 @@
+"""The last few minutes, second by second: for the dashboard, and for a line in the log."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass, fields
+from itertools import count
+from typing import Any
+
+import msgspec
+
+from kvferry.observe.observer import Observer
+from kvferry.protocol import events as e
+
+log = logging.getLogger(__name__)
+
+_SECONDS_KEPT = 180
+_MIGRATIONS_KEPT = 100
+
+
+@dataclass
+class Totals:
+    """Of a stretch of time."""
+
+    first_tokens: int = 0
+    ttft_s: float = 0.0
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    store_tokens: int = 0
+    ended: int = 0
+    failed: int = 0
+    output_tokens: int = 0
+    gaps: int = 0
+    gaps_s: float = 0.0
+    migrations: int = 0
+
+    def add(self, event: e.Event) -> None:
+        match event:
+            case e.FirstToken():
+                self.first_tokens += 1
+                self.ttft_s += event.ttft_s
+                self.prompt_tokens += event.prompt_tokens
+                self.reused_tokens += sum(event.reused_tokens.values())
+                self.store_tokens += event.reused_tokens.get("store", 0)
+            case e.RequestEnded():
+                self.ended += 1
+                self.failed += event.outcome not in ("stop", "length", "cancelled")
+                self.output_tokens += event.output_tokens
+                self.gaps += (gaps := max(0, event.output_tokens - 1))
+                self.gaps_s += (event.token_s or 0) * gaps
+            case e.Migration(outcome="completed"):
+                self.migrations += 1
+
+
+class Recent(Observer):
+    def __init__(self) -> None:
+        self._totals = Totals()
+        self._second = 0
+        self._seconds: deque[dict[str, float]] = deque(maxlen=_SECONDS_KEPT)
+        self._migrations: deque[tuple[int, e.Migration]] = deque(maxlen=_MIGRATIONS_KEPT)
+        self._serials = count(1)
+
+    def observe(self, event: e.Event) -> None:
+        self._totals.add(event)
+        if isinstance(event, e.Migration) and event.outcome == "completed":
+            self._migrations.append((next(self._serials), event))
+        elif isinstance(event, e.Snapshot) and int(event.time_s) != self._second:
+            totals, self._totals, self._second = self._totals, Totals(), int(event.time_s)
+            running, waiting = _in_flight(event)
+            row = {"time_s": self._second, "running": running, "waiting": waiting}
+            self._seconds.append(row | {f.name: getattr(totals, f.name) for f in fields(totals)})
+
+    def activity(self) -> dict[str, Any]:
+        moves = [msgspec.structs.asdict(move) | {"serial": n} for n, move in self._migrations]
+        return {"seconds": list(self._seconds), "migrations": moves}
+
+
+class LogLine(Observer):
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s = interval_s
+        self._totals = Totals()
+        self._began_at: float | None = None
+
+    def observe(self, event: e.Event) -> None:
+        self._totals.add(event)
+        if not isinstance(event, e.Snapshot):
+            return
+        self._began_at = self._began_at or event.time_s
+        if (elapsed_s := event.time_s - self._began_at) >= self._interval_s:
+            totals, self._totals, self._began_at = self._totals, Totals(), event.time_s
+            if totals != Totals() or any(_in_flight(event)):
+                log.info("%s", _line(totals, event, elapsed_s))
+
+
+def _in_flight(snapshot: e.Snapshot) -> tuple[int, int]:
+    """How many requests run, and how many wait."""
+    waiting = snapshot.queued + sum(instance.waiting for instance in snapshot.instances)
+    return sum(instance.running for instance in snapshot.instances), waiting
+
+
+def _line(totals: Totals, snapshot: e.Snapshot, elapsed_s: float) -> str:
+    running, waiting = _in_flight(snapshot)
+    blocks = sum(instance.blocks_total for instance in snapshot.instances)
+    held = sum(instance.blocks_held for instance in snapshot.instances) / max(1, blocks)
+    line = (
+        f"{running} running, {waiting} waiting, {held:.0%} of blocks held. In {elapsed_s:.0f} s: "
+        f"{totals.ended} ended with {totals.output_tokens} tokens, {totals.failed} failed, "
+        f"{totals.migrations} migrated"
+    )
+    if totals.first_tokens:
+        line += f", first token in {totals.ttft_s / totals.first_tokens * 1000:.0f} ms"
+        line += f", {totals.reused_tokens / totals.prompt_tokens:.0%} of prompts reused"
+    return line

@@ -1,0 +1,67 @@
+"""Hands the whole cluster's events to every observer, and answers for the built-in ones."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+import msgspec
+
+from kvferry.observe.buffer import decode, encode
+from kvferry.observe.guard import Guarded
+from kvferry.observe.observer import Observer
+from kvferry.observe.outpost import Outpost
+from kvferry.observe.prometheus import Prometheus
+from kvferry.observe.recent import LogLine, Recent
+from kvferry.observe.settings import ObserveSettings
+from kvferry.protocol.events import Event, EventsDropped, InstanceLoad, Snapshot
+
+_SNAPSHOT_S = 1.0
+
+
+class Observatory:
+    """Ours only count, so they run here. One that might block or fail gets a process."""
+
+    def __init__(self, settings: ObserveSettings) -> None:
+        self.prometheus, self.recent = Prometheus(), Recent()
+        own: list[Observer] = [self.prometheus, self.recent]
+        if settings.log_stats_s:
+            own.append(LogLine(settings.log_stats_s))
+        self._is_on = settings.observe
+        self._own = list(map(Guarded, own))
+        self._outposts = list(map(Outpost, settings.observer))
+        if url := settings.otlp_traces_endpoint:
+            url = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1/traces"
+            self._outposts.append(Outpost("kvferry.observe.otel:Traces", url))
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for outpost in self._outposts:
+                stack.push_async_callback(outpost.close)
+                await outpost.start()
+                stack.callback(asyncio.create_task(outpost.keep()).cancel)
+            yield
+
+    async def watch(self, status: Callable[[], Awaitable[dict[str, Any]]]) -> NoReturn:
+        while True:
+            await asyncio.sleep(_SNAPSHOT_S)
+            self.note_status(await status())
+
+    def note_status(self, status: dict[str, Any]) -> None:
+        instances = msgspec.convert(status["instances"], list[InstanceLoad])
+        self.report(Snapshot(time.monotonic(), status["queued"], instances))
+
+    def report(self, event: Event) -> None:
+        if self._is_on:
+            self._pass_on([event], encode([event]) if self._outposts else b"")
+
+    def take(self, batch: bytes) -> None:
+        self._pass_on(decode(batch), batch)
+
+    def _pass_on(self, events: list[Event], batch: bytes) -> None:
+        missed = [EventsDropped(o.name, len(events)) for o in self._outposts if not o.send(batch)]
+        for observer in self._own:
+            observer.take((*events, *missed))

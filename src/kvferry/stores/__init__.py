@@ -1,0 +1,1 @@
+"""KV stores: blocks that outlive their instance, and that any other can read."""

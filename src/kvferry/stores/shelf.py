@@ -1,0 +1,155 @@
+"""An instance's use of the store: finding and loading blocks, and writing them behind."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from itertools import chain, takewhile
+from typing import NoReturn
+
+from kvferry.protocol.events import Report, StoreOperation, StoreUsed, StoreWriteDropped
+from kvferry.protocol.keys import Key
+from kvferry.protocol.streams import Blocks
+from kvferry.stores import values
+from kvferry.stores.session import Session
+from kvferry.stores.settings import StoreSettings
+from kvferry.stores.store import StoreError, Value
+
+Lend = Callable[[list[Key]], AbstractAsyncContextManager[list[memoryview]]]
+
+_BATCH_BYTES = 8 << 20
+_MOST_NAMES = 256
+_LINGER_S = 0.05
+"""Writes gather for this long, and an engine with its own loop gets to list its newest block."""
+
+
+class Shelf:
+    """No failure of the store's gets past it."""
+
+    def __init__(
+        self, settings: StoreSettings, instance: str, block_bytes: int, lend: Lend, report: Report
+    ) -> None:
+        self.session = Session(settings)
+        self._instance = instance
+        self._block_bytes = block_bytes
+        self._batch = max(1, min(_MOST_NAMES, _BATCH_BYTES // max(1, block_bytes)))
+        self._lend = lend
+        self._report = report
+        # It holds keys alone, so a block that is evicted before its turn is simply not written.
+        self._writes = asyncio.Queue[list[Key]](settings.kv_store_queue)
+
+    async def find(self, keys: list[Key]) -> int | None:
+        """How long a prefix of them it has, or None if it can't say."""
+        with suppress(StoreError), self._timed("query", len(keys)):
+            return len(list(takewhile(bool, await self._touch(keys))))
+        return None
+
+    async def load(self, keys: list[Key]) -> Blocks:
+        """Their blocks, up to the first that has gone or is wrong."""
+        for first in range(0, len(keys), self._batch):
+            blocks, some = [], keys[first : first + self._batch]
+            with suppress(StoreError):
+                blocks = await self._read(some)
+            for block in blocks:
+                yield block
+            if len(blocks) < len(some):
+                return
+
+    def keep(self, keys: list[Key]) -> None:
+        try:
+            self._writes.put_nowait(keys)
+        except asyncio.QueueFull:
+            self._report(StoreWriteDropped(self._instance, len(keys)))
+
+    async def flush(self) -> None:
+        await self._writes.join()
+
+    async def write_behind(self) -> NoReturn:
+        while True:
+            runs = [await self._writes.get()]
+            await asyncio.sleep(_LINGER_S)
+            runs += [self._writes.get_nowait() for _ in range(self._writes.qsize())]
+            with suppress(StoreError):
+                await self._write(runs)
+            for _ in runs:
+                self._writes.task_done()
+
+    async def _read(self, keys: list[Key]) -> list[memoryview]:
+        names = self._names(keys)
+        with self._timed("load", len(keys)):
+            found = await self.session.call(lambda store: store.get(names))
+        began = time.monotonic()
+        blocks = await asyncio.to_thread(self._unseal, keys, found)
+        checked = zip(names, found, blocks, strict=True)
+        wrong = [name for name, value, block in checked if value is not None and block is None]
+        self._note("reshape", began, len(keys), failed=bool(wrong))
+        if wrong:  # Once they are gone, the right ones get written.
+            await self.session.call(lambda store: store.delete(wrong))
+        return [block for block in takewhile(bool, blocks) if block]
+
+    async def _write(self, runs: list[list[Key]]) -> None:
+        # Longest first, so that the whole of a sequence sets the order, and not its newest block.
+        keys = list(dict.fromkeys(chain(*sorted(runs, key=len, reverse=True))))
+        with self._timed("update", 0, only_failure=True):
+            found = await self._touch(keys)
+        if not (lacking := {key for key, has in zip(keys, found, strict=True) if not has}):
+            return
+        batch: dict[Key, bytearray] = {}
+        for run in runs:
+            run = [key for key in run if key in lacking]
+            lacking.difference_update(run)
+            while copies := run and await self._unload(run[: self._batch - len(batch)]):
+                batch |= copies
+                del run[: len(copies)]
+                if len(batch) == self._batch:
+                    await self._put(batch)
+                    batch = {}
+        if batch:
+            await self._put(batch)
+        await self._touch(keys)  # A block is of no use without those before it, so it goes first.
+
+    async def _unload(self, keys: list[Key]) -> dict[Key, bytearray]:
+        began = time.monotonic()
+        async with self._lend(keys) as blocks:
+            copies = await asyncio.to_thread(lambda: list(map(values.copy_out, keys, blocks)))
+        self._note("unload", began, len(copies))
+        return dict(zip(keys, copies, strict=False))
+
+    async def _put(self, batch: dict[Key, bytearray]) -> None:
+        with self._timed("reshape", len(batch)):
+            await asyncio.to_thread(lambda: list(map(values.seal, batch, batch.values())))
+        named = dict(zip(self._names(list(batch)), batch.values(), strict=True))
+        with self._timed("update", len(batch)):
+            await self.session.call(lambda store: store.put(named))
+
+    async def _touch(self, keys: list[Key]) -> list[bool]:
+        found: list[bool] = []
+        for first in reversed(range(0, len(keys), _MOST_NAMES)):
+            names = self._names(keys[first : first + _MOST_NAMES])
+            found[:0] = await self.session.call(lambda store: store.touch(names))  # noqa: B023
+        return found
+
+    def _unseal(self, keys: list[Key], found: list[Value | None]) -> list[memoryview | None]:
+        pairs = zip(keys, found, strict=True)
+        return [values.unseal(key, value or b"", self._block_bytes) for key, value in pairs]
+
+    def _names(self, keys: list[Key]) -> list[str]:
+        return [values.name_of(key, self._block_bytes) for key in keys]
+
+    @contextmanager
+    def _timed(
+        self, operation: StoreOperation, blocks: int, *, only_failure: bool = False
+    ) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        except StoreError:
+            self._note(operation, began, blocks, failed=True)
+            raise
+        if not only_failure:
+            self._note(operation, began, blocks)
+
+    def _note(
+        self, operation: StoreOperation, began: float, blocks: int, *, failed: bool = False
+    ) -> None:
+        self._report(StoreUsed(self._instance, operation, time.monotonic() - began, blocks, failed))

@@ -1,0 +1,68 @@
+"""What every store does, on its real server."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import pytest
+
+from kvferry.stores.store import FullError, StoreError
+
+
+def values(letters, size=100):
+    return {f"kvferry:1:{letter}:{size}": letter[0].encode() * size for letter in letters}
+
+
+def held(client, letters, size=100):
+    found = client.get(list(values(letters, size)))
+    return "".join(letter for letter, value in zip(letters, found, strict=True) if value)
+
+
+def test_the_least_recently_used_make_way_and_a_chain_goes_from_its_end(store):
+    with closing(store.start().connect(400)) as one, closing(store.connect(400)) as other:
+        one.put(values("ab"))
+        one.put(values("cd"))
+        assert other.touch(list(values("abz"))) == [True, True, False]
+        assert other.get(list(values("az"))) == [b"a" * 100, None]
+        one.put(values("e"))
+        assert held(other, "abcde") == "abce"
+        other.put(values("fg"))
+        assert held(other, "abcdefg") == "aefg"
+        other.delete(list(values("a")))
+        one.put(values("h", size=401))
+        assert (held(other, "a"), held(other, "h", 401)) == ("", "")
+
+
+def test_writers_that_race_keep_to_the_limit(store):
+    names = [str(number) for number in range(60)]
+
+    def write(_):
+        with closing(store.connect(1000)) as client:
+            for name in names:
+                client.put(values([name]))
+
+    store.start()
+    list(ThreadPoolExecutor(2).map(write, range(2)))
+    with closing(store.connect()) as client:
+        assert sum(client.touch(list(values(names)))) == 10
+
+
+def test_a_server_with_less_room_than_the_limit_says_so_and_takes_later_writes(store):
+    size, outcomes = 500_000, ""
+    with closing(store.start(megabytes=6).connect()) as client:
+        for letter in "abcdefghijklmnopqrstuvwxyz":
+            outcomes += "-"
+            with suppress(FullError):
+                client.put(values(letter, size))
+                outcomes = outcomes[:-1] + held(client, letter, size)
+            client.touch(list(values(letter, size)))
+    assert "-" in outcomes
+    assert outcomes.partition("-")[2].strip("-")
+
+
+def test_a_dead_server_is_an_error(store):
+    with closing(store.start().connect()) as client:
+        store.kill()
+        with pytest.raises(StoreError):
+            client.touch(list(values("a")))
+    with pytest.raises(StoreError):
+        store.connect()
