@@ -120,7 +120,9 @@ def test_a_killed_request_resumes_with_most_of_its_context(server):
 
 def test_one_that_is_full(server, store):
     seen, failures = server.log.count("Using the KV store"), server.metrics()
+    losses = server.log.count("Going on without")
     store.kill()
+    wait_for(lambda: server.log.count("Going on without") >= losses + 2)
     store.start(megabytes=2)
     wait_for(lambda: server.log.count("Using the KV store") >= seen + 2)
     with closing(store.connect()) as client, suppress(FullError):

@@ -1,4 +1,4 @@
-"""The last few minutes, second by second: for the dashboard, and for a line in the log."""
+"""The last minute, second by second: for the dashboard, and for a line in the log."""
 
 import logging
 from collections import deque
@@ -13,7 +13,7 @@ from kvferry.protocol import events as e
 
 log = logging.getLogger(__name__)
 
-_SECONDS_KEPT = 180
+_SECONDS_KEPT = 70
 _MIGRATIONS_KEPT = 100
 
 

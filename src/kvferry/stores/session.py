@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 from kvferry.stores.choose import connect, describe
 from kvferry.stores.settings import StoreSettings
 from kvferry.stores.store import FullError, Store, StoreError
+from kvferry.stores.values import name_of
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 _CALLS_AT_ONCE = 4
 _PROBE_S = 1.0
+_NO_VALUE = name_of(b"", 0)
 
 
 class Session:
@@ -37,7 +39,7 @@ class Session:
         while True:
             try:
                 if self._store:
-                    await self.call(lambda store: store.touch([]))
+                    await self.call(lambda store: store.touch([_NO_VALUE]))
                 else:
                     self._store = await asyncio.to_thread(connect, self._settings)
                     log.info("Using the KV store at %s", self._name)

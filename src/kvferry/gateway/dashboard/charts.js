@@ -1,4 +1,4 @@
-const SPAN_S = 120;
+const SPAN_S = 60;
 const SMOOTH_S = 5;
 const [BLUE, ORANGE] = ["var(--accent)", "var(--warn)"];
 
@@ -37,7 +37,7 @@ function chart([title, format, lines], seconds) {
         svg("line", { x1: 40, x2: 295, y1: y, y2: y }),
         svg("text", { x: 36, y: y + 3, "text-anchor": "end" }, format(value)),
       ]),
-      svg("text", { x: 40, y: 94 }, "2 min ago"),
+      svg("text", { x: 40, y: 94 }, "1 min ago"),
       svg("text", { x: 295, y: 94, "text-anchor": "end" }, "now"),
       ...series.map((points, index) => svg("path", { d: path(points), tint: lines[index][1] }))));
 }

@@ -30,7 +30,7 @@ function pillsOf(requests) {
 function boxOf(instance, requests) {
   const { id, state, blocks_total: total } = instance;
   const box = boxes.get(id, () =>
-    html("div", { tint: tintOf(id), "data-instance": id },
+    html("div", { "data-instance": id },
       html("div", { class: "title" }, html("b", {}, id), html("span", { class: "state" }),
         html("button", { title: "Move its unit's answers away, and restart it", onclick: () => drain(id) }, "Drain")),
       html("div", { class: "memory" }), html("small", {}), html("div", { class: "pills" })));
@@ -101,7 +101,7 @@ function drawMoves(migrations, fresh) {
     moves.get(`${move.serial} ${move.request}`, () =>
       html("li", {},
         html("button", { class: "pill", tint: tintOf(move.request), onclick: () => choose(move.request) }, shortId(move.request)),
-        html("span", {}, `${move.source} → ${move.destination} ${WHY[move.reason]}: `, html("small", {}, costOf(move)))))));
+        html("span", {}, `${move.source} → ${move.destination} ${WHY[move.reason]}`, html("small", {}, costOf(move)))))));
   moves.endFrame();
   if (fresh.length) byId("arrows").replaceChildren();
   for (const move of fresh.slice(-MOST_ARROWS)) drawArrow(move, move === fresh.at(-1));
