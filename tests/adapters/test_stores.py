@@ -1,6 +1,7 @@
 """The parts of the KV store that need no server."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -9,6 +10,7 @@ from kvferry.protocol.errors import UsageError
 from kvferry.protocol.events import StoreWriteDropped
 from kvferry.stores import values
 from kvferry.stores.choose import checked_url, describe
+from kvferry.stores.session import Session
 from kvferry.stores.settings import StoreSettings
 from kvferry.stores.shelf import Shelf
 
@@ -61,10 +63,57 @@ def test_the_store_is_skipped_while_computing_is_faster_and_then_tried_again():
     assert [economy.favours_loading(5000, now) for now in (10, 12)] == [False, True]
 
 
+def test_one_small_hit_doesnt_make_the_store_look_slow():
+    economy = Economy()
+    economy.note_prefill(1000, duration_s=0.1)
+    economy.note_load(16, duration_s=0.003, now=0)
+    assert economy.favours_loading(2000, now=1)
+
+
+class Slow:
+    """It has every block, and reads one batch for each time that it is let."""
+
+    def __init__(self):
+        self.let = threading.Semaphore(2)
+
+    def get(self, names):
+        self.let.acquire()
+        return [sealed()] * len(names)
+
+
+def test_a_load_ends_at_its_deadline_with_what_has_come():
+    async def load():
+        shelf = Shelf(
+            StoreSettings("redis://x", kv_store_timeout_s=60), "i", 64, None, events.append
+        )
+        shelf.session._store = store
+        deadline = asyncio.get_running_loop().time() + 2
+        return [block async for block in shelf.load([KEY] * 1000, deadline)], shelf.session.is_up
+
+    store, events = Slow(), []
+    try:
+        assert asyncio.run(load()) == ([BLOCK] * 512, True)
+    finally:
+        store.let.release()
+    assert (events[-1].operation, events[-1].failed) == ("load", True)
+
+
+def test_any_failure_to_connect_leaves_the_store_down(caplog):
+    async def try_once():
+        session = Session(StoreSettings("redis://127.0.0.1:1?socket_connect_timeout=-1"))
+        running = asyncio.create_task(session.run())
+        await asyncio.wait_for(session.has_tried.wait(), 60)
+        assert (session.is_up, running.done()) == (False, False)
+
+    asyncio.run(try_once())
+    assert "ValueError" in caplog.text
+
+
 @pytest.mark.parametrize(
     "url",
     [
         *("127.0.0.1:6379", "vineyard://", "redis://", "http://:secret@host"),
+        *("redis://default:/secret@host", "redis://me:77/secret@host", "redis://a..b"),
         *("redis://:secret@host:port", "redis://:secret@", "redis://:secret@host?colour=red"),
     ],
 )

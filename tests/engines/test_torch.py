@@ -9,11 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from kvferry.engines.plan import engine_kind
 from kvferry.engines.torch import kind
 from kvferry.engines.torch.sampling import scores
 from kvferry.engines.torch.support import FAMILIES
 from kvferry.protocol.engine import Chunk, Draw
 from kvferry.protocol.errors import UsageError
+from kvferry.protocol.keys import KeyChain, root_key
 from kvferry.protocol.messages import EVERY_ABILITY, Sampling
 from tests.models import TINY, assert_equal_but_for_a_near_tie, generate, save_tiny
 
@@ -203,3 +205,18 @@ def test_a_tokenizer_that_llguidance_cant_read_costs_only_grammars(tmp_path, loa
     save_tiny(tmp_path)
     SentencePieceBPETokenizer({"<unk>": 0}, []).save(str(tmp_path / "tokenizer.json"))
     assert EVERY_ABILITY - load_engine(tmp_path).capacity.abilities == {"grammar"}
+
+
+def test_two_models_two_dtypes_or_two_salts_have_no_key_in_common(tmp_path, plan_for):
+    save_tiny(tmp_path / "one", seed=1), save_tiny(tmp_path / "other", seed=2)
+
+    def keys(model, dtype="float32", salt=None):
+        plan = plan_for(tmp_path / model, dtype=dtype)
+        root = root_key(engine_kind(plan.settings).fingerprint(plan), salt, None)
+        return set(map(KeyChain(root, list(range(40)), 4).full, range(10)))
+
+    assert keys("one") == keys("one")
+    # The two 16-bit types have blocks of one size, so only their keys tell them apart.
+    variants = [keys("one"), keys("other"), keys("one", salt="s")]
+    variants += [keys("one", "float16"), keys("one", "bfloat16")]
+    assert len(set().union(*variants)) == 50

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import pytest
 
 from kvferry.protocol.keys import KeyChain, fingerprint, root_key
-from kvferry.stores.store import FullError
+from kvferry.stores.store import RefusedError
 from kvferry.stores.values import name_of
 from tests.live.server import Server, wait_for
 from tests.models import SMOL
@@ -125,7 +125,7 @@ def test_one_that_is_full(server, store):
     wait_for(lambda: server.log.count("Going on without") >= losses + 2)
     store.start(megabytes=2)
     wait_for(lambda: server.log.count("Using the KV store") >= seen + 2)
-    with closing(store.connect()) as client, suppress(FullError):
+    with closing(store.connect()) as client, suppress(RefusedError):
         for number in range(500):
             client.put({f"another's:{number}:8000": bytes(8000)})
 

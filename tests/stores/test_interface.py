@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
+import redis
 
-from kvferry.stores.store import FullError, StoreError
+from kvferry.stores.store import RefusedError, StoreError
 
 
 def values(letters, size=100):
@@ -51,7 +52,7 @@ def test_a_server_with_less_room_than_the_limit_says_so_and_takes_later_writes(s
     with closing(store.start(megabytes=6).connect()) as client:
         for letter in "abcdefghijklmnopqrstuvwxyz":
             outcomes += "-"
-            with suppress(FullError):
+            with suppress(RefusedError):
                 client.put(values(letter, size))
                 outcomes = outcomes[:-1] + held(client, letter, size)
             client.touch(list(values(letter, size)))
@@ -66,3 +67,16 @@ def test_a_dead_server_is_an_error(store):
             client.touch(list(values("a")))
     with pytest.raises(StoreError):
         store.connect()
+
+
+def test_spoilt_accounts_are_made_anew(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with closing(store.start().connect(300)) as client:
+        client.put(values("ab"))
+    for index in tmp_path.glob("**/*.db"):
+        index.write_text("junk" * 999)
+    if store.url.startswith("redis"):
+        redis.from_url(store.url).set("kvferry:bytes", "junk")
+    with closing(store.connect(300)) as client:
+        client.put(values("cd"))
+        assert held(client, "abcd") in ("acd", "bcd")

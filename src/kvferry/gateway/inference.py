@@ -89,7 +89,9 @@ class InferenceRoutes:
             return Answer(index, ledger, detokenizer, body.stop_strings, Reader(expected))
 
         trace = http.headers.get("traceparent"), http.headers.get("tracestate")
-        origin = Origin(arrived_at, began - reading_began, time.monotonic() - began, *trace)
+        origin = Origin(
+            arrived_at, reading_began, began - reading_began, time.monotonic() - began, *trace
+        )
         completion = Completion(gateway, requests, body.n, make_answer, origin)
         format = (ChatFormat if is_chat else TextFormat)(id, intake.served_name, body, tokenizer)
         return Reply(completion, format, self._settings, stream=body.stream)

@@ -9,7 +9,7 @@ from kvferry.protocol.errors import Failure
 
 
 def summarize(ledger: Ledger, gateway: str, origin: Origin, now: float) -> dict[str, Any]:
-    began = ledger.arrival - origin.total_s
+    began = origin.began_at
     last = ledger.attempts[-1] if ledger.attempts and (ledger.current or ledger.end) else None
     return {
         "id": ledger.request.id,

@@ -6,8 +6,9 @@ So heartbeats, `Stop` and reads of blocks are all answered while the engine is m
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -106,12 +107,18 @@ class Instance(ABC):
         self._broken.discard(attempt)
         return copy.cancelled() or copy.result() or broke
 
-    async def _find(self, attempt: int, keys: list[Key]) -> int:
-        """How many of them the store has. If it is down, the fetch has failed."""
-        assert self.shelf
-        if (count := await self.shelf.find(keys)) is None:
+    async def _find(
+        self, attempt: int, keys: list[Key]
+    ) -> tuple[int, Callable[[list[Key]], Blocks]]:
+        """How many of them the store has, and how to read them. If it is down, the fetch fails."""
+        shelf, storing = self.shelf, self._role.storing
+        assert shelf
+        assert storing
+        deadline = shelf.deadline(storing.compute_s(len(keys)))
+        count = await shelf.find(keys, deadline)
+        if not shelf.session.is_up:
             self._broken.add(attempt)
-        return count or 0
+        return count, partial(shelf.load, deadline=deadline)
 
     async def _read(
         self, attempt: int, source: str, keys: list[Key], into: list[memoryview] | None = None

@@ -95,8 +95,9 @@ class SteppingInstance(Instance):
             nonlocal count
             await self._swapped()
             memory, into = self._engine.memory, None
-            if self.shelf and fetch.source == STORE:
-                blocks = self.shelf.load(fetch.keys[: await self._find(fetch.attempt, fetch.keys)])
+            if fetch.source == STORE:
+                found, load = await self._find(fetch.attempt, fetch.keys)
+                blocks = load(fetch.keys[:found])
             else:
                 into = list(map(memory.view, fetch.blocks)) if self._is_direct(memory) else None
                 blocks = self._read(fetch.attempt, fetch.source, fetch.keys, into)

@@ -108,13 +108,14 @@ class StreamingInstance(Instance):
             read: Callable[[list[Key]], Blocks] = partial(
                 self._read, preload.attempt, preload.source
             )
-            if self.shelf and preload.source == STORE:
+            if preload.source == STORE:
                 # A preload costs the engine a step, so it is only for what is known to be there.
-                if not (count := await self._find(preload.attempt, preload.keys)):
+                count, read = await self._find(preload.attempt, preload.keys)
+                if not count:
                     result = Preloaded(0, 0)
                     return
                 lacking = (len(preload.keys) - count) * self.capacity.block_size
-                tokens, read = tokens[: len(tokens) - lacking], self.shelf.load
+                tokens = tokens[: len(tokens) - lacking]
             with suppress(EngineError):  # The next probe tells whether the engine is gone.
                 result = await self._engine.preload(preload.root, tokens, read)
 

@@ -15,7 +15,7 @@ class Economy:
     def __init__(self) -> None:
         self._compute_token_s: float | None = None
         self._load_token_s: float | None = None
-        self._lookup_s: float | None = None
+        self._fixed_s = math.inf
         self._asked_at = -math.inf
 
     def note_prefill(self, tokens: int, duration_s: float) -> None:
@@ -23,20 +23,20 @@ class Economy:
             self._compute_token_s = _blend(self._compute_token_s, duration_s / tokens)
 
     def note_load(self, tokens: int, duration_s: float, now: float) -> None:
+        """The quickest is taken for the fixed cost of any."""
         if now - self._asked_at > _TRUSTED_S:
-            self._lookup_s = self._load_token_s = None
-        self._asked_at = now
+            self._fixed_s, self._load_token_s = math.inf, None
+        self._asked_at, self._fixed_s = now, min(self._fixed_s, duration_s)
         if tokens:
-            token_s = max(0.0, duration_s - (self._lookup_s or 0.0)) / tokens
-            self._load_token_s = _blend(self._load_token_s, token_s)
-        else:
-            self._lookup_s = _blend(self._lookup_s, duration_s)
+            self._load_token_s = _blend(self._load_token_s, (duration_s - self._fixed_s) / tokens)
+
+    def compute_s(self, tokens: int) -> float | None:
+        return None if self._compute_token_s is None else tokens * self._compute_token_s
 
     def favours_loading(self, tokens: int, now: float) -> bool:
-        if self._compute_token_s is None or now - self._asked_at > _TRUSTED_S:
+        if (compute_s := self.compute_s(tokens)) is None or now - self._asked_at > _TRUSTED_S:
             return True
-        load_s = (self._lookup_s or 0.0) + tokens * (self._load_token_s or 0.0)
-        return load_s < tokens * self._compute_token_s
+        return self._fixed_s + tokens * (self._load_token_s or 0.0) < compute_s
 
 
 def _blend(old: float | None, new: float) -> float:

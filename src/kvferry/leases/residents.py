@@ -239,6 +239,8 @@ class Residents(ABC):
 
     def _drop(self, sequence: Sequence) -> None:
         del self.sequences[sequence.attempt]
+        if self.storing:
+            self._actions += self.storing.on_end(sequence)
         self._roster.remove(sequence)
         self._leases.end(sequence)
         sequence.phase = Phase.STOPPED

@@ -11,6 +11,10 @@ from kvferry.protocol.keys import KeyChain, engine_root
 from kvferry.protocol.messages import Capacity, Delta
 from kvferry.protocol.roles import Action
 
+_WHOLE_EVERY = 16
+"""After so many blocks, and at its end, all of a sequence is offered again. That mends any gap, and
+has the store evict it from its end."""
+
 
 class Storing:
     def __init__(self, instance: str, capacity: Capacity, report: Report) -> None:
@@ -47,6 +51,8 @@ class Storing:
         first, end = sequence.stored_blocks, tokens // self._size
         if end <= first:
             return []
+        if end // _WHOLE_EVERY > first // _WHOLE_EVERY:
+            first = 0
         sequence.stored_blocks = end
         return [Keep(list(map(self._keys(sequence).full, range(first, end))))]
 
@@ -54,9 +60,14 @@ class Storing:
         if sequence.prefill_tokens:
             self._economy.note_prefill(sequence.prefill_tokens, delta.step_s)
             sequence.prefill_tokens = 0
-        if delta.finish:  # This mends any gap, and has the store evict it from the end.
-            sequence.stored_blocks = 0
         return self.on_computed(sequence, sequence.table.computed)
+
+    def on_end(self, sequence: Sequence) -> list[Action]:
+        blocks, sequence.stored_blocks = sequence.stored_blocks, 0
+        return self.on_computed(sequence, blocks * self._size)
+
+    def compute_s(self, blocks: int) -> float | None:
+        return self._economy.compute_s(blocks * self._size)
 
     def _keys(self, sequence: Sequence) -> KeyChain:
         if not sequence.store_keys:

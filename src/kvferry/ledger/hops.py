@@ -1,6 +1,9 @@
 """Where a request's time went, hop by hop. No two clocks are ever compared."""
 
+from array import array
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 
 HOPS = (
     *("http", "tokenize", "scheduler", "queue", "dispatch", "fetch", "instance", "prefill"),
@@ -9,11 +12,14 @@ HOPS = (
 
 Figures = dict[str, float]
 
+_MOST_KEPT = 128
+_samples = partial(array, "f")
+
 
 class Hops:
     def __init__(self) -> None:
-        self.samples = defaultdict[str, list[float]](list)
-        self.trips = defaultdict[int, list[float]](list)
+        self.samples = defaultdict[str, "array[float]"](_samples)
+        self.trips = defaultdict[int, "array[float]"](_samples)
         """By attempt, for each token: its `Run`'s way to the instance, plus its own way back."""
         self._sealed: dict[str, Figures] | None = None
 
@@ -25,17 +31,19 @@ class Hops:
         ways_out = [max(0.0, min(trips) / 2) for trips in self.trips.values()]
         pairs = zip(ways_out, self.trips.values(), strict=True)
         ways_back = [trip - way_out for way_out, trips in pairs for trip in trips]
-        samples = self.samples | {"dispatch": ways_out, "output_queue": ways_back}
+        samples: dict[str, Sequence[float]] = {"dispatch": ways_out, "output_queue": ways_back}
+        samples.update(self.samples)
         return {hop: _figures(samples[hop]) for hop in HOPS if samples.get(hop)}
 
     def seal(self) -> None:
-        """Keep only the figures."""
-        self._sealed = self.figures()
-        self.samples.clear()
-        self.trips.clear()
+        """It has all of its samples. If they are many, keep only the figures."""
+        if max(map(len, self.samples.values())) > _MOST_KEPT:
+            self._sealed = self.figures()
+            self.samples.clear()
+            self.trips.clear()
 
 
-def _figures(samples: list[float]) -> Figures:
+def _figures(samples: Sequence[float]) -> Figures:
     ordered, count = sorted(samples), len(samples)
     seconds = {
         "mean": sum(ordered) / count,

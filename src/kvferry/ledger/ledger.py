@@ -206,6 +206,8 @@ class Ledger:
             return []
         # This may be about its lease, and have crossed a `Run` that the instance then accepted.
         actions = self._write_off()
+        if self.witness:
+            self.witness.left_behind()
         never_ran = self.attempts.pop()
         return actions + self._continue(never_ran.reason, now)
 

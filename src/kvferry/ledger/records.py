@@ -20,14 +20,13 @@ class Origin:
     """The HTTP request that a request came in, and the time that it took to become one."""
 
     arrived_at: float
+    """In seconds since 1970."""
+    began_at: float
+    """The same moment, on the ledger's clock."""
     http_s: float
     tokenize_s: float
     traceparent: str | None
     tracestate: str | None
-
-    @property
-    def total_s(self) -> float:
-        return self.http_s + self.tokenize_s
 
 
 @dataclass(slots=True)

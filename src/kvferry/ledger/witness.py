@@ -26,7 +26,7 @@ class Witness:
         self._ledger = ledger
         self._origin = origin
         self._report = report
-        self._last_failed: Attempt | None = None
+        self._left: set[int] = set()
         self._samples = self.hops.samples
         self._samples["http"].append(origin.http_s)
         self._samples["tokenize"].append(origin.tokenize_s)
@@ -41,14 +41,14 @@ class Witness:
 
     def took(self, attempt: Attempt, delta: Delta, now: float) -> None:
         self.hops.trips[attempt.id].append(now - attempt.began_at - delta.since_run_s)
-        if attempt.delivered:
+        if attempt.last_token_at is not None:
             self._samples["engine_step"].append(delta.step_s)
             return
         self._samples["prefill"].append(delta.step_s)
         ledger = self._ledger
         if not attempt.first_index:
             first = next((one for one in ledger.attempts if one.started), attempt)
-            ttft_s, tokens = now - ledger.arrival + self._origin.total_s, len(ledger.request.prompt)
+            ttft_s, tokens = now - self._origin.began_at, len(ledger.request.prompt)
             self._report(
                 FirstToken(ledger.request.id, ttft_s, ledger.queued_s, tokens, first.tiers)
             )
@@ -58,9 +58,9 @@ class Witness:
         """The last attempt is over."""
         attempts = self._ledger.attempts
         # After a refusal, an attempt is the last for a second time.
-        if attempts and not attempts[-1].delivered and attempts[-1] is not self._last_failed:
-            self._last_failed = attempts[-1]
-            self._report_move("failed")
+        if attempts and not attempts[-1].delivered and attempts[-1].id not in self._left:
+            self._left.add(attempts[-1].id)
+            self._report_move("abandoned" if self._ledger.end else "failed")
 
     def abandoned(self, place: Place) -> None:
         ledger = self._ledger
@@ -76,7 +76,7 @@ class Witness:
         """Its times count from when its HTTP request came, as a client's do."""
         self.left_behind()
         ledger, origin = self._ledger, self._origin
-        began, tokens = ledger.arrival - origin.total_s, len(ledger.output)
+        began, tokens = origin.began_at, len(ledger.output)
         first, last = ledger.first_token_at, ledger.last_token_at
         attempts = [
             AttemptTimes(
@@ -105,7 +105,7 @@ class Witness:
             )
         )
 
-    def _report_move(self, outcome: Literal["completed", "failed"]) -> None:
+    def _report_move(self, outcome: Literal["completed", "abandoned", "failed"]) -> None:
         if len(attempts := self._ledger.attempts) > 1:
             before, after = attempts[-2:]
             move = self._ledger.request.id, after.reason, outcome, before.instance, after.instance

@@ -12,6 +12,7 @@ from kvferry.protocol.errors import UsageError
 log = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 4 << 20
+_START_S = 60.0
 _RESTART_S = 5.0
 _LAST_WORK_S = 3.0
 
@@ -34,6 +35,7 @@ class Outpost:
 
     async def start(self) -> None:
         """Raises `UsageError` if the observer can't be made."""
+        log.info("Starting the observer %s", self.name)
         self._process = process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "kvferry.observe.host", str(os.getpid())),
             *(self.name, *self._arguments),
@@ -42,7 +44,12 @@ class Outpost:
             start_new_session=True,  # Ctrl-C is for the server, which then lets it finish.
         )
         assert process.stdout
-        if (answer := await process.stdout.readline()) != b"\n":
+        try:
+            answer = await asyncio.wait_for(process.stdout.readline(), _START_S)
+        except TimeoutError:
+            process.kill()
+            raise UsageError(f"The observer {self.name} wasn't made in {_START_S:g} s.") from None
+        if answer != b"\n":
             why = answer.decode(errors="replace").strip()
             raise UsageError(why or f"The observer {self.name} ended as it was being made.")
         self._input = process.stdin

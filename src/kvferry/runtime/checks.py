@@ -79,9 +79,10 @@ def _check_observers(settings: ObserveSettings) -> None:
     if (url or settings.observer) and not settings.observe:
         raise UsageError("With --no-observe, there would be no events to trace or observe.")
     if url:
-        if not re.match(r"https?://[^/\s]+\S*$", url):
+        if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+])(:\d{1,5})?(/\S*)?", url):
             raise UsageError(
                 "--otlp-traces-endpoint must be a collector's HTTP URL, such as "
-                "http://127.0.0.1:4318. OTLP over gRPC isn't supported."
+                "http://127.0.0.1:4318. Credentials go in OTEL_EXPORTER_OTLP_HEADERS, and "
+                "OTLP over gRPC isn't supported."
             )
         require_extra("--otlp-traces-endpoint", "opentelemetry.exporter.otlp.proto.http", "otel")

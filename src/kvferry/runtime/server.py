@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -87,10 +87,20 @@ class Server:
             common = replace(self._common, folder=folder.name)
             supervisor = Supervisor(common, self._runtime, self._records)
             try:
-                async with supervisor.observatory.open():
-                    await self._serve(supervisor, when_ready)
+                async with AsyncExitStack() as stack:
+                    opening = stack.enter_async_context(supervisor.observatory.open())
+                    if await self._unless_stopped(opening):
+                        await self._serve(supervisor, when_ready)
             except ExceptionGroup as group:
                 raise first_of(group) from None
+
+    async def _unless_stopped(self, work: Coroutine[Any, Any, None]) -> bool:
+        """Returns whether it was done."""
+        async with asyncio.TaskGroup() as group:
+            tasks = group.create_task(work), group.create_task(self._stopping.wait())
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[1]:
+                task.cancel()
+        return not self._stopping.is_set()
 
     async def _serve(
         self, supervisor: Supervisor, when_ready: Callable[[], Awaitable[None]] | None

@@ -185,6 +185,7 @@ class Supervisor:
             elif member.is_linked:
                 limit_s = settings.scheduling.drain_timeout_s + GRACE_S
                 await asyncio.wait_for(member.emptied.wait(), limit_s)
+                await asyncio.wait_for(self.calls.ask(member.id, q.Flush(writes=True)), GRACE_S)
         member.drained.set()
 
     def _member(self, id: str) -> Member | None:

@@ -1,5 +1,6 @@
 """Redis or Valkey. The limit is kept by scripts of ours, so the server can have other users."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from kvferry.protocol.errors import UsageError
-from kvferry.stores.store import FullError, StoreError, Value
+from kvferry.stores.store import RefusedError, StoreError, Value
 from kvferry.stores.values import PREFIX, size_of
 
 _KEYS = f"{PREFIX}used", f"{PREFIX}bytes"
@@ -40,6 +41,13 @@ end
 return found
 """
 _ADMIT = """
+-- The server may have evicted our own accounts, or someone may have spoilt them.
+if redis.call('TYPE', KEYS[1]).ok ~= 'zset' then redis.call('DEL', KEYS[1], KEYS[2]) end
+if not string.match(tostring(redis.pcall('GET', KEYS[2])), '^%d+$') then
+  local total = 0
+  for _, name in ipairs(redis.call('ZRANGE', KEYS[1], 0, -1)) do total = total + size(name) end
+  redis.call('SET', KEYS[2], string.format('%d', total))
+end
 for i = 2, #ARGV do
   if redis.call('ZADD', KEYS[1], string.format('%d', now - i), ARGV[i]) == 1 then
     redis.call('INCRBY', KEYS[2], size(ARGV[i]))
@@ -53,7 +61,13 @@ _EVICT = "evict(tonumber(ARGV[1]))"
 
 def check_url(url: str) -> None:
     try:
-        if not urlsplit(url).hostname:
+        parts = urlsplit(url)
+        # A password with a bare / or # would be taken for something else, and then be logged.
+        if (
+            not (parts.hostname or "").encode("idna")
+            or parts.fragment
+            or not re.fullmatch(r"/?\d*", parts.path)
+        ):
             raise ValueError
         redis.ConnectionPool.from_url(url).make_connection()
     except (ValueError, TypeError, redis.RedisError):
@@ -95,10 +109,9 @@ class RedisStore:
                 if admitted := {name: memoryview(value) for (name, value), score in pairs if score}:
                     self._redis.mset(admitted)
             except redis.ResponseError as error:
-                if not (isinstance(error, redis.OutOfMemoryError) or "OOM" in str(error)):
-                    raise
-                self._evict(_KEYS, [2 * sum(map(size_of, values))])
-                raise FullError("the server is out of memory") from None
+                if isinstance(error, redis.OutOfMemoryError) or "OOM" in str(error):
+                    self._evict(_KEYS, [2 * sum(map(size_of, values))])
+                raise RefusedError(str(error).partition(" script: ")[0]) from None
 
     def delete(self, names: list[str]) -> None:
         with _as_store_error():
@@ -112,5 +125,7 @@ class RedisStore:
 def _as_store_error() -> Iterator[None]:
     try:
         yield
+    except redis.ResponseError as error:
+        raise RefusedError(str(error)) from None
     except (redis.RedisError, OSError) as error:
         raise StoreError(str(error)) from None

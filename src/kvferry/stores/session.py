@@ -8,7 +8,7 @@ from typing import NoReturn, TypeVar
 
 from kvferry.stores.choose import connect, describe
 from kvferry.stores.settings import StoreSettings
-from kvferry.stores.store import FullError, Store, StoreError
+from kvferry.stores.store import RefusedError, Store, StoreError
 from kvferry.stores.values import name_of
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ class Session:
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._threads = ThreadPoolExecutor(2 * _CALLS_AT_ONCE, "store")
         self._trouble: str | None = None
+        self._refusal: str | None = None
 
     @property
     def is_up(self) -> bool:
@@ -44,8 +45,8 @@ class Session:
                     self._store = await asyncio.to_thread(connect, self._settings)
                     log.info("Using the KV store at %s", self._name)
                     self._trouble = None
-            except StoreError as error:
-                self._complain(str(error))
+            except Exception as error:  # noqa: BLE001 - nothing in a cache may end the instance
+                self._complain(_cause(error))
             self.has_tried.set()
             await asyncio.sleep(_PROBE_S)
 
@@ -58,12 +59,15 @@ class Session:
             try:
                 async with asyncio.timeout(limit_s):
                     return await asyncio.wrap_future(self._threads.submit(work, store))
-            except FullError:
+            except RefusedError as error:
+                if str(error) != self._refusal:
+                    self._refusal = str(error)
+                    log.warning("The KV store at %s refuses some calls: %s", self._name, error)
                 raise
             except TimeoutError:
                 why = f"no answer in {limit_s:g} s (--kv-store-timeout-s)"
-            except Exception as error:  # noqa: BLE001 - nothing in a cache may end the instance
-                why = str(error) if isinstance(error, StoreError) else repr(error)
+            except Exception as error:  # noqa: BLE001
+                why = _cause(error)
         if self._store is store:
             self._store = None
             store.close()
@@ -76,3 +80,7 @@ class Session:
                 "Going on without the KV store at %s, until it answers: %s", self._name, why
             )
         self._trouble = why
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, StoreError) else repr(error)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvferry.protocol.bounds import PositiveFloat, PositiveInt, Text
+from kvferry.protocol.bounds import PositiveInt, Text
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class StoreSettings:
     kv_store_gb: Annotated[float, Meta(gt=0, le=1e6)] = 4.0
     """The most to keep there. The blocks that were used longest ago make way."""
 
-    kv_store_timeout_s: PositiveFloat = 2.0
+    kv_store_timeout_s: Annotated[float, Meta(gt=0, le=60)] = 2.0
     """How long a look-up, or a batch of 8 MB, may take before the store counts as down."""
 
     kv_store_queue: PositiveInt = 1024

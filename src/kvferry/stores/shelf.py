@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from itertools import chain, takewhile
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from kvferry.protocol.events import Report, StoreOperation, StoreUsed, StoreWriteDropped
 from kvferry.protocol.keys import Key
@@ -17,6 +17,9 @@ from kvferry.stores.store import StoreError, Value
 
 Lend = Callable[[list[Key]], AbstractAsyncContextManager[list[memoryview]]]
 
+T = TypeVar("T")
+
+_LONGEST_LOAD_S = 30.0
 _BATCH_BYTES = 8 << 20
 _MOST_NAMES = 256
 _LINGER_S = 0.05
@@ -30,6 +33,7 @@ class Shelf:
         self, settings: StoreSettings, instance: str, block_bytes: int, lend: Lend, report: Report
     ) -> None:
         self.session = Session(settings)
+        self._timeout_s = settings.kv_store_timeout_s
         self._instance = instance
         self._block_bytes = block_bytes
         self._batch = max(1, min(_MOST_NAMES, _BATCH_BYTES // max(1, block_bytes)))
@@ -38,21 +42,26 @@ class Shelf:
         # It holds keys alone, so a block that is evicted before its turn is simply not written.
         self._writes = asyncio.Queue[list[Key]](settings.kv_store_queue)
 
-    async def find(self, keys: list[Key]) -> int | None:
-        """How long a prefix of them it has, or None if it can't say."""
-        with suppress(StoreError), self._timed("query", len(keys)):
-            return len(list(takewhile(bool, await self._touch(keys))))
-        return None
+    def deadline(self, compute_s: float | None) -> float:
+        """For a look-up and its load: when computing the blocks would have been done, roughly."""
+        limit_s = max(self._timeout_s, compute_s or _LONGEST_LOAD_S / 2)
+        return asyncio.get_running_loop().time() + min(limit_s, _LONGEST_LOAD_S)
 
-    async def load(self, keys: list[Key]) -> Blocks:
-        """Their blocks, up to the first that has gone or is wrong."""
+    async def find(self, keys: list[Key], deadline: float) -> int:
+        """How long a prefix of them it has."""
+        with suppress(StoreError), self._timed("query", len(keys)):
+            return len(list(takewhile(bool, await _by(deadline, self._touch(keys)))))
+        return 0
+
+    async def load(self, keys: list[Key], deadline: float) -> Blocks:
+        """Their blocks, up to the first that is gone, wrong or late."""
         for first in range(0, len(keys), self._batch):
-            blocks, some = [], keys[first : first + self._batch]
+            blocks = []
             with suppress(StoreError):
-                blocks = await self._read(some)
+                blocks = await self._read(keys[first:], deadline)
             for block in blocks:
                 yield block
-            if len(blocks) < len(some):
+            if len(blocks) < self._batch:
                 return
 
     def keep(self, keys: list[Key]) -> None:
@@ -74,18 +83,20 @@ class Shelf:
             for _ in runs:
                 self._writes.task_done()
 
-    async def _read(self, keys: list[Key]) -> list[memoryview]:
-        names = self._names(keys)
+    async def _read(self, rest: list[Key], deadline: float) -> list[memoryview]:
+        """The first batch of them."""
+        names = self._names(keys := rest[: self._batch])
         with self._timed("load", len(keys)):
-            found = await self.session.call(lambda store: store.get(names))
+            found = await _by(deadline, self.session.call(lambda store: store.get(names)))
         began = time.monotonic()
         blocks = await asyncio.to_thread(self._unseal, keys, found)
-        checked = zip(names, found, blocks, strict=True)
-        wrong = [name for name, value, block in checked if value is not None and block is None]
-        self._note("reshape", began, len(keys), failed=bool(wrong))
-        if wrong:  # Once they are gone, the right ones get written.
-            await self.session.call(lambda store: store.delete(wrong))
-        return [block for block in takewhile(bool, blocks) if block]
+        is_corrupt = len(blocks) < len(found) and found[len(blocks)] is not None
+        self._note("reshape", began, len(keys), failed=is_corrupt)
+        if is_corrupt:  # Those after it may be too. They are all about to be computed, and written.
+            suspects = self._names(rest[len(blocks) :])
+            with suppress(StoreError):
+                await _by(deadline, self.session.call(lambda store: store.delete(suspects)))
+        return blocks
 
     async def _write(self, runs: list[list[Key]]) -> None:
         # Longest first, so that the whole of a sequence sets the order, and not its newest block.
@@ -129,9 +140,10 @@ class Shelf:
             found[:0] = await self.session.call(lambda store: store.touch(names))  # noqa: B023
         return found
 
-    def _unseal(self, keys: list[Key], found: list[Value | None]) -> list[memoryview | None]:
+    def _unseal(self, keys: list[Key], found: list[Value | None]) -> list[memoryview]:
         pairs = zip(keys, found, strict=True)
-        return [values.unseal(key, value or b"", self._block_bytes) for key, value in pairs]
+        blocks = (values.unseal(key, value or b"", self._block_bytes) for key, value in pairs)
+        return [block for block in takewhile(bool, blocks) if block]
 
     def _names(self, keys: list[Key]) -> list[str]:
         return [values.name_of(key, self._block_bytes) for key in keys]
@@ -153,3 +165,14 @@ class Shelf:
         self, operation: StoreOperation, began: float, blocks: int, *, failed: bool = False
     ) -> None:
         self._report(StoreUsed(self._instance, operation, time.monotonic() - began, blocks, failed))
+
+
+async def _by(deadline: float, work: Awaitable[T]) -> T:
+    """The work goes on without us, so that a store which never answers is still found out."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        async with asyncio.timeout_at(deadline):
+            return await asyncio.shield(task)
+    except TimeoutError:
+        raise StoreError("it is too slow") from None

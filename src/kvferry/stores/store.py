@@ -10,8 +10,8 @@ class StoreError(Exception):
     """The store can't be reached, or broke off."""
 
 
-class FullError(StoreError):
-    """It works, but has less room than we were told. Some has been made for next time."""
+class RefusedError(StoreError):
+    """It works, but wouldn't do this. If it was full, room has been made for next time."""
 
 
 class Store(Protocol):

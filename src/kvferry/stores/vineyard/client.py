@@ -3,6 +3,7 @@
 Vineyard evicts nothing and knows no recency, so the machine's clients share an index in SQLite.
 """
 
+import os
 import signal
 import socket
 import sqlite3
@@ -11,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -28,7 +30,20 @@ class Client:
     def __init__(self, path: str, limit_bytes: int) -> None:
         self._vineyard = vineyard.connect(path)
         self._limit_bytes = limit_bytes
-        file = cache_folder("vineyard") / f"{fingerprint(socket.gethostname(), path)}.db"
+        file = (
+            cache_folder("vineyard")
+            / f"{fingerprint(socket.gethostname(), os.path.realpath(path))}.db"
+        )
+        try:
+            self._open_index(file)
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise
+            file.unlink()
+            self._open_index(file)
+
+    def _open_index(self, file: Path) -> None:
+        """It is brought into line with what the server has."""
         self._index = sqlite3.connect(file, _STUCK_S, isolation_level=None)
         self._index.execute("PRAGMA synchronous = OFF")
         with self._alone() as index:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from kvferry.stores.store import FullError, StoreError, Value
+from kvferry.stores.store import RefusedError, StoreError, Value
 
 
 class VineyardStore:
@@ -42,7 +42,7 @@ class VineyardStore:
 
     def put(self, values: Mapping[str, Value]) -> None:
         if not self._call("put", values):
-            raise FullError("the server is out of memory")
+            raise RefusedError("the server is out of memory")
 
     def delete(self, names: list[str]) -> None:
         self._call("delete", names)
