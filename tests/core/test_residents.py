@@ -97,3 +97,13 @@ def test_an_attempt_that_stays_waits_for_room_and_is_preempted_in_place(instance
     assert told(instance.handle("g", run(3, 1, stays=True), 2)) == []
     assert Preempted("r2", 2, stays=True) in told(instance.stepped([ONE], 3))
     assert [s.phase for s in instance.sequences.values()] == ["running", "preempted", "waiting"]
+
+
+def test_a_fetch_into_room_that_was_lost_meanwhile_counts_for_nothing():
+    instance = Stepped(Capacity(8, 4, 1, 9, 99))
+    instance.handle("g", Warm(context(1, 9, source="a"), 10), 0)
+    instance.handle("g", Release(1), 0)
+    instance.handle("g", Run(context(1, 9, source="a"), 9, Sampling(max_tokens=9), 0), 0)
+    again = [a for a in instance.fetched(1, 2, False, 0) if isinstance(a, Fetch)]
+    assert [len(fetch.keys) for fetch in again] == [2]
+    assert instance.sequences[1].table.computed == 0

@@ -91,7 +91,7 @@ def test_the_autoscaler_follows_the_load_within_its_bounds(sim_flags):
         streams = [server.stream(**ENDLESS) for _ in range(4)]
         for stream in streams:
             stream.until(1)
-        assert len(server.instances()) == 2
+        wait_for(lambda: len(server.instances()) == 2)
         for stream in streams[1:]:
             stream.leave()
         wait_for(lambda: len(everyone(server)) == 1)

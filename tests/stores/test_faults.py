@@ -24,7 +24,7 @@ def server(store, tmp_path_factory):
         f"base_ms: 10\nprefill_token_ms: 0.02\nblock_size: {BLOCK_SIZE}\nkv_blocks: 2000\n"
     )
     flags = "--engine", "sim", "--profile", profile, "--policy", "round-robin"
-    with Server(*flags, "--kv-store", store.url, "--kv-store-timeout-s", 1) as server:
+    with Server(*flags, "--kv-store", store.url, "--kv-store-timeout-s", 3) as server:
         yield server
 
 

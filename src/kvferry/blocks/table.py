@@ -133,6 +133,10 @@ class BlockTable:
         ends = self._ends(self._reusable - (0 if tail else self._reusable % self._size))
         return [Wanted(self._keys.ending_at(n), self._block_at(n), n) for n in ends]
 
+    def awaits(self, wanted: list[Wanted]) -> bool:
+        """Whether those that it still lacks are its own. It may have lost its room meanwhile."""
+        return all(self._block_at(n) == block for _, block, n in wanted if n > self.computed)
+
     def swap_out(self) -> bool:
         """Leave the device. Returns whether the host had room to keep all of the KV."""
         ends = self._ends(self.computed, start=0) if self._pool.host.total else []

@@ -129,6 +129,8 @@ class Residents(ABC):
         fetch, sequence, self._now = self._fetches.pop(attempt), self.sequences.get(attempt), now
         if sequence and sequence.phase is Phase.ARRIVING:
             table, is_from_store = sequence.table, fetch.source == STORE
+            if not table.awaits(fetch.wanted):
+                computed = copied_blocks = 0
             gained = min(computed - table.computed, copied_blocks * self.capacity.block_size)
             sequence.fetched_tokens["store" if is_from_store else "peer"] += max(0, gained)
             sequence.fetched_bytes += copied_blocks * self.capacity.block_bytes

@@ -3,7 +3,6 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
 HOPS = (
     *("http", "tokenize", "scheduler", "queue", "dispatch", "fetch", "instance", "prefill"),
@@ -13,7 +12,10 @@ HOPS = (
 Figures = dict[str, float]
 
 _MOST_KEPT = 128
-_samples = partial(array, "f")
+
+
+def _samples() -> "array[float]":
+    return array("f")
 
 
 class Hops:

@@ -51,7 +51,7 @@ def _instance_load(instance: InstanceView) -> float:
     return max(
         1 - (instance.room + instance.leaving_blocks) / capacity.blocks,
         instance.requests / capacity.max_sequences,
-        min(1.0, instance.prefill_tokens / capacity.max_step_tokens),
+        min(1.0, instance.prefill_tokens / (capacity.max_step_tokens or math.inf)),
     )
 
 
