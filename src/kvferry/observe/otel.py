@@ -42,7 +42,7 @@ class Traces(Observer):
         )
         if event.ttft_s is not None:
             request.add_event("first token", timestamp=at(event.ttft_s))
-        if event.outcome not in ("stop", "length", "cancelled"):
+        if event.failed:
             request.set_status(StatusCode.ERROR, event.outcome)
         for attempt in event.attempts:
             facts: dict[str, str | int] = {

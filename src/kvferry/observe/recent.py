@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from itertools import count
 from typing import Any
 
@@ -43,7 +43,7 @@ class Totals:
                 self.store_tokens += event.reused_tokens.get("store", 0)
             case e.RequestEnded():
                 self.ended += 1
-                self.failed += event.outcome not in ("stop", "length", "cancelled")
+                self.failed += event.failed
                 self.output_tokens += event.output_tokens
                 self.gaps += (gaps := max(0, event.output_tokens - 1))
                 self.gaps_s += (event.token_s or 0) * gaps
@@ -67,7 +67,7 @@ class Recent(Observer):
             totals, self._totals, self._second = self._totals, Totals(), int(event.time_s)
             running, waiting = _in_flight(event)
             row = {"time_s": self._second, "running": running, "waiting": waiting}
-            self._seconds.append(row | {f.name: getattr(totals, f.name) for f in fields(totals)})
+            self._seconds.append(row | asdict(totals))
 
     def activity(self) -> dict[str, Any]:
         moves = [msgspec.structs.asdict(move) | {"serial": n} for n, move in self._migrations]

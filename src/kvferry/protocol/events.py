@@ -80,6 +80,10 @@ class RequestEnded(Event, frozen=True):
     traceparent: str | None
     tracestate: str | None
 
+    @property
+    def failed(self) -> bool:
+        return self.outcome not in ("stop", "length", "cancelled")
+
 
 # From an instance.
 

@@ -1,6 +1,7 @@
 """What an instance asks of an engine that batches by itself, and streams each request's tokens."""
 
 from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
@@ -10,6 +11,8 @@ from kvferry.protocol.messages import Capacity, Finish, Logprobs, Sampling
 
 Blocks = AsyncGenerator[memoryview, None]
 """The bytes of one block after another."""
+Lend = Callable[[list[Key]], AbstractAsyncContextManager[list[memoryview]]]
+"""The blocks of the longest prefix of the keys that is held. They stay as they are meanwhile."""
 
 
 class Job(Struct, frozen=True, eq=False):

@@ -2,20 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain, takewhile
 from typing import NoReturn, TypeVar
 
 from kvferry.protocol.events import Report, StoreOperation, StoreUsed, StoreWriteDropped
 from kvferry.protocol.keys import Key
-from kvferry.protocol.streams import Blocks
+from kvferry.protocol.streams import Blocks, Lend
 from kvferry.stores import values
 from kvferry.stores.session import Session
 from kvferry.stores.settings import StoreSettings
 from kvferry.stores.store import StoreError, Value
-
-Lend = Callable[[list[Key]], AbstractAsyncContextManager[list[memoryview]]]
 
 T = TypeVar("T")
 

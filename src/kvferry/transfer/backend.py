@@ -13,12 +13,10 @@ import numpy as np
 
 from kvferry.protocol.keys import Key
 from kvferry.protocol.secret import Secret
+from kvferry.protocol.streams import Lend
 from kvferry.transfer.settings import TransferSettings
 
 T = TypeVar("T")
-
-Lend = Callable[[list[Key]], AbstractAsyncContextManager[list[memoryview]]]
-"""The blocks of the longest prefix of the keys that is held. They stay as they are meanwhile."""
 
 _threads = ThreadPoolExecutor(256, "transfer")
 
