@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import ssl
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.status import cordons_line, event_lines, status_tables, trace_tables
 from kvferry.cli.tables import attempts_table, console
 from kvferry.gateway.settings import GatewaySettings
-from kvferry.protocol.errors import CommandError, UsageError
+from kvferry.protocol.errors import CommandError, UsageError, blaming_input
 
 DEFAULT_URL = f"http://{GatewaySettings.host}:{GatewaySettings.port}"
 
@@ -33,6 +34,12 @@ def register(commands: Commands) -> None:
             "--admin-key",
             default=os.environ.get("KVFERRY_ADMIN_KEY"),
             help="The server's admin key. (default: KVFERRY_ADMIN_KEY)",
+        )
+        parser.add_argument(
+            "--cacert", metavar="FILE", help="The authority of the server's certificate, as PEM."
+        )
+        parser.add_argument(
+            "--cert", metavar="FILE", help="A client certificate and its key, as PEM."
         )
         parser.add_argument("--json", action="store_true", help="Print the route's JSON.")
         return parser
@@ -150,6 +157,7 @@ def _call(args: argparse.Namespace, path: str, body: dict[str, Any] | None = Non
             "GET" if body is None else "POST",
             f"{url}/admin{path}",
             json=body,
+            verify=_tls(args) if args.cacert or args.cert else True,
             headers={b"Authorization": f"Bearer {args.admin_key}".encode()}
             if args.admin_key
             else {},
@@ -165,6 +173,15 @@ def _call(args: argparse.Namespace, path: str, body: dict[str, Any] | None = Non
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{url} doesn't answer as kvferry does. Check --url.") from None
     raise (UsageError if response.is_client_error else CommandError)(message)
+
+
+def _tls(args: argparse.Namespace) -> ssl.SSLContext:
+    with blaming_input("Can't load --cacert."):
+        context = ssl.create_default_context(cafile=args.cacert)
+    if args.cert:
+        with blaming_input("Can't load a certificate and its key from --cert."):
+            context.load_cert_chain(args.cert)
+    return context
 
 
 def _show(args: argparse.Namespace, reply: Any, render: Callable[[Any], RenderableType]) -> None:

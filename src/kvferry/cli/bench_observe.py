@@ -3,15 +3,14 @@
 import argparse
 import asyncio
 import os
-import sys
 from dataclasses import dataclass
 
+from kvferry.bench.processes import require_linux
 from kvferry.cli import options, results
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.own_cluster import SMALL_MODEL
 from kvferry.cli.tables import console, table
 from kvferry.protocol.bounds import PositiveInt
-from kvferry.protocol.errors import UsageError
 from kvferry.protocol.extras import require_extra
 
 
@@ -38,8 +37,7 @@ def bench_observe(args: argparse.Namespace) -> None:
     from kvferry.bench.observe import STREAMS, TOKENS, measure
 
     settings = options.load(BenchObserveSettings, args, os.environ).benchmark
-    if sys.platform != "linux":
-        raise UsageError("This benchmark reads CPU times from /proc, so it needs Linux.")
+    require_linux("This benchmark")
     require_extra("This benchmark", "opentelemetry.exporter.otlp.proto.http", "otel")
     cost = asyncio.run(measure(SMALL_MODEL, settings.rounds))
     if settings.json:

@@ -19,12 +19,15 @@ def with_own_cluster(
     """`use` gets a client for the inference routes, and one for the admin routes."""
     if settings.cluster.instances == 1:
         raise UsageError("A migration needs at least 2 --instances.")
+    if settings.server.ssl_cert_reqs:
+        raise UsageError("This command has no client certificate. Leave --ssl-cert-reqs out.")
     server = make_server(replace(settings, engine=settings.engine.slow_enough_to_watch()))
 
     def client(key: str | None) -> httpx.AsyncClient:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # The server is this very process, whatever name its certificate has.
         return httpx.AsyncClient(
-            base_url=server.url, headers=headers, timeout=None, trust_env=False
+            base_url=server.url, headers=headers, timeout=None, trust_env=False, verify=False
         )
 
     async def when_ready() -> None:

@@ -18,10 +18,22 @@ class GatewaySettings:
     """The model's name in the API. By default, MODEL as given."""
 
     api_key: Text | None = None
-    """The bearer token that the /v1 routes need."""
+    """The bearer token that every route that generates needs."""
 
     admin_key: Text | None = None
     """The bearer token that the /admin routes need. Without one they work only on loopback."""
+
+    ssl_certfile: Text | None = None
+    """A PEM file with the certificate and its chain. With it, the port speaks only HTTPS."""
+
+    ssl_keyfile: Text | None = None
+    """A PEM file with the certificate's key, unless that is in --ssl-certfile."""
+
+    ssl_cert_reqs: Annotated[int, Meta(ge=0, le=2)] = 0
+    """Whether clients show a certificate: 0 is never, 1 if they like, and 2 always."""
+
+    ssl_ca_certs: Text | None = None
+    """A PEM file with the authorities that sign clients' certificates."""
 
     min_priority: Annotated[int, Meta(le=0)] | None = None
     """The most urgent `priority` that a request may ask for. By default, any."""

@@ -3,6 +3,7 @@
 import re
 
 from kvferry.engines.plan import Plan
+from kvferry.gateway.tls import tls_context
 from kvferry.observe.settings import ObserveSettings
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.extras import require_extra
@@ -13,6 +14,7 @@ from kvferry.transfer.choose import backend_names, check_backend
 def check_settings(settings: ServeSettings) -> None:
     settings.engine.check()
     _check_observers(settings.observing)
+    tls_context(settings.server)
     cluster, transfer = settings.cluster, settings.transfer
     is_remote = settings.engine.engine == "remote"
     for_own_engines = {

@@ -38,6 +38,7 @@ def address_on(node: str, host: str) -> str:
     return host if host in WILDCARDS or is_loopback(host) else node
 
 
-def url_of(host: str, listener: socket.socket, node: str | None = None) -> str:
-    reached_at = node if node and host in WILDCARDS else host
-    return f"http://{join_address(reached_at, listener.getsockname()[1])}"
+def url_of(settings: GatewaySettings, listener: socket.socket, node: str | None = None) -> str:
+    reached_at = node if node and settings.host in WILDCARDS else settings.host
+    scheme = "https" if settings.ssl_certfile else "http"
+    return f"{scheme}://{join_address(reached_at, listener.getsockname()[1])}"

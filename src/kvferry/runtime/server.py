@@ -54,7 +54,7 @@ class Server:
         self._policy = make_policy(settings.policy.policy, settings.scheduling)
         raise_open_file_limit()
         self._listener = bind(settings.server)  # A port in use is found before a download.
-        self.url = url_of(settings.server.host, self._listener)
+        self.url = url_of(settings.server, self._listener)
 
         chosen = settings.model
         model = find_model(chosen.model, chosen.revision, with_code=chosen.trust_remote_code)

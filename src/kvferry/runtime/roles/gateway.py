@@ -17,6 +17,7 @@ from kvferry.gateway.gateway import SHUTTING_DOWN, Gateway
 from kvferry.gateway.intake import Intake
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.requests import answer_about_requests
+from kvferry.gateway.tls import tls_context
 from kvferry.links.calls import Calls
 from kvferry.observe.buffer import EventBuffer
 from kvferry.protocol import questions as q
@@ -75,6 +76,8 @@ class GatewayHost:
             timeout_keep_alive=_IDLE_CONNECTION_S,
             timeout_graceful_shutdown=_LAST_WRITES_S,
         )
+        config.load()
+        config.ssl = tls_context(settings.server)
         self._http = _Http(config)
         self._url: str | None = None
         self._has_directory = asyncio.Event()
@@ -95,7 +98,7 @@ class GatewayHost:
                 return
             listener = open_port()
             listener.listen(_BACKLOG)
-            self._url = url_of(self._launch.settings.server.host, listener, self._launch.host)
+            self._url = url_of(self._launch.settings.server, listener, self._launch.host)
             self._tell(q.Listening(self._url))
             await self._http.serve([listener])
             self._closed.set()

@@ -1,0 +1,65 @@
+"""Servers that a benchmark starts, and what they use of the machine. Linux only."""
+
+import asyncio
+import re
+import sys
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvferry.protocol.errors import CommandError, UsageError
+
+_LINES_KEPT = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Served:
+    url: str
+    process: asyncio.subprocess.Process
+    last_lines: deque[str]
+
+
+def require_linux(what: str) -> None:
+    if sys.platform != "linux":
+        raise UsageError(f"{what} measures processes through /proc, so it needs Linux.")
+
+
+@asynccontextmanager
+async def serving(*arguments: str) -> AsyncIterator[Served]:
+    """`kvferry serve`, on any free port."""
+    command = sys.executable, "-m", "kvferry", "serve", "--port", "0", *arguments
+    process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
+    lines, url = deque[str](maxlen=_LINES_KEPT), asyncio.Future[str | None]()
+
+    async def read_log() -> None:
+        assert process.stderr
+        async for line in process.stderr:
+            lines.append(line.decode(errors="replace").rstrip())
+            if not url.done() and (found := re.search(r"Serving .* at (http\S+)", lines[-1])):
+                url.set_result(found[1])
+        if not url.done():
+            url.set_result(None)
+
+    reading = asyncio.create_task(read_log())
+    try:
+        if not (address := await url):
+            raise CommandError(f"The server didn't start. {lines[-1] if lines else ''}")
+        yield Served(address, process, lines)
+    finally:
+        if process.returncode is None:
+            process.terminate()
+        await process.wait()
+        reading.cancel()
+
+
+def cpu_s(pid: int) -> float:
+    """Of its living threads, to the nanosecond."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def children_of(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for children in lists for child in children.read_text().split()]
