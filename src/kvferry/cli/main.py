@@ -10,6 +10,7 @@ from typing import NoReturn
 from kvferry.cli import (
     admin,
     bench_engine,
+    bench_gateway,
     bench_migration,
     bench_observe,
     bench_policy,
@@ -51,6 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
         bench_serve,
         bench_migration,
         bench_transfer,
+        bench_gateway,
         bench_engine,
         bench_store,
         bench_observe,

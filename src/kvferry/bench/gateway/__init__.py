@@ -1,0 +1,1 @@
+"""What a gateway costs, beside routers that only pass bytes on."""
