@@ -153,7 +153,7 @@ BAD = [
     (("completions", '{"prompt": '), 400, "valid JSON"),
     (("completions", '{"prompt": "\\ud800"}'), 400, "valid JSON"),
     (("completions", b'{"prompt": "\xff"}'), 400, "valid JSON"),
-    (("completions", "[" * 100000), 400, "valid JSON"),
+    (("completions", "[" * 100000), 400, "nested over 128"),
     (("completions", "[]"), 400, "JSON object"),
     (("completions", "{}"), 400, "prompt"),
     (("embeddings", "{}"), 400, "Embeddings"),

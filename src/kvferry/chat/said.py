@@ -1,6 +1,8 @@
 """What a model says, sorted by kind."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import Struct
 
 
 @dataclass(slots=True)
@@ -11,11 +13,10 @@ class CallPart:
     arguments: str = ""
 
 
-@dataclass(slots=True)
-class Said:
+class Said(Struct, gc=False):
     content: str = ""
     reasoning: str = ""
-    calls: list[CallPart] = field(default_factory=list)
+    calls: list[CallPart] = []
 
     def __bool__(self) -> bool:
         return bool(self.content or self.reasoning or self.calls)

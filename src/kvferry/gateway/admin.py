@@ -1,75 +1,105 @@
 """The routes that operators use. The supervisor answers them, for the whole cluster."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
-from kvferry.gateway.access import check_admin_access, parse, read_object
+from kvferry.gateway import shapes
+from kvferry.gateway.content import BodyReader, decode, parse
+from kvferry.gateway.endpoint import Endpoint
 from kvferry.gateway.errors import ApiError, JsonResponse
-from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol import questions as q
 from kvferry.protocol.errors import AnswerError
 
 AskSupervisor = Callable[[q.Question], Awaitable[Any]]
 
-Body = TypeVar("Body")
 
-
-class _MigrateBody(Struct, forbid_unknown_fields=True):
+class MigrateBody(Struct, forbid_unknown_fields=True):
     to: str | None = None
 
 
-class _AddBody(Struct, forbid_unknown_fields=True):
+class AddBody(Struct, forbid_unknown_fields=True):
     upstream: str
 
 
-class _DrainBody(Struct, forbid_unknown_fields=True):
+class DrainBody(Struct, forbid_unknown_fields=True):
     restart: bool = False
     cordon: q.Scope | None = None
 
 
-class _ScaleBody(Struct, forbid_unknown_fields=True):
+class ScaleBody(Struct, forbid_unknown_fields=True):
     instances: Annotated[int, Meta(gt=0, le=2**31)]
 
 
-class _NodeBody(Struct, forbid_unknown_fields=True):
+class NodeBody(Struct, forbid_unknown_fields=True):
     device: str | None = None
 
 
 class AdminRoutes:
-    def __init__(self, ask: AskSupervisor, settings: GatewaySettings) -> None:
+    def __init__(self, ask: AskSupervisor, bodies: BodyReader) -> None:
         self._ask = ask
-        self._settings = settings
+        self._bodies = bodies
 
-    def routes(self) -> list[Route]:
-        plain, post = self._plain, self._with_body
+    def endpoints(self) -> list[Endpoint]:
+        ask = self._endpoint
         return [
-            plain("GET", "/instances", q.ListInstances),
-            post("/instances", _AddBody, lambda _, body: q.AddUpstream(body.upstream), status=201),
-            post(
-                "/instances/{id}/drain",
-                _DrainBody,
-                lambda id, body: q.DrainInstance(id, body.restart, body.cordon),
+            ask("GET /instances", q.ListInstances, "Show the cluster.", shapes.Cluster),
+            ask(
+                "POST /instances", q.AddUpstream, "Add an upstream.", shapes.Instance, AddBody, 201
             ),
-            post("/scale", _ScaleBody, lambda _, body: q.ScaleTo(body.instances), status=202),
-            plain("POST", "/restart", q.Restart),
-            post("/nodes/{id}/cordon", _NodeBody, lambda id, body: q.Cordon(id, body.device)),
-            post("/nodes/{id}/uncordon", _NodeBody, lambda id, body: q.Uncordon(id, body.device)),
-            plain("GET", "/requests", q.ListRequests),
-            plain("GET", "/requests/{id}", q.ShowRequest),
-            post("/requests/{id}/migrate", _MigrateBody, lambda id, b: q.MigrateRequest(id, b.to)),
-            plain("POST", "/requests/{id}/cancel", q.CancelRequest),
-            plain("GET", "/events", q.ListEvents),
-            plain("GET", "/activity", q.ShowActivity),
-            Route("/metrics", self._metrics),
+            ask(
+                "POST /instances/{id}/drain",
+                q.DrainInstance,
+                "Empty an instance's unit, then remove or replace it.",
+                shapes.Drained,
+                DrainBody,
+            ),
+            ask("POST /scale", q.ScaleTo, "Set the cluster's size.", shapes.Scaled, ScaleBody, 202),
+            ask("POST /restart", q.Restart, "Replace every unit in turn.", shapes.Restarted),
+            ask("POST /nodes/{id}/cordon", q.Cordon, "Take it out.", shapes.Cordons, NodeBody),
+            ask("POST /nodes/{id}/uncordon", q.Uncordon, "Let it in.", shapes.Cordons, NodeBody),
+            ask("GET /requests", q.ListRequests, "List the live requests.", shapes.Requests),
+            ask("GET /requests/{id}", q.ShowRequest, "Show a request.", shapes.Request),
+            ask(
+                "POST /requests/{id}/migrate",
+                q.MigrateRequest,
+                "Move a running request.",
+                shapes.Request,
+                MigrateBody,
+            ),
+            ask("POST /requests/{id}/cancel", q.CancelRequest, "End a request.", shapes.Request),
+            ask("GET /events", q.ListEvents, "List recent events.", shapes.Events),
+            ask("GET /activity", q.ShowActivity),
+            # It changes nothing and names no request, so like /health it needs no key.
+            Endpoint("GET /metrics", self._metrics, "anyone", "Prometheus metrics.", "text/plain"),
         ]
 
+    def _endpoint(
+        self,
+        line: str,
+        question: Callable[..., q.Question],
+        summary: str | None = None,
+        reply: Any = None,
+        body: type[Struct] | None = None,
+        status: int = 200,
+    ) -> Endpoint:
+        """The question's fields are the path's, and then the body's."""
+
+        async def answer(http: Request) -> Response:
+            fields = [*http.path_params.values()]
+            if body:
+                async with self._bodies.read(http) as data:
+                    fields += astuple(parse(decode(data), body))
+            return JsonResponse(await self._put(question(*fields)), status)
+
+        line = line.replace(" /", " /admin/")
+        return Endpoint(line, answer, "admin", summary, reply, body=body, status=status)
+
     async def _metrics(self, http: Request) -> Response:
-        """It changes nothing and names no request, so like /health it needs no key."""
         text = await self._put(q.ShowMetrics())
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
@@ -79,31 +109,3 @@ class AdminRoutes:
         except AnswerError as error:
             refusal, message, code, param = error.fields
             raise ApiError(refusal, message, code=code, param=param) from None
-
-    def _plain(self, method: str, path: str, make: Callable[..., q.Question]) -> Route:
-        async def read(http: Request) -> q.Question:
-            return make(**http.path_params)
-
-        return self._route(method, path, read, 200)
-
-    def _with_body(
-        self,
-        path: str,
-        shape: type[Body],
-        make: Callable[[str, Body], q.Question],
-        status: int = 200,
-    ) -> Route:
-        async def read(http: Request) -> q.Question:
-            body = parse(await read_object(http, self._settings), shape)
-            return make(http.path_params.get("id", ""), body)
-
-        return self._route("POST", path, read, status)
-
-    def _route(
-        self, method: str, path: str, read: Callable[[Request], Awaitable[q.Question]], status: int
-    ) -> Route:
-        async def answer(http: Request) -> Response:
-            check_admin_access(http, self._settings)
-            return JsonResponse(await self._put(await read(http)), status)
-
-        return Route(f"/admin{path}", answer, methods=[method])

@@ -1,11 +1,10 @@
 """A ledger's tokens, read as text."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from kvferry.chat.reading import Reader
 from kvferry.chat.said import Said
 from kvferry.ledger.ledger import Ledger
-from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import Finish, Logprobs
 from kvferry.tokenizer.stream import Detokenizer, StopStrings
 
@@ -13,8 +12,7 @@ _TOKENS_PER_READ = 256
 """So that a reader that has fallen behind doesn't hold up the event loop."""
 
 
-@dataclass(slots=True)
-class Piece:
+class Piece(Struct, gc=False):
     """A stretch of one choice."""
 
     index: int
@@ -47,48 +45,43 @@ class Answer:
         self.read_token_at: float | None = None
         """When the newest of them had come."""
         self._detokenizer = detokenizer
-        self._stops = StopStrings(stops)
+        self._stops = StopStrings(stops) if stops else None
+        self._stop_tokens = ledger.request.sampling.stop_token_ids
         self._reader = reader
         self._characters = 0
 
-    @property
-    def has_unread(self) -> bool:
-        is_behind = self.tokens_read < len(self.ledger.output)
-        return not self.finish and (is_behind or isinstance(self.ledger.end, str))
-
-    @property
-    def failure(self) -> Failure | None:
-        """Why the answer breaks off, once all that came before has been read."""
-        end = self.ledger.end
-        return end if isinstance(end, Failure) and not (self.finish or self.has_unread) else None
-
-    def read(self) -> list[Piece]:
-        """A piece for each new token."""
-        pieces: list[Piece] = []
-        self.read_token_at = self.ledger.last_token_at
-        while self.has_unread and len(pieces) < _TOKENS_PER_READ:
+    def read(self, pieces: list[Piece]) -> bool:
+        """Add a piece for each new token. Returns whether it left some for later."""
+        ledger = self.ledger
+        self.read_token_at, enough = ledger.last_token_at, self.tokens_read + _TOKENS_PER_READ
+        while not self.finish and (
+            self.tokens_read < len(ledger.output) or type(ledger.end) is str
+        ):
+            if self.tokens_read == enough:
+                return True
             pieces.append(self._next_piece())
-        return pieces
+        return False
 
     def _next_piece(self) -> Piece:
-        ledger, sampling = self.ledger, self.ledger.request.sampling
-        place = slice(self.tokens_read, self.tokens_read + 1)
-        tokens = ledger.output[place]  # none, if the end came by itself
-        self.tokens_read += len(tokens)
-        is_last = self.tokens_read == len(ledger.output) and isinstance(ledger.end, str)
+        ledger, start = self.ledger, self.tokens_read
+        tokens = ledger.output[start : start + 1]  # none, if the end came by itself
+        self.tokens_read = end = start + len(tokens)
         # A stop token ends the text, and is no part of it.
-        is_text = tokens and tokens[0] not in sampling.stop_token_ids
+        is_text = tokens and tokens[0] not in self._stop_tokens
         text = self._detokenizer.add(tokens[0]) if is_text else ""
-        if is_last:
-            text += self._detokenizer.rest()
-        offsets = [self._characters] * len(tokens)
-        self._characters += len(text)
-        text = self._stops.add(text, armed=self.tokens_read >= sampling.min_tokens)
-        if self._stops.found:
-            self.finish = "stop"
-        elif is_last:
-            text += self._stops.held
+        if type(ledger.end) is str and end == len(ledger.output):
             self.finish = "stop" if ledger.end == "stop" else "length"
-        said = self._reader.add(text, is_last=bool(self.finish))
-        logprobs, has_calls = ledger.logprobs[place], self._reader.has_calls
-        return Piece(self.index, said, tokens, logprobs, offsets, self.finish, has_calls)
+            text += self._detokenizer.rest()
+        offsets = [self._characters] if tokens else []
+        self._characters += len(text)
+        if stops := self._stops:
+            text = stops.add(text, armed=end >= ledger.request.sampling.min_tokens)
+            if stops.found:
+                self.finish = "stop"
+            elif self.finish:
+                text += stops.held
+        said = self._reader.add(text, is_last=self.finish is not None)
+        piece = Piece(self.index, said, tokens, ledger.logprobs[start:end], offsets, self.finish)
+        if self.finish:
+            piece.has_calls = self._reader.has_calls
+        return piece

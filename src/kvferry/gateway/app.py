@@ -1,28 +1,43 @@
 """The web application, in which every error has OpenAI's shape."""
 
+from functools import cache
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from kvferry.gateway.admin import AdminRoutes, AskSupervisor
-from kvferry.gateway.dashboard import dashboard_route
-from kvferry.gateway.errors import ApiError
+from kvferry.gateway.content import BodyReader
+from kvferry.gateway.dashboard import dashboard_endpoint
+from kvferry.gateway.endpoint import Endpoint
+from kvferry.gateway.errors import ApiError, JsonResponse
 from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.inference import InferenceRoutes
 from kvferry.gateway.intake import Intake
+from kvferry.gateway.openapi import document
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.status import StatusRoutes
 
 
 def make_app(
     gateway: Gateway, intake: Intake, ask: AskSupervisor, settings: GatewaySettings
 ) -> Starlette:
+    bodies = BodyReader(settings)
+    describe = cache(lambda: document(endpoints, settings))
+
+    async def openapi(http: Request) -> Response:
+        return JsonResponse(describe())
+
+    endpoints: list[Endpoint] = [
+        *InferenceRoutes(gateway, intake, bodies, settings).endpoints(),
+        *StatusRoutes(gateway, intake).endpoints(),
+        *AdminRoutes(ask, bodies).endpoints(),
+        dashboard_endpoint(),
+        Endpoint("GET /openapi.json", openapi, "anyone"),
+    ]
     return Starlette(
-        routes=[
-            *InferenceRoutes(gateway, intake, settings).routes(),
-            *AdminRoutes(ask, settings).routes(),
-            dashboard_route(),
-        ],
+        routes=[endpoint.route(settings) for endpoint in endpoints],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _on_error),
     )
 
@@ -32,7 +47,7 @@ async def _on_error(http: Request, error: Exception) -> Response:
         case ApiError():
             return error.response()
         case HTTPException():
-            message = f"{error.detail}: {http.method} {http.url.path}"
+            message = f"{error.detail}: {http.method} {http.scope['path']}"
             response = ApiError(error.status_code, message).response()
             response.headers.update(error.headers or {})
             return response

@@ -1,13 +1,11 @@
 """The choices of one HTTP request. Each is a request of its own, and moves and resumes alone."""
 
-import asyncio
-import time
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 from kvferry.gateway.answer import Answer, Piece
-from kvferry.gateway.gateway import Gateway
+from kvferry.gateway.gateway import Gateway, Listener
 from kvferry.ledger.hops import Hops
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.records import Origin, Request
@@ -28,58 +26,61 @@ class Completion:
         make_answer: Callable[[int, Ledger], Answer],
         origin: Origin,
     ) -> None:
-        self.changed = asyncio.Event()
+        self.is_over = False
+        """Whether all has been read that ever will be."""
+        self.failure: Failure | None = None
         self._gateway = gateway
         self._requests = requests
         self._per_prompt = per_prompt
         self._make_answer = make_answer
         self._origin = origin
         self._answers: dict[int, Answer] = {}
+        self._unfinished: list[Answer] = []
         self._hops: dict[int, Hops] = {}
         self._unopened = list(range(len(requests)))
-        self._closed_with: Failure | None = None
+
+    @property
+    def stillborn(self) -> Failure | None:
+        """Why a choice ended with no token, which a stream's head can still say."""
+        ends = (answer.ledger.end for answer in self._unfinished if not answer.ledger.output)
+        return next((end for end in ends if isinstance(end, Failure)), None)
+
+    def start(self, on_news: Listener) -> None:
+        self._on_news = on_news
         self._open_more()
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self.failure) or any(answer.has_unread for answer in self._answers.values())
-
-    @property
-    def is_finished(self) -> bool:
-        return sum(bool(answer.finish) for answer in self._answers.values()) == len(self._requests)
-
-    @property
-    def failure(self) -> Failure | None:
-        return self._closed_with or next(
-            (a.failure for a in self._answers.values() if a.failure), None
-        )
+    def tell_again(self) -> None:
+        self._gateway.tell(self._on_news)
 
     def read(self) -> list[Piece]:
-        self._open_more()
-        pieces = []
-        for answer in self._answers.values():
-            pieces += (new := answer.read())
-            if new and answer.finish:  # perhaps at a stop string, which only the gateway can see
-                self._gateway.close(answer.ledger.request.id, answer.finish)
+        if self._unopened and not self.is_over:
+            self._open_more()
+        pieces: list[Piece] = []
+        for answer in self._unfinished:
+            if answer.read(pieces):
+                self.tell_again()
+            elif answer.finish or answer.ledger.end:
+                self._on_end(answer)
         return pieces
 
-    def note_written(self, pieces: list[Piece], began: float) -> None:
-        """A write of the chunks for `pieces` has just ended."""
-        if self._hops and pieces:
-            index = pieces[0].index
-            samples, token_at = self._hops[index].samples, self._answers[index].read_token_at
-            samples["detokenize"].append(began - (token_at or began))
-            samples["stream"].append(time.monotonic() - began)
-
-    def seal(self) -> None:
-        for hops in self._hops.values():
-            hops.seal()
+    def note_written(self, index: int, began: float, ended: float) -> None:
+        if hops := self._hops.get(index):
+            hops.samples["detokenize"].append(began - (self._answers[index].read_token_at or began))
+            hops.samples["stream"].append(ended - began)
 
     def close(self, why: Failure) -> None:
-        self._closed_with = why
-        self.changed.set()
-        for answer in self._answers.values():
-            self._gateway.close(answer.ledger.request.id, why)
+        self._close_choices(why)
+        if not self.is_over:
+            self.failure, self.is_over = why, True
+        self.tell_again()
+
+    def end(self, why: Failure) -> None:
+        """The reply is over. Any choice that isn't ends for this reason."""
+        self._close_choices(why)
+        self._gateway.stop_telling(self._on_news)
+        del self._on_news  # It refers to the reply, and that to this.
+        for hops in self._hops.values():
+            hops.seal()
 
     def usage(self) -> dict[str, Any]:
         leaders = [self._answers[i] for i in range(0, len(self._requests), self._per_prompt)]
@@ -93,16 +94,27 @@ class Completion:
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
+    def _on_end(self, answer: Answer) -> None:
+        self._unfinished = [other for other in self._unfinished if other is not answer]
+        if answer.finish:  # perhaps at a stop string, which only the gateway can see
+            self._gateway.close(answer.ledger.request.id, answer.finish)
+        elif isinstance(answer.ledger.end, Failure):
+            self.failure = self.failure or answer.ledger.end
+        self.is_over = bool(self.failure) or not (self._unfinished or self._unopened)
+
+    def _close_choices(self, why: Failure) -> None:
+        for answer in self._unfinished:
+            self._gateway.close(answer.ledger.request.id, why)
+
     def _open_more(self) -> None:
-        if not self._unopened or self.failure:
-            return
         waiting = sum(not _has_begun(answer) for answer in self._answers.values())
         ready = (i for i in self._unopened if not i % self._per_prompt or self._leader_of(i))
         for index in list(islice(ready, _MOST_WAITING - waiting)):
             self._unopened.remove(index)
             request, leader = self._requests[index], self._leader_of(index)
-            ledger = self._gateway.open(request, self.changed, self._origin, leader, index > 0)
-            self._answers[index] = self._make_answer(index, ledger)
+            ledger = self._gateway.open(request, self._on_news, self._origin, leader, index > 0)
+            self._answers[index] = answer = self._make_answer(index, ledger)
+            self._unfinished.append(answer)
             if ledger.witness:
                 self._hops[index] = ledger.witness.hops
 

@@ -9,6 +9,7 @@ from kvferry.protocol.errors import Failure
 
 _STATUS = {"cancelled": 400, "too_long": 400, "engine_refused": 400, "crashes_instances": 422}
 """The other failures are a 503. These get statuses that clients' libraries don't retry."""
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class JsonResponse(Response):
@@ -38,5 +39,4 @@ class ApiError(Exception):
         }
 
     def response(self) -> Response:
-        headers = {"Retry-After": "1"} if self.status == 503 else None
-        return JsonResponse(self.body(), self.status, headers)
+        return JsonResponse(self.body(), self.status, _HEADERS.get(self.status))

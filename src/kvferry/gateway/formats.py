@@ -1,44 +1,100 @@
-"""OpenAI's reply objects."""
+"""How pieces are written: the interface, and OpenAI's reply objects."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
 from typing import Any
 
+import msgspec
+
 from kvferry.chat.said import CallPart, Said
 from kvferry.gateway.answer import Piece
 from kvferry.gateway.bodies import Body, ChatBody, Json, NamedChoice
+from kvferry.gateway.errors import ApiError
 from kvferry.tokenizer.tokenizer import Tokenizer
+
+_DONE = b"data: [DONE]\n\n"
+
+_encode = msgspec.json.Encoder().encode
 
 
 class Format(ABC):
+    is_stream: bool
+    stream_type: bytes
+    keep_alive: bytes
+    """What a reader of the stream passes over."""
+
+    def __init__(self) -> None:
+        self._joined: dict[int, Piece] = {}
+
+    def gather(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if joined := self._joined.get(piece.index):
+                joined.add(piece)
+            else:
+                self._joined[piece.index] = piece
+
+    @abstractmethod
+    def whole(self, usage: Json) -> Json:
+        """Of all that was gathered."""
+
+    def opening(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def chunks(self, pieces: list[Piece]) -> bytes: ...
+
+    def closing(self, usage: Json) -> bytes:
+        return b""
+
+    @abstractmethod
+    def broken(self, error: ApiError) -> bytes:
+        """The end of a stream that failed."""
+
+
+class OpenAiFormat(Format):
+    stream_type = b"text/event-stream; charset=utf-8"
+    keep_alive = b": keep-alive\n\n"
     _whole_object: str
     _chunk_object: str
 
     def __init__(self, id: str, model: str, body: Body, tokenizer: Tokenizer) -> None:
+        super().__init__()
+        self.is_stream = body.stream
         self._body = body
         self._tokenizer = tokenizer
         self._head = {"id": id, "created": int(time.time()), "model": model}
+        self._moulds: dict[int, tuple[bytes, bytes]] = {}
 
-    def whole(self, pieces: list[Piece], usage: Json) -> Json:
-        joined: dict[int, Piece] = {}
-        for piece in pieces:
-            joined.setdefault(piece.index, _empty(piece.index)).add(piece)
-        choices = [self._choice(self._all(p.said), p) for _, p in sorted(joined.items())]
+    def whole(self, usage: Json) -> Json:
+        choices = [self._choice(self._all(p.said), p) for _, p in sorted(self._joined.items())]
         return {**self._head, "object": self._whole_object, "choices": choices, "usage": usage}
 
-    def opening(self) -> list[Json]:
-        return []
+    def chunks(self, pieces: list[Piece]) -> bytes:
+        events, with_ids = [], self._body.return_token_ids
+        for piece in pieces:
+            said = piece.said
+            if with_ids or piece.finish or piece.logprobs or said.reasoning or said.calls:
+                events.append(self._event(piece))
+            elif said.content:
+                before, after = self._moulds.get(piece.index) or self._make_mould(piece.index)
+                events += before, _encode(said.content), after
+        return b"".join(events)
 
-    def chunks(self, pieces: list[Piece]) -> list[Json]:
-        return [
-            self._chunk([self._choice(self._delta(piece.said), piece)])
-            for piece in pieces
-            if piece.said or piece.finish or piece.logprobs or self._body.return_token_ids
-        ]
+    def closing(self, usage: Json) -> bytes:
+        return (self._chunk([], usage) if self._body.include_usage else b"") + _DONE
 
-    def closing(self, usage: Json) -> list[Json]:
-        return [self._chunk([], usage)] if self._body.include_usage else []
+    def broken(self, error: ApiError) -> bytes:
+        return b"data: %b\n\n" % _encode(error.body()) + _DONE
+
+    def _make_mould(self, index: int) -> tuple[bytes, bytes]:
+        """Nearly all of a choice's events differ only in their text."""
+        event = self._event(Piece(index, Said("?"), [], [], []))
+        before, _, after = event.rpartition(b'"?"')
+        return self._moulds.setdefault(index, (before, after))
+
+    def _event(self, piece: Piece) -> bytes:
+        return self._chunk([self._choice(self._delta(piece.said), piece)])
 
     @abstractmethod
     def _all(self, said: Said) -> Json: ...
@@ -66,14 +122,14 @@ class Format(ABC):
             choice["token_ids"] = piece.tokens
         return choice
 
-    def _chunk(self, choices: list[Any], usage: Json | None = None) -> Json:
+    def _chunk(self, choices: list[Any], usage: Json | None = None) -> bytes:
         chunk = {**self._head, "object": self._chunk_object, "choices": choices}
         if self._body.include_usage:
             chunk["usage"] = usage
-        return chunk
+        return b"data: %b\n\n" % _encode(chunk)
 
 
-class TextFormat(Format):
+class TextFormat(OpenAiFormat):
     _whole_object = _chunk_object = "text_completion"
 
     def _all(self, said: Said) -> Json:
@@ -93,13 +149,14 @@ class TextFormat(Format):
         }
 
 
-class ChatFormat(Format):
+class ChatFormat(OpenAiFormat):
     _whole_object, _chunk_object = "chat.completion", "chat.completion.chunk"
     _body: ChatBody
 
-    def opening(self) -> list[Json]:
+    def opening(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
-        return [self._chunk([self._choice(role, _empty(index))]) for index in range(self._body.n)]
+        pieces = (Piece(index, Said(), [], [], []) for index in range(self._body.n))
+        return b"".join(self._chunk([self._choice(role, piece)]) for piece in pieces)
 
     def _all(self, said: Said) -> Json:
         calls = [_call(part) for part in said.calls]
@@ -132,10 +189,6 @@ class ChatFormat(Format):
             for token, logprobs in zip(piece.tokens, piece.logprobs, strict=True)
         ]
         return {"content": content}
-
-
-def _empty(index: int) -> Piece:
-    return Piece(index, Said(), [], [], [])
 
 
 def _call(part: CallPart) -> Json:

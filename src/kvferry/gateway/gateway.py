@@ -1,8 +1,9 @@
-"""Hosts `Ledgers`, and lets HTTP handlers wait on them."""
+"""Hosts `Ledgers`, and tells HTTP replies when theirs have news."""
 
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ from kvferry.protocol.questions import Directory
 from kvferry.protocol.roles import Action
 from kvferry.protocol.secret import Secret
 
+Listener = Callable[[], None]
+
 SHUTTING_DOWN = Failure("shutting_down", "The server is shutting down.")
 
 _FINISHED_KEPT = 4096
@@ -34,7 +37,7 @@ class Ticket:
 
     ledger: Ledger
     origin: Origin
-    changed: asyncio.Event
+    on_news: Listener
 
 
 class Gateway:
@@ -54,6 +57,7 @@ class Gateway:
         self.directory = Directory()
         self.is_closing = False
         self._tickets: dict[str, Ticket] = {}
+        self._to_tell: dict[Listener, None] = {}
         self._finished: OrderedDict[str, tuple[dict[str, Any], Hops | None]] = OrderedDict()
         self._migrations: dict[str, asyncio.Future[str | None]] = {}
 
@@ -64,25 +68,35 @@ class Gateway:
         return None if self.directory.is_open else "The model is still loading."
 
     @property
-    def has_an_instance(self) -> bool:
-        return bool(self.ledgers.instances.keys() - self.directory.leaving.keys())
+    def unready_because(self) -> str | None:
+        has_one = self.ledgers.instances.keys() - self.directory.leaving.keys()
+        return self.closed_because or (None if has_one else "No instance is ready.")
 
     def open(
         self,
         request: Request,
-        changed: asyncio.Event,
+        on_news: Listener,
         origin: Origin,
         leader: Ledger | None,
         is_accepted: bool,
     ) -> Ledger:
         ledger, actions = self.ledgers.open(request, time.monotonic(), leader, is_accepted)
-        self._tickets[request.id] = Ticket(ledger, origin, changed)
+        self._tickets[request.id] = Ticket(ledger, origin, on_news)
         if self._report:
             ledger.witness = Witness(ledger, origin, self._report)
         if self._recorder:
             self._recorder.opened(ledger)
         self.board.perform(actions)
         return ledger
+
+    def tell(self, listener: Listener) -> None:
+        """Soon and not now, since it may close a request whose actions are being carried out."""
+        if not self._to_tell:
+            asyncio.get_running_loop().call_soon(self._tell_all)
+        self._to_tell[listener] = None
+
+    def stop_telling(self, listener: Listener) -> None:
+        self._to_tell.pop(listener, None)
 
     def live_choices(self, id: str) -> list[str]:
         """A completion's id stands for all of its choices."""
@@ -114,15 +128,20 @@ class Gateway:
         summary = summarize(ledger, name, ticket.origin, time.monotonic())
         return summary, ledger.witness.hops if ledger.witness else None
 
+    def _tell_all(self) -> None:
+        listeners, self._to_tell = self._to_tell, {}
+        for listener in listeners:
+            listener()
+
     def _on_action(self, action: Action) -> None:
         match action:
-            case Advanced(request):
-                self._tickets[request].changed.set()
+            case Advanced():
+                self.tell(self._tickets[action.request].on_news)
             case Migrated(request, why_not):
                 self._migrations.pop(request).set_result(why_not)
             case Ended(request):
                 ticket = self._tickets.pop(request)
-                ticket.changed.set()
+                self.tell(ticket.on_news)
                 if self._recorder:
                     self._recorder.ended(ticket.ledger)
                 self._finished[request] = self._summarize(ticket)

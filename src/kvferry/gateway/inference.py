@@ -1,84 +1,133 @@
-"""The routes that clients use."""
+"""The routes that generate."""
 
 import asyncio
+import secrets
 import time
-import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from kvferry.chat.reading import Reader
-from kvferry.gateway.access import check_api_access, parse, read_object
+from kvferry.gateway import shapes
 from kvferry.gateway.answer import Answer
-from kvferry.gateway.bodies import ChatBody, TextBody, refuse_unsupported
+from kvferry.gateway.bodies import ChatBody, Json, TextBody, refuse_unsupported
 from kvferry.gateway.completion import Completion
-from kvferry.gateway.errors import ApiError, JsonResponse
-from kvferry.gateway.formats import ChatFormat, TextFormat
+from kvferry.gateway.content import LARGE_BYTES, BodyReader, decode, parse
+from kvferry.gateway.endpoint import Endpoint
+from kvferry.gateway.errors import ApiError
+from kvferry.gateway.formats import ChatFormat, Format, TextFormat
 from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.intake import Intake
+from kvferry.gateway.llumnix import BenchmarkFormat, GenerateBody, GenerateFormat
 from kvferry.gateway.reply import Reply
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.records import Origin
 from kvferry.tokenizer.stream import Detokenizer
 
-B = TypeVar("B", ChatBody, TextBody)
+B = TypeVar("B", bound=ChatBody | TextBody)
+T = TypeVar("T")
 
-_SHORT_BODY_BYTES = 64 << 10
+_TINY_BYTES = 1 << 10
+"""Tokenizing so little costs less than handing it to a thread."""
+_SCHEMA_FIELDS = ("tools", "response_format")
 
 
 class InferenceRoutes:
-    def __init__(self, gateway: Gateway, intake: Intake, settings: GatewaySettings) -> None:
+    def __init__(
+        self, gateway: Gateway, intake: Intake, bodies: BodyReader, settings: GatewaySettings
+    ) -> None:
         self._gateway = gateway
         self._intake = intake
-        self._long_prompts = ThreadPoolExecutor(1, "tokenizer")
+        self._bodies = bodies
         self._settings = settings
-        self._created = int(time.time())
+        # Large bodies have threads of their own, so that small ones never wait for them.
+        self._for_small = ThreadPoolExecutor(4, "intake")
+        self._for_large = ThreadPoolExecutor(2, "large-intake")
 
-    def routes(self) -> list[Route]:
+    def endpoints(self) -> list[Endpoint]:
         return [
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
-            Route("/v1/completions", self._text, methods=["POST"]),
-            Route("/v1/embeddings", self._embeddings, methods=["POST"]),
-            Route("/v1/models", self._models),
-            Route("/v1/models/{name:path}", self._model),
-            Route("/health", self._health),
-            Route("/ready", self._ready),
+            Endpoint(
+                "POST /v1/chat/completions",
+                self._chat,
+                "api",
+                "Answer a chat.",
+                shapes.ChatCompletion,
+                body=ChatBody,
+                stream=(ChatFormat.stream_type, shapes.ChatChunk),
+            ),
+            Endpoint(
+                "POST /v1/completions",
+                self._text,
+                "api",
+                "Continue a text.",
+                shapes.TextCompletion,
+                body=TextBody,
+                stream=(TextFormat.stream_type, shapes.TextCompletion),
+            ),
+            Endpoint(
+                "POST /generate",
+                self._generate,
+                "api",
+                "Continue a text, in Llumnix's format.",
+                shapes.Generated,
+                body=GenerateBody,
+                stream=(GenerateFormat.stream_type, shapes.Generated),
+            ),
+            Endpoint(
+                "POST /generate_benchmark",
+                self._benchmark,
+                "api",
+                "Continue a text and time each token, in Llumnix's format.",
+                shapes.Benchmarked,
+                body=GenerateBody,
+            ),
+            Endpoint("POST /v1/embeddings", self._embeddings, "anyone"),
         ]
 
     async def _chat(self, http: Request) -> Response:
-        return await self._complete(http, ChatBody, "chatcmpl")
+        id, intake = _new_id("chatcmpl"), self._intake
+        body, completion = await self._accept(http, ChatBody, id)
+        return self._reply(completion, ChatFormat(id, intake.served_name, body, intake.tokenizer))
 
     async def _text(self, http: Request) -> Response:
-        return await self._complete(http, TextBody, "cmpl")
+        id, intake = _new_id("cmpl"), self._intake
+        body, completion = await self._accept(http, TextBody, id)
+        return self._reply(completion, TextFormat(id, intake.served_name, body, intake.tokenizer))
 
-    async def _read(self, http: Request, shape: type[B]) -> B:
-        check_api_access(http, self._settings)
-        content = await read_object(http, self._settings)
-        refuse_unsupported(content, shape)
-        return parse(content, shape)
+    async def _generate(self, http: Request) -> Response:
+        body, completion = await self._accept(http, GenerateBody, _new_id("cmpl"))
+        return self._reply(completion, GenerateFormat(body))
 
-    async def _complete(self, http: Request, shape: type[B], prefix: str) -> Response:
+    async def _benchmark(self, http: Request) -> Response:
+        id, began_at = _new_id("cmpl"), time.monotonic()
+        body, completion = await self._accept(http, GenerateBody, id)
+        return self._reply(completion, BenchmarkFormat(id, body, began_at))
+
+    async def _embeddings(self, http: Request) -> Response:
+        raise ApiError(400, "This server generates text. Embeddings aren't supported.")
+
+    def _reply(self, completion: Completion, format: Format) -> Reply:
+        return Reply(completion, format, self._settings.keep_alive_s)
+
+    async def _accept(self, http: Request, shape: type[B], id: str) -> tuple[B, Completion]:
         gateway, intake = self._gateway, self._intake
         arrived_at, reading_began = time.time(), time.monotonic()
-        body = await self._read(http, shape)
-        self._check_open()
-        if (lowest := self._settings.min_priority) is not None and body.priority < lowest:
-            message = f"priority is {body.priority}, but can't be below {lowest} (--min-priority)."
-            raise ApiError(400, message, param="priority")
-        id, began = f"{prefix}-{uuid.uuid4().hex}", time.monotonic()
-        # Long prompts take turns on a thread of their own, so that short ones never wait for them.
-        is_short = int(http.headers.get("content-length", _SHORT_BODY_BYTES)) < _SHORT_BODY_BYTES
-        requests, expected = await asyncio.get_running_loop().run_in_executor(
-            None if is_short else self._long_prompts,
-            intake.requests,
-            id,
-            body,
-            gateway.directory.pool_tokens,
-        )
+        async with self._bodies.read(http) as data:
+            large = self._for_large if len(data) >= LARGE_BYTES else None
+            body = await _on(large, lambda: self._parse(data, shape))
+            self._check_open()
+            began, pool_tokens = time.monotonic(), gateway.directory.pool_tokens
+            # Even a tiny schema may take long to compile.
+            is_tiny = len(data) < _TINY_BYTES and not any(
+                getattr(body, f, None) for f in _SCHEMA_FIELDS
+            )
+            threads = None if is_tiny else large or self._for_small
+            requests, expected = await _on(threads, lambda: intake.requests(id, body, pool_tokens))
         self._check_open()
         tokenizer, is_chat = intake.tokenizer, isinstance(body, ChatBody)
         markers = {id: text for text, id in tokenizer.added_tokens(expected.markers).items()}
@@ -92,41 +141,35 @@ class InferenceRoutes:
         origin = Origin(
             arrived_at, reading_began, began - reading_began, time.monotonic() - began, *trace
         )
-        completion = Completion(gateway, requests, body.n, make_answer, origin)
-        format = (ChatFormat if is_chat else TextFormat)(id, intake.served_name, body, tokenizer)
-        return Reply(completion, format, self._settings, stream=body.stream)
+        return body, Completion(gateway, requests, body.n, make_answer, origin)
 
-    async def _embeddings(self, http: Request) -> Response:
-        raise ApiError(400, "This server generates text. Embeddings aren't supported.")
+    def _parse(self, data: bytearray, shape: type[B]) -> B:
+        content = decode(data)
+        refuse_unsupported(content, shape)
+        if len(data) > self._settings.max_schema_bytes:
+            self._check_schemas(content)
+        body = parse(content, shape)
+        if (lowest := self._settings.min_priority) is not None and body.priority < lowest:
+            message = f"priority is {body.priority}, but can't be below {lowest} (--min-priority)."
+            raise ApiError(400, message, param="priority")
+        return body
 
-    async def _models(self, http: Request) -> Response:
-        check_api_access(http, self._settings)
-        return JsonResponse({"object": "list", "data": [self._card()]})
-
-    async def _model(self, http: Request) -> Response:
-        check_api_access(http, self._settings)
-        self._intake.check_model(http.path_params["name"])
-        return JsonResponse(self._card())
-
-    async def _health(self, http: Request) -> Response:
-        return JsonResponse({"status": "ok"})
-
-    async def _ready(self, http: Request) -> Response:
-        self._check_open()
-        if not self._gateway.has_an_instance:
-            raise ApiError(503, "No instance is ready.", code="not_ready")
-        return JsonResponse({"status": "ready"})
+    def _check_schemas(self, content: Json) -> None:
+        sizes = {f: len(msgspec.json.encode(content[f])) for f in _SCHEMA_FIELDS if f in content}
+        if (size := sum(sizes.values())) > (limit := self._settings.max_schema_bytes):
+            message = (
+                f"{size} bytes of {' and '.join(sizes)} are over {limit} (--max-schema-bytes)."
+            )
+            raise ApiError(400, message, param=max(sizes, key=sizes.__getitem__))
 
     def _check_open(self) -> None:
         if why := self._gateway.closed_because:
             raise ApiError(503, why, code="not_ready")
 
-    def _card(self) -> dict[str, Any]:
-        limit = self._intake.max_model_len
-        return {
-            "id": self._intake.served_name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "kvferry",
-            "max_model_len": min(limit, self._gateway.directory.pool_tokens or limit),
-        }
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}-{secrets.token_hex(16)}"
+
+
+async def _on(threads: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(threads.submit(work)) if threads else work()

@@ -1,98 +1,122 @@
-"""Sending a completion, whole or as a stream, for as long as its client is there."""
+"""Sending a completion, whole or as a stream, for as long as its client is there.
+
+The request's task sends the head and the end. Tokens go out from a callback: waking a task for
+each would cost as much as all else that is done for it.
+"""
 
 import asyncio
 import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvferry.gateway.answer import Piece
 from kvferry.gateway.completion import Completion
+from kvferry.gateway.connection import Connection
 from kvferry.gateway.errors import ApiError, JsonResponse
 from kvferry.gateway.formats import Format
-from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import Failure
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_UNBUFFERED = (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")
 _CLIENT_LEFT = Failure("cancelled", "The client left, or stopped reading.")
 
 
 class Reply(Response):
-    def __init__(
-        self, completion: Completion, format: Format, settings: GatewaySettings, *, stream: bool
-    ) -> None:
+    def __init__(self, completion: Completion, format: Format, keep_alive_s: float) -> None:
         self._completion = completion
         self._format = format
-        self._settings = settings
-        self._stream = stream
+        self._keep_alive_s = keep_alive_s
+        self._take: Callable[[], None] = self._wake if format.is_stream else self._gather
+        self._woken = asyncio.Future[None]()
+        self._written_at = 0.0
+        self._held_since: float | None = None
+        self._bug: Exception | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch_client(receive))
+        completion, self._connection = self._completion, Connection.of(scope)
         try:
-            # Headers wait for the first token, so that an early failure gets its own status.
-            pieces = await self._next_pieces()
-            if self._stream and not self._completion.failure:
-                with suppress(TimeoutError):
-                    await self._send_stream(pieces, send)
+            completion.start(self._on_news)
+            self._connection.attach(self)
+            # A stream's head waits for the first token, so that an early failure has its status.
+            await self._wait(self._keep_alive_s if self._format.is_stream else None)
+            if failure := completion.failure or completion.stillborn:
+                await ApiError.of(failure).response()(scope, receive, send)
+            elif self._format.is_stream:
+                await self._send_stream(send)
             else:
-                response, began = await self._whole(pieces), time.monotonic()
+                response = JsonResponse(self._format.whole(completion.usage()))
+                began = time.monotonic()
                 await response(scope, receive, send)
-                self._completion.note_written(pieces, began)
+                completion.note_written(0, began, time.monotonic())
         finally:
-            watcher.cancel()
-            self._completion.close(self._completion.failure or _CLIENT_LEFT)
-            self._completion.seal()
+            self._connection.attach(None)
+            completion.end(completion.failure or completion.stillborn or _CLIENT_LEFT)
+            del self._take  # It refers to this reply.
 
-    async def _watch_client(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    def on_writable(self) -> None:
+        if self._held_since:
+            self._completion.tell_again()
+
+    def on_lost(self) -> None:
         self._completion.close(_CLIENT_LEFT)
 
-    async def _next_pieces(self) -> list[Piece]:
-        """Empty if the request failed, or it is time for a keep-alive."""
-        if self._completion.has_news:
-            await asyncio.sleep(0)
-        else:
-            self._completion.changed.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._settings.keep_alive_s):
-                    await self._completion.changed.wait()
-        return self._completion.read()
+    async def _send_stream(self, send: Send) -> None:
+        completion, format, connection = self._completion, self._format, self._connection
+        headers = (b"content-type", format.stream_type), *_UNBUFFERED
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if opening := format.opening():
+            connection.write_chunk(opening)
+        self._take = self._write
+        self._write()
+        while not completion.is_over:
+            if (quiet_s := time.monotonic() - self._written_at) >= self._keep_alive_s:
+                quiet_s = 0
+                if not connection.is_backed_up:
+                    connection.write_chunk(format.keep_alive)
+            await self._wait(self._keep_alive_s - quiet_s)
+        failure = completion.failure
+        last = (
+            format.broken(ApiError.of(failure)) if failure else format.closing(completion.usage())
+        )
+        await send({"type": "http.response.body", "body": last})
 
-    async def _whole(self, pieces: list[Piece]) -> Response:
-        while not self._completion.is_finished:
-            if failure := self._completion.failure:
-                return ApiError.of(failure).response()
-            pieces += await self._next_pieces()
-        return JsonResponse(self._format.whole(pieces, self._completion.usage()))
+    async def _wait(self, limit_s: float | None) -> None:
+        timer = limit_s and asyncio.get_running_loop().call_later(limit_s, self._wake)
+        self._woken = asyncio.Future[None]()
+        try:
+            await self._woken
+        finally:
+            if timer:
+                timer.cancel()
+        if self._bug:
+            raise self._bug
 
-    async def _send_stream(self, pieces: list[Piece], send: Send) -> None:
-        async def write(data: bytes, *, more: bool = True) -> None:
-            began = time.monotonic()
-            async with asyncio.timeout(self._settings.write_timeout_s):
-                await send({"type": "http.response.body", "body": data, "more_body": more})
-            self._completion.note_written(pieces, began)
+    def _wake(self) -> None:
+        if not self._woken.done():
+            self._woken.set_result(None)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        chunks = self._format.opening() + self._format.chunks(pieces)
-        while not (self._completion.is_finished or self._completion.failure):
-            if chunks or not pieces:
-                await write(_events(chunks) or b": keep-alive\n\n")
-            pieces = await self._next_pieces()
-            chunks = self._format.chunks(pieces)
-        if failure := self._completion.failure:
-            chunks.append(ApiError.of(failure).body())
-        else:
-            chunks += self._format.closing(self._completion.usage())
-        await write(_events(chunks) + b"data: [DONE]\n\n", more=False)
+    def _on_news(self) -> None:
+        try:
+            self._take()
+        except Exception as error:  # noqa: BLE001 - The task raises it, and no other reply is hurt.
+            self._bug = error
+            self._wake()
 
+    def _gather(self) -> None:
+        self._format.gather(self._completion.read())
+        if self._completion.is_over:
+            self._wake()
 
-def _events(chunks: list[dict[str, Any]]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+    def _write(self) -> None:
+        completion = self._completion
+        if self._connection.is_backed_up:
+            self._held_since = self._held_since or time.monotonic()
+            return
+        pieces = completion.read()
+        if data := self._format.chunks(pieces):
+            began, self._held_since = self._held_since or time.monotonic(), None
+            self._connection.write_chunk(data)
+            self._written_at = time.monotonic()
+            completion.note_written(pieces[0].index, began, self._written_at)
+        if completion.is_over:
+            self._wake()

@@ -41,8 +41,17 @@ class GatewaySettings:
     max_body_bytes: PositiveInt = 16 << 20
     """The largest request body."""
 
+    max_intake_bytes: PositiveInt = 256 << 20
+    """The most in all of the large bodies that are being read or tokenized. One more gets a 503."""
+
+    max_schema_bytes: PositiveInt = 1 << 20
+    """The most in a request's tools and response_format together, as JSON."""
+
+    read_timeout_s: PositiveFloat = 120.0
+    """How long a client may take to send its request."""
+
     keep_alive_s: PositiveFloat = 5.0
     """How often a waiting stream gets a comment, so that proxies keep it open."""
 
     write_timeout_s: PositiveFloat = 60.0
-    """How long a client may leave its stream unread before its request is cancelled."""
+    """How long a client may leave its reply unread before its request is cancelled."""

@@ -20,32 +20,35 @@ class Detokenizer:
         """Special tokens have no text, except those among `markers`."""
         self._markers = markers or {}
         self._tokenizer = tokenizer
+        self._spellings = tokenizer.spellings
         self._pending: list[int] = []
         # Context that is cut inside a character would spoil the bytes that follow it.
         recent = [t for t in follows[-_CONTEXT_TOKENS:] if t not in tokenizer.special_ids]
-        for start in range(len(recent) + 1):
-            self._remember(recent[start:])
-            if _PARTIAL_CHARACTER not in self._context_text:
-                break
+        while recent and _PARTIAL_CHARACTER in tokenizer.decode(recent):
+            del recent[0]
+        self._context = recent
+        self._follows_text = False
 
     def add(self, token: int) -> str:
+        if self._follows_text and (text := self._spellings[token]):
+            self._context = [token]
+            return text
         if token in self._tokenizer.special_ids:
             return self._markers.get(token, "")
         self._pending.append(token)
         text = self.rest()
-        if not text or text.endswith(_PARTIAL_CHARACTER):
+        self._follows_text = bool(text) and not text.endswith(_PARTIAL_CHARACTER)
+        if not self._follows_text:
             return ""
-        self._remember(self._pending)
-        self._pending = []
+        self._context, self._pending = self._pending, []
         return text
 
     def rest(self) -> str:
         """The text held back because it ends mid-character."""
-        return self._tokenizer.decode(self._context + self._pending)[len(self._context_text) :]
-
-    def _remember(self, tokens: list[int]) -> None:
-        self._context = tokens
-        self._context_text = self._tokenizer.decode(tokens)
+        if not self._pending:
+            return ""
+        decode = self._tokenizer.decode
+        return decode(self._context + self._pending)[len(decode(self._context)) :]
 
 
 class StopStrings:

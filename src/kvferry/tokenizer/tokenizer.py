@@ -1,12 +1,15 @@
 """The model's tokenizer and chat template."""
 
 import inspect
+import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import jinja2
+from tokenizers.decoders import Decoder
 
 from kvferry.files.text import read_text, user_path
 from kvferry.models.model import Model, Vocabulary, find_model
@@ -18,6 +21,19 @@ _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte !=
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + n): byte for n, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
+_TEMPLATE_ERRORS = (
+    *(jinja2.TemplateError, ArithmeticError, AttributeError, LookupError),
+    *(RecursionError, TypeError, ValueError),
+)
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class _Spellings(dict[int, str]):
+    def __init__(self, spell: Callable[[int], str]) -> None:
+        self._spell = spell
+
+    def __missing__(self, token: int) -> str:
+        return self.setdefault(token, self._spell(token))
 
 
 class ChatTemplateError(Exception):
@@ -34,7 +50,7 @@ class Tokenizer:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
                 source.folder, trust_remote_code=trusted
             )
-        if not self.encode("a", special_tokens=False):
+        if not (anchor := self.encode("a", special_tokens=False)):
             raise UsageError(f"{source.name} has no tokenizer files. Name some with --tokenizer.")
         eos = self._tokenizer.eos_token_id
         self.vocabulary = Vocabulary(len(self._tokenizer), source.folder, eos, source)
@@ -45,6 +61,11 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
         # The Rust decoder is several times faster without its Python wrapper.
         self._decoder = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
+        self.spellings = _Spellings(self._spelling)
+        """What a token adds to any whole text. Empty if that depends on its neighbours."""
+        decoder = getattr(self._decoder, "decoder", None)
+        self._is_piecewise = bool(self.decode(anchor)) and _is_piecewise(decoder)
+        self._anchor = anchor
         self.settings = settings
         """With the text of the template that it was given, and not the name of its file."""
         if settings.chat_template:
@@ -83,7 +104,7 @@ class Tokenizer:
             )
         try:
             return str(render(messages, tokenize=False, **options, **variables))
-        except (jinja2.TemplateError, RecursionError, TypeError, ValueError) as error:
+        except _TEMPLATE_ERRORS as error:
             raise ChatTemplateError(f"The chat template refuses these messages: {error}") from error
 
     def _token_bytes(self, token: int) -> bytes:
@@ -93,13 +114,24 @@ class Tokenizer:
         piece = str(self._tokenizer.convert_ids_to_tokens(token))
         if token in self.special_ids:
             return piece.encode()
-        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+        if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
-        anchor = self.encode("a", special_tokens=False)
-        text = self.decode([*anchor, token]).removeprefix(self.decode(anchor))
+        text = self._mid_text(token)
         if "\N{REPLACEMENT CHARACTER}" in text and set(piece) <= _BYTE_OF.keys():
             return bytes(_BYTE_OF[character] for character in piece)
         return text.encode()
+
+    def _spelling(self, token: int) -> str:
+        if not self._is_piecewise or token in self.special_ids:
+            return ""
+        text, is_byte = (
+            self._mid_text(token),
+            _BYTE_TOKEN.match(self._decoder.id_to_token(token) or ""),
+        )
+        return "" if is_byte or "\N{REPLACEMENT CHARACTER}" in text else text
+
+    def _mid_text(self, token: int) -> str:
+        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
 
     def _use_template(self, given: str) -> None:
         is_inline = "{{" in given or "{%" in given
@@ -109,3 +141,16 @@ class Tokenizer:
         except ChatTemplateError as error:
             if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
                 raise UsageError(f"--chat-template, line {cause.lineno}: {cause.message}") from None
+
+
+def _is_piecewise(decoder: Any) -> bool:
+    """Whether, past the start of a text, it spells each whole token by itself."""
+    if not isinstance(decoder, Decoder):
+        return False
+    whole = json.loads(decoder.__getstate__())
+    return all(
+        step["type"] in ("ByteLevel", "Metaspace", "ByteFallback", "Fuse")
+        or (step["type"] == "Replace" and len(step["pattern"].get("String", "")) == 1)
+        or (step["type"] == "Strip" and step["start"] <= 1 and not step["stop"])
+        for step in whole.get("decoders", [whole])
+    )

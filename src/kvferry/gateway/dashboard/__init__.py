@@ -6,10 +6,11 @@ from importlib.resources import files
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
-from starlette.routing import Route
+
+from kvferry.gateway.endpoint import Endpoint
 
 
-def dashboard_route() -> Route:
+def dashboard_endpoint() -> Endpoint:
     page, style, *scripts = (
         files(__name__).joinpath(name).read_text("utf-8")
         for name in ("page.html", "style.css", "dom.js", "charts.js", "cluster.js", "main.js")
@@ -24,7 +25,7 @@ def dashboard_route() -> Route:
     async def answer(http: Request) -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": policy})
 
-    return Route("/dashboard", answer)
+    return Endpoint("GET /dashboard", answer, "anyone", "The dashboard.", "text/html")
 
 
 def _hash(source: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import uvicorn
 
 from kvferry.gateway.app import make_app
+from kvferry.gateway.connection import Connection, keep_little_unsent
 from kvferry.gateway.gateway import SHUTTING_DOWN, Gateway
 from kvferry.gateway.intake import Intake
 from kvferry.gateway.recorder import Recorder
@@ -69,6 +70,8 @@ class GatewayHost:
         intake = Intake(launch.plan, tokenizer, settings.served_name, settings.model)
         config = uvicorn.Config(
             make_app(self.gateway, intake, partial(self.calls.ask, SUPERVISOR), settings.server),
+            http=partial(Connection, settings.server),  # type: ignore[arg-type]
+            ws="none",
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -97,6 +100,7 @@ class GatewayHost:
             if self.gateway.is_closing:
                 return
             listener = open_port()
+            keep_little_unsent(listener)
             listener.listen(_BACKLOG)
             self._url = url_of(self._launch.settings.server, listener, self._launch.host)
             self._tell(q.Listening(self._url))

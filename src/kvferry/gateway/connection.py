@@ -1,0 +1,151 @@
+"""One client's connection: uvicorn's, with limits, and a way to stream without waking a task."""
+
+import asyncio
+import socket
+import time
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any, Protocol
+
+import msgspec
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from kvferry.gateway.errors import ApiError
+from kvferry.gateway.settings import GatewaySettings
+
+MOST_HEAD_BYTES = 64 << 10
+_UNSENT_BYTES = 8 << 10
+"""What may wait for a slow client, here and again in the kernel. The rest stays in its ledger."""
+
+_CHECKS_PER_TIMEOUT = 4
+_HEAD_TOO_LONG = f"The URL and headers are over {MOST_HEAD_BYTES} bytes."
+
+
+def keep_little_unsent(listener: socket.socket) -> None:
+    """The kernel would take megabytes for each client that doesn't read."""
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        with suppress(OSError):  # Sandboxes may lack it.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+
+
+class Writer(Protocol):
+    def on_writable(self) -> None: ...
+
+    def on_lost(self) -> None: ...
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, settings: GatewaySettings, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self.is_backed_up = False
+        self._settings = settings
+        self._writer: Writer | None = None
+        self._head_bytes: int | None = None
+        self._reading_since: float | None = time.monotonic()
+        self._stalled_since = time.monotonic()
+        self._unsent = 0
+
+    @staticmethod
+    def of(scope: Scope) -> "Connection":
+        connection: Connection = scope["state"]["connection"]
+        return connection
+
+    def attach(self, writer: Writer | None) -> None:
+        self._writer = writer
+        if writer and self.transport.is_closing():
+            writer.on_lost()
+        elif writer and not self.pipeline:
+            self.flow.resume_reading()  # A large body pauses it, and we wouldn't see the client go.
+
+    def write_chunk(self, data: bytes) -> None:
+        """Only between the start of a chunked response and its end, which both go through ASGI."""
+        if not self.transport.is_closing():
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(_UNSENT_BYTES)
+        self._check_deadlines()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._next_check.cancel()
+        self.is_backed_up = False
+        if self._writer:
+            self._writer.on_lost()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.is_backed_up = True
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.is_backed_up, self._stalled_since = False, time.monotonic()
+        if self._writer:
+            self._writer.on_writable()
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MOST_HEAD_BYTES:  # The parser would gather one for ever.
+            self._refuse(ApiError(431, _HEAD_TOO_LONG))
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope["state"]["connection"] = self
+        self._head_bytes, self._reading_since = 0, time.monotonic()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        if (
+            len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+            > MOST_HEAD_BYTES
+        ):
+            self._refuse(ApiError(431, _HEAD_TOO_LONG))
+            raise ValueError(_HEAD_TOO_LONG)  # It stops the parser.
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._reading_since = None
+        super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(ApiError(400, "This isn't valid HTTP."))
+
+    def _refuse(self, error: ApiError) -> None:
+        """A request that never became whole. A reply that is under way can only be cut off."""
+        if self.transport.is_closing():
+            return
+        if self.scope and not (self._writer or self._is_answered):
+            status, body = HTTPStatus(error.status), msgspec.json.encode(error.body())
+            head = (
+                f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
+                f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
+            )
+            self.transport.write(head.encode() + body)
+        self.transport.close()
+
+    @property
+    def _is_answered(self) -> bool:
+        return bool(self.cycle and self.cycle.scope is self.scope and self.cycle.response_started)
+
+    def _check_deadlines(self) -> None:
+        now, unsent = time.monotonic(), self.transport.get_write_buffer_size()
+        read_s, write_s = self._settings.read_timeout_s, self._settings.write_timeout_s
+        again_s = min(read_s, write_s) / _CHECKS_PER_TIMEOUT
+        self._next_check = self.loop.call_later(again_s, self._check_deadlines)
+        if not self._unsent or unsent < self._unsent:
+            self._stalled_since = now
+        self._unsent = unsent
+        if self._reading_since and self.pipeline:  # It is we who aren't reading.
+            self._reading_since = now
+        elif self.cycle and self.cycle.response_complete and not self.timeout_keep_alive_task:
+            self._reading_since = self._reading_since or now  # Any stray byte stops that timer.
+        if now - self._stalled_since > write_s:
+            self.transport.abort()  # `close` would wait for the client to read.
+        elif self._reading_since and now - self._reading_since > read_s:
+            self._refuse(
+                ApiError(408, f"No whole request came in {read_s:g} s (--read-timeout-s).")
+            )

@@ -1,0 +1,96 @@
+"""Reading what a client sends, within limits."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+
+from kvferry.gateway.errors import ApiError
+from kvferry.gateway.settings import GatewaySettings
+
+T = TypeVar("T")
+
+LARGE_BYTES = 64 << 10
+MOST_DEPTH = 128
+MOST_CONTAINERS = 1 << 18
+"""Decoding JSON holds up every stream, and these cost the most for their bytes."""
+
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
+
+
+class BodyReader:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._settings = settings
+        self._held_bytes = 0
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+        """A large body counts against `max_intake_bytes` until it is let go."""
+        body, counted = bytearray(), 0
+        self._check_size(int(request.headers.get("content-length", 0)))
+        try:
+            async for part in request.stream():
+                body += part
+                if len(body) >= LARGE_BYTES:
+                    self._held_bytes += len(body) - counted
+                    counted = len(body)
+                    self._check_room(counted)
+                self._check_size(len(body))
+            yield body
+        except ClientDisconnect:
+            raise ApiError(400, "The client left before its body was complete.") from None
+        finally:
+            self._held_bytes -= counted
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._settings.max_body_bytes):
+            raise ApiError(413, f"The body is over {limit} bytes (--max-body-bytes).")
+
+    def _check_room(self, own: int) -> None:
+        if self._held_bytes > max(own, limit := self._settings.max_intake_bytes):
+            message = f"Over {limit} bytes of large requests are being read (--max-intake-bytes)."
+            raise ApiError(503, message, code="intake_full")
+
+
+def decode(body: bytes | bytearray) -> dict[str, Any]:
+    """The body's JSON object, without its nulls: clients send null for a field left out."""
+    if len(body) > 2 * MOST_DEPTH:
+        _check_structure(body)
+    try:
+        content = msgspec.json.decode(body or b"{}")
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ApiError(400, f"The body isn't valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    return {name: value for name, value in content.items() if value is not None}
+
+
+def parse(content: dict[str, Any], shape: type[T]) -> T:
+    try:
+        return msgspec.convert(content, shape)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).replace("`", "").partition(" - at $.")
+        named = re.search(r"field (\w+)$", problem)
+        param = path or (named[1] if named else None)
+        message = f"Invalid {path}: {problem}." if path else f"{problem}."
+        raise ApiError(400, message, param=param) from None
+
+
+def _check_structure(body: bytes | bytearray) -> None:
+    """From its brackets alone, before anything is built. What isn't JSON is left to the decoder."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = bytes(unescaped.translate(_AS_ARRAYS, _ALL_BUT_STRUCTURE).replace(b'""', b""))
+    # Two quotes side by side were removed together, so the rest still open and close by turns.
+    parts = marks.split(b'"', 2 * MOST_CONTAINERS)
+    brackets = b"".join(parts[::2])
+    if brackets.count(b"[") > MOST_CONTAINERS:
+        raise ApiError(400, f"The body has over {MOST_CONTAINERS} arrays and objects.")
+    depth = 0
+    for bracket in brackets[: 2 * MOST_CONTAINERS]:
+        depth += 1 if bracket == ord("[") else -1
+        if depth > MOST_DEPTH:
+            raise ApiError(400, f"The body is nested over {MOST_DEPTH} levels deep.")

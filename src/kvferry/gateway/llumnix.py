@@ -1,0 +1,76 @@
+"""The bodies and replies of Llumnix's routes."""
+
+import time
+
+import msgspec
+
+from kvferry.gateway.answer import Piece
+from kvferry.gateway.bodies import Json, TextBody
+from kvferry.gateway.errors import ApiError
+from kvferry.gateway.formats import Format
+from kvferry.protocol.bounds import PositiveInt
+
+
+class GenerateBody(TextBody, kw_only=True):
+    prompt: str
+    best_of: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if self.best_of not in (None, self.n):
+            raise ValueError("best_of isn't supported, unless it equals n")
+
+
+class GenerateFormat(Format):
+    stream_type = b"application/octet-stream"
+    keep_alive = b" "
+
+    def __init__(self, body: GenerateBody) -> None:
+        super().__init__()
+        self.is_stream = body.stream
+        self._texts = [body.prompt] * body.n
+
+    def gather(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self._texts[piece.index] += piece.said.content
+
+    def whole(self, usage: Json) -> Json:
+        return {"text": self._texts}
+
+    def chunks(self, pieces: list[Piece]) -> bytes:
+        self.gather(pieces)
+        return _record({"text": self._texts}) if pieces else b""
+
+    def broken(self, error: ApiError) -> bytes:
+        return _record(error.body())
+
+
+class BenchmarkFormat(GenerateFormat):
+    """Of the first choice, and never streamed."""
+
+    def __init__(self, id: str, body: GenerateBody, began_at: float) -> None:
+        super().__init__(body)
+        self.is_stream = False
+        self._id = id
+        self._texts = [""] * body.n
+        self._last_at = began_at
+        self._latencies: list[tuple[float, float]] = []
+
+    def gather(self, pieces: list[Piece]) -> None:
+        super().gather(pieces)
+        now, wall_s = time.monotonic(), time.time()
+        for piece in pieces:
+            if piece.tokens and not piece.index:
+                self._latencies.append((wall_s, (now - self._last_at) * 1000))
+                self._last_at = now
+
+    def whole(self, usage: Json) -> Json:
+        return {
+            "request_id": self._id,
+            "generated_text": self._texts[0],
+            "num_output_tokens_cf": len(self._latencies),
+            "per_token_latency": self._latencies,
+        }
+
+
+def _record(content: Json) -> bytes:
+    return msgspec.json.encode(content) + b"\0"
