@@ -7,16 +7,24 @@ variable, key and help all come from its one declaration there.
 import argparse
 import ast
 import inspect
+import logging
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
+from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from kvferry.files.mapping import read_mapping
+from kvferry.cli.llumnix import Translation
+from kvferry.cli.llumnix_keys import RULES, SECTIONS
+from kvferry.files.mapping import read_mapping, read_with_sections
 from kvferry.files.text import user_path
 from kvferry.files.values import Value, closest
 from kvferry.protocol.errors import UsageError
+from kvferry.runtime.settings import ServeSettings
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -36,6 +44,12 @@ class Setting:
     @property
     def flag(self) -> str:
         return "MODEL" if self.name == _POSITIONAL else "--" + self.name.replace("_", "-")
+
+    def spell(self, value: Value) -> str:
+        """As on a command line, for a log."""
+        if self.type is bool:
+            return self.flag if value.parse(bool) else self.flag.replace("--", "--no-")
+        return f"{self.flag} {'***' if self.name.endswith('_key') else shlex.quote(value.text)}"
 
 
 def settings_of(shape: Any) -> Iterator[Setting]:
@@ -92,14 +106,17 @@ def load(
     known = {setting.name: setting for setting in settings_of(shape)}
     tolerated = {*known, *(setting.name for setting in settings_of(beside or shape))}
     config = args.config or environment.get(f"{_PREFIX}CONFIG")
-    values = {name: Value(text, known[name].flag) for name, text in defaults.items()}
-    values |= read_mapping(user_path(config), tolerated) if config else {}
-    values |= _from_environment(environment, tolerated)
+    values = _from_environment(environment, tolerated)
     for name, setting in known.items():
         if (given := getattr(args, name)) is not None:
             values[name] = Value(
                 " ".join(given) if isinstance(given, list) else str(given), setting.flag
             )
+    if config and ServeSettings in (shape, beside):
+        values = _under_serves_config(values, user_path(config), tolerated, known)
+    elif config:
+        values = read_mapping(user_path(config), tolerated) | values
+    values = {name: Value(text, known[name].flag) for name, text in defaults.items()} | values
 
     groups: dict[str, dict[str, Any]] = {}
     for name, setting in known.items():
@@ -110,6 +127,25 @@ def load(
             raise UsageError(f"{setting.flag} is missing. {setting.help}")
     types: dict[str, Any] = {group.name: group.type for group in fields(shape)}  # type: ignore[arg-type]
     return shape(**{group: types[group](**members) for group, members in groups.items()})
+
+
+def _under_serves_config(
+    given: dict[str, Value], path: Path, tolerated: set[str], known: Mapping[str, Setting]
+) -> dict[str, Value]:
+    """Add what the file says. It may have Llumnix's sections, which our own keys beat."""
+    flat, sections = read_with_sections(path, tolerated, SECTIONS, RULES)
+    if not sections:
+        return flat | given
+    translation = Translation(sections, given := flat | given)
+    for warning in translation.warnings:
+        log.warning("%s", warning)
+    flags = [
+        known[name].spell(value) for name, value in translation.values.items() if name in known
+    ]
+    log.info("Llumnix's settings in %s come to: %s", path, " ".join(flags) or "nothing")
+    if "policy" in known:
+        log.info("%s", translation.describe_policy())
+    return translation.values | given
 
 
 def _from_environment(environment: Mapping[str, str], known: set[str]) -> dict[str, Value]:
@@ -126,6 +162,7 @@ def _from_environment(environment: Mapping[str, str], known: set[str]) -> dict[s
     return values
 
 
+@cache
 def _docstrings(group: type) -> dict[str, str]:
     """The string that stands under each field, which Python itself discards."""
     (definition,) = ast.parse(inspect.getsource(group)).body
