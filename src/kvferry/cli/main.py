@@ -20,6 +20,7 @@ from kvferry.cli import (
     demo,
     fuzz,
     profile,
+    reference,
     serve,
     simulate,
 )
@@ -43,7 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("kvferry"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (serve, demo, admin, simulate, profile, fuzz):
+    for module in (serve, demo, admin, simulate, profile, fuzz, reference):
         module.register(commands)
     bench = commands.add_parser("bench", help="Run a benchmark.")
     benchmarks = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)

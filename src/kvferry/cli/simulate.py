@@ -29,7 +29,7 @@ from kvferry.workloads.settings import GoalSettings, ResultSettings, WorkloadSet
 log = logging.getLogger(__name__)
 
 # A request that is turned away would make a policy's times look better.
-_DEFAULTS = {"profile": "a10-7b", "max_queued": str(UNLIMITED), "queue_timeout_s": str(UNLIMITED)}
+DEFAULTS = {"profile": "a10-7b", "max_queued": str(UNLIMITED), "queue_timeout_s": str(UNLIMITED)}
 _EVENTS_SHOWN = 30
 
 
@@ -62,12 +62,12 @@ class SimulateSettings:
 
 
 def register(commands: Commands) -> None:
-    options.add_flags(add_command(commands, "simulate", simulate), SimulateSettings, _DEFAULTS)
+    options.add_flags(add_command(commands, "simulate", simulate), SimulateSettings, DEFAULTS)
 
 
 def simulate(args: argparse.Namespace) -> None:
     """Play a workload on a cluster in virtual time, and compare policies and sizes."""
-    settings = options.load(SimulateSettings, args, os.environ, _DEFAULTS, beside=ServeSettings)
+    settings = options.load(SimulateSettings, args, os.environ, DEFAULTS, beside=ServeSettings)
     # In a shared config or environment, `records` is the file that a server is writing.
     output, goals = replace(settings.results, records=args.records), settings.goals
     results.check_outputs(
