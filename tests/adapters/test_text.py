@@ -102,3 +102,27 @@ def test_a_stop_string_that_ended_too_early_doesnt_count_later():
     stops = StopStrings(["ab"])
     assert stops.add("ab", armed=False) + stops.add("xa") + stops.add("by") == "abx"
     assert stops.found
+
+
+@pytest.fixture(scope="module", params=["bytes", "metaspace", "wordpiece"])
+def other_tokenizer(request, tmp_path_factory):
+    pieces = "<unk>", "a", "▁", "▁b", "##c", ".", '"', "<0xE9>", "<0xBE>", "<0x98>"
+    backend = Backend(models.WordLevel({piece: id for id, piece in enumerate(pieces)}, "<unk>"))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = {
+        "bytes": decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)]),
+        "metaspace": decoders.Metaspace(),
+        "wordpiece": decoders.WordPiece(),
+    }[request.param]
+    folder = str(tmp_path_factory.mktemp("tokenizer"))
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    tokenizer = Tokenizer(find_model(folder), ModelSettings(folder))
+    assert bool(tokenizer.spellings[3]) == (request.param != "wordpiece")
+    return tokenizer
+
+
+@repeatable
+@given(st.lists(st.sampled_from([[1], [2], [3], [4], [5], [6], [7, 8, 9]]), max_size=12))
+def test_spelling_tokens_from_a_table_changes_no_text(other_tokenizer, groups):
+    tokens = [token for group in groups for token in group]
+    assert "".join(pieces(other_tokenizer, tokens)) == other_tokenizer.decode(tokens)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -41,13 +42,19 @@ def kvferry(*args):
     return subprocess.run([KVFERRY, *args], capture_output=True, text=True, check=False)
 
 
+def raw_post(path, body, length=None):
+    content = json.dumps(body)
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(content)}\r\n\r\n"
+    return (head + content).encode()
+
+
 class Server:
-    def __init__(self, *flags, model=SMOL, program=KVFERRY, key=None, **popen):
+    def __init__(self, *flags, model=SMOL, program=KVFERRY, key=None, verify=True, **popen):
         self.model = str(model)
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [program, "serve", self.model, "--port", "0", *map(str, flags)]
         self.process = subprocess.Popen(command, stderr=self._log, **popen)
-        self._key = key
+        self._key, self._verify = key, verify
         self._threads = ThreadPoolExecutor(64)
 
     def __enter__(self):
@@ -64,7 +71,7 @@ class Server:
         # Each call has a new connection, and so may reach any gateway.
         limits = httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(
-            base_url=self.url, headers=headers, timeout=200, limits=limits, trust_env=False
+            base_url=self.url, headers=headers, timeout=200, limits=limits, trust_env=False, verify=self._verify
         )
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         return self
@@ -124,6 +131,19 @@ class Server:
 
     def stream(self, **body):
         return Stream(self, {"temperature": 0, "return_token_ids": True, "stream": True} | body)
+
+    def connect(self, data=b""):
+        """A bare socket, with a small window, that has sent `data`."""
+        client = socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.settimeout(200)
+        client.connect(("127.0.0.1", httpx.URL(self.url).port))
+        client.sendall(data)
+        return client
+
+    def open_connections(self):
+        found = psutil.Process(self.process.pid).net_connections("tcp")
+        return {one.raddr.port for one in found if one.raddr}
 
     def in_background(self, function, *args, **kwargs):
         return self._threads.submit(function, *args, **kwargs)

@@ -1,15 +1,13 @@
 """Keys, queue limits, and clients that don't keep up."""
 
-import json
-import socket
 import subprocess
 
 import httpx
 import pytest
 
-from tests.live.server import Server, kvferry, wait_for
+from tests.live.load import ENDLESS
+from tests.live.server import Server, kvferry, raw_post, wait_for
 
-ENDLESS = {"prompt": "a", "max_tokens": 16000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -58,11 +56,8 @@ def test_shutting_down_waits_for_a_slow_reader_whose_answer_is_already_made():
 
 def test_a_client_that_never_reads_is_cancelled():
     flags = "--engine", "sim", "--instances", 1, "--write-timeout-s", 0.5
-    with Server(*flags, "--served-model-name", "x" * 5000) as server, socket.socket() as client:
-        client.connect(("127.0.0.1", httpx.URL(server.url).port))
-        body = json.dumps(ENDLESS | {"stream": True, "max_tokens": 900_000})
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-        client.sendall((head + body).encode())
+    ask = raw_post("/v1/completions", ENDLESS | {"stream": True, "max_tokens": 900_000})
+    with Server(*flags, "--served-model-name", "x" * 5000) as server, server.connect(ask):
         (request,) = wait_for(lambda: server.get("requests")["requests"])
         wait_for(lambda: server.get(f"requests/{request['id']}")["state"] == "cancelled")
         server.wait_until_idle(instances=1)

@@ -38,8 +38,10 @@ def test_simulate_compares_policies_and_finds_the_smallest_cluster(tmp_path):
     assert html.count("<svg") == 3 + 6
     assert not re.search(r"https?:|<script|src=", html)
 
-    again = tmp_path / "again.jsonl"
-    succeed("simulate", "--trace", records, "--instances", "1", "--records", again)
+    again, trace = tmp_path / "again.jsonl", records.rename(tmp_path / "<script>.jsonl")
+    succeed("simulate", "--trace", trace, "--instances", "1", "--records", again, "--report", report)
+    assert "&lt;script&gt;" in report.read_text()
+    assert "<script" not in report.read_text()
     assert [row["prompt_tokens"] for row in lines(again)] == [
         row["prompt_tokens"] for row in rows[:150]
     ]

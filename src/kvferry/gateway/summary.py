@@ -21,7 +21,7 @@ def summarize(ledger: Ledger, gateway: str, origin: Origin, now: float) -> dict[
         "age_ms": _ms(now - began),
         "preemptions": ledger.preemptions,
         "swaps": ledger.swaps,
-        "error": ledger.end.message if isinstance(ledger.end, Failure) else None,
+        "error": ledger.end.gist if isinstance(ledger.end, Failure) else None,
         "attempts": [
             {
                 "instance": attempt.instance,

@@ -75,3 +75,9 @@ class Failure(Struct, frozen=True):
         "too_long",
     ]
     message: str
+
+    @property
+    def gist(self) -> str:
+        """For anyone but its client. What an engine said follows a colon, and may quote the text."""
+        is_an_engines = self.code in ("engine_failed", "engine_refused")
+        return self.message.partition(": ")[0] if is_an_engines else self.message

@@ -52,7 +52,7 @@ def outcome_of(ledger: Ledger) -> dict[str, Any]:
         "cached_tokens": ledger.cached_tokens,
         "migrations": sum(attempt.reason in MIGRATION_REASONS for attempt in ledger.attempts),
         "preemptions": ledger.preemptions,
-        "error": ledger.end.message if isinstance(ledger.end, Failure) else None,
+        "error": ledger.end.gist if isinstance(ledger.end, Failure) else None,
     }
     if ledger.first_token_at is not None and ledger.last_token_at is not None:
         outcome["ttft_s"] = ledger.first_token_at - ledger.arrival
