@@ -1,5 +1,6 @@
 import asyncio
 import tempfile
+import time
 
 import pytest
 
@@ -71,6 +72,47 @@ def test_a_silent_peer_loses_its_link(path):
             silent = Link(*await asyncio.open_unix_connection(path), 5)
             await silent.open(HELLO, SECRET, is_caller=True)
             assert [await far.heard.get() for _ in range(2)] == [HELLO, Closed()]
+
+    asyncio.run(story())
+
+
+def test_a_peer_that_is_replaced_at_its_address_is_a_new_peer_before_any_heartbeat(path):
+    async def story():
+        old, new = Listener(FAR, 999), Listener(Hello(VERSION, "model", "heir"), 999)
+        near = Listener(HELLO, 999)
+        async with old.board.listen(path):
+            near.board.keep([path])
+            assert ((await near.heard.get()).name, await old.heard.get()) == ("far", HELLO)
+        async with new.board.listen(path), asyncio.timeout(60):
+            old.board._links["caller"].close()  # as its death would
+            assert await near.heard.get() == Closed()
+            assert (await near.heard.get()).name == "heir"
+            near.board.perform([Send("far", Release(1)), Send("heir", Release(2))])
+            assert [await new.heard.get() for _ in range(2)] == [HELLO, Release(2)]
+
+    asyncio.run(story())
+
+
+def test_heartbeats_dont_wait_behind_a_burst_of_messages(path):
+    """Each message is quickly dealt with, but all of them take twice the timeout."""
+    burst = list(map(Release, range(200)))
+
+    class Busy(Listener):
+        def handle(self, sender, message, now):
+            time.sleep(0.01)
+            super().handle(sender, message, now)
+            return [Send(sender, message)] if message == burst[-1] else []
+
+    async def send():
+        near = Listener(HELLO, timeout_s=1)
+        near.board.keep([path])
+        await near.heard.get()
+        near.board.perform([Send("far", message) for message in burst])
+        return await near.heard.get()
+
+    async def story():
+        async with Busy(FAR, timeout_s=1).board.listen(path):
+            assert await asyncio.to_thread(asyncio.run, send()) == burst[-1]
 
     asyncio.run(story())
 

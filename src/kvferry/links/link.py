@@ -1,6 +1,7 @@
 """One link: length-prefixed messages on a stream socket, with a heartbeat."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from functools import reduce
 from operator import or_
@@ -27,6 +28,7 @@ class Link:
         self._writer = writer
         self._timeout_s = timeout_s
         self._silent_beats = 0
+        self._beat_due_at = 0.0
 
     @property
     def is_closed(self) -> bool:
@@ -69,6 +71,9 @@ class Link:
                 self._silent_beats = 0
                 if not isinstance(message, Heartbeat):
                     yield message
+                if time.monotonic() >= self._beat_due_at:
+                    # Reading what is buffered never waits, so a burst would hold up every link.
+                    await asyncio.sleep(0)
         except (OSError, EOFError):
             return
         finally:
@@ -89,10 +94,12 @@ class Link:
 
     async def _beat(self) -> None:
         # Beats are counted, not timed, so that a pause of our own isn't blamed on the peer.
+        period_s = self._timeout_s / _BEATS_PER_TIMEOUT
         while self._silent_beats <= _BEATS_PER_TIMEOUT:
             self.send(Heartbeat())
             self._silent_beats += 1
-            await asyncio.sleep(self._timeout_s / _BEATS_PER_TIMEOUT)
+            self._beat_due_at = time.monotonic() + period_s
+            await asyncio.sleep(period_s)
         self.close()
 
 
