@@ -17,8 +17,8 @@ from kvferry.stores.shelf import Shelf
 KEY, BLOCK = b"k" * 24, memoryview(bytes(range(64)))
 
 
-def sealed():
-    values.seal(KEY, value := values.copy_out(KEY, BLOCK))
+def sealed(key=KEY):
+    values.seal(key, value := values.copy_out(key, BLOCK))
     return value
 
 
@@ -96,6 +96,35 @@ def test_a_load_ends_at_its_deadline_with_what_has_come():
     finally:
         store.let.release()
     assert (events[-1].operation, events[-1].failed) == ("load", True)
+
+
+class Evicting:
+    """It has every block when it is asked, and loses one before they are read."""
+
+    def __init__(self, keys, lost):
+        self.values = {values.name_of(key, 64): sealed(key) for key in keys}
+        self.lost = values.name_of(keys[lost], 64)
+
+    def touch(self, names):
+        return [name in self.values for name in names]
+
+    def get(self, names):
+        self.values.pop(self.lost, None)
+        return [self.values.get(name) for name in names]
+
+
+@pytest.mark.parametrize("lost", [0, 100, 256, 599])
+def test_a_value_that_vanishes_after_the_look_up_ends_the_hit_and_is_no_failure(lost):
+    async def load():
+        settings = StoreSettings("redis://x", kv_store_timeout_s=60)
+        shelf = Shelf(settings, "i", 64, None, events.append)
+        shelf.session._store, deadline = Evicting(keys, lost), shelf.deadline(None)
+        assert await shelf.find(keys, deadline) == len(keys)
+        return [block async for block in shelf.load(keys, deadline)], shelf.session.is_up
+
+    keys, events = [number.to_bytes(24) for number in range(600)], []
+    assert asyncio.run(load()) == ([BLOCK] * lost, True)
+    assert not any(event.failed for event in events)
 
 
 def test_any_failure_to_connect_leaves_the_store_down(caplog):

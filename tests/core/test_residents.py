@@ -2,8 +2,9 @@
 
 import pytest
 
-from kvferry.leases.actions import AbortFetch, Fetch, Step
+from kvferry.leases.actions import STORE, AbortFetch, Fetch, Step
 from kvferry.leases.stepped import Stepped
+from kvferry.leases.storing import Storing
 from kvferry.protocol.engine import Drawn
 from kvferry.protocol.messages import (
     Capacity,
@@ -89,6 +90,40 @@ def test_blocks_that_a_fetch_may_still_write_go_to_nobody_until_it_is_over(insta
     assert instance.pool.held == len(fetch.blocks) == 3
     instance.fetched(1, count=3, failed=False, now=1)
     assert (instance.pool.held, instance.pool.cached) == (0, 0)
+
+
+def test_blocks_that_arrive_after_their_lease_expired_are_neither_kept_nor_reported(instance):
+    instance.handle("g", Warm(context(1, 13, source="a"), 10), 0)
+    actions = instance.tick(10)
+    assert (told(actions), AbortFetch(1) in actions) == ([Refused("r1", 1)], True)
+    assert told(instance.handle("g", run(2, 8), 10)) == [Refused("r2", 2)], "a write may yet land"
+    assert told(instance.fetched(1, count=3, failed=False, now=11)) == []
+    assert (instance.pool.held, instance.pool.cached) == (0, 0)
+
+
+def test_when_all_is_cancelled_at_once_the_load_falls_without_another_step(instance):
+    def last_load(actions):
+        return [a.message for a in actions if isinstance(a, Send) and a.to != "g"][-1]
+
+    for attempt in (1, 2, 3):
+        instance.handle("g", run(attempt, 1), 0)
+    load = last_load([a for n in (1, 2, 3) for a in instance.handle("g", Release(n), 0)])
+    assert (load.residents, load.blocks_held) == ([], 1), "the step in flight writes to one"
+    actions = instance.stepped([ONE], 1)
+    assert last_load(actions).blocks_held == 0
+    assert not any(isinstance(action, Step) for action in actions)
+
+
+def test_engines_that_lay_kv_out_differently_ask_the_store_for_different_keys():
+    def keys(layout):
+        instance = Stepped(capacity := Capacity(4, 4, 1, 3, 8, layout=layout))
+        instance.storing = Storing("i", capacity, print)
+        (fetch,) = [a for a in instance.handle("g", run(1, 9), 0) if isinstance(a, Fetch)]
+        assert (fetch.source, len(fetch.keys)) == (STORE, 2)
+        return set(fetch.keys)
+
+    assert keys("heads first") == keys("heads first")
+    assert keys("heads first").isdisjoint(keys("tokens first"))
 
 
 def test_an_attempt_that_stays_waits_for_room_and_is_preempted_in_place(instance):

@@ -1,6 +1,9 @@
+import asyncio
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from kvferry.engines.http import Http
 from kvferry.engines.plan import engine_kind
 from kvferry.engines.remote.dialects import Vllm
 from kvferry.engines.remote.speller import Speller
@@ -77,3 +80,25 @@ def test_vllm_is_never_sent_what_it_would_refuse_or_die_of():
     with pytest.raises(RefusalError, match="stop_token_ids"):
         body(stop_token_ids=many, min_tokens=1)
     assert (body(top_p=0)["top_p"], body(top_p=0)["top_k"]) == (1, 1)
+
+
+def test_no_pool_of_connections_limits_the_requests_that_an_upstream_gets():
+    """Clients' libraries stop at 100 unless told otherwise."""
+
+    async def story():
+        everyone = asyncio.Barrier(150)
+
+        async def answer(reader, writer):
+            await reader.readuntil(b"\r\n\r\n")
+            await everyone.wait()
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+            writer.close()
+
+        server = await asyncio.start_server(answer, "127.0.0.1", 0, backlog=everyone.parties)
+        http = Http("It", f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
+        async with http._session, asyncio.timeout(30):
+            texts = await asyncio.gather(*(http.text("/") for _ in range(everyone.parties)))
+        server.close()
+        return texts
+
+    assert asyncio.run(story()) == ["ok"] * 150

@@ -3,6 +3,7 @@ import math
 import random
 from collections import Counter
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -171,6 +172,30 @@ def test_a_batch_keeps_for_each_row_the_tokens_that_transformers_would():
             theirs = warp(None, theirs)
         assert together[row].isfinite().equal(theirs[0].isfinite())
         torch.testing.assert_close(scores(logits[[row]], [draws[row]])[0], together[row])
+
+
+def test_the_extremes_that_the_api_admits_neither_crash_a_step_nor_touch_a_neighbour():
+    extremes = {
+        "temperature": (0, 1e-5, 2),
+        "top_p": (0, 5e-324, 1),
+        "top_k": (-1, 1, 2**53),
+        "min_p": (5e-324, 1),
+        "repetition_penalty": (0.01, 100),
+        "logit_bias": (((1, 100), (2, -100)),),
+        "frequency_penalty": (-2,),
+        "seed": (2**64 - 1,),
+        "min_tokens": (9,),
+        "stop_token_ids": (frozenset({1}), frozenset(range(300))),
+    }
+    plain = Draw([1, 2], 1, Sampling(9, seed=3, top_p=0.9))
+    logits = 10 * torch.randn(300, generator=torch.Generator().manual_seed(0))
+    alone = scores(logits.repeat(1, 1), [plain]).argmax()
+    for values in product(*extremes.values()):
+        sampling = Sampling(9, **dict(zip(extremes, values, strict=True)))
+        extreme, neighbour = scores(logits.repeat(2, 1), [Draw([1, 2], 1, sampling), plain])
+        assert neighbour.argmax() == alone
+        if len(sampling.stop_token_ids) < len(logits):
+            assert extreme.max().isfinite(), sampling
 
 
 def test_presence_and_frequency_count_the_output_and_repetition_the_prompt_too():

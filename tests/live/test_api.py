@@ -64,6 +64,70 @@ def test_what_clients_really_send_is_accepted(server):
     assert text(messages=parts, **neutral, **extras) == plain
 
 
+OPTIONAL = """model n temperature top_p top_k min_p seed stop stream stream_options user
+    presence_penalty frequency_penalty repetition_penalty logit_bias logprobs top_logprobs
+    max_completion_tokens min_tokens stop_token_ids ignore_eos priority cache_salt response_format
+    tools tool_choice parallel_tool_calls functions function_call reasoning_effort modalities audio
+    prediction metadata store service_tier web_search_options best_of echo suffix"""
+
+
+def test_null_stands_for_any_optional_field(server):
+    def choices(path, **body):
+        response = server.http.post(f"/v1/{path}", json=body | {"seed": 1, "max_tokens": 3})
+        assert response.status_code == 200, response.text
+        return response.json()["choices"]
+
+    nulls = dict.fromkeys(OPTIONAL.split())
+    assert choices("completions", prompt="a", **nulls) == choices("completions", prompt="a")
+    turns = [*CHAT, {"role": "assistant", "content": "Hi"}, *CHAT]
+    # What comes of sending a client library's own message objects back.
+    unset = dict.fromkeys(["name", "tool_calls", "function_call", "refusal", "annotations"])
+    nulls["stream_options"] = {"include_usage": None}
+    dumped = choices("chat/completions", messages=[turn | unset for turn in turns], **nulls)
+    assert dumped == choices("chat/completions", messages=turns)
+
+
+def test_clients_that_give_the_same_id_get_their_own_answers(server):
+    def ask(prompt):
+        body = {"prompt": prompt, "max_tokens": 50, "temperature": 0, "ignore_eos": True}
+        ids = dict.fromkeys(["request_id", "id", "user"], "same")
+        headers = dict.fromkeys(["X-Request-Id", "Idempotency-Key"], "same")
+        return server.http.post("/v1/completions", json=body | ids, headers=headers).json()
+
+    together = [call.result() for call in [server.in_background(ask, p) for p in "abc"]]
+    alone = [ask(prompt) for prompt in "abc"]
+    assert [reply["choices"] for reply in together] == [reply["choices"] for reply in alone]
+    assert len({reply["id"] for reply in together + alone}) == 6
+
+
+def test_a_chat_as_open_webui_sends_and_reads_it(server):
+    """It passes on every setting that a user has touched, Ollama's too, and reads line by line."""
+    listing = server.http.get("/v1/models", headers={"Authorization": "Bearer none"}).json()
+    (model,) = listing["data"]
+    assert (listing["object"], model["object"]) == ("list", "model")
+    assert (type(model["created"]), type(model["owned_by"])) == (int, str)
+
+    settings = {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "min_p": 0.0, "seed": 0, "stop": []}
+    ollamas = {"num_ctx": 2048, "mirostat": 0, "keep_alive": "5m"}
+    body = {"model": model["id"], "messages": CHAT, "max_tokens": 8, **settings, **ollamas}
+    whole = server.http.post("/v1/chat/completions", json=body | {"stream": False})
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    stream = server.http.post("/v1/chat/completions", json=body)
+    assert whole.headers["content-type"] == "application/json"
+    assert stream.headers["content-type"].startswith("text/event-stream")
+
+    *events, done, rest = stream.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(event.startswith("data: {") and "\n" not in event for event in events)
+    *chunks, last = [json.loads(event.removeprefix("data: ")) for event in events]
+    heads = {(c["id"], c["object"], c["created"], c["model"]) for c in (*chunks, last)}
+    assert heads == {(last["id"], "chat.completion.chunk", last["created"], "ferry")}
+    assert [chunk["usage"] for chunk in chunks] == [None] * len(chunks)
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 8)
+    text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+    assert text == whole.json()["choices"][0]["message"]["content"]
+
+
 def test_a_seed_repeats_an_answer_and_no_seed_doesnt(server):
     seeded = [server.tokens(prompt="a", temperature=1, seed=2**70) for _ in range(2)]
     unseeded = [server.tokens(prompt="a", temperature=1) for _ in range(2)]

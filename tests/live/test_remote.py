@@ -70,6 +70,20 @@ def test_an_upstreams_refusal_or_failure_reaches_the_client_and_costs_no_instanc
     assert server.instances().keys() == before
 
 
+def test_upstreams_that_are_all_too_busy_mean_retry_later_and_cost_no_instance(server):
+    before = server.instances().keys()
+    for upstream in server.upstreams.values():
+        upstream.control(status=429)
+    try:
+        response = server.http.post("/v1/completions", json={"prompt": "Hi"}, timeout=60)
+    finally:
+        for upstream in server.upstreams.values():
+            upstream.control(status=200)
+    assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+    assert "429" in response.json()["error"]["message"]
+    assert server.instances().keys() == before
+
+
 def test_events_that_say_nothing_are_skipped_and_unreadable_ones_cost_only_their_request(server):
     before = server.instances().keys()
     assert len(server.tokens(prompt="ODD one", max_tokens=4)) == 4

@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
+from kvferry.ledger.records import Request
 from kvferry.policy.choose import BUILT_IN
+from kvferry.protocol.messages import Sampling
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.sizes import next_side
 
@@ -51,6 +55,19 @@ def test_a_request_whose_first_token_is_its_last_is_not_handed_over(make_cluster
     world.assert_all_finish_undisturbed(request := world.submit(5000, 1))
     assert path(request) == HANDED_OVER[:1]
     assert world.instances[DECODE].role.pool.cached == 0
+
+
+@pytest.mark.parametrize("prompt_tokens", [50, 5000], ids=["one step", "three steps"])
+def test_a_request_whose_first_token_is_a_stop_token_is_not_handed_over(
+    make_cluster, prompt_tokens
+):
+    world = make_cluster(2, scheduling=STATIC)
+    plain = Request("r", [7] * prompt_tokens, Sampling(max_tokens=9))
+    first = world.undisturbed(plain)[0]
+    request = world.open(replace(plain, sampling=Sampling(9, stop_token_ids=frozenset({first}))))
+    world.run_until(lambda: request.end)
+    world.run_until(lambda: not world.leftovers(), within_s=1)
+    assert (request.output, request.end, path(request)) == ([first], "stop", HANDED_OVER[:1])
 
 
 def test_static_holds_a_request_with_its_blocks_until_the_decode_side_has_room(make_cluster):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from kvferry.ledger.ledger import Stage
@@ -19,6 +21,8 @@ FAULTS = {
     "source killed": lambda world, request: world.node("a").kill(),
     "destination killed": lambda world, request: world.node("b").kill(),
     "both killed": lambda world, request: [world.node(name).kill() for name in "ab"],
+    "source refuses": lambda world, request: take_leases_back(world, "a"),
+    "destination refuses": lambda world, request: take_leases_back(world, "b"),
     "source frozen": lambda world, request: freeze(world, "a", 7),
     "destination frozen": lambda world, request: freeze(world, "b", 7),
     "source hiccups": lambda world, request: freeze(world, "a", 3),
@@ -32,11 +36,18 @@ FAULTS = {
     "source drained": lambda world, request: world.drain("a"),
     "destination drained": lambda world, request: world.drain("b"),
 }
+NOTICED_AT_ONCE = "killed", "refuses", "drained", "restarts"
 
 
 def freeze(world, name, for_s):
     world.node(name).freeze()
     world.clock.after(for_s, world.node(name).wake)
+
+
+def take_leases_back(world, name):
+    """As an instance does when it runs short, or when their time is up."""
+    instance = world.node(name)
+    instance.perform(instance.role.tick(math.inf))
 
 
 def cut(world, one, other):
@@ -78,8 +89,7 @@ def every_moment_of_a_handoff(make_world):
 def test_a_request_survives_a_fault_at_any_moment_of_its_handoff(make_world, fault):
     for world, request in every_moment_of_a_handoff(make_world):
         FAULTS[fault](world, request)
-        is_noticed_at_once = "killed" in fault or "drained" in fault or "restarts" in fault
-        world.run_for(0 if is_noticed_at_once else 8)
+        world.run_for(0 if fault.endswith(NOTICED_AT_ONCE) else 8)
         world.assert_all_finish_undisturbed(request)
 
 
@@ -87,8 +97,7 @@ def test_a_request_survives_a_fault_at_any_moment_of_its_handoff(make_world, fau
 def test_a_request_survives_a_fault_at_any_moment_of_its_migration(make_world, fault):
     for world, request in every_moment_of_a_migration(make_world):
         FAULTS[fault](world, request)
-        is_noticed_at_once = "killed" in fault or "drained" in fault or "restarts" in fault
-        world.run_for(0 if is_noticed_at_once else 8)
+        world.run_for(0 if fault.endswith(NOTICED_AT_ONCE) else 8)
         world.assert_all_finish_undisturbed(request)
         assert request.request.id in world.migrations
 
@@ -107,6 +116,14 @@ def test_a_cancel_at_any_moment_of_a_migration_leaves_nothing(make_world):
 def test_a_gateway_dying_at_any_moment_of_a_migration_leaves_nothing(make_world):
     for world, _ in every_moment_of_a_migration(make_world):
         world.node("g").kill()
+        world.run_for(0.2)
+        assert world.leftovers() == []
+
+
+@pytest.mark.parametrize("ending", ["cancel", "dead gateway"])
+def test_a_handoff_that_is_given_up_at_any_moment_leaves_nothing(make_world, ending):
+    for world, request in every_moment_of_a_handoff(make_world):
+        world.cancel(request) if ending == "cancel" else world.node("g").kill()
         world.run_for(0.2)
         assert world.leftovers() == []
 
