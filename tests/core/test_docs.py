@@ -1,0 +1,15 @@
+import re
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+
+
+def test_each_trigger_on_the_page_of_faults_names_tests_that_exist():
+    page = (TESTS.parent / "docs" / "faults.md").read_text()
+    _heading, _rule, *rows = [line for line in page.splitlines() if line.startswith("|")]
+    assert rows
+    for row in rows:
+        named = re.findall(r"`([^`]+)::([^`]+)`", row)
+        assert named, row
+        for file, test in named:
+            assert f"def {test}(" in (TESTS / file).read_text(), f"{file} has no {test}"
