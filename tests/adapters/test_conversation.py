@@ -44,6 +44,16 @@ def marked(tmp_path_factory):
     return Tokenizer(find_model(folder), ModelSettings(folder, chat_template=f"{DUMP} [ARGS]"))
 
 
+@pytest.fixture(scope="module")
+def guide(tokenizer):
+    return LLTokenizer(tokenizer.vocabulary.file.read_text())
+
+
+def allows(guide, grammar, text):
+    matcher = LLMatcher(guide, grammar, log_level=0)
+    return matcher.consume_tokens(guide.tokenize_str(text)) and matcher.is_accepting()
+
+
 def render(tokenizer, parser="auto", reasoning=None, **body):
     settings = ModelSettings(SMOL, tool_call_parser=parser, reasoning_parser=reasoning)
     return Conversations(tokenizer, settings).render(
@@ -96,17 +106,61 @@ def test_with_tools_and_a_format_an_answer_is_a_call_or_in_that_format(marked):
     }
 
 
-def test_reasoning_may_come_before_json_even_if_its_markers_arent_tokens(tokenizer):
+def test_reasoning_may_come_before_json_even_if_its_markers_arent_tokens(tokenizer, guide):
     grammar = render(tokenizer, reasoning="qwen3", response_format={"type": "json_object"}).grammar
-    guide = LLTokenizer(tokenizer.vocabulary.file.read_text())
+    assert allows(guide, grammar, "<think>Hm.\n{</think>\n\n{}")
+    assert allows(guide, grammar, '{"a": 1}')
+    assert not allows(guide, grammar, "<think>Hm.</think>No.</think>{}")
 
-    def allows(text):
-        matcher = LLMatcher(guide, grammar, log_level=0)
-        return matcher.consume_tokens(guide.tokenize_str(text)) and matcher.is_accepting()
 
-    assert allows("<think>Hm.\n{</think>\n\n{}")
-    assert allows('{"a": 1}')
-    assert not allows("<think>Hm.</think>No.</think>{}")
+@pytest.mark.parametrize(
+    ("parameters", "takes_others"),
+    [
+        (None, False),
+        ({"properties": {}}, False),
+        ({"title": "F", "properties": {"a": {"type": "integer"}}, "required": []}, False),
+        ({"type": "object"}, True),
+        ({"properties": {}, "additionalProperties": True}, True),
+        ({"properties": {}, "required": ["b"]}, True),
+        ({"properties": {}, "anyOf": [{"properties": {"b": {"type": "integer"}}}]}, True),
+    ],
+)
+def test_a_forced_call_has_only_the_listed_arguments_unless_the_schema_says_more(
+    tokenizer, guide, parameters, takes_others
+):
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    grammar = render(tokenizer, tools=[tool], tool_choice=tool).grammar
+    call = '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>'
+    assert allows(guide, grammar, call % '{"b": 1}') == takes_others
+    assert takes_others or allows(guide, grammar, call % "{}")
+
+
+@pytest.mark.parametrize("wrong", [{"required": 1}, {"required": [[]]}, {"properties": 1}])
+def test_malformed_parameters_are_refused_by_the_tools_name(tokenizer, wrong):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {}} | wrong}}
+    with pytest.raises(ApiError, match="of the tool f"):
+        render(tokenizer, tools=[tool], tool_choice=tool)
+
+
+def test_content_may_be_a_list_with_plain_strings(tokenizer):
+    messages = [{"role": "user", "content": ["one", {"type": "text", "text": "two"}]}]
+    assert "user\none\ntwo<|im_end|>" in render(tokenizer, messages=messages).prompt
+
+
+@pytest.mark.parametrize(
+    "called", [{"tool_calls": [CALL | {"id": None}]}, {"function_call": CALL["function"]}]
+)
+def test_an_earlier_call_needs_no_id_and_may_be_in_the_older_form(tokenizer, called):
+    prompt = render(tokenizer, messages=[*CHAT, {"role": "assistant"} | called]).prompt
+    assert '{"name": "f", "arguments": {"a": 1}}' in prompt
+
+
+def test_a_last_message_that_is_a_prefix_is_continued(tokenizer):
+    begun = [*CHAT, {"role": "assistant", "content": "We sail", "prefix": True}]
+    assert render(tokenizer, messages=begun).prompt.endswith("assistant\nWe sail")
+    assert render(tokenizer, messages=[*begun, CHAT[1]]).prompt.endswith("assistant\n")
+    with pytest.raises(ApiError, match="prefix can't go with response_format"):
+        render(tokenizer, messages=begun, response_format={"type": "json_object"})
 
 
 def test_a_template_gets_tools_calls_and_variables_as_it_expects_them(marked):

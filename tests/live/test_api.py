@@ -128,6 +128,11 @@ def test_a_chat_as_open_webui_sends_and_reads_it(server):
     assert text == whole.json()["choices"][0]["message"]["content"]
 
 
+def test_the_best_n_of_n_are_all_of_them(server):
+    ask = {"prompt": "a", "n": 2, "temperature": 1, "seed": 3, "max_tokens": 2}
+    assert server.complete(**ask, best_of=2)["choices"] == server.complete(**ask)["choices"]
+
+
 def test_a_seed_repeats_an_answer_and_no_seed_doesnt(server):
     seeded = [server.tokens(prompt="a", temperature=1, seed=2**70) for _ in range(2)]
     unseeded = [server.tokens(prompt="a", temperature=1) for _ in range(2)]
@@ -247,6 +252,7 @@ BAD = [
     (text(stop=[1]), 400, "stop"),
     (text(stop_token_ids=[10**9]), 400, "stop_token_ids"),
     (text(n=0), 400, "Invalid n"),
+    (text(n=2, best_of=3), 400, "best_of isn't supported"),
     (text(echo=True), 400, "echo isn't supported"),
     (text(tools=TOOLS), 400, "tools isn't supported"),
     (text(logprobs=21), 400, "logprobs"),

@@ -114,17 +114,24 @@ class CalledFunction(Struct):
 
 class ToolCall(Struct):
     function: CalledFunction
-    id: str = ""
+    id: str | None = None
 
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
+    content: str | list[Part | str] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
+    function_call: CalledFunction | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    prefix: bool | None = None
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """A conversation may have begun under OpenAI's older API, with a `function_call`."""
+        return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
 
 
 class ChatBody(Body, kw_only=True):
@@ -141,6 +148,11 @@ class ChatBody(Body, kw_only=True):
     include_reasoning: bool = True
 
     @property
+    def continues(self) -> bool:
+        """`prefix` is LiteLLM's word for it, and Mistral's and DeepSeek's."""
+        return self.continue_final_message or bool(self.messages[-1].prefix)
+
+    @property
     def top_count(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
@@ -153,7 +165,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
-    "best_of": (1,),
     "chat_template": (),
     "documents": ([],),
     "echo": (False,),
@@ -186,8 +197,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 def refuse_unsupported(content: Json, shape: type[Body]) -> None:
+    unsupported = _UNSUPPORTED | {"best_of": (1, content.get("n"))}  # The best n of n are all n.
     for name, value in content.items():
         is_taken = name in shape.__struct_fields__
-        if name in _UNSUPPORTED and not is_taken and value not in _UNSUPPORTED[name]:
+        if name in unsupported and not is_taken and value not in unsupported[name]:
             message = f"{name} isn't supported on this route. Leave it out."
             raise ApiError(400, message, param=name, code="unsupported_parameter")

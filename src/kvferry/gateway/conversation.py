@@ -10,7 +10,7 @@ import msgspec
 from kvferry.chat.grammar import Schema, make_grammar, why_unusable
 from kvferry.chat.markup import REASONING, CallMarkup, call_markup, knows_tools
 from kvferry.chat.reading import Expected
-from kvferry.gateway.bodies import Body, ChatBody, ChatMessage, Function, NamedChoice
+from kvferry.gateway.bodies import Body, ChatBody, ChatMessage, Function, NamedChoice, Part
 from kvferry.gateway.errors import ApiError
 from kvferry.models.settings import ModelSettings
 from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
@@ -18,7 +18,7 @@ from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
 Turn = dict[str, Any]
 
 _MISTRAL_ID_LENGTH = 9
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_SIGNATURE_KEYWORDS = {"$defs", "$schema", "description", "properties", "required", "title", "type"}
 _TOOLS_PROMPT = """\
 You can call these functions:
 {functions}
@@ -61,9 +61,10 @@ class Conversations:
         must_call = body.tool_choice not in ("auto", "none")
         if answer is None and not must_call:
             return Rendered(prompt, expected, None)
-        if body.continue_final_message:
-            message = "continue_final_message can't go with response_format or a forced tool call."
-            raise ApiError(400, message, param="continue_final_message")
+        if body.continues:
+            param = "continue_final_message" if body.continue_final_message else "prefix"
+            message = f"{param} can't go with response_format or a forced tool call."
+            raise ApiError(400, message, param=param)
         schemas = {function.name: _arguments_schema(function) for function in functions}
         tokens = self._tokenizer.added_tokens(expected.markers)
         grammar = make_grammar(expected, None if must_call else answer, schemas, tokens)
@@ -81,9 +82,8 @@ class Conversations:
                 turns,
                 body.chat_template_kwargs,
                 tools=tools or None,
-                add_generation_prompt=body.add_generation_prompt
-                and not body.continue_final_message,
-                continue_final_message=body.continue_final_message,
+                add_generation_prompt=body.add_generation_prompt and not body.continues,
+                continue_final_message=body.continues,
             )
         except ChatTemplateError as error:
             raise ApiError(400, str(error), param="messages") from None
@@ -94,11 +94,11 @@ class Conversations:
         reasoning = message.reasoning or message.reasoning_content
         calls = [
             {
-                "id": self._call_id(call.id),
+                "id": self._call_id(call.id or ""),
                 "type": "function",
                 "function": {"name": call.function.name, "arguments": call.function.parsed()},
             }
-            for call in message.tool_calls or ()
+            for call in message.calls
         ]
         optional = {
             "name": message.name,
@@ -147,8 +147,21 @@ def _callable_functions(body: ChatBody) -> list[Function]:
 
 
 def _arguments_schema(function: Function) -> Schema:
-    schema = (function.parameters or _NO_ARGUMENTS) | {"type": "object"}
+    schema = (function.parameters or {"properties": {}}) | {"type": "object"}
+    if _is_signature(schema):
+        schema["additionalProperties"] = False
     return _usable(schema, f"The parameters of the tool {function.name}", "tools")
+
+
+def _is_signature(schema: Schema) -> bool:
+    """Whether it only lists arguments. JSON Schema then allows others, but no function does."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    return (
+        schema.keys() <= _SIGNATURE_KEYWORDS
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in listed for name in required)
+    )
 
 
 def _usable(schema: Schema, what: str, param: str) -> Schema:
@@ -163,11 +176,12 @@ def _text(message: ChatMessage) -> str:
         raise ApiError(400, f"A {message.role} message needs content.", param="messages")
     if not isinstance(content, list):
         return content or ""
-    for part in content:
+    parts = [Part("text", part) if isinstance(part, str) else part for part in content]
+    for part in parts:
         if part.type != "text" or part.text is None:
             why = f"Content parts must be text with a `text` field; one is {part.type!r}."
             raise ApiError(400, why, param="messages")
-    return "\n".join(part.text or "" for part in content)
+    return "\n".join(part.text or "" for part in parts)
 
 
 def _call_by_call(turn: Turn) -> list[Turn]:
