@@ -71,7 +71,12 @@ class Server:
         # Each call has a new connection, and so may reach any gateway.
         limits = httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(
-            base_url=self.url, headers=headers, timeout=200, limits=limits, trust_env=False, verify=self._verify
+            base_url=self.url,
+            headers=headers,
+            timeout=200,
+            limits=limits,
+            trust_env=False,
+            verify=self._verify,
         )
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         return self

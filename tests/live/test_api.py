@@ -43,6 +43,17 @@ def test_a_streamed_chat_equals_the_whole_one(server):
     assert usage.usage.total_tokens == whole.usage.total_tokens
 
 
+def test_every_chunk_has_the_usage_so_far_on_request(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    body = {"prompt": [7] * 9, "max_tokens": 5, "stream": True, "stream_options": options}
+    *events, _done = server.http.post("/v1/completions", json=body).text.strip().split("\n\n")
+    usages = [json.loads(event.removeprefix("data: "))["usage"] for event in events]
+    counts = [usage["completion_tokens"] for usage in usages]
+    assert {usage["prompt_tokens"] for usage in usages} == {9}
+    assert (len(counts), counts[-1]) == (6, 5)
+    assert all(count >= number for number, count in enumerate(counts[:5], 1))
+
+
 def test_a_prompt_may_be_text_or_token_ids(server, tokenizer):
     ids = tokenizer.encode("A ferry", special_tokens=True)
     answers = [server.tokens(prompt=prompt) for prompt in ("A ferry", ["A ferry"], ids, [ids])]

@@ -9,7 +9,6 @@ from tests.live.load import ENDLESS
 from tests.live.server import Server, kvferry, raw_post, wait_for
 
 
-
 @pytest.fixture(scope="module")
 def server(sim_flags):
     limits = "--instances", 1, "--max-num-seqs", 1, "--max-queued", 1, "--keep-alive-s", 0.1

@@ -39,7 +39,9 @@ def test_simulate_compares_policies_and_finds_the_smallest_cluster(tmp_path):
     assert not re.search(r"https?:|<script|src=", html)
 
     again, trace = tmp_path / "again.jsonl", records.rename(tmp_path / "<script>.jsonl")
-    succeed("simulate", "--trace", trace, "--instances", "1", "--records", again, "--report", report)
+    succeed(
+        "simulate", "--trace", trace, "--instances", "1", "--records", again, "--report", report
+    )
     assert "&lt;script&gt;" in report.read_text()
     assert "<script" not in report.read_text()
     assert [row["prompt_tokens"] for row in lines(again)] == [

@@ -38,12 +38,18 @@ def test_only_a_client_with_a_certificate_is_served(pems, gateways):
 
     own = "--ssl-certfile", pems["cert"], "--ssl-keyfile", pems["key"], "--gateways", gateways
     clients = "--ssl-cert-reqs", 2, "--ssl-ca-certs", pems["ca"]
-    with Server("--engine", "sim", "--instances", 1, *own, *clients, verify=context("client")) as server:
+    with Server(
+        "--engine", "sim", "--instances", 1, *own, *clients, verify=context("client")
+    ) as server:
         assert server.url.startswith("https://")
         ask = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
         assert server.stream(**ask).finished().tokens == server.tokens(**ask)
         plain = server.url.replace("https", "http")
-        for url, verify in ((server.url, context()), (server.url, context("stranger")), (plain, True)):
+        for url, verify in (
+            (server.url, context()),
+            (server.url, context("stranger")),
+            (plain, True),
+        ):
             with pytest.raises(httpx.TransportError):
                 httpx.get(f"{url}/health", verify=verify)
         status = "status", "--url", server.url, "--cert", pems["client"]

@@ -28,8 +28,8 @@ class GatewayBench:
     routers: Text | None = None
     """A Python environment with vllm-router and sglang-router. By default .venv-routers, if any."""
 
-    part: Literal["all", "throughput", "first-token", "unread"] = "all"
-    """unread compares clients that never read with clients that do."""
+    part: Literal["all", "throughput", "first-token", "stall", "unread"] = "all"
+    """stall streams beside huge requests, and unread has clients that never read."""
 
     streams: PositiveInt = 2000
     """The most streams to have open at once."""
@@ -90,6 +90,9 @@ async def _measure(settings: GatewayBench, routers: Path | None) -> dict[str, An
     if settings.part in ("all", "first-token"):
         log.info("Measuring first tokens")
         figures["added_to_first_token_ms"] = await bench.added_to_first_token_ms()
+    if settings.part in ("all", "stall"):
+        log.info("Measuring a stream beside huge requests")
+        figures["worst_gap_ms"] = await bench.worst_gaps_ms()
     if settings.part in ("all", "unread"):
         log.info("Measuring clients that never read")
         figures["clients"] = {
@@ -114,6 +117,9 @@ def _show(figures: dict[str, Any], clients: int) -> None:
     if added := figures.get("added_to_first_token_ms"):
         console.print("Added to the first token, at the median. The target is under 1 ms.")
         console.print(table(added, [[f"{ms:.2f} ms" for ms in added.values()]]), "")
+    if gaps := figures.get("worst_gap_ms"):
+        worst = ((name, f"{ms:.0f} ms") for name, ms in gaps.items())
+        console.print(table(("a stream beside", "its worst gap"), worst), "")
     if burdens := figures.get("clients"):
         console.print(f"What {clients:,} clients cost the gateway.")
         costs = ((k, f"{b['cpu_s']:.2f} s", f"{b['added_mb']:.0f} MB") for k, b in burdens.items())

@@ -83,7 +83,7 @@ class Completion:
             hops.seal()
 
     def usage(self) -> dict[str, Any]:
-        leaders = [self._answers[i] for i in range(0, len(self._requests), self._per_prompt)]
+        leaders = [one for i, one in self._answers.items() if not i % self._per_prompt]
         prompt = sum(len(leader.ledger.request.prompt) for leader in leaders)
         cached = sum(leader.ledger.cached_tokens for leader in leaders)
         output = sum(answer.tokens_read for answer in self._answers.values())

@@ -1,9 +1,7 @@
 """One client's connection: uvicorn's, with limits, and a way to stream without waking a task."""
 
 import asyncio
-import socket
 import time
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, Protocol
 
@@ -15,18 +13,11 @@ from kvferry.gateway.errors import ApiError
 from kvferry.gateway.settings import GatewaySettings
 
 MOST_HEAD_BYTES = 64 << 10
-_UNSENT_BYTES = 8 << 10
+UNSENT_BYTES = 8 << 10
 """What may wait for a slow client, here and again in the kernel. The rest stays in its ledger."""
 
 _CHECKS_PER_TIMEOUT = 4
 _HEAD_TOO_LONG = f"The URL and headers are over {MOST_HEAD_BYTES} bytes."
-
-
-def keep_little_unsent(listener: socket.socket) -> None:
-    """The kernel would take megabytes for each client that doesn't read."""
-    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
-        with suppress(OSError):  # Sandboxes may lack it.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
 class Writer(Protocol):
@@ -65,7 +56,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(_UNSENT_BYTES)
+        transport.set_write_buffer_limits(UNSENT_BYTES)
         self._check_deadlines()
 
     def connection_lost(self, exc: Exception | None) -> None:

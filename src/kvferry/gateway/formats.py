@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -35,7 +36,7 @@ class Format(ABC):
                 self._joined[piece.index] = piece
 
     @abstractmethod
-    def whole(self, usage: Json) -> Json:
+    def whole(self) -> Json:
         """Of all that was gathered."""
 
     def opening(self) -> bytes:
@@ -44,7 +45,7 @@ class Format(ABC):
     @abstractmethod
     def chunks(self, pieces: list[Piece]) -> bytes: ...
 
-    def closing(self, usage: Json) -> bytes:
+    def closing(self) -> bytes:
         return b""
 
     @abstractmethod
@@ -58,31 +59,40 @@ class OpenAiFormat(Format):
     _whole_object: str
     _chunk_object: str
 
-    def __init__(self, id: str, model: str, body: Body, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, id: str, model: str, body: Body, tokenizer: Tokenizer, usage: Callable[[], Json]
+    ) -> None:
         super().__init__()
         self.is_stream = body.stream
         self._body = body
         self._tokenizer = tokenizer
         self._head = {"id": id, "created": int(time.time()), "model": model}
+        self._usage = usage
+        self._tells_of_each_token = body.return_token_ids or body.wants_running_usage
         self._moulds: dict[int, tuple[bytes, bytes]] = {}
 
-    def whole(self, usage: Json) -> Json:
+    def whole(self) -> Json:
         choices = [self._choice(self._all(p.said), p) for _, p in sorted(self._joined.items())]
-        return {**self._head, "object": self._whole_object, "choices": choices, "usage": usage}
+        return {
+            **self._head,
+            "object": self._whole_object,
+            "choices": choices,
+            "usage": self._usage(),
+        }
 
     def chunks(self, pieces: list[Piece]) -> bytes:
-        events, with_ids = [], self._body.return_token_ids
+        events, each = [], self._tells_of_each_token
         for piece in pieces:
             said = piece.said
-            if with_ids or piece.finish or piece.logprobs or said.reasoning or said.calls:
+            if each or piece.finish or piece.logprobs or said.reasoning or said.calls:
                 events.append(self._event(piece))
             elif said.content:
                 before, after = self._moulds.get(piece.index) or self._make_mould(piece.index)
                 events += before, _encode(said.content), after
         return b"".join(events)
 
-    def closing(self, usage: Json) -> bytes:
-        return (self._chunk([], usage) if self._body.include_usage else b"") + _DONE
+    def closing(self) -> bytes:
+        return (self._chunk([]) if self._body.include_usage else b"") + _DONE
 
     def broken(self, error: ApiError) -> bytes:
         return b"data: %b\n\n" % _encode(error.body()) + _DONE
@@ -122,10 +132,12 @@ class OpenAiFormat(Format):
             choice["token_ids"] = piece.tokens
         return choice
 
-    def _chunk(self, choices: list[Any], usage: Json | None = None) -> bytes:
+    def _chunk(self, choices: list[Any]) -> bytes:
         chunk = {**self._head, "object": self._chunk_object, "choices": choices}
         if self._body.include_usage:
-            chunk["usage"] = usage
+            chunk["usage"] = (
+                self._usage() if self._body.wants_running_usage or not choices else None
+            )
         return b"data: %b\n\n" % _encode(chunk)
 
 

@@ -19,7 +19,7 @@ from kvferry.gateway.completion import Completion
 from kvferry.gateway.content import LARGE_BYTES, BodyReader, decode, parse
 from kvferry.gateway.endpoint import Endpoint
 from kvferry.gateway.errors import ApiError
-from kvferry.gateway.formats import ChatFormat, Format, TextFormat
+from kvferry.gateway.formats import ChatFormat, Format, OpenAiFormat, TextFormat
 from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.intake import Intake
 from kvferry.gateway.llumnix import BenchmarkFormat, GenerateBody, GenerateFormat
@@ -90,14 +90,17 @@ class InferenceRoutes:
         ]
 
     async def _chat(self, http: Request) -> Response:
-        id, intake = _new_id("chatcmpl"), self._intake
-        body, completion = await self._accept(http, ChatBody, id)
-        return self._reply(completion, ChatFormat(id, intake.served_name, body, intake.tokenizer))
+        return await self._complete(http, ChatBody, ChatFormat, _new_id("chatcmpl"))
 
     async def _text(self, http: Request) -> Response:
-        id, intake = _new_id("cmpl"), self._intake
-        body, completion = await self._accept(http, TextBody, id)
-        return self._reply(completion, TextFormat(id, intake.served_name, body, intake.tokenizer))
+        return await self._complete(http, TextBody, TextFormat, _new_id("cmpl"))
+
+    async def _complete(
+        self, http: Request, shape: type[B], format: type[OpenAiFormat], id: str
+    ) -> Response:
+        body, completion = await self._accept(http, shape, id)
+        name, tokenizer = self._intake.served_name, self._intake.tokenizer
+        return self._reply(completion, format(id, name, body, tokenizer, completion.usage))
 
     async def _generate(self, http: Request) -> Response:
         body, completion = await self._accept(http, GenerateBody, _new_id("cmpl"))

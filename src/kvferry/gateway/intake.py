@@ -15,7 +15,7 @@ from kvferry.gateway.errors import ApiError
 from kvferry.ledger.records import Request
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt
-from kvferry.protocol.errors import UsageError
+from kvferry.protocol.errors import TOO_LONG, UsageError
 from kvferry.protocol.messages import Sampling
 from kvferry.tokenizer.tokenizer import Tokenizer
 
@@ -135,21 +135,15 @@ class Intake:
 
     def _room(self, prompt: int, asked: int | None, pool_tokens: int, param: str) -> int:
         if prompt + (asked or 1) > self.max_model_len:
-            wanted = (
-                f", and max_tokens asks for {asked} more" if asked else ", leaving none to answer"
+            more = f"and max_tokens asks for {asked} more" if asked else "leaving none to answer"
+            raise _too_long(self.max_model_len, f". The prompt has {prompt}, {more}.", param)
+        if prompt >= pool_tokens:
+            why = (
+                " here, which is what an instance holds (--kv-blocks). "
+                f"The prompt has {prompt}, and can never fit."
             )
-            message = (
-                f"This model's maximum context length is {self.max_model_len} tokens. "
-                f"The prompt has {prompt}{wanted}."
-            )
-        elif prompt >= pool_tokens:
-            message = (
-                f"The prompt has {prompt} tokens, and can never fit: this server's maximum context "
-                f"length is {pool_tokens} tokens, which is what an instance holds (--kv-blocks)."
-            )
-        else:
-            return min(self.max_model_len, pool_tokens) - prompt
-        raise ApiError(400, message, param=param, code="context_length_exceeded")
+            raise _too_long(pool_tokens, why, param)
+        return min(self.max_model_len, pool_tokens) - prompt
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
         for token in (min(tokens), max(tokens)) if tokens else ():
@@ -180,12 +174,13 @@ class Intake:
                 part = text[start : start + _SLICE_CHARACTERS]
                 counted += len(self.tokenizer.encode(part, special_tokens=False))
                 if counted > 2 * self.max_model_len:  # far more than the cuts could have added
-                    message = (
-                        f"This model's maximum context length is {self.max_model_len} tokens. "
-                        "The prompt has more than twice that."
-                    )
-                    raise ApiError(400, message, param=param, code="context_length_exceeded")
+                    why = ". The prompt has more than twice that."
+                    raise _too_long(self.max_model_len, why, param)
         return self.tokenizer.encode(text, special_tokens=body.add_special_tokens)
+
+
+def _too_long(limit: int, why: str, param: str) -> ApiError:
+    return ApiError(400, TOO_LONG.format(limit) + why, param=param, code="context_length_exceeded")
 
 
 def _given(knobs: Knobs) -> dict[str, Any]:

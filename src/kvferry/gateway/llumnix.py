@@ -8,16 +8,10 @@ from kvferry.gateway.answer import Piece
 from kvferry.gateway.bodies import Json, TextBody
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.formats import Format
-from kvferry.protocol.bounds import PositiveInt
 
 
 class GenerateBody(TextBody, kw_only=True):
     prompt: str
-    best_of: PositiveInt | None = None
-
-    def __post_init__(self) -> None:
-        if self.best_of not in (None, self.n):
-            raise ValueError("best_of isn't supported, unless it equals n")
 
 
 class GenerateFormat(Format):
@@ -33,7 +27,7 @@ class GenerateFormat(Format):
         for piece in pieces:
             self._texts[piece.index] += piece.said.content
 
-    def whole(self, usage: Json) -> Json:
+    def whole(self) -> Json:
         return {"text": self._texts}
 
     def chunks(self, pieces: list[Piece]) -> bytes:
@@ -63,7 +57,7 @@ class BenchmarkFormat(GenerateFormat):
                 self._latencies.append((wall_s, (now - self._last_at) * 1000))
                 self._last_at = now
 
-    def whole(self, usage: Json) -> Json:
+    def whole(self) -> Json:
         return {
             "request_id": self._id,
             "generated_text": self._texts[0],

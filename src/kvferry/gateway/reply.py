@@ -44,7 +44,7 @@ class Reply(Response):
             elif self._format.is_stream:
                 await self._send_stream(send)
             else:
-                response = JsonResponse(self._format.whole(completion.usage()))
+                response = JsonResponse(self._format.whole())
                 began = time.monotonic()
                 await response(scope, receive, send)
                 completion.note_written(0, began, time.monotonic())
@@ -75,9 +75,7 @@ class Reply(Response):
                     connection.write_chunk(format.keep_alive)
             await self._wait(self._keep_alive_s - quiet_s)
         failure = completion.failure
-        last = (
-            format.broken(ApiError.of(failure)) if failure else format.closing(completion.usage())
-        )
+        last = format.broken(ApiError.of(failure)) if failure else format.closing()
         await send({"type": "http.response.body", "body": last})
 
     async def _wait(self, limit_s: float | None) -> None:

@@ -6,6 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+TOO_LONG = "The prompt is too long. This model's maximum context length is {} tokens"
+"""LangChain and LiteLLM know this error by its words."""
+
 
 class UsageError(Exception):
     """The operator's mistake. The message names the cause and the way out."""
@@ -78,6 +81,6 @@ class Failure(Struct, frozen=True):
 
     @property
     def gist(self) -> str:
-        """For anyone but its client. What an engine said follows a colon, and may quote the text."""
+        """For all but its client. An engine's own words follow a colon, and may quote the text."""
         is_an_engines = self.code in ("engine_failed", "engine_refused")
         return self.message.partition(": ")[0] if is_an_engines else self.message

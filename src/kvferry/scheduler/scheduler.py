@@ -5,7 +5,7 @@ All of its state is soft. A new scheduler rebuilds it from what its peers say on
 
 from collections.abc import Mapping
 
-from kvferry.protocol.errors import Failure
+from kvferry.protocol.errors import TOO_LONG, Failure
 from kvferry.protocol.messages import (
     CannotMigrate,
     Closed,
@@ -90,7 +90,8 @@ class Scheduler:
         queued, fleet = Queued.of(submit, gateway, now), self.fleet
         instances, limit = fleet.instances.values(), self._settings.max_queued
         if instances and not any(instance.holds(queued.tokens) for instance in instances):
-            why = f"It has {queued.tokens} tokens, more than an instance holds (--kv-blocks)."
+            why = TOO_LONG.format(max(instance.capacity.longest for instance in instances))
+            why += f". It has {queued.tokens} tokens, more than an instance holds (--kv-blocks)."
             self._reject(queued, Failure("too_long", why))
             return
         # Under a policy whose requests stay, the queue forms on the instances.

@@ -1,10 +1,12 @@
 """Streamed chats, from clients that read them and from clients that don't."""
 
 import asyncio
+import io
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack, asynccontextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -43,6 +45,37 @@ async def stream(http: aiohttp.ClientSession, url: str, tokens: int) -> Streamed
 async def first_token_s(http: aiohttp.ClientSession, url: str) -> float:
     streamed = await stream(http, url, 1)
     return streamed.first_token_at - streamed.sent_at
+
+
+async def worst_gap_s(http: aiohttp.ClientSession, url: str, meanwhile: Awaitable[object]) -> float:
+    """Between a stream's chunks."""
+    async with http.post(url + _ROUTE, json=_chat(100_000)) as reply:
+        await reply.content.readany()
+        times, work = [time.perf_counter()], asyncio.ensure_future(meanwhile)
+        while not work.done() and await reply.content.readany():
+            times.append(time.perf_counter())
+        await work
+    return max(later - earlier for earlier, later in pairwise(times))
+
+
+def heavy_bodies() -> dict[str, bytes]:
+    """The sim engine has no grammars, so a schema is compiled and then refused."""
+    turn: dict[str, str] = {"role": "user", "content": "The ferry crosses the sound. "}
+    fields = {f"field{n}": {"type": "string", "pattern": f"^{n}[a-z]+$"} for n in range(5000)}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"properties": fields}}}
+    changes: dict[str, dict[str, Any]] = {
+        "a prompt of 120,000 tokens": {"messages": [turn | {"content": turn["content"] * 20_000}]},
+        "a chat of 10,000 turns": {"messages": [turn] * 10_000},
+        "a body of 15 MB, refused": {"messages": [turn | {"content": turn["content"] * 520_000}]},
+        "a schema of 5,000 patterns": {"response_format": schema},
+    }
+    return {name: msgspec.json.encode(_chat(1) | change) for name, change in changes.items()}
+
+
+async def send(http: aiohttp.ClientSession, url: str, body: bytes) -> None:
+    async with http.post(url + _ROUTE, data=io.BytesIO(body)) as reply:
+        if reply.status not in (200, 400):
+            raise CommandError(f"A large request failed: {await reply.text()}")
 
 
 @asynccontextmanager

@@ -11,7 +11,14 @@ from typing import NamedTuple
 import aiohttp
 
 from kvferry.bench.gateway import contenders
-from kvferry.bench.gateway.clients import first_token_s, never_reading, stream
+from kvferry.bench.gateway.clients import (
+    first_token_s,
+    heavy_bodies,
+    never_reading,
+    send,
+    stream,
+    worst_gap_s,
+)
 from kvferry.bench.gateway.contenders import ROUTERS, Contender, Pace
 from kvferry.bench.processes import cpu_s, peak_resident_bytes
 from kvferry.protocol.errors import CommandError
@@ -68,6 +75,19 @@ class Bench:
             rounds = await self._take_turns(field, turn)
         del field["stub"]
         return {name: median(one[name] - one["stub"] for one in rounds) for name in field}
+
+    async def worst_gaps_ms(self) -> dict[str, float]:
+        """Of a stream, while the server takes in another request."""
+        flags = "--max-model-len", "200000"
+        async with contenders.kvferry(self._model, PACE, *flags) as server, _client() as http:
+            works = {"nothing else": partial(asyncio.sleep, 1.0)} | {
+                name: partial(send, http, server.url, body) for name, body in heavy_bodies().items()
+            }
+            return {
+                name: 1000
+                * median([await worst_gap_s(http, server.url, work()) for _ in range(self._rounds)])
+                for name, work in works.items()
+            }
 
     async def burden(self, clients: int, *, reading: bool) -> Burden:
         """On a new server, until all the answers have been generated."""

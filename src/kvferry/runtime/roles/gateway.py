@@ -5,20 +5,16 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import uvicorn
-
 from kvferry.gateway.app import make_app
-from kvferry.gateway.connection import Connection, keep_little_unsent
 from kvferry.gateway.gateway import SHUTTING_DOWN, Gateway
+from kvferry.gateway.http import HttpServer
 from kvferry.gateway.intake import Intake
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.requests import answer_about_requests
-from kvferry.gateway.tls import tls_context
 from kvferry.links.calls import Calls
 from kvferry.observe.buffer import EventBuffer
 from kvferry.protocol import questions as q
@@ -32,10 +28,6 @@ from kvferry.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 4096
-_LAST_WRITES_S = 2
-_IDLE_CONNECTION_S = 75
-"""Longer than clients and proxies keep one, so that they never reuse one that we are closing."""
 _POLL_S = 0.05
 _LINKS_WAIT_S = 2.0
 
@@ -68,20 +60,8 @@ class GatewayHost:
             launch.hello, settings.requests, settings.links, secret, recorder, report
         )
         intake = Intake(launch.plan, tokenizer, settings.served_name, settings.model)
-        config = uvicorn.Config(
-            make_app(self.gateway, intake, partial(self.calls.ask, SUPERVISOR), settings.server),
-            http=partial(Connection, settings.server),  # type: ignore[arg-type]
-            ws="none",
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            backlog=_BACKLOG,
-            timeout_keep_alive=_IDLE_CONNECTION_S,
-            timeout_graceful_shutdown=_LAST_WRITES_S,
-        )
-        config.load()
-        config.ssl = tls_context(settings.server)
-        self._http = _Http(config)
+        app = make_app(self.gateway, intake, partial(self.calls.ask, SUPERVISOR), settings.server)
+        self._http = HttpServer(app, settings.server)
         self._url: str | None = None
         self._has_directory = asyncio.Event()
         self._closed = asyncio.Event()
@@ -99,12 +79,10 @@ class GatewayHost:
             await self._wait_for_links()
             if self.gateway.is_closing:
                 return
-            listener = open_port()
-            keep_little_unsent(listener)
-            listener.listen(_BACKLOG)
+            self._http.listen(listener := open_port())
             self._url = url_of(self._launch.settings.server, listener, self._launch.host)
             self._tell(q.Listening(self._url))
-            await self._http.serve([listener])
+            await self._http.serve(sockets=[])
             self._closed.set()
 
     async def _wait_for_links(self) -> None:
@@ -123,8 +101,8 @@ class GatewayHost:
                 self.gateway.board.keep(filter(None, (scheduler, *instances.values())))
                 self._has_directory.set()
             case q.Close(limit_s, leaves_port):
-                for server in self._http.servers if leaves_port and self._http.started else ():
-                    server.close()
+                if leaves_port:
+                    self._http.leave_port()
                 await self._close(limit_s)
                 self._events.flush()
             case q.Flush():
@@ -149,12 +127,7 @@ class GatewayHost:
             await asyncio.sleep(_POLL_S)
         for request in list(gateway.ledgers.live):
             gateway.close(request, SHUTTING_DOWN)
+        self._http.leave_port()
         self._http.should_exit = True
         if self._url:
             await self._closed.wait()
-
-
-class _Http(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Uvicorn would close the port at a signal, but /ready has yet to say 503."""
-        return nullcontext()

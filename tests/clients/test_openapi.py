@@ -1,0 +1,71 @@
+"""The OpenAPI document, held to the server."""
+
+import signal
+import subprocess
+
+import pytest
+import schemathesis
+
+from tests.clients.asking import KEY
+from tests.live.load import ENDLESS
+from tests.live.server import Server, wait_for
+
+CHECKS = """not_a_server_error status_code_conformance content_type_conformance ignored_auth
+    response_schema_conformance negative_data_rejection unsupported_method"""
+CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}
+
+
+@pytest.fixture(scope="module")
+def server():
+    """Its contexts are short, so that no random request is long."""
+    flags = "--engine", "sim", "--max-model-len", 200, "--max-instances", 2, "--instances", 2
+    with Server(*flags, "--api-key", KEY, "--admin-key", KEY, key=KEY) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+def test_schemathesis_finds_no_fault(server, program, tmp_path):
+    run = subprocess.run(
+        [
+            *(program("schemathesis"), "run", f"{server.url}/openapi.json", "--seed", "1"),
+            *("--header", f"Authorization: Bearer {KEY}", "--checks", ",".join(CHECKS.split())),
+            *("--max-examples", "40", "--request-timeout", "120"),
+            *("--phases", "coverage,fuzzing", "--exclude-path", "/admin/restart"),
+        ],
+        capture_output=True,
+        text=True,
+        check=False,
+        cwd=tmp_path,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_the_replies_that_random_requests_cant_reach_fit_it_too():
+    with Server("--engine", "sim", "--profile", "pro6000-8b") as server:
+        document = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+        document.validate()
+
+        def call(method, path, body=None, **names):
+            response = server.http.request(method, path.format(**names), json=body)
+            assert response.is_success, response.text
+            document[path][method].validate_response(response)
+
+        stream = server.stream(**ENDLESS).until(1)
+        call("POST", "/v1/chat/completions", CHAT | {"return_token_ids": True})
+        for path in ("/v1/completions", "/generate", "/generate_benchmark"):
+            call("POST", path, {"prompt": "a", "n": 2})
+        call("GET", "/v1/models/{name}", name=server.model)
+        call("POST", "/admin/requests/{id}/migrate", {}, id=stream.id)
+        call("GET", "/admin/requests")
+        call("GET", "/admin/requests/{id}", id=stream.id)
+        call("POST", "/admin/requests/{id}/cancel", id=stream.id)
+        call("POST", "/admin/restart")
+        server.signal(first := next(iter(server.instances())), signal.SIGKILL)
+        wait_for(lambda: first not in server.instances())
+        call("GET", "/admin/instances")
+        server.wait_until_idle()
+        call("POST", "/admin/instances/{id}/drain", {}, id=next(iter(server.instances())))
+        call("POST", "/admin/scale", {"instances": 2})
+        call("POST", "/admin/nodes/{id}/cordon", {}, id="127.0.0.1")
+        call("POST", "/admin/nodes/{id}/uncordon", {}, id="127.0.0.1")
+        call("GET", "/admin/events")
