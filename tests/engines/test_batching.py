@@ -3,14 +3,17 @@
 from collections import Counter, defaultdict
 
 import pytest
+import torch
 
 from kvferry.chat.grammar import make_grammar
 from kvferry.chat.reading import Expected
 from kvferry.engines.plan import engine_kind
 from kvferry.engines.settings import EngineSettings
-from kvferry.leases.actions import Step, Swaps
+from kvferry.engines.torch.guides import guide_maker
+from kvferry.leases.actions import Compile, Step, Swaps
 from kvferry.leases.stepped import Stepped
 from kvferry.models.model import find_model
+from kvferry.protocol.engine import Chunk
 from kvferry.protocol.messages import Context, Failed, Output, Preempted, Run, Sampling
 from kvferry.protocol.roles import Send
 from tests.features import LOOP, SCHEMA
@@ -47,6 +50,8 @@ class Outcome:
             match actions.pop(0):
                 case Swaps(swaps):
                     engine.swap(swaps)
+                case Compile(attempt, grammar, output):
+                    actions += residents.compiled(attempt, engine.make_guide(grammar, output), 9)
                 case Step(batch):
                     self.counts.update(steps=1, computed=sum(c.end - c.start for c in batch))
                     actions += residents.stepped(engine.step(batch), 9)
@@ -109,3 +114,22 @@ def test_any_stop_token_may_end_a_finished_grammar_and_none_before(tokenizer):
     outcome = Outcome(tokenizer, [(LOOP, Sampling(20, grammar='start: "yes"', **fields))])
     *text, end = outcome.tokens["0"]
     assert (tokenizer.decode(text), end) == ("yes", 0)
+
+
+def test_a_guide_made_halfway_allows_what_one_that_came_all_the_way_does(tokenizer):
+    size = tokenizer.vocabulary.size
+    make_guide = guide_maker(tokenizer.vocabulary, size)
+    sampling = Sampling(99, grammar='start: /([a-z]+ [0-9] ){12}/ "."')
+    output = tokenizer.encode("ferry 7 " * 12 + ".", special_tokens=False)
+
+    def allowed(guide, count):
+        logits, tokens = torch.zeros(1, size), [5, *output[:count]]
+        guide.constrain(logits, Chunk(tokens, count, count + 1, [], 1, sampling, guide))
+        return logits[0].isfinite().nonzero().flatten().tolist()
+
+    first = make_guide(sampling.grammar, [])
+    for count, token in enumerate([*output, tokenizer.vocabulary.eos_token_id]):
+        tokens = allowed(make_guide(sampling.grammar, output[:count]), count)
+        assert token in tokens
+        assert tokens == allowed(first, count)
+    assert len(tokens) == 1

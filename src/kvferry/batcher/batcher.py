@@ -109,5 +109,5 @@ def _chunk(sequence: Sequence, count: int) -> Chunk:
         table.blocks,
         sequence.prompt_tokens,
         sequence.sampling,
-        sequence.attempt,
+        sequence.guide,
     )

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from kvferry.batcher.lookahead import Guesser
 from kvferry.blocks.table import BlockTable
+from kvferry.protocol.engine import Guide
 from kvferry.protocol.keys import KeyChain
 from kvferry.protocol.messages import Delta, Finish, Logprobs, Phase, Resident, Run, Sampling, Tier
 
@@ -32,6 +33,7 @@ class Sequence:
     """It has them once it has considered the store."""
     stored_blocks: int = 0
     guesser: Guesser | None = None
+    guide: Guide | None = None
 
     # These come with `Run`. Until then the sequence is only being warmed.
     sampling: Sampling = field(init=False)

@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 from kvferry.instance.instance import Instance
 from kvferry.instance.settings import Post
-from kvferry.leases.actions import STORE, Fetch, Step, Swaps
+from kvferry.leases.actions import STORE, Compile, Fetch, Step, Swaps
 from kvferry.leases.stepped import Stepped
 from kvferry.protocol.engine import BlockMemory, Engine
 from kvferry.protocol.errors import StrandedError
@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_COMPILES_AT_ONCE = 4
+"""Several, so that a small grammar can pass a large one. Few, as each takes a core."""
+
 
 class SteppingInstance(Instance):
     def __init__(self, post: Post, engine: Engine) -> None:
@@ -33,6 +36,8 @@ class SteppingInstance(Instance):
         # Not the engine's thread, or a read of a block could come to wait for a stuck step.
         self._swapper = ThreadPoolExecutor(1, "swapper")
         self._last_swaps: asyncio.Task[None] | None = None
+        self._compiler = ThreadPoolExecutor(_COMPILES_AT_ONCE, "compiler")
+        self._compile_turns = asyncio.Semaphore(_COMPILES_AT_ONCE)
         super().__init__(post, self._residents)
 
     def _perform(self, action: Action) -> None:
@@ -43,6 +48,8 @@ class SteppingInstance(Instance):
             case Swaps(swaps):
                 copies = self._swapper.submit(self._engine.swap, swaps)
                 self._last_swaps = self._tasks.create_task(self._in_time(copies))
+            case Compile():
+                self._tasks.create_task(self._compile(action))
             case Fetch():
                 self._tasks.create_task(self._fetch(action))
 
@@ -87,6 +94,14 @@ class SteppingInstance(Instance):
         """Wait for the copies that have been asked for so far."""
         if self._last_swaps and not self._last_swaps.done():
             await asyncio.wait([self._last_swaps])
+
+    async def _compile(self, ask: Compile) -> None:
+        assert self._engine.make_guide
+        async with self._compile_turns:
+            if self._residents.awaits_guide(ask.attempt):
+                work = self._compiler.submit(self._engine.make_guide, ask.grammar, ask.output)
+                guide = await asyncio.wrap_future(work)
+                self.board.perform(self._residents.compiled(ask.attempt, guide, time.monotonic()))
 
     async def _fetch(self, fetch: Fetch) -> None:
         count = 0

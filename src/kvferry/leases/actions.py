@@ -20,6 +20,14 @@ class Swaps(Action, frozen=True):
     swaps: list[Swap]
 
 
+class Compile(Action, frozen=True):
+    """Make a guide while steps go on, then call `Stepped.compiled`."""
+
+    attempt: int
+    grammar: str
+    output: list[int]
+
+
 class Fetch(Action, frozen=True):
     """Copy `keys` from `source` into `blocks`, in order, then call `Stepped.fetched`."""
 

@@ -228,8 +228,11 @@ class Residents(ABC):
         elif self.storing and (wanted := self.storing.to_load(sequence, self._wanted, self._now)):
             self._begin_fetch(sequence, STORE, wanted)
         else:
-            self._roster.add(sequence)
-            self.reporter.hurry()
+            self._join(sequence)
+
+    def _join(self, sequence: Sequence) -> None:
+        self._roster.add(sequence)
+        self.reporter.hurry()
 
     def _refuse(self, sequence: Sequence) -> None:
         self._tell(sequence, Refused(sequence.request, sequence.attempt))

@@ -4,11 +4,11 @@ from kvferry.batcher.batcher import Batcher
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.device import DevicePool
 from kvferry.blocks.table import Wanted
-from kvferry.leases.actions import Fetch, Step, Swaps
+from kvferry.leases.actions import Compile, Fetch, Step, Swaps
 from kvferry.leases.residents import Residents
-from kvferry.protocol.engine import Drawn
+from kvferry.protocol.engine import Drawn, Guide
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.messages import Capacity
+from kvferry.protocol.messages import Capacity, Phase
 from kvferry.protocol.roles import Action
 
 
@@ -38,6 +38,23 @@ class Stepped(Residents):
         """A fetch is over, and the first `count` of its blocks have arrived."""
         computed = self._fetches[attempt].wanted[count - 1].computed if count else 0
         return self._end_fetch(attempt, computed, count, failed, now)
+
+    def awaits_guide(self, attempt: int) -> bool:
+        """It may have been stopped or released since it asked for one."""
+        return attempt in self.sequences and self.sequences[attempt].phase is Phase.ARRIVING
+
+    def compiled(self, attempt: int, guide: Guide, now: float) -> list[Action]:
+        if self.awaits_guide(attempt):
+            self.sequences[attempt].guide = guide
+            self._join(self.sequences[attempt])
+        return self._proceed(now)
+
+    def _join(self, sequence: Sequence) -> None:
+        if (grammar := sequence.sampling.grammar) and sequence.guide is None:
+            output = sequence.table.tokens[sequence.prompt_tokens :]
+            self._actions.append(Compile(sequence.attempt, grammar, output))
+        else:
+            super()._join(sequence)
 
     def _wanted(self, sequence: Sequence) -> list[Wanted]:
         # Only a stopped source has keyed its last, partly filled block.

@@ -7,6 +7,12 @@ from msgspec import Struct
 
 from kvferry.protocol.messages import Capacity, Logprobs, Sampling
 
+Guide = object
+"""An engine's own form of one sequence's grammar. It is only a cache of the output so far."""
+
+MakeGuide = Callable[[str, list[int]], Guide]
+"""From a grammar and the output so far. It is slow, and may be called during a step."""
+
 
 class Draw(Struct, frozen=True, gc=False):
     """The choice of the token that follows `tokens`. Given the logits, nothing else bears on it."""
@@ -37,7 +43,7 @@ class Chunk(Struct, frozen=True, gc=False):
     blocks: list[int]
     prompt_tokens: int
     sampling: Sampling
-    attempt: int = 0
+    guide: Guide | None = None
     draft: tuple[int, ...] = ()
     """A guess at the tokens after the last. Their KV is computed too, in case it is right."""
 
@@ -128,6 +134,10 @@ class Lockstep(Protocol):
 class Engine(Protocol):
     @property
     def lockstep(self) -> Lockstep | None: ...
+
+    @property
+    def make_guide(self) -> MakeGuide | None:
+        """None unless it has the ability `grammar`."""
 
     @property
     def capacity(self) -> Capacity: ...

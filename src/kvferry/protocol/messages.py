@@ -57,7 +57,7 @@ class Phase(StrEnum):
     """Where an attempt stands on its instance."""
 
     ARRIVING = "arriving"
-    """It has its room, and its blocks are being fetched."""
+    """It has its room, and its blocks are being fetched or its grammar compiled."""
     WAITING = "waiting"
     """It has no room yet."""
     PREEMPTED = "preempted"

@@ -31,6 +31,7 @@ class SimMemory:
 
 class SimEngine:
     lockstep = None
+    make_guide = None
 
     def __init__(self, profile: Profile, vocab_size: int, settings: EngineSettings) -> None:
         self.memory = SimMemory(profile.kv_blocks, profile.block_size)

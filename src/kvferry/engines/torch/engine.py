@@ -9,10 +9,10 @@ from torch import Tensor
 from kvferry.engines.torch.attention import PagedBatch
 from kvferry.engines.torch.exchange import Exchange
 from kvferry.engines.torch.experts import step_along
-from kvferry.engines.torch.guides import Guides
+from kvferry.engines.torch.guides import Guide
 from kvferry.engines.torch.memory import KvMemory
 from kvferry.engines.torch.sampling import logprobs, scores
-from kvferry.protocol.engine import Chunk, Draw, Drawn, Swap
+from kvferry.protocol.engine import Chunk, Draw, Drawn, MakeGuide, Swap
 from kvferry.protocol.errors import RefusalError
 from kvferry.protocol.messages import Capacity, Logprobs
 
@@ -23,13 +23,13 @@ class TorchEngine:
         network: Any,
         memory: KvMemory,
         host_memory: KvMemory,
-        guides: Guides | None,
+        make_guide: MakeGuide | None,
         capacity: Capacity,
         lockstep: Exchange | None,
     ) -> None:
         self.lockstep = lockstep
         self._network = network
-        self._guides = guides
+        self.make_guide = make_guide
         self.memory = memory
         self.host_memory = host_memory
         self.capacity = capacity
@@ -87,9 +87,9 @@ class TorchEngine:
     def _constrain(self, logits: Tensor, chunk: Chunk) -> str | None:
         """Returns why the sequence can't go on, if it can't."""
         if chunk.samples and chunk.sampling.grammar:
-            assert self._guides
+            assert isinstance(chunk.guide, Guide)
             try:
-                self._guides.constrain(logits, chunk)
+                chunk.guide.constrain(logits, chunk)
             except RefusalError as error:
                 return str(error)
         return None

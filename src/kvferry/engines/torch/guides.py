@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import OrderedDict
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,30 +10,37 @@ from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from kvferry.models.model import Vocabulary
-from kvferry.protocol.engine import Chunk
+from kvferry.protocol.engine import Chunk, MakeGuide
 from kvferry.protocol.errors import RefusalError
 
 log = logging.getLogger(__name__)
 
+_REPLAY_TOKENS = 16
+"""So many at a time, since llguidance holds the GIL while it takes them."""
 
-def load_guides(vocabulary: Vocabulary, vocab_size: int, most: int) -> "Guides | None":
+
+def guide_maker(vocabulary: Vocabulary, vocab_size: int) -> MakeGuide | None:
     try:
         text, size = vocabulary.file.read_text("utf-8"), max(vocab_size, vocabulary.size)
-        return Guides(LLTokenizer(text, size, vocabulary.eos_token_id), most)
+        return partial(Guide, LLTokenizer(text, size, vocabulary.eos_token_id))
     except (OSError, ValueError) as error:
         log.info("JSON and forced tool calls are off, as llguidance lacks a tokenizer: %s", error)
         return None
 
 
-class Guides:
-    def __init__(self, tokenizer: LLTokenizer, most: int) -> None:
-        self._tokenizer = tokenizer
-        self._most = most
-        self._recent = OrderedDict[int, tuple[LLMatcher, str, list[int]]]()
+class Guide:
+    def __init__(self, tokenizer: LLTokenizer, grammar: str, output: list[int]) -> None:
+        """A grammar that can't be used says so when it first constrains."""
+        self._matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        self._taken = 0
+        while self._taken < len(output):
+            self._take(output[self._taken : self._taken + _REPLAY_TOKENS])
+        self._matcher.compute_bitmask()  # The first builds much of the lexer.
 
     def constrain(self, logits: Tensor, chunk: Chunk) -> None:
         """Bar what the grammar doesn't allow, in a row for each of the chunk's draws."""
-        matcher, stops = self._matcher(chunk), list(chunk.sampling.stop_token_ids)
+        self._take(chunk.tokens[chunk.prompt_tokens + self._taken :])
+        matcher, stops = self._matcher, list(chunk.sampling.stop_token_ids)
         allowed = self._bar(logits[0], matcher, stops)
         for row, guess in enumerate(chunk.draft, 1):
             if not allowed[guess]:
@@ -42,16 +49,9 @@ class Guides:
             matcher.consume_token(guess)
             allowed = self._bar(logits[row], matcher, stops)
 
-    def _matcher(self, chunk: Chunk) -> LLMatcher:
-        grammar, output = str(chunk.sampling.grammar), chunk.tokens[chunk.prompt_tokens :]
-        matcher, its_grammar, taken = self._recent.pop(chunk.attempt, (None, "", []))
-        if not matcher or its_grammar != grammar or taken != output[: len(taken)]:
-            matcher, taken = LLMatcher(self._tokenizer, grammar, log_level=0), []
-        matcher.consume_tokens(output[len(taken) :])
-        self._recent[chunk.attempt] = matcher, grammar, output
-        if len(self._recent) > self._most:
-            self._recent.popitem(last=False)
-        return matcher
+    def _take(self, tokens: list[int]) -> None:
+        self._matcher.consume_tokens(tokens)
+        self._taken += len(tokens)
 
     def _bar(self, logits: Tensor, matcher: LLMatcher, stops: list[int]) -> Tensor:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)

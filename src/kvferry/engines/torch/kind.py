@@ -10,7 +10,7 @@ from kvferry.engines.plan import Plan, Seat
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.torch.engine import TorchEngine
 from kvferry.engines.torch.experts import check_experts, share_experts
-from kvferry.engines.torch.guides import load_guides
+from kvferry.engines.torch.guides import guide_maker
 from kvferry.engines.torch.memory import KvMemory, block_bytes, block_shape
 from kvferry.engines.torch.seats import choose_seats, spare_seats
 from kvferry.engines.torch.support import supported_config
@@ -96,14 +96,14 @@ def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> TorchEngine:
     step_tokens = settings.max_num_batched_tokens or (256 if on_cpu else 2048)
     sequences = min(settings.max_num_seqs or (64 if on_cpu else 256), step_tokens)
     assert plan.vocabulary
-    guides = load_guides(plan.vocabulary, plan.vocab_size, most=2 * sequences)
-    abilities = EVERY_ABILITY if guides else EVERY_ABILITY - {"grammar"}
+    make_guide = guide_maker(plan.vocabulary, plan.vocab_size)
+    abilities = EVERY_ABILITY if make_guide else EVERY_ABILITY - {"grammar"}
     capacity = settings.with_batching(
         Capacity(blocks, block_size, size, sequences, step_tokens, abilities=abilities), size
     )
     with _allocating(capacity.host_blocks * size, "this machine", "--swap-blocks"):
         host = KvMemory(capacity.host_blocks, shape, dtype, torch.device("cpu"), pinned=not on_cpu)
-    engine = TorchEngine(network, memory, host, guides, capacity, exchange)
+    engine = TorchEngine(network, memory, host, make_guide, capacity, exchange)
     # The first step pages the weights in. Let no request wait for that.
     engine.step([Chunk([0], 0, 1, [0], 1, Sampling(max_tokens=1))])
     return engine
