@@ -18,7 +18,7 @@ from kvferry.protocol.streams import Began, Broke, Computed, Gauge, Job, News, P
 _TRIES = 5
 """A job that breaks this often in a row, with no token between, fails its request."""
 _STRANGERS_SHARE = 0.8
-_TAIL_BLOCKS = 2
+_COMPUTED_BLOCKS = 2
 """A preload takes the engine a step, so `Run` leaves it to compute a tail this short."""
 
 
@@ -97,7 +97,7 @@ class Relayed(Residents):
 
     def _wanted(self, sequence: Sequence) -> list[Wanted]:
         table = sequence.table
-        is_short = len(table.tokens) - table.computed <= _TAIL_BLOCKS * self.capacity.block_size
+        is_short = len(table.tokens) - table.computed <= _COMPUTED_BLOCKS * self.capacity.block_size
         if not self.capacity.moves_blocks or (is_short and sequence not in self._leases):
             return []
         return table.wanted(tail=False)

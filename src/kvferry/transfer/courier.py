@@ -19,7 +19,7 @@ from kvferry.transfer.choose import backend_names, make_backend
 log = logging.getLogger(__name__)
 
 _SHUNNED_S = 60.0
-_TAIL_BLOCKS = 4
+_UNQUEUED_BLOCKS = 4
 """A request is paused while its tail is copied, so that waits for no other copy."""
 
 
@@ -67,7 +67,7 @@ class Courier:
             room = into[start : start + size] if into else self._buffers(len(some))
             return asyncio.create_task(backend.read(address, some, room)), room
 
-        async with self._turns if len(keys) > _TAIL_BLOCKS else nullcontext():
+        async with self._turns if len(keys) > _UNQUEUED_BLOCKS else nullcontext():
             batches = map(begin, range(0, len(keys), size))
             under_way = deque(islice(batches, backend.window))
             try:
