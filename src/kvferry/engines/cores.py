@@ -7,7 +7,7 @@ from pathlib import Path
 
 def share_of_cores(processes: int) -> dict[str, str]:
     """The environment that keeps each of them to its share."""
-    return thread_limits(max(1, _cores() // processes), is_alone=processes == 1)
+    return thread_limits(max(1, usable_cores() // processes), is_alone=processes == 1)
 
 
 def thread_limits(cores: int, *, is_alone: bool) -> dict[str, str]:
@@ -22,7 +22,7 @@ def thread_limits(cores: int, *, is_alone: bool) -> dict[str, str]:
     }
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with suppress(OSError, ValueError):  # A container may see more cores than it may use.
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

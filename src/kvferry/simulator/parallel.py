@@ -9,6 +9,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
+from kvferry.engines.cores import usable_cores
 from kvferry.protocol.errors import CommandError
 from kvferry.simulator.replay import Scenario, replay
 from kvferry.workloads.run import Run
@@ -34,7 +35,7 @@ def workers(count: int, counter: Any = None) -> Iterator[ProcessPoolExecutor]:
 
 
 def cores_for(jobs: int) -> int:
-    return min(jobs, os.cpu_count() or 1)
+    return min(jobs, usable_cores())
 
 
 def replay_all(scenarios: list[Scenario], on_progress: Callable[[int], object]) -> Iterator[Run]:
