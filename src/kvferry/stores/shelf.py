@@ -99,7 +99,7 @@ class Shelf:
     async def _write(self, runs: list[list[Key]]) -> None:
         # Longest first, so that the whole of a sequence sets the order, and not its newest block.
         keys = list(dict.fromkeys(chain(*sorted(runs, key=len, reverse=True))))
-        with self._timed("update", 0, only_failure=True):
+        with self._noting_failure("update", 0):  # Its success is no update yet.
             found = await self._touch(keys)
         if not (lacking := {key for key, has in zip(keys, found, strict=True) if not has}):
             return
@@ -147,17 +147,20 @@ class Shelf:
         return [values.name_of(key, self._block_bytes) for key in keys]
 
     @contextmanager
-    def _timed(
-        self, operation: StoreOperation, blocks: int, *, only_failure: bool = False
-    ) -> Iterator[None]:
+    def _timed(self, operation: StoreOperation, blocks: int) -> Iterator[None]:
+        began = time.monotonic()
+        with self._noting_failure(operation, blocks):
+            yield
+        self._note(operation, began, blocks)
+
+    @contextmanager
+    def _noting_failure(self, operation: StoreOperation, blocks: int) -> Iterator[None]:
         began = time.monotonic()
         try:
             yield
         except StoreError:
             self._note(operation, began, blocks, failed=True)
             raise
-        if not only_failure:
-            self._note(operation, began, blocks)
 
     def _note(
         self, operation: StoreOperation, began: float, blocks: int, *, failed: bool = False
