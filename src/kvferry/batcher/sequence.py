@@ -76,15 +76,6 @@ class Sequence:
         times, self.progress_at = (now - self.progress_at, now - self.run_at), now
         return Delta(self.request, self.attempt, index, newest, finish, logprobs, steps, *times)
 
-    def tiers(self, reused_tokens: int) -> dict[Tier, int]:
-        """Where they came from. An engine's own count beats ours, so it may cut them short."""
-        found: dict[Tier, int] = {"host": self.table.from_host, "device": reused_tokens}
-        tiers: dict[Tier, int] = {}
-        for tier, tokens in (*self.fetched_tokens.items(), *found.items()):
-            if share := min(tokens, reused_tokens - sum(tiers.values())):
-                tiers[tier] = share
-        return tiers
-
     def draft(self, most: int) -> tuple[int, ...]:
         """A guess that stops short of any finish, so only a step's last token can end it."""
         tokens, sampling = self.table.tokens, self.sampling

@@ -5,13 +5,13 @@ know what a migration is.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.device import DevicePool
 from kvferry.blocks.table import Admission, BlockTable, Wanted
 from kvferry.leases.actions import STORE, AbortFetch
+from kvferry.leases.fetches import Fetching, account_of
 from kvferry.leases.leases import Leases
 from kvferry.leases.reporter import LoadReporter
 from kvferry.leases.storing import Storing
@@ -32,22 +32,12 @@ from kvferry.protocol.messages import (
     Refused,
     Release,
     Run,
-    Started,
     Stop,
     Stopped,
     Warm,
     Warmed,
 )
 from kvferry.protocol.roles import Action, Send
-
-
-@dataclass
-class Fetching:
-    source: str
-    wanted: list[Wanted]
-    began_at: float
-    next: tuple[str | None, int | None] | None = None
-    """The fetch that was asked for while this one was under way."""
 
 
 class Residents(ABC):
@@ -128,15 +118,10 @@ class Residents(ABC):
     ) -> list[Action]:
         fetch, sequence, self._now = self._fetches.pop(attempt), self.sequences.get(attempt), now
         if sequence and sequence.phase is Phase.ARRIVING:
-            table, is_from_store = sequence.table, fetch.source == STORE
-            if not table.awaits(fetch.wanted):
+            if not sequence.table.awaits(fetch.wanted):
                 computed = copied_blocks = 0
-            gained = min(computed - table.computed, copied_blocks * self.capacity.block_size)
-            sequence.fetched_tokens["store" if is_from_store else "peer"] += max(0, gained)
-            sequence.fetched_bytes += copied_blocks * self.capacity.block_bytes
-            sequence.fetch_s += max(0.0, now - max(fetch.began_at, sequence.run_at or now))
-            table.advance(max(table.computed, computed))
-            if self.storing and is_from_store:
+            fetch.credit(sequence, computed, copied_blocks, self.capacity, now)
+            if self.storing and fetch.source == STORE:
                 self.storing.on_loaded(fetch.wanted, copied_blocks, failed, fetch.began_at, now)
             if fetch.next and not failed:
                 self._fetch(sequence, *fetch.next)
@@ -281,20 +266,7 @@ class Residents(ABC):
     def _start(self, sequence: Sequence, reused_tokens: int) -> None:
         sequence.started, sequence.progress_at = True, self._now
         sequence.prefill_tokens = len(sequence.table.tokens) - reused_tokens
-        tiers = sequence.tiers(reused_tokens)
-        is_all_from_store = set(+sequence.fetched_tokens) == {"store"}
-        backend = STORE if is_all_from_store else sequence.backend
-        started = Started(
-            sequence.request,
-            sequence.attempt,
-            reused_tokens,
-            sequence.fetched_bytes,
-            backend if sequence.fetched_bytes else None,
-            tiers,
-            sequence.fetch_s,
-            self._now - sequence.run_at - sequence.fetch_s,
-        )
-        self._tell(sequence, started)
+        self._tell(sequence, account_of(sequence, reused_tokens, self._now))
 
 
 _SEATED = (Phase.ARRIVING, Phase.RUNNING)
