@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -45,8 +45,8 @@ class Observatory:
                 stack.callback(asyncio.create_task(outpost.keep()).cancel)
             yield
 
-    async def watch(self, status: Callable[[], Awaitable[dict[str, Any]]]) -> NoReturn:
-        while True:
+    async def watch(self, status: Callable[[], Awaitable[dict[str, Any]]]) -> None:
+        while self._is_on:
             await asyncio.sleep(_SNAPSHOT_S)
             self.note_status(await status())
 
