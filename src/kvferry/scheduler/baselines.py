@@ -102,15 +102,13 @@ class Llumnix(Freeness):
         loads = {i: self._usage(i).load(metric) for i in cluster.instances.values() if i.is_open}
         sources, others = list[InstanceView](), list[InstanceView]()
         for instance in sorted(loads, key=loads.__getitem__):
-            (sources if loads[instance] > limit or _has_preempted(instance) else others).append(
-                instance
-            )
+            is_source = loads[instance] > limit or _has_preempted(instance)
+            (sources if is_source else others).append(instance)
         for source, to in zip(reversed(sources), others, strict=False):
             if not (source.departing or _is_receiving(to)):  # one at a time, at both ends
                 for resident in self._leavers(source):
-                    if to.id in cluster.reach.get(resident.gateway, ()) and self._may_move(
-                        resident, source, to
-                    ):
+                    is_in_reach = to.id in cluster.reach.get(resident.gateway, ())
+                    if is_in_reach and self._may_move(resident, source, to):
                         yield Move(resident, source, to)
 
     def _usage(self, instance: InstanceView) -> _Usage:
@@ -120,15 +118,13 @@ class Llumnix(Freeness):
         movable = source.movable()
         running = [r for r in movable if r.phase is Phase.RUNNING and r.uncomputed_tokens == 1]
         by_length = sorted(running, key=lambda resident: resident.tokens)
-        first_waiting = [r for r in _in_line(source) if r.phase is Phase.WAITING and r in movable][
-            :1
-        ]
+        waiting = [r for r in _in_line(source) if r.phase is Phase.WAITING and r in movable]
         return {
             "sr": by_length[:1],
             "lr": by_length[-1:],
             "lcr": sorted(running, key=lambda resident: resident.age_s)[:1],
-            "fcw": first_waiting,
-            "fcwsr": first_waiting + by_length[:1],
+            "fcw": waiting[:1],
+            "fcwsr": waiting[:1] + by_length[:1],
         }[self.settings.request_migration_policy]
 
     def _may_move(self, resident: Resident, source: InstanceView, to: InstanceView) -> bool:
