@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -19,7 +19,6 @@ from kvferry.transfer.settings import TransferSettings
 
 log = logging.getLogger(__name__)
 
-_OnHost = Literal["shm", "tcp", "gloo", "grpc", "kvtransfer", "rayrpc"]
 _Megabytes = Annotated[int, Meta(gt=0, le=4096)]
 _LEAST_POOL_MB = 256
 _PATIENT_S = 60.0
@@ -57,14 +56,16 @@ def register(commands: Commands) -> None:
 
 def bench_transfer(args: argparse.Namespace) -> None:
     """Copy blocks between two processes with each backend, beside what its library can do."""
+    from kvferry.bench.limits import LIMITS
     from kvferry.bench.transfer import MB, TARGET, Setup, time_backend
     from kvferry.transfer.choose import check_backend
 
     settings = options.load(BenchTransferSettings, args, os.environ).benchmark
     sizes = [Value(n.strip(), "--sizes-mb").parse(_Megabytes) for n in settings.sizes_mb.split(",")]
-    names = (settings.backends or ",".join(get_args(_OnHost))).split(",")
+    names = (settings.backends or ",".join(LIMITS)).split(",")
+    one_with_a_limit: Any = Literal[tuple(LIMITS)]
     block_bytes, speeds = settings.block_kb << 10, []
-    for name in [Value(name.strip(), "--backends").parse(_OnHost) for name in names]:
+    for name in [Value(name.strip(), "--backends").parse(one_with_a_limit) for name in names]:
         transfer = TransferSettings(
             name, settings.kvtransfer_protocol, transfer_timeout_s=_PATIENT_S
         )
