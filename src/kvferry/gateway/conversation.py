@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
-from kvferry.chat.grammar import Schema, make_grammar, why_unusable
+from kvferry.chat.grammar import Schema, make_grammar
 from kvferry.chat.markup import REASONING, CallMarkup, call_markup, knows_tools
 from kvferry.chat.reading import Expected
 from kvferry.gateway.bodies import Body, ChatBody, ChatMessage, Function, NamedChoice, Part
 from kvferry.gateway.errors import ApiError
+from kvferry.gateway.schemas import try_schema
 from kvferry.models.settings import ModelSettings
 from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
 
@@ -165,7 +166,7 @@ def _is_signature(schema: Schema) -> bool:
 
 
 def _usable(schema: Schema, what: str, param: str) -> Schema:
-    if why := why_unusable(schema):
+    if why := try_schema(schema):
         raise ApiError(400, f"{what} can't be enforced: {why}", param=param)
     return schema
 
