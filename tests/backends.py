@@ -137,6 +137,11 @@ class Peer:
 WHOLE = (BLOCKS, True, None)
 
 
+def shared_files():
+    """But for the semaphores of any other test's worker pool."""
+    return {name for name in os.listdir("/dev/shm") if not name.startswith("sem.mp-")}  # noqa: PTH208
+
+
 class BackendConformance:
     @pytest.fixture(scope="class")
     @classmethod
@@ -226,7 +231,7 @@ class BackendConformance:
     def test_peers_that_are_killed_mid_copy_leave_nothing_behind(self, pair, start):
         other, survivor = pair
         assert survivor.fetch(other) == other.fetch(survivor) == WHOLE
-        files, names = survivor.open_files(), set(os.listdir("/dev/shm"))  # noqa: PTH208
+        files, names = survivor.open_files(), shared_files()
 
         lender = start()
         count, are_right, error = survivor.fetch(lender, signal_at=(1, 0, lender.pid, 9))
@@ -238,5 +243,5 @@ class BackendConformance:
             reader.fetch(survivor, signal_at=(1, 0, reader.pid, 9))
 
         wait_for(lambda: survivor.call("get", "lent") == 0 and survivor.open_files() <= files)
-        assert set(os.listdir("/dev/shm")) <= names  # noqa: PTH208
+        assert shared_files() <= names
         assert survivor.fetch(other) == WHOLE

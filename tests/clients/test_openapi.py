@@ -18,26 +18,37 @@ CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}
 @pytest.fixture(scope="module")
 def server():
     """Its contexts are short, so that no random request is long."""
-    flags = "--engine", "sim", "--max-model-len", 200, "--max-instances", 2, "--instances", 2
+    flags = "--engine", "sim", "--max-model-len", 200
     with Server(*flags, "--api-key", KEY, "--admin-key", KEY, key=KEY) as server:
         yield server
         assert "Traceback" not in server.log
 
 
-def test_schemathesis_finds_no_fault(server, program, tmp_path):
-    run = subprocess.run(
-        [
+@pytest.fixture
+def fuzz(server, program, tmp_path):
+    def run(*selection):
+        command = [
             *(program("schemathesis"), "run", f"{server.url}/openapi.json", "--seed", "1"),
             *("--header", f"Authorization: Bearer {KEY}", "--checks", ",".join(CHECKS.split())),
-            *("--max-examples", "40", "--request-timeout", "120"),
-            *("--phases", "coverage,fuzzing", "--exclude-path", "/admin/restart"),
-        ],
-        capture_output=True,
-        text=True,
-        check=False,
-        cwd=tmp_path,
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
+            *("--max-examples", "40", "--request-timeout", "120", "--phases", "coverage,fuzzing"),
+            *selection,
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return run
+
+
+def test_schemathesis_finds_no_fault_in_the_inference_routes(server, fuzz):
+    fuzz("--include-tag", "inference")
+    assert server.metrics()["requests_total"] > 20
+
+
+def test_schemathesis_finds_no_fault_in_the_admin_routes(server, fuzz):
+    """The node is cordoned, so that scaling at random starts no process."""
+    fuzz("--include-path-regex", "uncordon")
+    server.post("nodes/127.0.0.1/cordon").raise_for_status()
+    fuzz("--include-tag", "admin", "--exclude-path-regex", "uncordon|restart")
 
 
 def test_the_replies_that_random_requests_cant_reach_fit_it_too():

@@ -32,7 +32,7 @@ class DrainBody(Struct, forbid_unknown_fields=True):
 
 
 class ScaleBody(Struct, forbid_unknown_fields=True):
-    instances: Annotated[int, Meta(gt=0, le=2**31)]
+    instances: Annotated[int, Meta(gt=0, le=10_000)]
 
 
 class NodeBody(Struct, forbid_unknown_fields=True):

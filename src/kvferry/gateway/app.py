@@ -24,7 +24,7 @@ def make_app(
     gateway: Gateway, intake: Intake, ask: AskSupervisor, settings: GatewaySettings
 ) -> Starlette:
     bodies = BodyReader(settings)
-    describe = cache(lambda: document(endpoints, settings))
+    describe = cache(lambda: document(endpoints, settings, intake.served_name))
 
     async def openapi(http: Request) -> Response:
         return JsonResponse(describe())

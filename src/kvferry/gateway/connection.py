@@ -13,9 +13,9 @@ from kvferry.gateway.errors import ApiError
 from kvferry.gateway.settings import GatewaySettings
 
 MOST_HEAD_BYTES = 64 << 10
-UNSENT_BYTES = 8 << 10
-"""What may wait for a slow client, here and again in the kernel. The rest stays in its ledger."""
 
+_UNSENT_BYTES = 1 << 10
+"""What may wait for a slow client. The rest stays in its ledger, where it takes far less room."""
 _CHECKS_PER_TIMEOUT = 4
 _HEAD_TOO_LONG = f"The URL and headers are over {MOST_HEAD_BYTES} bytes."
 
@@ -56,7 +56,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(UNSENT_BYTES)
+        transport.set_write_buffer_limits(_UNSENT_BYTES)
         self._check_deadlines()
 
     def connection_lost(self, exc: Exception | None) -> None:

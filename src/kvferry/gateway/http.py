@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
-from kvferry.gateway.connection import UNSENT_BYTES, Connection
+from kvferry.gateway.connection import Connection
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.gateway.tls import tls_context
 
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 _BACKLOG = 4096
 _ACCEPTS_A_TURN = 64
 """More would hold up the streams."""
+_UNSENT_BYTES = 16 << 10
+"""The kernel would take megabytes for each client that doesn't read."""
 _OUT_OF_FILES_WAIT_S = 1.0
 _LAST_WRITES_S = 2
 _IDLE_CONNECTION_S = 75
@@ -46,9 +48,8 @@ class HttpServer(uvicorn.Server):
 
     def listen(self, listener: socket.socket) -> None:
         if hasattr(socket, "TCP_NOTSENT_LOWAT"):
-            # The kernel would take megabytes for each client that doesn't read.
             with suppress(OSError):
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         listener.setblocking(False)
         listener.listen(_BACKLOG)
         self._listener = listener

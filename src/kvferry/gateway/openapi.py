@@ -17,8 +17,8 @@ _REFERENCE = "#/components/schemas/{name}"
 _PARAMETER = re.compile(r"{(\w+)(?::path)?}")
 
 
-def document(endpoints: list[Endpoint], settings: GatewaySettings) -> Json:
-    """It asks for the keys that this server has."""
+def document(endpoints: list[Endpoint], settings: GatewaySettings, model: str) -> Json:
+    """It has this server's model, and asks for the keys that this server has."""
     public = [endpoint for endpoint in endpoints if endpoint.summary]
     bodies = [endpoint.body for endpoint in public if endpoint.body]
     replies = [endpoint.reply for endpoint in public if not isinstance(endpoint.reply, str)]
@@ -26,7 +26,10 @@ def document(endpoints: list[Endpoint], settings: GatewaySettings) -> Json:
     schemas, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     schema_of = dict(zip(types, schemas, strict=True)).__getitem__
     for body in set(bodies):
-        _allow_nulls(components[schema_of(body)["$ref"].rpartition("/")[2]])
+        schema = components[schema_of(body)["$ref"].rpartition("/")[2]]
+        _allow_nulls(schema)
+        if "model" in schema["properties"]:
+            schema["properties"]["model"] = {"enum": [model, "", None]}
     keys = {"api": settings.api_key, "admin": settings.admin_key}
     paths: dict[str, Json] = {}
     for endpoint in public:
@@ -79,6 +82,8 @@ def _operation(endpoint: Endpoint, schema_of: Callable[[Any], Json]) -> Json:
 
 def _allow_nulls(body: Json) -> None:
     """At the top of a body, null is the same as leaving a field out."""
+    if "additionalProperties" in body:
+        body["additionalProperties"] = {"type": "null"}
     for name, schema in body["properties"].items():
         if name not in body["required"] and {"type": "null"} not in schema.get("anyOf", ()):
             default = {"default": schema.pop("default")} if "default" in schema else {}

@@ -1,6 +1,8 @@
 """The JSON of replies, for the OpenAPI document. The tests hold real replies to it."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+from msgspec import Meta
 
 from kvferry.protocol.messages import Reason, Side
 
@@ -101,7 +103,7 @@ class Benchmarked(TypedDict):
     request_id: str
     generated_text: str
     num_output_tokens_cf: int
-    per_token_latency: list[tuple[float, float]]
+    per_token_latency: list[Annotated[list[float], Meta(min_length=2, max_length=2)]]
 
 
 class Process(TypedDict):

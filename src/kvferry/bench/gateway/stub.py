@@ -36,10 +36,12 @@ class _Batch:
     def __init__(self, base_ms: float, sequence_ms: float) -> None:
         self._base_s, self._sequence_s = base_ms / 1000, sequence_ms / 1000
         self._tokens_left: dict[asyncio.Transport, int] = {}
+        self._unbegun: set[asyncio.Transport] = set()
         self._has_work = asyncio.Event()
 
     def add(self, transport: asyncio.Transport, tokens: int) -> None:
         self._tokens_left[transport] = tokens
+        self._unbegun.add(transport)
         self._has_work.set()
 
     async def run(self) -> NoReturn:
@@ -56,8 +58,10 @@ class _Batch:
 
     def _send_token(self, transport: asyncio.Transport) -> None:
         left = self._tokens_left.pop(transport) - 1
+        head = _STREAM_HEAD if transport in self._unbegun else b""
+        self._unbegun.discard(transport)
         if not transport.is_closing():
-            transport.write(_TOKEN if left else _TOKEN + _END)
+            transport.write(head + _TOKEN + (b"" if left else _END))
             if left:
                 self._tokens_left[transport] = left
 
@@ -82,8 +86,9 @@ class _Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         body, self._body = self._body, b""
-        self._transport.write(_STREAM_HEAD if body else _EMPTY_OBJECT)
-        if body:
+        if not body:  # A router asks about health and models.
+            self._transport.write(_EMPTY_OBJECT)
+        else:
             fields = msgspec.json.decode(body)
             self._batch.add(
                 self._transport, fields.get("max_tokens") or fields["max_completion_tokens"]
