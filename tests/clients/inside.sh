@@ -9,6 +9,7 @@ export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1
 # LiteLLM brings tiktoken's vocabularies, which LangChain would otherwise download.
 TIKTOKEN_CACHE_DIR=$(echo "${python%/bin/python}"/lib/*/site-packages/litellm/litellm_core_utils/tokenizers)
 export TIKTOKEN_CACHE_DIR
+export PATH=$PATH:/usr/sbin
 export OMP_NUM_THREADS=1 # Threads that spin for a busy core are several times slower.
 exec unshare --map-root-user --net --pid --fork --kill-child --mount-proc sh -c '
   ip link set lo up && "$@"; exit $?' sh "$python" "${@:2}"

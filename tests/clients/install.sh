@@ -5,6 +5,11 @@ here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 "$here/../cluster/install.sh" "$1" # These too run in a namespace.
 folder=$1 main=$(dirname "$1")/.venv
 
+if ! PATH=$PATH:/usr/sbin command -v nginx >/dev/null; then
+  echo "These tests need nginx. On Debian: apt-get install nginx-light." >&2
+  exit 2
+fi
+
 site_of() {
   "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'
 }

@@ -30,7 +30,7 @@ def server(tmp_path_factory):
     flags = {
         "--engine": "sim",
         "--instances": 1,
-        "--served-model-name": "x" * 2000,
+        "--served-model-name": '%b"?"' * 400,
         "--chat-template": TEMPLATE,
         "--max-body-bytes": 2_000_000,
         "--max-intake-bytes": 500_000,

@@ -40,6 +40,11 @@ class Reader:
         )
 
     @property
+    def is_plain(self) -> bool:
+        """Whether all text passes as it is."""
+        return not (self._reasoning or self._calls)
+
+    @property
     def has_calls(self) -> bool:
         return bool(self._calls and self._calls.has_whole_calls)
 

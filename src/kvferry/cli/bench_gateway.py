@@ -116,7 +116,8 @@ def _show(figures: dict[str, Any], clients: int) -> None:
         console.print(table(("streams", *rows[0]["chunks_per_cpu_s"], "share"), cells), "")
     if added := figures.get("added_to_first_token_ms"):
         console.print("Added to the first token, at the median. The target is under 1 ms.")
-        console.print(table(added, [[f"{ms:.2f} ms" for ms in added.values()]]), "")
+        delays = ((name, *(f"{ms:.2f} ms" for ms in row.values())) for name, row in added.items())
+        console.print(table(("requests", *next(iter(added.values()))), delays), "")
     if gaps := figures.get("worst_gap_ms"):
         worst = ((name, f"{ms:.0f} ms") for name, ms in gaps.items())
         console.print(table(("a stream beside", "its worst gap"), worst), "")

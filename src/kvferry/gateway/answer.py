@@ -49,6 +49,18 @@ class Answer:
         self._stop_tokens = ledger.request.sampling.stop_token_ids
         self._reader = reader
         self._characters = 0
+        self.hops = ledger.witness.hops if ledger.witness else None
+        self.is_plain = reader.is_plain and not stops and ledger.request.sampling.logprobs is None
+
+    def read_text(self) -> str | None:
+        """A short cut for nearly all of a plain answer: one new token, which isn't the last."""
+        ledger = self.ledger
+        output = ledger.output
+        if ledger.end or len(output) != self.tokens_read + 1 or output[-1] in self._stop_tokens:
+            return None
+        self.tokens_read += 1
+        self.read_token_at = ledger.last_token_at
+        return self._detokenizer.add(output[-1])
 
     def read(self, pieces: list[Piece]) -> bool:
         """Add a piece for each new token. Returns whether it left some for later."""
@@ -61,6 +73,12 @@ class Answer:
                 return True
             pieces.append(self._next_piece())
         return False
+
+    def note_written(self, began: float, ended: float) -> None:
+        if self.hops:
+            samples = self.hops.samples
+            samples["detokenize"].append(began - (self.read_token_at or began))
+            samples["stream"].append(ended - began)
 
     def _next_piece(self) -> Piece:
         ledger, start = self.ledger, self.tokens_read

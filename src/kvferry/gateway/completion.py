@@ -6,7 +6,6 @@ from typing import Any
 
 from kvferry.gateway.answer import Answer, Piece
 from kvferry.gateway.gateway import Gateway, Listener
-from kvferry.ledger.hops import Hops
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.records import Origin, Request
 from kvferry.protocol.errors import Failure
@@ -34,9 +33,8 @@ class Completion:
         self._per_prompt = per_prompt
         self._make_answer = make_answer
         self._origin = origin
-        self._answers: dict[int, Answer] = {}
+        self.answers: dict[int, Answer] = {}
         self._unfinished: list[Answer] = []
-        self._hops: dict[int, Hops] = {}
         self._unopened = list(range(len(requests)))
 
     @property
@@ -44,6 +42,10 @@ class Completion:
         """Why a choice ended with no token, which a stream's head can still say."""
         ends = (answer.ledger.end for answer in self._unfinished if not answer.ledger.output)
         return next((end for end in ends if isinstance(end, Failure)), None)
+
+    @property
+    def lone_answer(self) -> Answer | None:
+        return self.answers[0] if len(self._requests) == 1 else None
 
     def start(self, on_news: Listener) -> None:
         self._on_news = on_news
@@ -63,11 +65,6 @@ class Completion:
                 self._on_end(answer)
         return pieces
 
-    def note_written(self, index: int, began: float, ended: float) -> None:
-        if hops := self._hops.get(index):
-            hops.samples["detokenize"].append(began - (self._answers[index].read_token_at or began))
-            hops.samples["stream"].append(ended - began)
-
     def close(self, why: Failure) -> None:
         self._close_choices(why)
         if not self.is_over:
@@ -79,14 +76,15 @@ class Completion:
         self._close_choices(why)
         self._gateway.stop_telling(self._on_news)
         del self._on_news  # It refers to the reply, and that to this.
-        for hops in self._hops.values():
-            hops.seal()
+        for answer in self.answers.values():
+            if answer.hops:
+                answer.hops.seal()
 
     def usage(self) -> dict[str, Any]:
-        leaders = [one for i, one in self._answers.items() if not i % self._per_prompt]
+        leaders = [one for i, one in self.answers.items() if not i % self._per_prompt]
         prompt = sum(len(leader.ledger.request.prompt) for leader in leaders)
         cached = sum(leader.ledger.cached_tokens for leader in leaders)
-        output = sum(answer.tokens_read for answer in self._answers.values())
+        output = sum(answer.tokens_read for answer in self.answers.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": output,
@@ -107,20 +105,18 @@ class Completion:
             self._gateway.close(answer.ledger.request.id, why)
 
     def _open_more(self) -> None:
-        waiting = sum(not _has_begun(answer) for answer in self._answers.values())
+        waiting = sum(not _has_begun(answer) for answer in self.answers.values())
         ready = (i for i in self._unopened if not i % self._per_prompt or self._leader_of(i))
         for index in list(islice(ready, _MOST_WAITING - waiting)):
             self._unopened.remove(index)
             request, leader = self._requests[index], self._leader_of(index)
             ledger = self._gateway.open(request, self._on_news, self._origin, leader, index > 0)
-            self._answers[index] = answer = self._make_answer(index, ledger)
+            self.answers[index] = answer = self._make_answer(index, ledger)
             self._unfinished.append(answer)
-            if ledger.witness:
-                self._hops[index] = ledger.witness.hops
 
     def _leader_of(self, index: int) -> Ledger | None:
         """Once it has computed the prompt."""
-        leader = self._answers.get(index - index % self._per_prompt)
+        leader = self.answers.get(index - index % self._per_prompt)
         return leader.ledger if leader and _has_begun(leader) else None
 
 

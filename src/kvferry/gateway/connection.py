@@ -3,7 +3,7 @@
 import asyncio
 import time
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import msgspec
 from starlette.types import Scope
@@ -24,6 +24,38 @@ class Writer(Protocol):
     def on_writable(self) -> None: ...
 
     def on_lost(self) -> None: ...
+
+
+class _Outlet:
+    """Holds what uvicorn writes until the loop's next turn, so that a head leaves with its body."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._soon = asyncio.get_running_loop().call_soon
+        self._held = b""
+
+    def write(self, data: bytes) -> None:
+        if not self._held:
+            self._soon(self._flush)
+        self._held += data
+
+    def write_chunk(self, data: bytes) -> None:
+        """Only between the start of a chunked response and its end, which both go through ASGI."""
+        framed = b"%x\r\n%b\r\n" % (len(data), data)
+        if self._held:
+            self._held += framed
+        elif not self.is_closing():
+            self._transport.write(framed)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        data, self._held = self._held, b""
+        if not self.is_closing():
+            self._transport.write(data)
 
 
 class Connection(HttpToolsProtocol):
@@ -49,13 +81,10 @@ class Connection(HttpToolsProtocol):
         elif writer and not self.pipeline:
             self.flow.resume_reading()  # A large body pauses it, and we wouldn't see the client go.
 
-    def write_chunk(self, data: bytes) -> None:
-        """Only between the start of a chunked response and its end, which both go through ASGI."""
-        if not self.transport.is_closing():
-            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._socket, outlet = transport, _Outlet(transport)
+        self.transport, self.write_chunk = cast(asyncio.Transport, outlet), outlet.write_chunk
         transport.set_write_buffer_limits(_UNSENT_BYTES)
         self._check_deadlines()
 
@@ -123,7 +152,7 @@ class Connection(HttpToolsProtocol):
         return bool(self.cycle and self.cycle.scope is self.scope and self.cycle.response_started)
 
     def _check_deadlines(self) -> None:
-        now, unsent = time.monotonic(), self.transport.get_write_buffer_size()
+        now, unsent = time.monotonic(), self._socket.get_write_buffer_size()
         read_s, write_s = self._settings.read_timeout_s, self._settings.write_timeout_s
         again_s = min(read_s, write_s) / _CHECKS_PER_TIMEOUT
         self._next_check = self.loop.call_later(again_s, self._check_deadlines)
@@ -135,7 +164,7 @@ class Connection(HttpToolsProtocol):
         elif self.cycle and self.cycle.response_complete and not self.timeout_keep_alive_task:
             self._reading_since = self._reading_since or now  # Any stray byte stops that timer.
         if now - self._stalled_since > write_s:
-            self.transport.abort()  # `close` would wait for the client to read.
+            self._socket.abort()  # `close` would wait for the client to read.
         elif self._reading_since and now - self._reading_since > read_s:
             self._refuse(
                 ApiError(408, f"No whole request came in {read_s:g} s (--read-timeout-s).")

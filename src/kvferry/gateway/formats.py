@@ -45,6 +45,10 @@ class Format(ABC):
     @abstractmethod
     def chunks(self, pieces: list[Piece]) -> bytes: ...
 
+    def mould(self) -> bytes | None:
+        """The first choice's chunk, with `%b` for its text in JSON, if no more of it changes."""
+        return None
+
     def closing(self) -> bytes:
         return b""
 
@@ -69,7 +73,6 @@ class OpenAiFormat(Format):
         self._head = {"id": id, "created": int(time.time()), "model": model}
         self._usage = usage
         self._tells_of_each_token = body.return_token_ids or body.wants_running_usage
-        self._moulds: dict[int, tuple[bytes, bytes]] = {}
 
     def whole(self) -> Json:
         choices = [self._choice(self._all(p.said), p) for _, p in sorted(self._joined.items())]
@@ -81,27 +84,22 @@ class OpenAiFormat(Format):
         }
 
     def chunks(self, pieces: list[Piece]) -> bytes:
-        events, each = [], self._tells_of_each_token
-        for piece in pieces:
-            said = piece.said
-            if each or piece.finish or piece.logprobs or said.reasoning or said.calls:
-                events.append(self._event(piece))
-            elif said.content:
-                before, after = self._moulds.get(piece.index) or self._make_mould(piece.index)
-                events += before, _encode(said.content), after
-        return b"".join(events)
+        each = self._tells_of_each_token
+        return b"".join(
+            [self._event(p) for p in pieces if each or p.said or p.finish or p.logprobs]
+        )
+
+    def mould(self) -> bytes | None:
+        if self._tells_of_each_token:
+            return None
+        event = self._event(Piece(0, Said("?"), [], [], [])).replace(b"%", b"%%")
+        return b"%b".join(event.rsplit(b'"?"', 1))
 
     def closing(self) -> bytes:
         return (self._chunk([]) if self._body.include_usage else b"") + _DONE
 
     def broken(self, error: ApiError) -> bytes:
         return b"data: %b\n\n" % _encode(error.body()) + _DONE
-
-    def _make_mould(self, index: int) -> tuple[bytes, bytes]:
-        """Nearly all of a choice's events differ only in their text."""
-        event = self._event(Piece(index, Said("?"), [], [], []))
-        before, _, after = event.rpartition(b'"?"')
-        return self._moulds.setdefault(index, (before, after))
 
     def _event(self, piece: Piece) -> bytes:
         return self._chunk([self._choice(self._delta(piece.said), piece)])

@@ -134,9 +134,10 @@ class Gateway:
             listener()
 
     def _on_action(self, action: Action) -> None:
+        if type(action) is Advanced:  # It comes for every token, and `match` is slow.
+            self.tell(self._tickets[action.request].on_news)
+            return
         match action:
-            case Advanced():
-                self.tell(self._tickets[action.request].on_news)
             case Migrated(request, why_not):
                 self._migrations.pop(request).set_result(why_not)
             case Ended(request):

@@ -7,10 +7,13 @@ each would cost as much as all else that is done for it.
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 
+from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kvferry.gateway.answer import Answer
 from kvferry.gateway.completion import Completion
 from kvferry.gateway.connection import Connection
 from kvferry.gateway.errors import ApiError, JsonResponse
@@ -47,7 +50,7 @@ class Reply(Response):
                 response = JsonResponse(self._format.whole())
                 began = time.monotonic()
                 await response(scope, receive, send)
-                completion.note_written(0, began, time.monotonic())
+                completion.answers[0].note_written(began, time.monotonic())
         finally:
             self._connection.attach(None)
             completion.end(completion.failure or completion.stillborn or _CLIENT_LEFT)
@@ -66,8 +69,10 @@ class Reply(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         if opening := format.opening():
             connection.write_chunk(opening)
-        self._take = self._write
         self._write()
+        self._take = self._write
+        if (answer := completion.lone_answer) and answer.is_plain and (mould := format.mould()):
+            self._take = partial(self._write_text, answer, mould)
         while not completion.is_over:
             if (quiet_s := time.monotonic() - self._written_at) >= self._keep_alive_s:
                 quiet_s = 0
@@ -115,6 +120,20 @@ class Reply(Response):
             began, self._held_since = self._held_since or time.monotonic(), None
             self._connection.write_chunk(data)
             self._written_at = time.monotonic()
-            completion.note_written(pieces[0].index, began, self._written_at)
+            completion.answers[pieces[0].index].note_written(began, self._written_at)
         if completion.is_over:
             self._wake()
+
+    def _write_text(self, answer: Answer, mould: bytes) -> None:
+        """What `_write` would do, in half the time."""
+        if (
+            self._connection.is_backed_up
+            or self._held_since
+            or (text := answer.read_text()) is None
+        ):
+            self._write()
+        elif text:
+            began = time.monotonic()
+            self._connection.write_chunk(mould % encode(text))
+            self._written_at = time.monotonic()
+            answer.note_written(began, self._written_at)

@@ -4,6 +4,9 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_OBJECTS_PER_COLLECTION = 20_000
+"""Python's own 700 is less than one step's messages, which would then all be searched and kept."""
+
 
 @contextmanager
 def loading_for_good() -> Iterator[None]:
@@ -14,3 +17,4 @@ def loading_for_good() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)

@@ -42,7 +42,7 @@ class ChatTemplateError(Exception):
 
 class Tokenizer:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
-        from transformers import AutoTokenizer  # imports torch
+        from transformers import AutoTokenizer, TokenizersBackend  # imports torch
 
         trusted = settings.trust_remote_code
         source = find_model(settings.tokenizer, with_code=trusted) if settings.tokenizer else model
@@ -50,7 +50,8 @@ class Tokenizer:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
                 source.folder, trust_remote_code=trusted
             )
-        if not (anchor := self.encode("a", special_tokens=False)):
+        # This also sets the Rust tokenizer up as its wrapper wants it: to neither cut nor pad.
+        if not (anchor := self._tokenizer.encode("a", add_special_tokens=False)):
             raise UsageError(f"{source.name} has no tokenizer files. Name some with --tokenizer.")
         eos = self._tokenizer.eos_token_id
         self.vocabulary = Vocabulary(len(self._tokenizer), source.folder, eos, source)
@@ -59,11 +60,15 @@ class Tokenizer:
         self.eos_token_ids = frozenset({eos} - {None})
         self._added = {token.content: id for id, token in added.items()}
         self.token_bytes = cache(self._token_bytes)
-        # The Rust decoder is several times faster without its Python wrapper.
-        self._decoder = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
+        # The Rust tokenizer is several times faster without its Python wrapper.
+        self._backend = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
+        self._is_plain = isinstance(self._tokenizer, TokenizersBackend) and all(
+            getattr(type(self._tokenizer), name) is getattr(TokenizersBackend, name)
+            for name in ("encode", "_encode_plus")
+        )
         self.spellings = _Spellings(self._spelling)
         """What a token adds to any whole text. Empty if that depends on its neighbours."""
-        decoder = getattr(self._decoder, "decoder", None)
+        decoder = getattr(self._backend, "decoder", None)
         self._is_piecewise = bool(self.decode(anchor)) and _is_piecewise(decoder)
         self._anchor = anchor
         self.settings = settings
@@ -73,10 +78,13 @@ class Tokenizer:
             self.settings = replace(settings, chat_template=self._tokenizer.chat_template)
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
+        if self._is_plain:  # Only a batch lets go of the GIL.
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)
+            return list(encoding.ids)
         return list(self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._decoder.decode(tokens))
+        return str(self._backend.decode(tokens))
 
     def added_tokens(self, texts: list[str]) -> dict[str, int]:
         """Those of `texts` that have a token of their own."""
@@ -126,7 +134,7 @@ class Tokenizer:
             return ""
         text, is_byte = (
             self._mid_text(token),
-            _BYTE_TOKEN.match(self._decoder.id_to_token(token) or ""),
+            _BYTE_TOKEN.match(self._backend.id_to_token(token) or ""),
         )
         return "" if is_byte or "\N{REPLACEMENT CHARACTER}" in text else text
 

@@ -26,7 +26,9 @@ from kvferry.protocol.errors import CommandError
 TOKENS = 256
 PACE = Pace(base_ms=10, sequence_ms=0.05)
 
-_FIRST_TOKENS_A_TURN = 100
+_FIRST_TOKENS_A_TURN = 200
+_PAUSES_S = {"back to back": 0.0, "after a pause": 0.002}
+"""An idle processor's caches go cold, which slows Python several times."""
 _LAST_EVENTS_S = 0.15
 
 
@@ -61,24 +63,22 @@ class Bench:
                 rows.append(Throughput(count, rates, median(shares) if self._routers else None))
         return rows
 
-    async def added_to_first_token_ms(self) -> dict[str, float]:
+    async def added_to_first_token_ms(self) -> dict[str, dict[str, float]]:
         """Over the stub's own, with steps that take no time. So kvferry's includes its instance."""
+        added = {}
         async with self._field(Pace(0, 0)) as (http, field):
-
-            async def turn(contender: Contender) -> float:
-                times = []
-                for _ in range(_FIRST_TOKENS_A_TURN):
-                    times.append(await first_token_s(http, contender.url))
-                    await asyncio.sleep(0.002)  # Each request finds the server idle.
-                return median(times) * 1000
-
-            rounds = await self._take_turns(field, turn)
-        del field["stub"]
-        return {name: median(one[name] - one["stub"] for one in rounds) for name in field}
+            for arrivals, pause_s in _PAUSES_S.items():
+                rounds = await self._take_turns(field, partial(_first_token_ms, http, pause_s))
+                added[arrivals] = {
+                    name: median(one[name] - one["stub"] for one in rounds)
+                    for name in field
+                    if name != "stub"
+                }
+        return added
 
     async def worst_gaps_ms(self) -> dict[str, float]:
         """Of a stream, while the server takes in another request."""
-        flags = "--max-model-len", "200000"
+        flags = "--max-model-len", "200000", "--max-num-batched-tokens", "512"
         async with contenders.kvferry(self._model, PACE, *flags) as server, _client() as http:
             works = {"nothing else": partial(asyncio.sleep, 1.0)} | {
                 name: partial(send, http, server.url, body) for name, body in heavy_bodies().items()
@@ -139,6 +139,14 @@ async def _chunks_per_cpu_s(http: aiohttp.ClientSession, count: int, server: Con
     if max(one.first_token_at for one in streams) > min(one.ended_at for one in streams):
         raise CommandError(f"{server.name} didn't have all of {count} streams open at once.")
     return sum(one.chunks for one in streams) / (cpu_s(server.pid) - began)
+
+
+async def _first_token_ms(http: aiohttp.ClientSession, pause_s: float, server: Contender) -> float:
+    times = []
+    for _ in range(_FIRST_TOKENS_A_TURN):
+        times.append(await first_token_s(http, server.url))
+        await asyncio.sleep(pause_s)
+    return median(times) * 1000
 
 
 async def _until_idle(http: aiohttp.ClientSession, server: Contender) -> None:

@@ -52,7 +52,8 @@ class SimEngine:
     def step(self, batch: list[Chunk]) -> list[Drawn]:
         done_at = time.monotonic() + self.profile.step_s(batch)
         drawn = self.compute(batch)
-        time.sleep(max(0.0, done_at - time.monotonic()))
+        if (left_s := done_at - time.monotonic()) > 0:
+            time.sleep(left_s)
         return drawn
 
     def compute(self, batch: list[Chunk]) -> list[Drawn]:

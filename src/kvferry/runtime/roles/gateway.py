@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,6 +29,8 @@ from kvferry.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_GIL_TURN_S = 0.0002
+"""While a thread renders a long chat, each of the loop's callbacks waits this long for the GIL."""
 _POLL_S = 0.05
 _LINKS_WAIT_S = 2.0
 
@@ -68,6 +71,7 @@ class GatewayHost:
 
     async def run(self, open_port: Callable[[], socket.socket]) -> None:
         """Until cancelled."""
+        sys.setswitchinterval(_GIL_TURN_S)
         board, links = self.gateway.board, self._launch.settings.links
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(board.keep_time())
