@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from transformers import AutoTokenizer
 
 from kvferry.models.model import find_model
 from tests.live.server import Server, wait_for
@@ -42,19 +42,16 @@ class Nginx:
         block = block.replace("http://127.0.0.1:8000", upstream)
         kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
         paths = " ".join(f"{kind}_temp_path {kind};" for kind in kinds)
-        self._config.write_text(
-            f"daemon off; user root; pid pid; events {{}} http {{ access_log off; {paths} {block} }}"
-        )
+        http = f"http {{ access_log off; {paths} {block} }}"
+        self._config.write_text(f"daemon off; user root; pid pid; events {{}} {http}")
 
 
 @pytest.fixture
 def other_model(tmp_path):
     """For the sim engine, a tokenizer with one more token is a model with other answers."""
-    for file in Path(find_model(SMOL).folder).glob("tokenizer*.json"):
-        shutil.copyfile(file, tmp_path / file.name)
-    content = json.loads((file := tmp_path / "tokenizer.json").read_text())
-    content["added_tokens"].append(content["added_tokens"][0] | {"id": 49152, "content": "<new>"})
-    file.write_text(json.dumps(content))
+    tokenizer = AutoTokenizer.from_pretrained(find_model(SMOL).folder)
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(tmp_path)
     return tmp_path
 
 
