@@ -68,3 +68,44 @@ def peak_resident_bytes(pid: int) -> int:
 def children_of(pid: int) -> list[int]:
     lists = Path(f"/proc/{pid}/task").glob("*/children")
     return [int(child) for children in lists for child in children.read_text().split()]
+
+
+def descendants_of(pid: int) -> set[int]:
+    """Unlike `children_of`, it is safe while threads and processes come and go."""
+    parents = {int(p.name): stat[1] for p in Path("/proc").glob("[0-9]*") if (stat := _stat(p))}
+    found, generation = set[int](), {pid}
+    while generation := {child for child, up in parents.items() if int(up) in generation} - found:
+        found |= generation
+    return found
+
+
+def born_at(pid: int) -> int | None:
+    """In clock ticks, which tell a process from a later one with its pid. None once it is dead."""
+    stat = _stat(Path(f"/proc/{pid}"))
+    return int(stat[19]) if stat and stat[0] != "Z" else None
+
+
+def own_bytes(pid: int) -> int:
+    """Its memory without mapped files, whose pages come and go as the kernel likes."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * sum(map(int, re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s*(\d+)", status, re.M)))
+
+
+def open_files(pid: int) -> list[int | None]:
+    """For each, its inode if it is shared memory."""
+    files = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        try:
+            is_memory = str(link.readlink()).startswith("/memfd:")
+            files.append(link.stat().st_ino if is_memory else None)
+        except FileNotFoundError:  # It has just been closed.
+            continue
+    return files
+
+
+def _stat(folder: Path) -> list[str]:
+    """The fields after the name, from the state on. Empty if the process has gone."""
+    try:
+        return (folder / "stat").read_text(errors="replace").rpartition(")")[2].split()
+    except OSError:
+        return []

@@ -23,6 +23,7 @@ from kvferry.cli import (
     reference,
     serve,
     simulate,
+    soak,
 )
 from kvferry.cli.options import spell_out_engine_args
 from kvferry.protocol.errors import CommandError, UsageError
@@ -44,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("kvferry"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (serve, demo, admin, simulate, profile, fuzz, reference):
+    for module in (serve, demo, admin, simulate, profile, fuzz, soak, reference):
         module.register(commands)
     bench = commands.add_parser("bench", help="Run a benchmark.")
     benchmarks = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)

@@ -1,0 +1,59 @@
+"""What a client got, and how that compares with an undisturbed answer."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Ending = Literal["answered", "dropped", "failed", "stuck"]
+
+
+@dataclass
+class Choice:
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    finishes: list[str] = field(default_factory=list)
+    """A list, so that a choice that finishes twice is wrong."""
+
+
+@dataclass
+class Received:
+    id: str | None = None
+    choices: dict[int, Choice] = field(default_factory=dict)
+    ending: Ending = "answered"
+    error: str | None = None
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices.values())
+
+    def take(self, reply: dict[str, Any]) -> None:
+        """A whole reply, or a chunk of a stream."""
+        if error := reply.get("error"):
+            raise ValueError(f"{error['code']}: {error['message']}")
+        self.id = reply["id"]
+        for part in reply["choices"]:
+            choice = self.choices.setdefault(part["index"], Choice())
+            said = part.get("delta") or part.get("message") or {"content": part.get("text")}
+            choice.tokens += part["token_ids"]
+            choice.text += said.get("content") or ""
+            choice.finishes += filter(None, [part["finish_reason"]])
+
+
+def difference(got: Received, undisturbed: Received) -> str | None:
+    """A client that left must have had the beginning of each choice."""
+    if extra := got.choices.keys() - undisturbed.choices.keys():
+        return f"it has a choice {min(extra)}, and shouldn't"
+    for index, right in undisturbed.choices.items():
+        choice = got.choices.get(index, Choice())
+        if got.ending == "dropped" and not choice.finishes:
+            right = Choice(right.tokens[: len(choice.tokens)], right.text[: len(choice.text)])
+        if choice.tokens != right.tokens:
+            pairs = zip(choice.tokens, right.tokens, strict=False)
+            shorter = min(len(choice.tokens), len(right.tokens))
+            at = next((i for i, (one, other) in enumerate(pairs) if one != other), shorter)
+            ours, theirs = choice.tokens[at : at + 3], right.tokens[at : at + 3]
+            return f"choice {index} has {ours} from token {at}, not {theirs}"
+        if choice.text != right.text:
+            return f"choice {index} reads {choice.text!r}, not {right.text!r}"
+        if choice.finishes != right.finishes:
+            return f"choice {index} finishes with {choice.finishes}, not {right.finishes}"
+    return None

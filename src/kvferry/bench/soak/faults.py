@@ -1,0 +1,128 @@
+"""Carrying faults out, with signals and through the admin routes."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from random import Random
+
+from kvferry.bench.processes import descendants_of
+from kvferry.bench.soak import plan
+from kvferry.bench.soak.client import Client
+from kvferry.bench.soak.plan import Fault, Kind, Member
+from kvferry.bench.soak.verdict import Findings, unhealed
+
+_POLL_S = 0.2
+_SCALE_IN_WAIT_S = 2.0
+_MIGRATIONS_PER_S = 1.0
+
+
+def signal_descendant(server: int, pid: int, number: signal.Signals) -> bool:
+    """Returns whether it was sent."""
+    if pid in descendants_of(server):
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+            return True
+    return False
+
+
+class Faults:
+    def __init__(self, client: Client, server: int, unit_size: int, findings: Findings) -> None:
+        self._client = client
+        self._server = server
+        self._unit_size = unit_size
+        self._findings = findings
+        self._hit: set[str] = set()
+        self._doomed: set[str] = set()
+        """Those whose death would be our doing."""
+        self._frozen: set[int] = set()
+
+    async def inflict(self, faults: Iterable[Fault], until: float) -> None:
+        async with asyncio.TaskGroup() as under_way:
+            for fault in faults:
+                if time.monotonic() + fault.gap_s > until:
+                    return
+                await asyncio.sleep(fault.gap_s)
+                await self.note_deaths()
+                if aimed := await self._aim(fault, until):
+                    under_way.create_task(self._strike(*aimed))
+
+    async def migrate(self, random: Random, until: float) -> None:
+        async with asyncio.TaskGroup() as under_way:
+            while time.monotonic() + (gap_s := random.expovariate(_MIGRATIONS_PER_S)) < until:
+                await asyncio.sleep(gap_s)
+                under_way.create_task(self._migrate_one(random.random(), random.uniform(-1, 1)))
+
+    async def note_deaths(self) -> None:
+        """Requests survive a process that crashes by itself, so nothing else would show it."""
+        for event in (await self._client.get("events"))["events"]:
+            if event["kind"] == "death" and event["instance"] not in self._doomed:
+                why = [event["reason"], *event["last_lines"][-1:]]
+                self._findings.unprovoked_deaths[event["instance"]] = ": ".join(why)
+
+    async def unhealed(self) -> list[str]:
+        return unhealed(await self._client.get("instances"), self._hit)
+
+    async def scale_to(self, units: int) -> None:
+        await self._client.post("scale", {"instances": units * self._unit_size})
+
+    def thaw_all(self) -> None:
+        for pid in list(self._frozen):
+            self._thaw(pid)
+
+    async def _aim(self, fault: Fault, until: float) -> tuple[Fault, Member | None] | None:
+        began = time.monotonic()
+        while time.monotonic() < until:
+            status = await self._client.get("instances")
+            if fault.kind is Kind.SCALE_OUT:
+                return fault, None
+            if fault.kind is Kind.SCALE_IN:
+                if plan.may_scale_in(status):
+                    return fault, None
+                if time.monotonic() > began + _SCALE_IN_WAIT_S:
+                    fault = replace(fault, kind=Kind.REMOVE)
+            elif member := plan.target(fault, status, self._hit, self._server):
+                self._hit.add(member["id"])
+                return fault, member
+            await asyncio.sleep(_POLL_S)
+        return None
+
+    async def _strike(self, fault: Fault, member: Member | None) -> None:
+        if not member:
+            await self.scale_to(fault.units)
+        elif fault.kind in (Kind.RESTART, Kind.REMOVE):
+            body = {"restart": fault.kind is Kind.RESTART}
+            await self._client.post(f"instances/{member['id']}/drain", body)
+        elif not await self._signal(fault, member):
+            return
+        self._findings.faults[fault.kind] += 1
+
+    async def _signal(self, fault: Fault, member: Member) -> bool:
+        number = signal.SIGKILL if fault.kind is Kind.KILL else signal.SIGSTOP
+        if not signal_descendant(self._server, member["pid"], number):
+            return False
+        self._doomed.add(member["id"])
+        if number is signal.SIGSTOP:
+            self._frozen.add(member["pid"])
+        if fault.kind is Kind.THAW:
+            await asyncio.sleep(fault.frozen_s)
+            self._thaw(member["pid"])
+            self._hit.remove(member["id"])
+        return True
+
+    def _thaw(self, pid: int) -> None:
+        self._frozen.discard(pid)
+        signal_descendant(self._server, pid, signal.SIGCONT)
+
+    async def _migrate_one(self, which: float, where: float) -> None:
+        """Below 0, `where` leaves it to the scheduler. A refusal is fair: there may be no room."""
+        live = (await self._client.get("requests"))["requests"]
+        if not (request := plan.picked([r for r in live if r["state"] == "running"], which)):
+            return
+        others = sorted({r["instance"] for r in live} - {None, request["instance"]})
+        body = {"to": plan.picked(others, where)} if where >= 0 else {}
+        moved = await self._client.post(f"requests/{request['id']}/migrate", body, may_refuse=True)
+        self._findings.migrations_asked["done" if moved else "refused"] += 1
