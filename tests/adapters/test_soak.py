@@ -22,6 +22,7 @@ from kvferry.bench.soak.client import Client
 from kvferry.bench.soak.faults import signal_descendant
 from kvferry.bench.soak.mix import Order
 from kvferry.bench.soak.plan import Fault, Kind
+from kvferry.bench.soak.settings import LoadSettings
 from kvferry.bench.soak.verdict import (
     FLAT_BYTES,
     Findings,
@@ -170,6 +171,18 @@ def test_a_request_without_an_end_fails_the_soak(ending):
 def test_each_other_check_can_fail(change, why):
     (cause,) = causes(replace(passing(), **change))
     assert why in cause
+
+
+def test_a_gateway_may_grow_by_the_fillers_that_real_requests_replace_and_no_more():
+    def grown(by, fillers):
+        early, late = Use(0, 40, 3000), Use(FLAT_BYTES + by, 40, fillers)
+        return causes(replace(passing(), early={"g0": early}, late={"g0": late}))
+
+    assert not grown(2_000_000, fillers=2000)
+    assert grown(2_000_001, fillers=2000)
+    assert grown(1, fillers=3000)
+    warm_up = islice(mix.orders(0, LoadSettings.rate), round(LoadSettings.rate * 300))
+    assert mix.fillers_left(sum(order.body.get("n", 1) for order in warm_up), gateways=1) == 0
 
 
 def test_a_connection_counts_among_open_files_only_once_its_peer_is_dead():

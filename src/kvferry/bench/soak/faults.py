@@ -41,11 +41,14 @@ class Faults:
         self._frozen: set[int] = set()
 
     async def inflict(self, faults: Iterable[Fault], until: float) -> None:
+        """Time that is lost in waiting for a target is made up."""
+        due = time.monotonic()
         async with asyncio.TaskGroup() as under_way:
             for fault in faults:
-                if time.monotonic() + fault.gap_s > until:
+                due += fault.gap_s
+                if (at := max(due, time.monotonic() + plan.LEAST_GAP_S)) > until:
                     return
-                await asyncio.sleep(fault.gap_s)
+                await asyncio.sleep(at - time.monotonic())
                 await self.note_deaths()
                 if aimed := await self._aim(fault, until):
                     under_way.create_task(self._strike(*aimed))

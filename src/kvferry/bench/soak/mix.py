@@ -59,6 +59,11 @@ def fillers(gateways: int) -> list[Order]:
     return [Order(0.0, body | {"prompt": f"Filler {i}", "seed": i}) for i in range(count)]
 
 
+def fillers_left(choices: int, gateways: int) -> int:
+    """In each gateway's list, once that many other choices have ended in all."""
+    return max(0, _FINISHED_KEPT - choices // gateways)
+
+
 def _order(random: Random, prefixes: list[str], gap_s: float, impatient_share: float) -> Order:
     body = _body(random, prefixes)
     if random.random() < impatient_share:

@@ -18,8 +18,9 @@ UNITS = 4
 """At the start and at each rest. Between them there may be one more, or one fewer."""
 SPARED = "u0"
 """No fault hits this unit, so that some instances live long enough to show a leak."""
-_GAP_S = 1.0, 6.0
-"""Never less, as a request fails by design if three instances die on it between two tokens."""
+LEAST_GAP_S = 1.0
+"""A request fails by design if three instances die on it between two of its tokens."""
+_GAP_S = LEAST_GAP_S, 6.0
 _FROZEN_S = 0.3, 8.0
 """From well before the heartbeat's timeout until after the server would have killed it."""
 _SCHEDULER_SHARE = 0.25

@@ -86,6 +86,7 @@ class _Soak:
         self._faults = Faults(client, self._pid, cluster.unit_size, self._found)
         self._orders = mix.orders(load.seed, load.rate)
         self._longest_queue = 0
+        self._before = Counter[tuple[str, ...]]()
 
     async def run(self) -> Findings:
         found = self._found
@@ -104,7 +105,7 @@ class _Soak:
     async def _play(self) -> None:
         found, end_s = self._found, self._load.duration_s
         await self._fill()
-        before = await self._client.metrics()
+        self._before = await self._client.metrics()
         log.info("Soaking for %g s, with seed %d", end_s, self._load.seed)
         await self._part(0, 0.0, end_s * _WARM_UP_SHARE)
         await self._rest()
@@ -117,7 +118,7 @@ class _Soak:
             return grown_files(found)
 
         await _until_none(measure_late, _IDLE_CONNECTION_S)
-        self._note_metrics(await self._client.metrics() - before)
+        self._note_metrics(await self._metrics())
 
     async def _fill(self) -> None:
         fillers = iter(mix.fillers(self._cluster.gateways))
@@ -179,6 +180,9 @@ class _Soak:
         """The fewest files of a few looks, as our last connection may still be closing."""
         status, uses = await self._client.get("instances"), dict[str, Use]()
         names = {m["pid"]: m["id"] for m in members_of(status) if m["pid"]} | {self._pid: "server"}
+        gateways = {names.get(gateway["pid"]) for gateway in status["gateways"]}
+        ended = sum(n for key, n in (await self._metrics()).items() if key[0] == "requests_total")
+        fillers = mix.fillers_left(ended, len(gateways))
         for _ in range(_LOOKS):
             await asyncio.sleep(_POLL_S)
             memory, files = {}, {}
@@ -187,8 +191,12 @@ class _Soak:
                     memory[name], files[name] = own_bytes(pid), open_files(pid)
             for name, count in own_files(files).items():
                 if name not in uses or count <= uses[name].files:
-                    uses[name] = Use(memory[name], count)
+                    uses[name] = Use(memory[name], count, fillers * (name in gateways))
         return uses
+
+    async def _metrics(self) -> Counter[tuple[str, ...]]:
+        """Without the fillers' share."""
+        return await self._client.metrics() - self._before
 
     def _note_metrics(self, metrics: Counter[tuple[str, ...]]) -> None:
         moves = {reason: metrics["migrations_total", "completed", reason] for reason in Reason}

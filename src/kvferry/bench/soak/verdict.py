@@ -10,6 +10,8 @@ from kvferry.bench.soak.mix import Order
 
 STUCK_S = 120.0
 FLAT_BYTES = 4_000_000
+_FILLER_SHORTFALL_BYTES = 2000
+"""A gateway's record of a request of the mix is 1.7 kB larger than a filler's."""
 _EXAMPLES = 3
 
 
@@ -19,6 +21,8 @@ class Use:
 
     memory_bytes: int
     files: int
+    fillers: int = 0
+    """Among a gateway's finished requests. After the warm-up of a long soak there are none."""
 
 
 @dataclass
@@ -113,8 +117,9 @@ def causes(found: Findings) -> list[str]:
             result.append(f"Requests {outcome}: {count}. {'; '.join(found.examples[outcome])}")
     result += [f"{what}: {_some(items)}" for what, items in lists.items() if items]
     for id, early, late in found.long_lived():
-        if (grown := late.memory_bytes - early.memory_bytes) > FLAT_BYTES:
-            result.append(f"The memory of {id} grew by {grown / 1e6:.1f} MB.")
+        limit = FLAT_BYTES + _FILLER_SHORTFALL_BYTES * (early.fillers - late.fillers)
+        if (grown := late.memory_bytes - early.memory_bytes) > limit:
+            result.append(f"The memory of {id} grew {grown / 1e6:.1f} MB, over {limit / 1e6:.1f}.")
     result += grown_files(found)
     if found.exit_code != 0:
         result.append(f"The server's exit code was {found.exit_code}.")
