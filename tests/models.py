@@ -78,7 +78,7 @@ def assert_equal_but_for_a_near_tie(actual, expected, prompt, network, **samplin
 
     from kvferry.engines.torch.sampling import scores
     from kvferry.protocol.engine import Draw
-    from kvferry.protocol.messages import Sampling
+    from kvferry.protocol.terms import Sampling
 
     if actual == expected:
         return

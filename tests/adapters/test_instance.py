@@ -14,20 +14,11 @@ from kvferry.instance.settings import InstanceSettings, Post
 from kvferry.instance.stepping import SteppingInstance
 from kvferry.links.settings import LinkSettings
 from kvferry.links.switchboard import Switchboard
-from kvferry.protocol.messages import (
-    EVERY_ABILITY,
-    VERSION,
-    Context,
-    Hello,
-    Output,
-    Release,
-    Run,
-    Sampling,
-    Unit,
-)
+from kvferry.protocol.messages import VERSION, Hello, Output, Release, Run
 from kvferry.protocol.profiles import Profile
 from kvferry.protocol.roles import Send
 from kvferry.protocol.secret import Secret
+from kvferry.protocol.terms import EVERY_ABILITY, Context, Sampling, Unit
 from kvferry.stores.settings import StoreSettings
 from kvferry.transfer.settings import TransferSettings
 

@@ -6,20 +6,16 @@ from kvferry.ledger.settings import LedgerSettings
 from kvferry.protocol.messages import (
     SCHEDULER,
     VERSION,
-    Capacity,
-    Delta,
     Hello,
-    InstanceInfo,
     Output,
     Place,
-    Reason,
     Recall,
     Refused,
     Release,
-    Sampling,
     Settled,
 )
 from kvferry.protocol.roles import Send
+from kvferry.protocol.terms import Capacity, Delta, InstanceInfo, Reason, Sampling
 
 
 @pytest.fixture

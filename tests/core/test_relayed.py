@@ -7,8 +7,6 @@ from kvferry.batcher.relay import Abort, Begin
 from kvferry.leases.actions import AbortFetch, Preload
 from kvferry.leases.relayed import Relayed
 from kvferry.protocol.messages import (
-    Capacity,
-    Delta,
     Load,
     Output,
     Preempted,
@@ -21,6 +19,7 @@ from kvferry.protocol.messages import (
 )
 from kvferry.protocol.roles import Send
 from kvferry.protocol.streams import Began, Broke, Gauge, Preloaded, Produced
+from kvferry.protocol.terms import Capacity, Delta
 from tests.core.test_residents import context, run, told
 
 CAPACITY = Capacity(8, block_size=4, block_bytes=10, max_sequences=3, max_step_tokens=8)

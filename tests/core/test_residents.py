@@ -7,20 +7,18 @@ from kvferry.leases.stepped import Stepped
 from kvferry.leases.storing import Storing
 from kvferry.protocol.engine import Drawn
 from kvferry.protocol.messages import (
-    Capacity,
-    Context,
     Load,
     Preempted,
     Refused,
     Release,
     Run,
-    Sampling,
     Stop,
     Stopped,
     Warm,
     Warmed,
 )
 from kvferry.protocol.roles import Send
+from kvferry.protocol.terms import Capacity, Context, Sampling
 
 ONE = Drawn([1])
 

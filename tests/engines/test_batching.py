@@ -14,8 +14,9 @@ from kvferry.leases.actions import Compile, Step, Swaps
 from kvferry.leases.stepped import Stepped
 from kvferry.models.model import find_model
 from kvferry.protocol.engine import Chunk
-from kvferry.protocol.messages import Context, Failed, Output, Preempted, Run, Sampling
+from kvferry.protocol.messages import Failed, Output, Preempted, Run
 from kvferry.protocol.roles import Send
+from kvferry.protocol.terms import Context, Sampling
 from tests.features import LOOP, SCHEMA
 from tests.models import SMOL
 

@@ -11,7 +11,7 @@ from kvferry.engines.plan import engine_kind
 from kvferry.engines.torch.experts import SharedExperts
 from kvferry.protocol.engine import Chunk
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import Sampling
+from kvferry.protocol.terms import Sampling
 from tests.models import save_tiny
 
 

@@ -4,8 +4,8 @@ from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import choose_profile
 from kvferry.protocol.engine import Chunk
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import Sampling
 from kvferry.protocol.profiles import BUILT_IN, Profile
+from kvferry.protocol.terms import Sampling
 
 
 def test_a_step_costs_the_sum_of_its_terms():

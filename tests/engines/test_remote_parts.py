@@ -10,8 +10,8 @@ from kvferry.engines.remote.speller import Speller
 from kvferry.engines.settings import EngineSettings
 from kvferry.models.model import Model
 from kvferry.protocol.errors import RefusalError, UsageError
-from kvferry.protocol.messages import Sampling
 from kvferry.protocol.streams import Job
+from kvferry.protocol.terms import Sampling
 
 PIECES = ["Ship", "ping", " to", "\n", "\n", " ", "渡🚢", "0", "a", " <|im_end|>"]
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kvferry.engines.plan import engine_kind
 from kvferry.protocol.engine import Chunk, Swap
-from kvferry.protocol.messages import Sampling
+from kvferry.protocol.terms import Sampling
 from tests.models import save_tiny
 
 GREEDY = Sampling(max_tokens=99, temperature=0)

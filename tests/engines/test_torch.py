@@ -17,7 +17,7 @@ from kvferry.engines.torch.support import FAMILIES
 from kvferry.protocol.engine import Chunk, Draw
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.keys import KeyChain, root_key
-from kvferry.protocol.messages import EVERY_ABILITY, Sampling
+from kvferry.protocol.terms import EVERY_ABILITY, Sampling
 from tests.models import TINY, assert_equal_but_for_a_near_tie, generate, save_tiny
 
 

@@ -8,7 +8,7 @@ import pytest
 from kvferry.bench.fit import Measurement, fit
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import choose_profile
-from kvferry.protocol.messages import Capacity
+from kvferry.protocol.terms import Capacity
 from tests.live.server import Server, kvferry, wait_for
 from tests.models import save_tiny
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from kvferry.engines.settings import EngineSettings
 from kvferry.ledger.records import Request
 from kvferry.ledger.settings import LedgerSettings
-from kvferry.protocol.messages import Sampling
 from kvferry.protocol.profiles import BUILT_IN
+from kvferry.protocol.terms import Sampling
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.supervised import SupervisedWorld

@@ -4,7 +4,7 @@ import pytest
 
 from kvferry.ledger.records import Request
 from kvferry.policy.choose import BUILT_IN
-from kvferry.protocol.messages import Sampling
+from kvferry.protocol.terms import Sampling
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.sizes import next_side
 

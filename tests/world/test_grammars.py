@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from kvferry.leases.actions import Compile
 from kvferry.ledger.records import Request
-from kvferry.protocol.messages import EVERY_ABILITY, Sampling
+from kvferry.protocol.terms import EVERY_ABILITY, Sampling
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.world import World
 from tests.world.conftest import Story, settings_of

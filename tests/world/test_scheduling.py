@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from kvferry.protocol.messages import Capacity, InstanceInfo
+from kvferry.protocol.terms import Capacity, InstanceInfo
 from kvferry.scheduler.view import Cluster
 
 

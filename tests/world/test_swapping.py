@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvferry.protocol.messages import Delta
+from kvferry.protocol.terms import Delta
 
 SWAP = {"preemption_mode": "swap"}
 

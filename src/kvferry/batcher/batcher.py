@@ -6,7 +6,7 @@ from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.device import DevicePool
 from kvferry.protocol.engine import Chunk, Drawn
-from kvferry.protocol.messages import Capacity, Phase
+from kvferry.protocol.terms import Capacity, Phase
 
 
 class Batcher(Roster):

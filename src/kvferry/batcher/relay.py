@@ -9,9 +9,9 @@ from collections.abc import Callable
 from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.device import DevicePool
-from kvferry.protocol.messages import Capacity, Delta, Finish, Phase
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import Job, Produced
+from kvferry.protocol.terms import Capacity, Delta, Finish, Phase
 
 
 class Begin(Action, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.device import DevicePool
 from kvferry.blocks.table import Admission
-from kvferry.protocol.messages import Capacity, Phase
+from kvferry.protocol.terms import Capacity, Phase
 
 
 class Roster:

@@ -8,7 +8,8 @@ from kvferry.batcher.lookahead import Guesser
 from kvferry.blocks.table import BlockTable
 from kvferry.protocol.engine import Guide
 from kvferry.protocol.keys import KeyChain
-from kvferry.protocol.messages import Delta, Finish, Logprobs, Phase, Resident, Run, Sampling, Tier
+from kvferry.protocol.messages import Run
+from kvferry.protocol.terms import Delta, Finish, Logprobs, Phase, Resident, Sampling, Tier
 
 
 @dataclass(eq=False, slots=True)

@@ -17,9 +17,10 @@ from kvferry.leases.actions import Step, Swaps
 from kvferry.leases.stepped import Stepped
 from kvferry.protocol.engine import Engine
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import Context, Output, Run, Sampling
+from kvferry.protocol.messages import Output, Run
 from kvferry.protocol.roles import Action, Send
 from kvferry.protocol.streams import StreamEngine
+from kvferry.protocol.terms import Context, Sampling
 
 Ask = tuple[list[int], int]
 """A prompt, and how many tokens to answer with."""

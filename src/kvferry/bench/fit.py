@@ -16,10 +16,10 @@ from kvferry.protocol.addresses import LOOPBACK
 from kvferry.protocol.engine import Chunk, Engine, Swap
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.keys import Key, blocks_for
-from kvferry.protocol.messages import Capacity, Sampling
 from kvferry.protocol.profiles import Profile
 from kvferry.protocol.secret import Secret
 from kvferry.protocol.streams import StreamEngine
+from kvferry.protocol.terms import Capacity, Sampling
 from kvferry.transfer.backend import Site
 from kvferry.transfer.courier import Courier
 from kvferry.transfer.settings import TransferSettings

@@ -6,22 +6,9 @@ from random import Random
 
 from kvferry.policy.choose import make_policy
 from kvferry.protocol.keys import KeyChain, blocks_for
-from kvferry.protocol.messages import (
-    VERSION,
-    Capacity,
-    Hello,
-    InstanceInfo,
-    Load,
-    Message,
-    Phase,
-    Place,
-    Presence,
-    Reach,
-    Resident,
-    Settled,
-    Submit,
-)
+from kvferry.protocol.messages import VERSION, Hello, Load, Message, Place, Reach, Settled, Submit
 from kvferry.protocol.roles import Action, Send
+from kvferry.protocol.terms import Capacity, InstanceInfo, Phase, Presence, Resident
 from kvferry.scheduler.scheduler import Scheduler
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.workloads.synthetic import generate

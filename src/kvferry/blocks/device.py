@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from kvferry.blocks.pool import BlockPool
 from kvferry.protocol.engine import Swap
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Presence
+from kvferry.protocol.terms import Presence
 
 
 class DevicePool(BlockPool):

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Presence
+from kvferry.protocol.terms import Presence
 
 
 class BlockPool:

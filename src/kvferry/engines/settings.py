@@ -5,7 +5,7 @@ import msgspec
 
 from kvferry.protocol.bounds import PositiveInt, Text
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import Capacity
+from kvferry.protocol.terms import Capacity
 
 UpstreamKind = Literal["auto", "vllm", "sglang", "llama.cpp", "bladellm", "openai"]
 

@@ -5,7 +5,7 @@ from msgspec import Struct
 from kvferry.chat.reading import Reader
 from kvferry.chat.said import Said
 from kvferry.ledger.ledger import Ledger
-from kvferry.protocol.messages import Finish, Logprobs
+from kvferry.protocol.terms import Finish, Logprobs
 from kvferry.tokenizer.stream import Detokenizer, StopStrings
 
 _TOKENS_PER_READ = 256

@@ -19,10 +19,11 @@ from kvferry.links.settings import LinkSettings
 from kvferry.links.switchboard import Switchboard
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import Report
-from kvferry.protocol.messages import Finish, Hello
+from kvferry.protocol.messages import Hello
 from kvferry.protocol.questions import Directory
 from kvferry.protocol.roles import Action
 from kvferry.protocol.secret import Secret
+from kvferry.protocol.terms import Finish
 
 Listener = Callable[[], None]
 

@@ -16,7 +16,7 @@ from kvferry.ledger.records import Request
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt
 from kvferry.protocol.errors import TOO_LONG, UsageError
-from kvferry.protocol.messages import Sampling
+from kvferry.protocol.terms import Sampling
 from kvferry.tokenizer.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5

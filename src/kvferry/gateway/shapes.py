@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta
 
-from kvferry.protocol.messages import Reason, Side
+from kvferry.protocol.terms import Reason, Side
 
 
 class ErrorDetail(TypedDict):

@@ -20,9 +20,10 @@ from kvferry.leases.storing import Storing
 from kvferry.links.switchboard import Switchboard
 from kvferry.protocol.errors import EngineError
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import VERSION, Hello, InstanceInfo
+from kvferry.protocol.messages import VERSION, Hello
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import Blocks
+from kvferry.protocol.terms import InstanceInfo
 from kvferry.stores.shelf import Shelf
 from kvferry.transfer.backend import Site
 from kvferry.transfer.courier import Courier

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 from kvferry.links.settings import LinkSettings
 from kvferry.protocol.bounds import PositiveFloat
 from kvferry.protocol.events import Report
-from kvferry.protocol.messages import Unit
 from kvferry.protocol.secret import Secret
+from kvferry.protocol.terms import Unit
 from kvferry.stores.settings import StoreSettings
 from kvferry.transfer.settings import TransferSettings
 

@@ -13,7 +13,6 @@ from kvferry.leases.actions import STORE, Preload
 from kvferry.leases.relayed import Relayed
 from kvferry.protocol.errors import EngineError, RefusalError
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Capacity
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import (
     Blocks,
@@ -25,6 +24,7 @@ from kvferry.protocol.streams import (
     Produced,
     StreamEngine,
 )
+from kvferry.protocol.terms import Capacity
 
 _PROBE_S = 0.5
 _RETRY_S = 0.5

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.table import Wanted
 from kvferry.leases.actions import STORE
-from kvferry.protocol.messages import Capacity, Started, Tier
+from kvferry.protocol.messages import Started
+from kvferry.protocol.terms import Capacity, Tier
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Sequences that hold blocks without running: warmed for a migration, or stopped after one."""
 
 from kvferry.batcher.sequence import Sequence
-from kvferry.protocol.messages import Phase
+from kvferry.protocol.terms import Phase
 
 
 class Leases:

@@ -11,9 +11,10 @@ from kvferry.blocks.table import Wanted
 from kvferry.leases.actions import Preload
 from kvferry.leases.residents import Residents
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.messages import Capacity, Delta, Run
+from kvferry.protocol.messages import Run
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import Began, Broke, Computed, Gauge, Job, News, Preloaded, Produced
+from kvferry.protocol.terms import Capacity, Delta
 
 _TRIES = 5
 """A job that breaks this often in a row, with no token between, fails its request."""

@@ -18,15 +18,11 @@ from kvferry.leases.storing import Storing
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     SCHEDULER,
-    Capacity,
     Closed,
-    Context,
-    Delta,
     Failed,
     Hello,
     Message,
     Output,
-    Phase,
     Preempted,
     Prefilled,
     Refused,
@@ -38,6 +34,7 @@ from kvferry.protocol.messages import (
     Warmed,
 )
 from kvferry.protocol.roles import Action, Send
+from kvferry.protocol.terms import Capacity, Context, Delta, Phase
 
 
 class Residents(ABC):

@@ -8,8 +8,8 @@ from kvferry.leases.actions import Compile, Fetch, Step, Swaps
 from kvferry.leases.residents import Residents
 from kvferry.protocol.engine import Drawn, Guide
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.messages import Capacity, Phase
 from kvferry.protocol.roles import Action
+from kvferry.protocol.terms import Capacity, Phase
 
 
 class Stepped(Residents):

@@ -8,8 +8,8 @@ from kvferry.leases.actions import Keep
 from kvferry.leases.economy import Economy
 from kvferry.protocol.events import Report, StoreLookup
 from kvferry.protocol.keys import KeyChain, engine_root
-from kvferry.protocol.messages import Capacity, Delta
 from kvferry.protocol.roles import Action
+from kvferry.protocol.terms import Capacity, Delta
 
 _WHOLE_EVERY = 16
 """After so many blocks, and at its end, all of a sequence is offered again. That mends any gap, and

@@ -16,15 +16,9 @@ from kvferry.protocol.errors import Failure
 from kvferry.protocol.keys import Key, KeyChain
 from kvferry.protocol.messages import (
     SCHEDULER,
-    Context,
-    Delta,
-    Finish,
-    InstanceInfo,
-    Logprobs,
     Migrate,
     Place,
     Preempted,
-    Reason,
     Recall,
     Release,
     Run,
@@ -37,6 +31,7 @@ from kvferry.protocol.messages import (
     Withdraw,
 )
 from kvferry.protocol.roles import Action, Send
+from kvferry.protocol.terms import Context, Delta, Finish, InstanceInfo, Logprobs, Reason
 
 _MAX_WARM_ROUNDS = 3
 _TAIL_BLOCKS = 2

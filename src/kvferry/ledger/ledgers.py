@@ -10,9 +10,7 @@ from kvferry.protocol.messages import (
     CannotMigrate,
     Closed,
     Failed,
-    Finish,
     Hello,
-    InstanceInfo,
     Message,
     Output,
     Place,
@@ -29,6 +27,7 @@ from kvferry.protocol.messages import (
     Warmed,
 )
 from kvferry.protocol.roles import Action, Send
+from kvferry.protocol.terms import Finish, InstanceInfo
 
 _NO_SCHEDULER = "the scheduler can't be reached"
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from kvferry.protocol.messages import Reason, Sampling, Tier
 from kvferry.protocol.roles import Action
+from kvferry.protocol.terms import Reason, Sampling, Tier
 
 
 @dataclass(frozen=True)

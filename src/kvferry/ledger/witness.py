@@ -13,7 +13,8 @@ from kvferry.protocol.events import (
     Report,
     RequestEnded,
 )
-from kvferry.protocol.messages import Delta, Place, Started
+from kvferry.protocol.messages import Place, Started
+from kvferry.protocol.terms import Delta
 
 if TYPE_CHECKING:
     from kvferry.ledger.ledger import Ledger

@@ -1,6 +1,6 @@
 """The public names for writing a policy of one's own. docs/scheduling.md describes them."""
 
-from kvferry.protocol.messages import Phase, Resident
+from kvferry.protocol.terms import Phase, Resident
 from kvferry.scheduler.policy import Assign, Evict, Move, Policy
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.view import Cluster, InstanceView

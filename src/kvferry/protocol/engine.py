@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from kvferry.protocol.messages import Capacity, Logprobs, Sampling
+from kvferry.protocol.terms import Capacity, Logprobs, Sampling
 
 Guide = object
 """An engine's own form of one sequence's grammar. It is only a cache of the output so far."""

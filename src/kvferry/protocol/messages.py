@@ -4,207 +4,28 @@ A request runs as a series of attempts. The scheduler names an attempt when it b
 and every message that follows from that booking carries the name.
 """
 
-from enum import IntEnum, StrEnum
-from typing import Any, Literal, get_args
+from typing import Any
 
 from msgspec import Struct
 
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.keys import Key
+from kvferry.protocol.terms import (
+    Context,
+    Delta,
+    InstanceInfo,
+    Presence,
+    Reason,
+    Resident,
+    Sampling,
+    Tier,
+)
 
 VERSION = 3
 
 SCHEDULER = "scheduler"
 """The scheduler's name on every link. Gateways and instances go by their ids."""
 SUPERVISOR = "supervisor"
-
-Finish = Literal["stop", "length"]
-Side = Literal["mixed", "prefill", "decode"]
-Tier = Literal["device", "host", "peer", "store"]
-"""Where KV was found."""
-
-OptionalField = Literal[
-    "min_p",
-    "min_tokens",
-    "ignore_eos",
-    "presence_penalty",
-    "frequency_penalty",
-    "logit_bias",
-    "logprobs",
-    "grammar",
-]
-Ability = Literal["kv", "token_ids", "same_draws", OptionalField]
-"""Its blocks move; it takes and gives token ids, not text; a request that it continues is drawn
-with the same random numbers; and it honours that field of `Sampling`."""
-
-EVERY_ABILITY = frozenset[Ability](get_args(Ability))
-
-
-class Reason(StrEnum):
-    """Why an attempt was started."""
-
-    DISPATCH = "dispatch"
-    BALANCE = "balance"
-    PREEMPT = "preempt"
-    HANDOFF = "handoff"
-    DRAIN = "drain"
-    FAILOVER = "failover"
-    CRASH = "crash"
-    MANUAL = "manual"
-
-
-class Phase(StrEnum):
-    """Where an attempt stands on its instance."""
-
-    ARRIVING = "arriving"
-    """It has its room, and its blocks are being fetched or its grammar compiled."""
-    WAITING = "waiting"
-    """It has no room yet."""
-    PREEMPTED = "preempted"
-    """It lost its room, and waits to get it back. Its KV may be in host memory."""
-    RUNNING = "running"
-    STOPPED = "stopped"
-    """Its blocks are held for the next attempt to read."""
-
-
-class Presence(IntEnum):
-    """How an instance has the block of a key."""
-
-    EVICTED = 0
-    CACHED = 1
-    HELD = 2
-
-
-class Record(Struct, frozen=True, array_like=True, gc=False):
-    """A part of a message."""
-
-
-class Sampling(Record, frozen=True):
-    """With the tokens so far, this decides the next token: sampling has no other state."""
-
-    max_tokens: int
-    seed: int = 0
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    min_tokens: int = 0
-    stop_token_ids: frozenset[int] = frozenset()
-    ignore_eos: bool = False
-    """`stop_token_ids` already allows for it. It is for engines that stop of their own accord."""
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    logprobs: int | None = None
-    """If log-probabilities are wanted, for how many of the likeliest tokens besides."""
-    grammar: str | None = None
-    """What the output must match, in llguidance's Lark."""
-
-    @property
-    def unstoppable_tokens(self) -> int:
-        """A grammar decides by itself where the output may end."""
-        return 0 if self.grammar else self.min_tokens
-
-    def needs(self) -> set[Ability]:
-        return {f for f in _OPTIONAL_FIELDS if getattr(self, f) != getattr(_PLAIN, f)}
-
-
-_OPTIONAL_FIELDS: tuple[OptionalField, ...] = get_args(OptionalField)
-_PLAIN = Sampling(max_tokens=1)
-
-
-class Logprobs(Record, frozen=True):
-    """Of one token, and of the likeliest at its position, best first."""
-
-    chosen: float
-    top: list[tuple[int, float]]
-
-
-class Capacity(Record, frozen=True):
-    blocks: int
-    block_size: int
-    block_bytes: int
-    max_sequences: int
-    max_step_tokens: int
-    max_length: int | None = None
-    """The engine's own limit on a sequence, where the plan couldn't know it."""
-    abilities: frozenset[Ability] = EVERY_ABILITY
-    host_blocks: int = 0
-    watermark: int = 0
-    """Blocks that an admission must leave free."""
-    lookahead_tokens: int = 0
-    layout: str = ""
-    """Of a block, where only the running engine knows it. It then goes into its keys."""
-
-    @property
-    def moves_blocks(self) -> bool:
-        return "kv" in self.abilities
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that one sequence can have."""
-        tokens = self.blocks * self.block_size
-        return min(tokens, self.max_length or tokens)
-
-
-class Unit(Record, frozen=True):
-    """One life of the instances that live and die together."""
-
-    id: str = ""
-    size: int = 1
-    side: Side = "mixed"
-
-
-class InstanceInfo(Record, frozen=True):
-    capacity: Capacity
-    block_address: str
-    unit: Unit = Unit()
-
-
-class Context(Record, frozen=True):
-    """The tokens that an attempt starts from, and where their blocks may be read."""
-
-    request: str
-    attempt: int
-    root: Key
-    tokens: list[int]
-    priority: int
-    source: str | None
-
-
-class Delta(Record, frozen=True):
-    """One attempt's share of a step. `index` counts output tokens before these.
-
-    There may be none, if the engine finished without saying on which token.
-    """
-
-    request: str
-    attempt: int
-    index: int
-    tokens: list[int]
-    finish: Finish | None
-    logprobs: list[Logprobs] | None = None
-    steps: int = 1
-    """A simulation may report several at once. A real client would have seen each."""
-    step_s: float = 0.0
-    """Since the attempt's last token, or since it started."""
-    since_run_s: float = 0.0
-
-
-class Resident(Record, frozen=True):
-    """An attempt as the scheduler sees it: sizes, never tokens."""
-
-    request: str
-    attempt: int
-    gateway: str
-    phase: Phase
-    tokens: int
-    uncomputed_tokens: int
-    priority: int
-    age_s: float
-    alone: bool
-    hands_over: bool = False
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True):

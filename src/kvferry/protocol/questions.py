@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kvferry.protocol.messages import Reason
+from kvferry.protocol.terms import Reason
 
 Scope = Literal["device", "node"]
 

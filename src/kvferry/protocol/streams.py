@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 from msgspec import Struct
 
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Capacity, Finish, Logprobs, Sampling
+from kvferry.protocol.terms import Capacity, Finish, Logprobs, Sampling
 
 Blocks = AsyncGenerator[memoryview, None]
 """The bytes of one block after another."""

@@ -8,8 +8,9 @@ from typing import Literal
 from kvferry.engines.plan import Plan, Seat
 from kvferry.files.text import user_path
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import VERSION, Hello, Unit
+from kvferry.protocol.messages import VERSION, Hello
 from kvferry.protocol.secret import Secret
+from kvferry.protocol.terms import Unit
 from kvferry.runtime.settings import ServeSettings
 
 RoleName = Literal["instance", "gateway", "scheduler"]

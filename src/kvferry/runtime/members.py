@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from kvferry.protocol.events import ClusterEvent, EventKind, Report
-from kvferry.protocol.messages import Hello, Reason
+from kvferry.protocol.messages import Hello
+from kvferry.protocol.terms import Reason
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.process import Process
 

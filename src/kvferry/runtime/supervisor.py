@@ -13,7 +13,8 @@ from kvferry.engines.plan import Seat
 from kvferry.links.calls import Calls
 from kvferry.protocol import questions as q
 from kvferry.protocol.errors import AnswerError
-from kvferry.protocol.messages import SUPERVISOR, Hello, Side, Unit
+from kvferry.protocol.messages import SUPERVISOR, Hello
+from kvferry.protocol.terms import Side, Unit
 from kvferry.runtime.keeper import Keeper
 from kvferry.runtime.launch import Launch, RoleName
 from kvferry.runtime.members import Events, Member

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from kvferry.protocol.messages import Side
+from kvferry.protocol.terms import Side
 from kvferry.scheduler.fleet import Fleet
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.scheduler.sizes import Sizes, prefill_units

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 from random import Random
 
-from kvferry.protocol.messages import Phase, Resident
+from kvferry.protocol.terms import Phase, Resident
 from kvferry.scheduler.policy import Assign, Move, Policy
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import LoadMetric, SchedulerSettings

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from itertools import count
 
-from kvferry.protocol.messages import Place, Reason, Recall, Resident, Revoke
+from kvferry.protocol.messages import Place, Recall, Revoke
 from kvferry.protocol.roles import Action, Send
+from kvferry.protocol.terms import Reason, Resident
 from kvferry.scheduler.fleet import Fleet
 from kvferry.scheduler.view import Claim, InstanceView
 

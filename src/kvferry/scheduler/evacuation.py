@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from kvferry.protocol.messages import Phase, Reason, Resident
 from kvferry.protocol.roles import Action
+from kvferry.protocol.terms import Phase, Reason, Resident
 from kvferry.scheduler.bookings import Bookings
 from kvferry.scheduler.fleet import Fleet
 from kvferry.scheduler.settings import SchedulerSettings

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from itertools import islice
 
-from kvferry.protocol.messages import Resident
+from kvferry.protocol.terms import Resident
 from kvferry.scheduler.policy import Assign, Evict, Move, Policy
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings

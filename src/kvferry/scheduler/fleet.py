@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvferry.protocol.messages import InstanceInfo, Side
+from kvferry.protocol.terms import InstanceInfo, Side
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.view import Cluster, InstanceView
 

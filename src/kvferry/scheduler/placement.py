@@ -4,7 +4,7 @@ Under disaggregation each side has a policy of its own, which sees only that sid
 can't take is offered to the other's policy, so no policy needs to know of sides.
 """
 
-from kvferry.protocol.messages import Phase, Reason, Resident
+from kvferry.protocol.terms import Phase, Reason, Resident
 from kvferry.scheduler.bookings import Bookings
 from kvferry.scheduler.fleet import Fleet
 from kvferry.scheduler.policy import Evict, Move, Policy

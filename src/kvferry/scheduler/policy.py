@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvferry.protocol.messages import Resident
+from kvferry.protocol.terms import Resident
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import Cluster, InstanceView

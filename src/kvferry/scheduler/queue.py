@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Side, Submit
+from kvferry.protocol.messages import Submit
+from kvferry.protocol.terms import Side
 
 
 @dataclass(frozen=True, eq=False, slots=True)

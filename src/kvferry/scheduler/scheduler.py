@@ -10,18 +10,17 @@ from kvferry.protocol.messages import (
     CannotMigrate,
     Closed,
     Hello,
-    InstanceInfo,
     Load,
     Message,
     Migrate,
     Reach,
-    Reason,
     Reject,
     Settled,
     Submit,
     Withdraw,
 )
 from kvferry.protocol.roles import Action, Send
+from kvferry.protocol.terms import InstanceInfo, Reason
 from kvferry.scheduler.bookings import Bookings
 from kvferry.scheduler.evacuation import Evacuation
 from kvferry.scheduler.fleet import Fleet

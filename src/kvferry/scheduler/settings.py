@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from kvferry.protocol.bounds import NonNegativeInt, PositiveFloat, PositiveInt, Text
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import Reason
+from kvferry.protocol.terms import Reason
 
 GRACE_S = 1.0
 """A unit outlives the deadline for leaving it by this much, so that the scheduler acts first."""

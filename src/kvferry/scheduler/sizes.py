@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import Side
+from kvferry.protocol.terms import Side
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 
 

@@ -9,7 +9,8 @@ from operator import add, attrgetter, sub
 from typing import NamedTuple
 
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import InstanceInfo, Load, Phase, Presence, Reason, Resident, Side
+from kvferry.protocol.messages import Load
+from kvferry.protocol.terms import InstanceInfo, Phase, Presence, Reason, Resident, Side
 from kvferry.scheduler.queue import Queue, Queued
 
 UNSEATED = (Phase.WAITING, Phase.PREEMPTED)

@@ -14,9 +14,10 @@ from kvferry.ledger.settings import LedgerSettings
 from kvferry.policy.choose import BUILT_IN
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import EventKind
-from kvferry.protocol.messages import SCHEDULER, Message, Output, Sampling
+from kvferry.protocol.messages import SCHEDULER, Message, Output
 from kvferry.protocol.profiles import Profile
 from kvferry.protocol.roles import Action
+from kvferry.protocol.terms import Sampling
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.supervised import SupervisedWorld

@@ -8,8 +8,9 @@ from kvferry.leases.actions import AbortFetch, Fetch, Step, Swaps
 from kvferry.leases.stepped import Stepped
 from kvferry.protocol.engine import Swap
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import VERSION, Hello, InstanceInfo, Unit
+from kvferry.protocol.messages import VERSION, Hello
 from kvferry.protocol.roles import Action
+from kvferry.protocol.terms import InstanceInfo, Unit
 from kvferry.simulator.network import Network, Node
 from kvferry.transfer.settings import TransferSettings
 

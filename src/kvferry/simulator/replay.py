@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.records import Ended, Request
 from kvferry.protocol.errors import CommandError
-from kvferry.protocol.messages import Sampling
 from kvferry.protocol.roles import Action
+from kvferry.protocol.terms import Sampling
 from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.script import Cue

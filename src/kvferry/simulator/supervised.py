@@ -6,7 +6,7 @@ from itertools import count
 
 from kvferry.links.settings import RELINK_S
 from kvferry.protocol.events import EventKind
-from kvferry.protocol.messages import Reason, Side, Unit
+from kvferry.protocol.terms import Reason, Side, Unit
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler, loads_of
 from kvferry.scheduler.settings import GRACE_S
 from kvferry.scheduler.sizes import Sizes, Standing, next_side, next_to_go

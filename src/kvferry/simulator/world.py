@@ -17,9 +17,10 @@ from kvferry.policy.choose import make_policy
 from kvferry.protocol.engine import Chunk
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.keys import blocks_for
-from kvferry.protocol.messages import SCHEDULER, VERSION, Hello, Reason, Side, Unit
+from kvferry.protocol.messages import SCHEDULER, VERSION, Hello
 from kvferry.protocol.profiles import Profile
 from kvferry.protocol.roles import Action
+from kvferry.protocol.terms import Reason, Side, Unit
 from kvferry.scheduler.evacuation import Emptied
 from kvferry.scheduler.scheduler import Scheduler
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings

@@ -7,7 +7,7 @@ import msgspec
 
 from kvferry.ledger.ledger import Ledger
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.messages import Reason
+from kvferry.protocol.terms import Reason
 from kvferry.workloads.arrivals import Arrival
 
 MIGRATION_REASONS = (Reason.BALANCE, Reason.HANDOFF, Reason.DRAIN, Reason.FAILOVER, Reason.MANUAL)

@@ -27,7 +27,7 @@ from kvferry.bench.soak.verdict import (
     own_files,
 )
 from kvferry.protocol.errors import CommandError, first_of
-from kvferry.protocol.messages import Reason
+from kvferry.protocol.terms import Reason
 
 log = logging.getLogger(__name__)
 

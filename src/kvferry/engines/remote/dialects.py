@@ -7,8 +7,8 @@ from typing import Any
 
 from kvferry.engines.http import Http, as_object
 from kvferry.protocol.errors import RefusalError
-from kvferry.protocol.messages import EVERY_ABILITY, Ability, Finish, Logprobs
 from kvferry.protocol.streams import Job
+from kvferry.protocol.terms import EVERY_ABILITY, Ability, Finish, Logprobs
 
 Json = dict[str, Any]
 

@@ -14,8 +14,8 @@ from kvferry.engines.remote.speller import Speller
 from kvferry.engines.remote.stream import read_stream
 from kvferry.protocol.errors import BusyError, EngineError, RefusalError, UsageError
 from kvferry.protocol.keys import Key, blocks_for
-from kvferry.protocol.messages import Capacity, Sampling
 from kvferry.protocol.streams import Began, Blocks, Gauge, Job, Preloaded, Produced, Tell
+from kvferry.protocol.terms import Capacity, Sampling
 
 log = logging.getLogger(__name__)
 

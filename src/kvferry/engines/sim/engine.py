@@ -7,8 +7,8 @@ from zlib import crc32
 
 from kvferry.engines.settings import EngineSettings
 from kvferry.protocol.engine import Chunk, Draw, Drawn, Swap
-from kvferry.protocol.messages import EVERY_ABILITY, Capacity
 from kvferry.protocol.profiles import Profile
+from kvferry.protocol.terms import EVERY_ABILITY, Capacity
 
 _SLOT = struct.Struct("<I")
 

@@ -14,7 +14,7 @@ from kvferry.engines.torch.memory import KvMemory
 from kvferry.engines.torch.sampling import logprobs, scores
 from kvferry.protocol.engine import Chunk, Draw, Drawn, MakeGuide, Swap
 from kvferry.protocol.errors import RefusalError
-from kvferry.protocol.messages import Capacity, Logprobs
+from kvferry.protocol.terms import Capacity, Logprobs
 
 
 class TorchEngine:

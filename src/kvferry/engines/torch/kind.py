@@ -19,7 +19,7 @@ from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import keys
 from kvferry.protocol.engine import Chunk, Rank
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.messages import EVERY_ABILITY, Capacity, Sampling
+from kvferry.protocol.terms import EVERY_ABILITY, Capacity, Sampling
 
 _KV_LAYOUT = "block, layer, k/v, head, token, dimension"
 _DEFAULT_BLOCK_SIZE = 16

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvferry.protocol.engine import Draw
-from kvferry.protocol.messages import Logprobs, Sampling
+from kvferry.protocol.terms import Logprobs, Sampling
 
 _LEAST_LOGPROB = -9999.0
 """JSON has no minus infinity."""

@@ -19,8 +19,8 @@ from kvferry.engines.vllm.connectors import Connectors
 from kvferry.engines.vllm.process import Process
 from kvferry.protocol.errors import EngineError
 from kvferry.protocol.keys import Key, KeyChain, engine_root
-from kvferry.protocol.messages import EVERY_ABILITY, Ability, Capacity, Sampling
 from kvferry.protocol.streams import Began, Blocks, Computed, Gauge, Job, Preloaded, Produced, Tell
+from kvferry.protocol.terms import EVERY_ABILITY, Ability, Capacity, Sampling
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from kvferry.protocol.keys import Key
-from kvferry.protocol.messages import Sampling
 from kvferry.protocol.streams import Gauge
+from kvferry.protocol.terms import Sampling
 
 
 class Note(Struct, frozen=True):

@@ -11,8 +11,9 @@ from kvferry.links.calls import Calls
 from kvferry.links.switchboard import Switchboard
 from kvferry.policy.choose import make_policy
 from kvferry.protocol import questions as q
-from kvferry.protocol.messages import SCHEDULER, SUPERVISOR, Hello, Phase
+from kvferry.protocol.messages import SCHEDULER, SUPERVISOR, Hello
 from kvferry.protocol.roles import TICK_S, Action
+from kvferry.protocol.terms import Phase
 from kvferry.runtime.launch import Launch
 from kvferry.scheduler.autoscaler import loads_of
 from kvferry.scheduler.evacuation import Emptied
