@@ -1,0 +1,9 @@
+model: a/model
+api-key: 0123
+instances: 3
+max_queued: 50
+policy: llumnix
+enable-prefix-caching: false
+port: null
+engine: sim
+profile: profile.yaml

@@ -1,0 +1,12 @@
+base_ms: 30
+sequence_ms: 0.15
+context_token_ms: 0.0012
+prefill_token_ms: 0.23
+prefill_pair_ms: 0
+kv_blocks: 851
+block_size: 16
+kv_bytes_per_token: 524288
+max_num_seqs: 256
+max_num_batched_tokens: 2048
+link_gb_per_s: 3
+swap_gb_per_s: 20
