@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import select
 import socket
 from collections import Counter
@@ -94,6 +95,7 @@ def test_what_isnt_a_whole_request_gets_an_error_and_loses_its_connection(server
     head = b"GET /health HTTP/1.1\r\nHost: x\r\n"
     cases = [
         (b"ferry\r\n\r\n", 400, "valid HTTP"),
+        (b"CONNECT x:1 HTTP/1.1\r\n\r\n", 400, "valid HTTP"),
         (head + b"Cookie: " + b"c" * 70_000 + b"\r\n\r\n", 431, "65536 bytes"),
         (head, 408, "--read-timeout-s"),
         (raw_post("/v1/completions", {}, length=100), 408, "--read-timeout-s"),
@@ -108,6 +110,44 @@ def test_what_isnt_a_whole_request_gets_an_error_and_loses_its_connection(server
             got, message = refusal_on(client)
             assert (got, named in message) == (status, True), message
             assert client.getsockname()[1] not in server.open_connections()
+
+
+def with_headers(request, headers):
+    return request.replace(b"\r\n", b"\r\n" + headers + b"\r\n", 1)
+
+
+@pytest.mark.parametrize("offer", [b"h2c", b"websocket"])
+def test_an_offer_of_another_protocol_is_passed_over_and_its_body_is_read(server, offer):
+    request = raw_post("/v1/completions", {"prompt": "a", "max_tokens": 3, "ignore_eos": True})
+    request = with_headers(request, b"Connection: Upgrade\r\nUpgrade: " + offer)
+    with server.connect() as client:
+        for cut in (0, 20, request.index(b"{"), len(request) - 1):
+            client.sendall(request[:cut])
+            server.get("instances")  # By its answer, the first part has been read.
+            client.sendall(request[cut:])
+            status, body = reply_on(client)
+            assert (status, json.loads(body)["usage"]["completion_tokens"]) == (200, 3)
+
+
+def test_a_client_that_asks_before_it_sends_its_body_is_told_to_go_on(server):
+    request = with_headers(raw_post("/v1/chat/completions", chat()), b"Expect: 100-continue")
+    head, blank, body = request.partition(b"\r\n\r\n")
+    with server.connect(head + blank) as client:
+        assert client.recv(99) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        client.sendall(body)
+        assert reply_on(client)[0] == 200
+
+
+def test_pipelined_streams_are_answered_whole_and_in_order(server):
+    body = {"prompt": "a", "ignore_eos": True, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    requests = [raw_post("/v1/completions", body | {"max_tokens": n}) for n in (30, 1, 7)]
+    requests[-1] = with_headers(requests[-1], b"Connection: close")
+    with server.connect(b"".join(requests)) as client, client.makefile("rb") as replies:
+        marks = re.findall(rb'200 OK|"completion_tokens":\d+|\[DONE]', replies.read())
+    assert marks == [
+        mark for n in (30, 1, 7) for mark in (b"200 OK", b'"completion_tokens":%d' % n, b"[DONE]")
+    ]
 
 
 def test_a_header_that_never_ends_is_cut_off(server):

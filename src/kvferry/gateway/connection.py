@@ -5,6 +5,7 @@ import time
 from http import HTTPStatus
 from typing import Any, Protocol, cast
 
+import httptools
 import msgspec
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -18,6 +19,7 @@ _UNSENT_BYTES = 1 << 10
 """What may wait for a slow client. The rest stays in its ledger, where it takes far less room."""
 _CHECKS_PER_TIMEOUT = 4
 _HEAD_TOO_LONG = f"The URL and headers are over {MOST_HEAD_BYTES} bytes."
+_NOT_HTTP = ApiError(400, "This isn't valid HTTP.")
 
 
 class Writer(Protocol):
@@ -108,7 +110,9 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
             self._head_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            data = self._parse(data)
         if (self._head_bytes or 0) > MOST_HEAD_BYTES:  # The parser would gather one for ever.
             self._refuse(ApiError(431, _HEAD_TOO_LONG))
 
@@ -131,8 +135,28 @@ class Connection(HttpToolsProtocol):
         self._reading_since = None
         super().on_message_complete()
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(ApiError(400, "This isn't valid HTTP."))
+    def _should_upgrade(self) -> bool:
+        """So that uvicorn leaves every offer of another protocol to `_parse`."""
+        return True
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is still to be parsed."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(_NOT_HTTP)
+        except httptools.HttpParserUpgrade as stop:
+            # Java's client offers HTTP/2 with each request, and the parser would skip its body.
+            if self.scope["method"] != "CONNECT":
+                head, self.parser = self._head_without_offer(), httptools.HttpRequestParser(self)
+                return head + data[stop.args[0] :]
+            self._refuse(_NOT_HTTP)
+        return b""
+
+    def _head_without_offer(self) -> bytes:
+        method, version = self.scope["method"].encode(), self.scope["http_version"].encode()
+        fields = (b"%b: %b\r\n" % field for field in self.headers if field[0] != b"upgrade")
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(fields))
 
     def _refuse(self, error: ApiError) -> None:
         """A request that never became whole. A reply that is under way can only be cut off."""
