@@ -11,6 +11,7 @@ from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.tables import console, table
 from kvferry.protocol.bounds import PositiveFloat, Text
 from kvferry.protocol.errors import CommandError
+from kvferry.protocol.words import counted
 from kvferry.runtime.limits import raise_open_file_limit
 from kvferry.workloads.figures import Figures, Spread
 from kvferry.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
@@ -69,7 +70,8 @@ def bench_serve(args: argparse.Namespace) -> None:
 
     figures = Figures.of(run.records, settings.goals)
     notes = [
-        f"Measured: {figures.requests} requests at {server.url}. {settings.goals.describe()}",
+        f"Measured: {counted(figures.requests, 'request')} at {server.url}. "
+        f"{settings.goals.describe()}",
         f"{figures.good:.1%} were good, and {figures.errors} failed.",
         f"There were {figures.migrations} migrations and {figures.preemptions} preemptions."
         if figures.policy

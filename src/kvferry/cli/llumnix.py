@@ -124,7 +124,7 @@ class Translation:
         fitted = min(fitted, self._parse("max_instances", PositiveInt) or fitted)
         if fitted != count:
             self._set("instances", str(fitted), first)
-            self._warn(first, f"is {count}, but the other settings call for {fitted} instances.")
+            self._warn(first, f"is {count}, but the other settings call for {fitted}.")
         elif "ray_address" in self._given:
             self._warn(first, "counts the whole cluster's instances here, not each node's.")
 

@@ -14,6 +14,7 @@ from kvferry.engines.plan import plan_for_timing
 from kvferry.engines.settings import EngineSettings
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt, Text
+from kvferry.protocol.words import counted
 from kvferry.runtime.settings import ServeSettings
 from kvferry.simulator.parallel import workers
 
@@ -50,11 +51,12 @@ def profile(args: argparse.Namespace) -> None:
     results.check_outputs(reads=settings.engine.profile, output=settings.profile.output)
     settings.engine.check()
     plan = plan_for_timing(settings.model, settings.engine, settings.profile.instances)
-    log.info("Timing steps on %d instances. On a CPU that takes a minute or two", len(plan.seats))
+    instances = counted(len(plan.seats), "instance")
+    log.info("Timing steps on %s. On a CPU that takes a minute or two", instances)
     with workers(len(plan.seats)) as pool:
         fitted, error = fit(list(pool.map(partial(measure, plan), plan.seats)))
 
-    origin = f"{plan.model.name} on {len(plan.seats)} instances of {plan.settings.engine}"
+    origin = f"{plan.model.name} on {instances} of {plan.settings.engine}"
     text = f"# {origin}. Mean error of a step: {error:.0%}.\n{msgspec.yaml.encode(fitted).decode()}"
     if settings.profile.output:
         results.write(settings.profile.output, text.encode())

@@ -15,6 +15,7 @@ from kvferry.files.values import Value
 from kvferry.ledger.settings import LedgerSettings
 from kvferry.policy.choose import make_policy
 from kvferry.protocol.bounds import NonNegativeFloat, PositiveInt, Text
+from kvferry.protocol.words import counted
 from kvferry.runtime.settings import ServeSettings
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.scheduler.sizes import Sizes
@@ -80,7 +81,7 @@ def simulate(args: argparse.Namespace) -> None:
 
     smallest = _smallest_clusters(figures)
     notes = [
-        f"Simulated: {figures[0].requests} requests on {settings.engine.profile}.",
+        f"Simulated: {counted(figures[0].requests, 'request')} on {settings.engine.profile}.",
         goals.describe(),
         *results.first_error(runs),
         *chain.from_iterable(
@@ -90,7 +91,7 @@ def simulate(args: argparse.Namespace) -> None:
     if len({one.instances for one in figures}) > 1:
         notes += [
             f"{policy}: the smallest cluster with {GOOD_SHARE:.0%} good requests has "
-            f"{size} instances."
+            f"{counted(size, 'instance')}."
             if size
             else f"{policy}: none of these clusters has {GOOD_SHARE:.0%} good requests."
             for policy, size in smallest.items()
@@ -139,7 +140,7 @@ def _history(run: Run, figures: Figures, autoscales: bool) -> list[str]:
     """What it cost and what happened, if the cluster could change."""
     if not (run.events or autoscales):
         return []
-    title = f"{figures.policy} from {figures.instances} instances"
+    title = f"{figures.policy} from a cluster of {figures.instances}"
     shown, more = run.events[:_EVENTS_SHOWN], len(run.events) - _EVENTS_SHOWN
     return [
         f"{title} used {run.instance_seconds:.0f} instance-seconds.",

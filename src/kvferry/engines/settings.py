@@ -25,7 +25,8 @@ class EngineSettings:
     already. sim makes up tokens, at the pace of a cost profile."""
 
     max_model_len: PositiveInt | None = None
-    """The most tokens in a prompt and its answer together. By default, the model's limit."""
+    """The most tokens in a prompt and its answer together. By default the model's limit, unless
+    vLLM chooses less or a simulated instance holds less."""
 
     kv_blocks: PositiveInt | None = None
     """Blocks on each instance. By default what the GPU holds, 1 GB on a CPU, what an upstream

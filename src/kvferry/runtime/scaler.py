@@ -120,7 +120,7 @@ class Scaler:
             why = f"Past {most}, the server has to be started with --max-instances."
         else:
             return free + [like] * (count - len(free))
-        raise UsageError(f"Can't scale to {instances} instances. {why}")
+        raise UsageError(f"Can't scale to {instances}. {why}")
 
     def _kept(self) -> list[Keeper]:
         return [unit for unit in self._supervisor.units() if not unit.is_retired]

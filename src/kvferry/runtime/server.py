@@ -18,6 +18,7 @@ from kvferry.protocol.addresses import LOOPBACK
 from kvferry.protocol.errors import first_of
 from kvferry.protocol.questions import ListRequests
 from kvferry.protocol.secret import Secret
+from kvferry.protocol.words import counted
 from kvferry.runtime.checks import check_plan, check_settings
 from kvferry.runtime.desk import Desk
 from kvferry.runtime.launch import Launch, read_secret
@@ -111,7 +112,8 @@ class Server:
             await supervisor.whole.wait()
             await supervisor.ask_gateways(ListRequests())  # So they have heard that they are open.
             count = sum(member.state == "ready" for member in supervisor.members("instance"))
-            log.info("Serving %s on %d instances at %s", settings.served_name, count, self.url)
+            instances = counted(count, "instance")
+            log.info("Serving %s on %s at %s", settings.served_name, instances, self.url)
             if when_ready:
                 await when_ready()
 

@@ -20,8 +20,8 @@ from kvferry.transfer.settings import TransferSettings
 @dataclass(frozen=True)
 class RuntimeSettings:
     instances: PositiveInt | None = None
-    """How many instances to run. By default one for each GPU, or 2 on a CPU; with autoscaling, the
-    fewest."""
+    """How many instances to run. By default as many as the GPUs hold, one for each upstream, or 2
+    on a CPU; with autoscaling, the fewest."""
 
     gateways: Annotated[int, Meta(gt=0, le=1024)] = 1
     """How many processes serve HTTP. They share the port, and on Ray are spread over the nodes."""

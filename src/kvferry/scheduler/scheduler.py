@@ -21,6 +21,7 @@ from kvferry.protocol.messages import (
 )
 from kvferry.protocol.roles import Action, Send
 from kvferry.protocol.terms import InstanceInfo, Reason
+from kvferry.protocol.words import counted
 from kvferry.scheduler.bookings import Bookings
 from kvferry.scheduler.evacuation import Evacuation
 from kvferry.scheduler.fleet import Fleet
@@ -103,7 +104,7 @@ class Scheduler:
             self._placement.place(now)
             is_full = queued.request in queue and fleet.queued > limit
         if is_full and not submit.returning:
-            why = f"The queue is full, at {limit} requests (--max-queued)."
+            why = f"The queue is full, at {counted(limit, 'request')} (--max-queued)."
             self._reject(queued, Failure("queue_full", why))
 
     def _on_migrate(self, gateway: str, ask: Migrate) -> None:

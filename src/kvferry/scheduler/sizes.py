@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.terms import Side
+from kvferry.protocol.words import counted
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 
 
@@ -30,7 +31,7 @@ class Sizes:
         for flag, count in given.items():
             if count and count % unit:
                 raise UsageError(
-                    f"{count} instances don't make whole units of {unit}. "
+                    f"Whole units of {unit} can't be made of {counted(count, 'instance')}. "
                     f"Give {flag} a multiple of --unit-size."
                 )
         if least and most and least > most:
@@ -53,10 +54,10 @@ class Sizes:
         """Whether an operator may scale to that many."""
         if instances < 1 or instances % self.unit:
             whole = f"a multiple of --unit-size, {self.unit}" if self.unit > 1 else "a whole number"
-            raise UsageError(f"Can't scale to {instances} instances. Give {whole}, above 0.")
+            raise UsageError(f"Can't scale to {instances}. Give {whole}, above 0.")
         if self.autoscales and not self.least <= instances <= self.most:
             raise UsageError(
-                f"Can't scale to {instances} instances. The autoscaler keeps from {self.least} to "
+                f"Can't scale to {instances}. The autoscaler keeps from {self.least} to "
                 f"{self.most} (--min-instances, --max-instances)."
             )
 

@@ -63,6 +63,6 @@ def _timelines(runs: list[Run], figures: list[Figures]) -> str:
         "Grey is an instance that is down or starting. "
         "A migration is a stroke that ends in a dot on its destination.</p>"
     ) + "".join(
-        timeline(f"{one.policy} on {one.instances} instances", run, max(1, *queued))
+        timeline(f"{one.policy} on a cluster of {one.instances}", run, max(1, *queued))
         for run, one in zip(runs, figures, strict=True)
     )

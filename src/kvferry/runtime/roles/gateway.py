@@ -20,6 +20,7 @@ from kvferry.links.calls import Calls
 from kvferry.observe.buffer import EventBuffer
 from kvferry.protocol import questions as q
 from kvferry.protocol.messages import SUPERVISOR, Hello
+from kvferry.protocol.words import counted
 from kvferry.runtime.launch import Launch
 from kvferry.runtime.limits import raise_open_file_limit
 from kvferry.runtime.loading import loading_for_good
@@ -122,8 +123,8 @@ class GatewayHost:
     async def _close(self, limit_s: float) -> None:
         gateway, deadline = self.gateway, time.monotonic() + limit_s
         if not gateway.is_closing:
-            count = len(gateway.ledgers.live)
-            log.info("Shutting down. %d requests have %g s to finish", count, limit_s)
+            live = counted(len(gateway.ledgers.live), "request")
+            log.info("Shutting down, with up to %g s for %s", limit_s, live)
         gateway.is_closing = True
         # A reply outlives its ledger if the client is slow.
         replies = self._http.server_state.tasks
