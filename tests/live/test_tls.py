@@ -1,6 +1,9 @@
 """HTTPS, with certificates for both ends."""
 
+import json
 import ssl
+import time
+from http.client import HTTPResponse
 
 import httpx
 import pytest
@@ -9,7 +12,7 @@ import trustme
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.gateway.tls import tls_context
 from kvferry.protocol.errors import UsageError
-from tests.live.server import Server, kvferry
+from tests.live.server import Server, kvferry, raw_post, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +58,30 @@ def test_only_a_client_with_a_certificate_is_served(pems, gateways):
         status = "status", "--url", server.url, "--cert", pems["client"]
         assert "CERTIFICATE_VERIFY_FAILED" in kvferry(*status).stderr
         assert kvferry(*status, "--cacert", pems["ca"]).returncode == 0
+
+
+def test_a_slow_reader_outlasts_the_write_timeout_and_a_shutdown_but_a_stalled_one_doesnt(pems):
+    def ask():
+        body = {"prompt": " information" * 1300, "n": 128, "max_tokens": 1}
+        client = context.wrap_socket(server.connect(), server_hostname="127.0.0.1")
+        client.sendall(raw_post("/generate", body))  # Each choice repeats the prompt.
+        (reply := HTTPResponse(client)).begin()
+        return client, reply
+
+    context = ssl.create_default_context(cafile=pems["ca"])
+    own = "--ssl-certfile", pems["cert"], "--ssl-keyfile", pems["key"]
+    limits = "--write-timeout-s", 3, "--shutdown-timeout-s", 200
+    with Server("--engine", "sim", "--instances", 1, *own, *limits, verify=context) as server:
+        (stalled, unread), (slow, reply) = ask(), ask()
+        with stalled, unread, slow, reply:
+            server.process.terminate()
+            body = b""
+            while part := reply.read(10_000):
+                body += part
+                time.sleep(0.04)
+            assert len(json.loads(body)["text"]) == 128
+            assert len(body) > 1_800_000
+            wait_for(lambda: server.process.poll() == 0)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvferry.gateway.errors import ApiError
+from kvferry.gateway.outlet import Outlet
 from kvferry.gateway.settings import GatewaySettings
 
 MOST_HEAD_BYTES = 64 << 10
@@ -26,38 +27,6 @@ class Writer(Protocol):
     def on_writable(self) -> None: ...
 
     def on_lost(self) -> None: ...
-
-
-class _Outlet:
-    """Holds what uvicorn writes until the loop's next turn, so that a head leaves with its body."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self.is_closing = transport.is_closing
-        self._transport = transport
-        self._soon = asyncio.get_running_loop().call_soon
-        self._held = b""
-
-    def write(self, data: bytes) -> None:
-        if not self._held:
-            self._soon(self._flush)
-        self._held += data
-
-    def write_chunk(self, data: bytes) -> None:
-        """Only between the start of a chunked response and its end, which both go through ASGI."""
-        framed = b"%x\r\n%b\r\n" % (len(data), data)
-        if self._held:
-            self._held += framed
-        elif not self.is_closing():
-            self._transport.write(framed)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        data, self._held = self._held, b""
-        if not self.is_closing():
-            self._transport.write(data)
 
 
 class Connection(HttpToolsProtocol):
@@ -85,7 +54,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._socket, outlet = transport, _Outlet(transport)
+        self.outlet = outlet = Outlet(transport, lambda: self.is_backed_up)
         self.transport, self.write_chunk = cast(asyncio.Transport, outlet), outlet.write_chunk
         transport.set_write_buffer_limits(_UNSENT_BYTES)
         self._check_deadlines()
@@ -93,6 +62,7 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._next_check.cancel()
+        self.outlet.forget()
         self.is_backed_up = False
         if self._writer:
             self._writer.on_lost()
@@ -102,16 +72,18 @@ class Connection(HttpToolsProtocol):
         self.is_backed_up = True
 
     def resume_writing(self) -> None:
-        super().resume_writing()
         self.is_backed_up, self._stalled_since = False, time.monotonic()
-        if self._writer:
-            self._writer.on_writable()
+        self.outlet.flush()
+        if not self.is_backed_up:
+            super().resume_writing()
+            if self._writer:
+                self._writer.on_writable()
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         self._unset_keepalive_if_required()
-        while data:
+        while data and not self.transport.is_closing():
             data = self._parse(data)
         if (self._head_bytes or 0) > MOST_HEAD_BYTES:  # The parser would gather one for ever.
             self._refuse(ApiError(431, _HEAD_TOO_LONG))
@@ -131,8 +103,15 @@ class Connection(HttpToolsProtocol):
             raise ValueError(_HEAD_TOO_LONG)  # It stops the parser.
         super().on_headers_complete()
 
+    def on_chunk_header(self) -> None:
+        self._head_bytes = 0  # After the last chunk, more headers may come.
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = None
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
-        self._reading_since = None
+        self._head_bytes = self._reading_since = None
         super().on_message_complete()
 
     def _should_upgrade(self) -> bool:
@@ -176,7 +155,7 @@ class Connection(HttpToolsProtocol):
         return bool(self.cycle and self.cycle.scope is self.scope and self.cycle.response_started)
 
     def _check_deadlines(self) -> None:
-        now, unsent = time.monotonic(), self._socket.get_write_buffer_size()
+        now, unsent = time.monotonic(), self.outlet.unsent_bytes
         read_s, write_s = self._settings.read_timeout_s, self._settings.write_timeout_s
         again_s = min(read_s, write_s) / _CHECKS_PER_TIMEOUT
         self._next_check = self.loop.call_later(again_s, self._check_deadlines)
@@ -188,7 +167,7 @@ class Connection(HttpToolsProtocol):
         elif self.cycle and self.cycle.response_complete and not self.timeout_keep_alive_task:
             self._reading_since = self._reading_since or now  # Any stray byte stops that timer.
         if now - self._stalled_since > write_s:
-            self._socket.abort()  # `close` would wait for the client to read.
+            self.outlet.abort()  # `close` would wait for the client to read.
         elif self._reading_since and now - self._reading_since > read_s:
             self._refuse(
                 ApiError(408, f"No whole request came in {read_s:g} s (--read-timeout-s).")

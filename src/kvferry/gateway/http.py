@@ -8,6 +8,7 @@ import asyncio
 import logging
 import socket
 from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -45,6 +46,12 @@ class HttpServer(uvicorn.Server):
         self._tls = tls_context(settings)
         self._listener: socket.socket | None = None
         self._openings: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_replying(self) -> bool:
+        """A reply outlives its ledger, and even its task, if the client is slow."""
+        connections = cast(set[Connection], self.server_state.connections)
+        return bool(self.server_state.tasks) or any(c.outlet.unsent_bytes for c in connections)
 
     def listen(self, listener: socket.socket) -> None:
         if hasattr(socket, "TCP_NOTSENT_LOWAT"):

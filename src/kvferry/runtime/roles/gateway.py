@@ -126,13 +126,12 @@ class GatewayHost:
             live = counted(len(gateway.ledgers.live), "request")
             log.info("Shutting down, with up to %g s for %s", limit_s, live)
         gateway.is_closing = True
-        # A reply outlives its ledger if the client is slow.
-        replies = self._http.server_state.tasks
-        while replies and not self._http.should_exit and time.monotonic() < deadline:  # noqa: ASYNC110
+        http = self._http
+        while http.is_replying and not http.should_exit and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         for request in list(gateway.ledgers.live):
             gateway.close(request, SHUTTING_DOWN)
-        self._http.leave_port()
-        self._http.should_exit = True
+        http.leave_port()
+        http.should_exit = True
         if self._url:
             await self._closed.wait()
