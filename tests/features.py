@@ -20,6 +20,12 @@ SCHEMA = {
     "required": ["name", "stops", "late"],
     "additionalProperties": False,
 }
+SLOW_SCHEMA = {
+    "allOf": [
+        {"anyOf": [{"type": "object", "properties": {f"{k}{n}": {"type": "string"}}} for k in "ab"]}
+        for n in range(10)
+    ]
+}
 TOOLS = [{"type": "function", "function": {"name": "plan_route", "parameters": SCHEMA}}]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Plan a ferry."}]
 LOOP = "one two three one two three one two"

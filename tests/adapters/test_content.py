@@ -1,5 +1,7 @@
+import asyncio
 import json
 import os
+import threading
 
 import psutil
 import pytest
@@ -8,8 +10,10 @@ from hypothesis import strategies as st
 
 from kvferry.gateway.content import MOST_DEPTH, decode
 from kvferry.gateway.errors import ApiError
-from kvferry.gateway.schemas import try_schema
+from kvferry.gateway.lanes import Lanes
+from kvferry.gateway.schemas import Trial
 from kvferry.protocol.errors import Failure
+from tests.features import SLOW_SCHEMA
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -37,15 +41,39 @@ def chain(length):
 
 
 def test_a_schema_that_overflows_the_compilers_stack_is_refused_and_the_next_is_tried():
-    assert "too long a chain" in try_schema(chain(12_000))
-    assert try_schema(chain(50)) == ""
-    assert "ferry" in try_schema({"type": "ferry"})
+    assert "too long a chain" in Trial().why_unusable(chain(12_000))
+    assert Trial().why_unusable(chain(50)) == ""
+    assert "ferry" in Trial().why_unusable({"type": "ferry"})
 
 
 def test_a_checker_that_died_while_idle_is_no_schemas_fault():
-    assert try_schema({}) == ""
+    assert Trial().why_unusable({}) == ""
     for child in psutil.Process().children():
         if child.status() != psutil.STATUS_ZOMBIE and "kvferry.gateway.schemas" in child.cmdline():
             child.kill()
             os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-    assert try_schema({}) == ""
+    assert Trial().why_unusable({}) == ""
+
+
+def test_the_schemas_of_a_request_share_one_time_limit():
+    trial = Trial(limit_s=2)
+    assert "over 2 s" in next(filter(None, map(trial.why_unusable, [SLOW_SCHEMA] * 1000)))
+    assert "over 2 s" in trial.why_unusable({})
+    assert Trial().why_unusable(SLOW_SCHEMA) == ""
+
+
+def test_a_request_waits_only_for_its_own_kind_and_only_so_long():
+    async def crowd():
+        lanes, done = Lanes(wait_s=1), threading.Event()
+        slow = asyncio.gather(*(lanes.prepare(done.wait, 10, True) for _ in range(4)))
+        try:
+            for size in (5000, 500_000):
+                assert await lanes.prepare(lambda: "ready", size, False) == "ready"
+            with pytest.raises(ApiError) as refusal:
+                await lanes.prepare(lambda: "ready", 10, True)
+            assert (refusal.value.status, refusal.value.code) == (503, "intake_full")
+        finally:
+            done.set()
+        assert await slow == [True] * 4
+
+    asyncio.run(crowd())

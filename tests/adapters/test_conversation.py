@@ -15,6 +15,7 @@ from kvferry.chat.said import Said
 from kvferry.gateway.bodies import ChatBody
 from kvferry.gateway.conversation import Conversations
 from kvferry.gateway.errors import ApiError
+from kvferry.gateway.schemas import Trial
 from kvferry.models.model import find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.tokenizer.stream import Detokenizer
@@ -57,7 +58,7 @@ def allows(guide, grammar, text):
 def render(tokenizer, parser="auto", reasoning=None, **body):
     settings = ModelSettings(SMOL, tool_call_parser=parser, reasoning_parser=reasoning)
     return Conversations(tokenizer, settings).render(
-        msgspec.convert({"messages": CHAT} | body, ChatBody)
+        msgspec.convert({"messages": CHAT} | body, ChatBody), Trial()
     )
 
 

@@ -6,12 +6,15 @@ import re
 import select
 import socket
 from collections import Counter
+from contextlib import suppress
 from http.client import HTTPResponse, IncompleteRead
 
 import aiohttp
+import psutil
 import pytest
 
 from kvferry.runtime.limits import raise_open_file_limit
+from tests.features import SLOW_SCHEMA
 from tests.live.load import ENDLESS
 from tests.live.server import Server, raw_post, wait_for
 
@@ -69,7 +72,14 @@ def test_each_limit_is_named_and_what_is_just_within_it_passes(server):
     def tool(size):
         return [{"type": "function", "function": {"name": "f", "description": "d" * size}}]
 
+    def called(*arguments):
+        calls = [{"function": {"name": "f", "arguments": json.dumps(one)}} for one in arguments]
+        return chat(messages=[{"role": "assistant", "tool_calls": calls}, *chat()["messages"]])
+
     limits = [
+        (called(nested(128)), called(nested(129)), "128 levels"),
+        (called([], []), called([[]] * 2**17, [[]] * 2**17), "262144 arrays"),
+        (chat(cache_salt="s" * 1024), chat(cache_salt="s" * 1025), "1024"),
         (chat(x=nested(127)), chat(x=nested(128)), "128 levels"),
         (chat(x=[[]] * (2**18 - 4)), chat(x=[[]] * (2**18 - 3)), "262144 arrays"),
         (chat(tools=tool(900)), chat(tools=tool(1000)), "--max-schema-bytes"),
@@ -155,6 +165,14 @@ def test_a_header_that_never_ends_is_cut_off(server):
         client.sendall(b"c" * (64 << 20))
 
 
+def test_headers_after_a_chunked_body_are_limited_too(server):
+    head = b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n"
+    with server.connect(head) as client:
+        with suppress(OSError):
+            client.sendall(b"Cookie: " + b"c" * (64 << 20))
+        assert refusal_on(client)[0] == 431
+
+
 def test_large_bodies_share_a_bound_and_small_ones_pass_them(server):
     def post(size):
         return server.http.post("/v1/chat/completions", json=chat(x="x" * size))
@@ -229,7 +247,10 @@ def test_a_page_of_another_origin_cant_use_the_admin_routes_whatever_its_name_re
     assert status("rebound.example", **browser) == 403
     for own in ("localhost:1", "127.0.0.1:1", "[::1]:1"):
         assert status(own, Origin=f"http://{own}", **browser) == 200
+    disguised = {"Accept-Language": "*"}
+    assert status("rebound.example", **disguised) == 403
     assert status("a-proxys-name") == 200
+    assert status("a-proxys-name", **disguised, **{"Sec-Fetch-Mode": "cors"}) == 200
 
 
 def test_requests_go_on_while_others_are_being_prepared(server):
@@ -239,6 +260,24 @@ def test_requests_go_on_while_others_are_being_prepared(server):
         for size in (1, 5000) * 3:
             assert server.stream(prompt="a " * size, max_tokens=5).finished().finish == "length"
         assert not select.select([client], [], [], 0)[0]
+
+
+def test_a_shutdown_refuses_requests_that_are_still_being_read_or_prepared():
+    functions = [{"name": f"f{n}", "parameters": SLOW_SCHEMA} for n in range(500)]
+    tools = [{"type": "function", "function": function} for function in functions]
+    slow = raw_post("/v1/chat/completions", chat(tools=tools, tool_choice="required"))
+    with (
+        Server("--engine", "sim", "--instances", 1, "--shutdown-timeout-s", 1) as server,
+        server.connect(slow) as compiling,
+        server.connect(slow[:500]) as unfinished,
+    ):
+        children = psutil.Process(server.process.pid).children
+        wait_for(lambda: any("kvferry.gateway.schemas" in one.cmdline() for one in children()))
+        server.process.terminate()
+        for client in (compiling, unfinished):
+            assert refusal_on(client) == (503, "The server is shutting down.")
+        assert server.process.wait() == 0
+        assert "Traceback" not in server.log
 
 
 async def ask_at_once(server, bodies):

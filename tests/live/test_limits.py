@@ -18,7 +18,8 @@ def server(sim_flags):
 
 def test_keys_guard_their_routes_but_not_the_probes(server):
     for key in ({}, {"Authorization": "Bearer wrong"}):
-        assert httpx.post(f"{server.url}/v1/completions", headers=key).status_code == 401
+        for path in ("v1/completions", "v1/embeddings"):
+            assert httpx.post(f"{server.url}/{path}", headers=key).status_code == 401
         assert httpx.get(f"{server.url}/admin/instances", headers=key).status_code == 401
         assert httpx.get(f"{server.url}/ready", headers=key).status_code == 200
     assert "--admin-key" in kvferry("status", "--url", server.url).stderr

@@ -3,6 +3,7 @@
 import hmac
 from typing import Literal
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from kvferry.gateway.errors import ApiError
@@ -36,8 +37,15 @@ def _check_origin(request: Request) -> None:
     if headers.get("origin", own) != own:
         raise ApiError(403, "A web page of another origin can't use the admin routes.")
     # Any site can point its own name at loopback, and its pages are then of our origin.
-    is_browser = "origin" in headers or headers.get("user-agent", "").startswith("Mozilla/")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    if is_browser and not (is_loopback(name) or name.endswith(".localhost")):
+    if _is_browser(headers) and not (is_loopback(name) or name.endswith(".localhost")):
         message = "Without --admin-key, a browser reaches the admin routes only through localhost."
         raise ApiError(403, message)
+
+
+def _is_browser(headers: Headers) -> bool:
+    if "origin" in headers or headers.get("user-agent", "").startswith("Mozilla/"):
+        return True
+    # A script can change the user agent, but can't drop the language. Node.js names one too, but
+    # with a fetch mode, which a browser sends to no name that lacks a certificate.
+    return "accept-language" in headers and "sec-fetch-mode" not in headers

@@ -9,7 +9,7 @@ from kvferry.gateway.errors import ApiError
 from kvferry.protocol.bounds import NonNegativeInt, PositiveInt
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
-StopString = Annotated[str, Meta(max_length=1024)]
+ShortText = Annotated[str, Meta(max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
@@ -53,16 +53,24 @@ class Body(Knobs, kw_only=True):
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     min_tokens: NonNegativeInt = 0
-    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = []
+    stop: ShortText | Annotated[list[ShortText], Meta(max_length=64)] = []
     stop_token_ids: Annotated[list[NonNegativeInt], Meta(max_length=1024)] = []
     ignore_eos: bool = False
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
-    cache_salt: str | None = None
+    cache_salt: ShortText | None = None
     return_token_ids: bool = False
 
     @property
     def stop_strings(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+    @property
+    def must_call(self) -> bool:
+        return False
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.must_call or bool(self.response_format and self.response_format.type != "text")
 
     @property
     def include_usage(self) -> bool:
@@ -114,7 +122,7 @@ class CalledFunction(Struct):
             return self.arguments or {}
         try:
             return msgspec.json.decode(self.arguments)
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError:
             return self.arguments
 
 
@@ -152,6 +160,10 @@ class ChatBody(Body, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
     @property
     def continues(self) -> bool:

@@ -1,7 +1,7 @@
 """Reading what a client sends, within limits."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -59,7 +59,7 @@ class BodyReader:
 def decode(body: bytes | bytearray) -> dict[str, Any]:
     """The body's JSON object, without its nulls: clients send null for a field left out."""
     if len(body) > 2 * MOST_DEPTH:
-        _check_structure(body)
+        check_structure("The body", [body])
     try:
         content = msgspec.json.decode(body or b"{}")
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -80,17 +80,22 @@ def parse(content: dict[str, Any], shape: type[T]) -> T:
         raise ApiError(400, message, param=param) from None
 
 
-def _check_structure(body: bytes | bytearray) -> None:
-    """From its brackets alone, before anything is built. What isn't JSON is left to the decoder."""
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+def check_structure(what: str, texts: Iterable[bytes | bytearray]) -> None:
+    """From brackets alone, before anything is built. What isn't JSON is left to the decoder."""
+    containers = 0
+    for brackets in map(_brackets, texts):
+        if (containers := containers + brackets.count(b"[")) > MOST_CONTAINERS:
+            raise ApiError(400, f"{what} has over {MOST_CONTAINERS} arrays and objects.")
+        depth = 0
+        for bracket in brackets[: 2 * MOST_CONTAINERS]:
+            depth += 1 if bracket == ord("[") else -1
+            if depth > MOST_DEPTH:
+                raise ApiError(400, f"{what} is nested over {MOST_DEPTH} levels deep.")
+
+
+def _brackets(text: bytes | bytearray) -> bytes:
+    """Those outside strings, all made square."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = bytes(unescaped.translate(_AS_ARRAYS, _ALL_BUT_STRUCTURE).replace(b'""', b""))
     # Two quotes side by side were removed together, so the rest still open and close by turns.
-    parts = marks.split(b'"', 2 * MOST_CONTAINERS)
-    brackets = b"".join(parts[::2])
-    if brackets.count(b"[") > MOST_CONTAINERS:
-        raise ApiError(400, f"The body has over {MOST_CONTAINERS} arrays and objects.")
-    depth = 0
-    for bracket in brackets[: 2 * MOST_CONTAINERS]:
-        depth += 1 if bracket == ord("[") else -1
-        if depth > MOST_DEPTH:
-            raise ApiError(400, f"The body is nested over {MOST_DEPTH} levels deep.")
+    return b"".join(marks.split(b'"', 2 * MOST_CONTAINERS)[::2])

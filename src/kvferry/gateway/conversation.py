@@ -11,8 +11,9 @@ from kvferry.chat.grammar import Schema, make_grammar
 from kvferry.chat.markup import REASONING, CallMarkup, call_markup, knows_tools
 from kvferry.chat.reading import Expected
 from kvferry.gateway.bodies import Body, ChatBody, ChatMessage, Function, NamedChoice, Part
+from kvferry.gateway.content import check_structure
 from kvferry.gateway.errors import ApiError
-from kvferry.gateway.schemas import try_schema
+from kvferry.gateway.schemas import Trial
 from kvferry.models.settings import ModelSettings
 from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
 
@@ -42,7 +43,7 @@ class Conversations:
         self._calls = call_markup(settings.tool_call_parser, template)
         self._reasoning = REASONING.get(settings.reasoning_parser or "")
 
-    def render(self, body: ChatBody) -> Rendered:
+    def render(self, body: ChatBody, trial: Trial) -> Rendered:
         functions = _callable_functions(body)
         if functions and not self._calls:
             message = (
@@ -50,7 +51,7 @@ class Conversations:
                 "know. Leave tools out, or serve it with --tool-call-parser."
             )
             raise ApiError(400, message, param="tools", code="unsupported_parameter")
-        prompt, answer = self._prompt(body), answer_schema(body)
+        prompt, answer = self._prompt(body), answer_schema(body, trial)
         expected = Expected(
             self._reasoning,
             bool(self._reasoning and self._reasoning.is_open_after(prompt)),
@@ -59,19 +60,22 @@ class Conversations:
             only_one_call=not body.parallel_tool_calls or isinstance(body.tool_choice, NamedChoice),
             is_json=answer is not None,
         )
-        must_call = body.tool_choice not in ("auto", "none")
-        if answer is None and not must_call:
+        if not body.has_grammar:
             return Rendered(prompt, expected, None)
         if body.continues:
             param = "continue_final_message" if body.continue_final_message else "prefix"
             message = f"{param} can't go with response_format or a forced tool call."
             raise ApiError(400, message, param=param)
-        schemas = {function.name: _arguments_schema(function) for function in functions}
+        schemas = {function.name: _arguments_schema(function, trial) for function in functions}
         tokens = self._tokenizer.added_tokens(expected.markers)
-        grammar = make_grammar(expected, None if must_call else answer, schemas, tokens)
+        grammar = make_grammar(expected, None if body.must_call else answer, schemas, tokens)
         return Rendered(prompt, expected, grammar)
 
     def _prompt(self, body: ChatBody) -> str:
+        called = (call.function.arguments for message in body.messages for call in message.calls)
+        check_structure(
+            "The JSON in tool calls", (a.encode() for a in called if isinstance(a, str))
+        )
         turns = [self._turn(message) for message in body.messages]
         tools = msgspec.to_builtins(body.tools)
         if self._calls and not self._knows_tools:
@@ -118,7 +122,7 @@ class Conversations:
         return given
 
 
-def answer_schema(body: Body) -> Schema | None:
+def answer_schema(body: Body, trial: Trial) -> Schema | None:
     format = body.response_format
     if not format or format.type == "text":
         return None
@@ -127,7 +131,8 @@ def answer_schema(body: Body) -> Schema | None:
     if not format.json_schema or format.json_schema.schema is None:
         message = "A response_format of the type json_schema needs json_schema.schema."
         raise ApiError(400, message, param="response_format")
-    return _usable(format.json_schema.schema, "The schema in response_format", "response_format")
+    schema = format.json_schema.schema
+    return _usable(schema, trial, "The schema in response_format", "response_format")
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:
@@ -147,11 +152,11 @@ def _callable_functions(body: ChatBody) -> list[Function]:
     return list(functions.values())
 
 
-def _arguments_schema(function: Function) -> Schema:
+def _arguments_schema(function: Function, trial: Trial) -> Schema:
     schema = (function.parameters or {"properties": {}}) | {"type": "object"}
     if _is_signature(schema):
         schema["additionalProperties"] = False
-    return _usable(schema, f"The parameters of the tool {function.name}", "tools")
+    return _usable(schema, trial, f"The parameters of the tool {function.name}", "tools")
 
 
 def _is_signature(schema: Schema) -> bool:
@@ -165,8 +170,8 @@ def _is_signature(schema: Schema) -> bool:
     )
 
 
-def _usable(schema: Schema, what: str, param: str) -> Schema:
-    if why := try_schema(schema):
+def _usable(schema: Schema, trial: Trial, what: str, param: str) -> Schema:
+    if why := trial.why_unusable(schema):
         raise ApiError(400, f"{what} can't be enforced: {why}", param=param)
     return schema
 

@@ -1,5 +1,6 @@
 """A route, declared once for the router, the access check and the OpenAPI document."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from kvferry.gateway.access import Access, check_access
+from kvferry.gateway.errors import ApiError
+from kvferry.gateway.gateway import SHUTTING_DOWN
 from kvferry.gateway.settings import GatewaySettings
 
 
@@ -31,7 +34,10 @@ class Endpoint:
     def route(self, settings: GatewaySettings) -> Route:
         async def guarded(http: Request) -> Response:
             check_access(http, self.access, settings)
-            return await self.answer(http)
+            try:
+                return await self.answer(http)
+            except asyncio.CancelledError:  # By uvicorn, which does so only when it stops.
+                raise ApiError.of(SHUTTING_DOWN) from None
 
         method, path = self.line.split()
         return Route(path, guarded, methods=[method])

@@ -1,10 +1,9 @@
 """The routes that generate."""
 
-import asyncio
 import secrets
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -16,24 +15,23 @@ from kvferry.gateway import shapes
 from kvferry.gateway.answer import Answer
 from kvferry.gateway.bodies import ChatBody, Json, TextBody, refuse_unsupported
 from kvferry.gateway.completion import Completion
-from kvferry.gateway.content import LARGE_BYTES, BodyReader, decode, parse
+from kvferry.gateway.content import BodyReader, decode, parse
 from kvferry.gateway.endpoint import Endpoint
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.formats import ChatFormat, Format, OpenAiFormat, TextFormat
 from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.intake import Intake
+from kvferry.gateway.lanes import Lanes
 from kvferry.gateway.llumnix import BenchmarkFormat, GenerateBody, GenerateFormat
 from kvferry.gateway.reply import Reply
+from kvferry.gateway.schemas import Trial
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.records import Origin
 from kvferry.tokenizer.stream import Detokenizer
 
 B = TypeVar("B", bound=ChatBody | TextBody)
-T = TypeVar("T")
 
-_TINY_BYTES = 1 << 10
-"""Tokenizing so little costs less than handing it to a thread."""
 _SCHEMA_FIELDS = ("tools", "response_format")
 
 
@@ -45,9 +43,7 @@ class InferenceRoutes:
         self._intake = intake
         self._bodies = bodies
         self._settings = settings
-        # Large bodies have threads of their own, so that small ones never wait for them.
-        self._for_small = ThreadPoolExecutor(4, "intake")
-        self._for_large = ThreadPoolExecutor(2, "large-intake")
+        self._lanes = Lanes()
 
     def endpoints(self) -> list[Endpoint]:
         return [
@@ -86,7 +82,7 @@ class InferenceRoutes:
                 shapes.Benchmarked,
                 body=GenerateBody,
             ),
-            Endpoint("POST /v1/embeddings", self._embeddings, "anyone"),
+            Endpoint("POST /v1/embeddings", self._embeddings, "api"),
         ]
 
     async def _chat(self, http: Request) -> Response:
@@ -118,19 +114,15 @@ class InferenceRoutes:
         return Reply(completion, format, self._settings.keep_alive_s)
 
     async def _accept(self, http: Request, shape: type[B], id: str) -> tuple[B, Completion]:
-        gateway, intake = self._gateway, self._intake
+        gateway, intake, lanes = self._gateway, self._intake, self._lanes
         arrived_at, reading_began = time.time(), time.monotonic()
         async with self._bodies.read(http) as data:
-            large = self._for_large if len(data) >= LARGE_BYTES else None
-            body = await _on(large, lambda: self._parse(data, shape))
+            body = await lanes.parse(partial(self._parse, data, shape), len(data))
             self._check_open()
-            began, pool_tokens = time.monotonic(), gateway.directory.pool_tokens
-            # Even a tiny schema may take long to compile.
-            is_tiny = len(data) < _TINY_BYTES and not any(
-                getattr(body, f, None) for f in _SCHEMA_FIELDS
-            )
-            threads = None if is_tiny else large or self._for_small
-            requests, expected = await _on(threads, lambda: intake.requests(id, body, pool_tokens))
+            began, trial = time.monotonic(), Trial()
+            work = partial(intake.requests, id, body, gateway.directory.pool_tokens, trial)
+            with closing(trial):
+                requests, expected = await lanes.prepare(work, len(data), body.has_grammar)
         self._check_open()
         tokenizer, is_chat = intake.tokenizer, isinstance(body, ChatBody)
         markers = {id: text for text, id in tokenizer.added_tokens(expected.markers).items()}
@@ -172,7 +164,3 @@ class InferenceRoutes:
 
 def _new_id(prefix: str) -> str:
     return f"{prefix}-{secrets.token_hex(16)}"
-
-
-async def _on(threads: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(threads.submit(work)) if threads else work()

@@ -12,6 +12,7 @@ from kvferry.engines.plan import Plan
 from kvferry.gateway.bodies import Body, ChatBody, Knobs, TextBody
 from kvferry.gateway.conversation import Conversations, answer_schema
 from kvferry.gateway.errors import ApiError
+from kvferry.gateway.schemas import Trial
 from kvferry.ledger.records import Request
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt
@@ -63,16 +64,17 @@ class Intake:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def requests(
-        self, id: str, body: TextBody | ChatBody, pool_tokens: int
+        self, id: str, body: TextBody | ChatBody, pool_tokens: int, trial: Trial
     ) -> tuple[list[Request], Expected]:
         """One for each choice, prompt by prompt. The smallest instance holds `pool_tokens`."""
         self.check_model(body.model)
         if isinstance(body, ChatBody):
-            chat = self._conversations.render(body)
+            chat = self._conversations.render(body, trial)
             prompts = [self._encode(chat.prompt, body, "messages")]
             expected, grammar = chat.expected, chat.grammar
         else:
-            prompts, expected, schema = self._text_prompts(body), Expected(), answer_schema(body)
+            prompts, expected = self._text_prompts(body), Expected()
+            schema = answer_schema(body, trial)
             grammar = None if schema is None else make_grammar(expected, schema, {}, {})
         common = self._sampling(body, grammar)
         requests: list[Request] = []

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 
@@ -19,8 +20,7 @@ _LIMIT_S = 30
 _STACK_BYTES = 4 << 20
 """Half of a usual thread's, so that what passes here can't overflow in an engine."""
 _TOO_DEEP = "it has too many properties, or too long a chain of references"
-_ENDINGS = {
-    signal.SIGALRM: f"compiling it takes over {_LIMIT_S} s",
+_CRASHES = {
     signal.SIGSEGV: _TOO_DEEP,
     signal.SIGBUS: _TOO_DEEP,
     signal.SIGABRT: "it is too complex to compile",
@@ -30,22 +30,46 @@ _idle = deque[subprocess.Popen[bytes]]()
 """There are never more than threads that ask. Each ends when its input does."""
 
 
-def try_schema(schema: Schema) -> str:
-    """Why it is unusable, or empty. It blocks, and any thread may call it."""
-    checker = _take_checker()
+class Trial:
+    """Of one request's schemas, which share a time limit."""
+
+    def __init__(self, limit_s: float = _LIMIT_S) -> None:
+        self._left_s = limit_s
+        self._too_slow = f"compiling the request's schemas takes over {limit_s:g} s"
+        self._checker: subprocess.Popen[bytes] | None = None
+
+    def why_unusable(self, schema: Schema) -> str:
+        """Empty if it is usable. It blocks."""
+        if self._left_s <= 0:
+            return self._too_slow
+        began = time.monotonic()
+        self._checker = checker = _take_checker()
+        line = _ask(checker, msgspec.json.encode((schema, self._left_s)))
+        self._checker = None
+        self._left_s -= time.monotonic() - began
+        if line:
+            _idle.append(checker)
+            return msgspec.json.decode(line, type=str)
+        checker.communicate()
+        for number, why in (_CRASHES | {signal.SIGALRM: self._too_slow}).items():
+            if checker.returncode == -number:
+                return why
+        raise OSError(f"The process that checks schemas ended with code {checker.returncode}.")
+
+    def close(self) -> None:
+        """Frees a thread that still waits, which would hold up the gateway's exit."""
+        self._left_s = 0
+        if checker := self._checker:
+            checker.send_signal(signal.SIGALRM)
+
+
+def _ask(checker: "subprocess.Popen[bytes]", line: bytes) -> bytes:
     assert checker.stdin
     assert checker.stdout
     with suppress(BrokenPipeError):
-        checker.stdin.write(msgspec.json.encode(schema) + b"\n")
+        checker.stdin.write(line + b"\n")
         checker.stdin.flush()
-    if line := checker.stdout.readline():
-        _idle.append(checker)
-        return msgspec.json.decode(line, type=str)
-    checker.communicate()
-    for number, why in _ENDINGS.items():
-        if checker.returncode == -number:
-            return why
-    raise OSError(f"The process that checks schemas ended with code {checker.returncode}.")
+    return checker.stdout.readline()
 
 
 def _take_checker() -> "subprocess.Popen[bytes]":
@@ -60,9 +84,10 @@ def _take_checker() -> "subprocess.Popen[bytes]":
 def _check_each_line() -> None:
     with suppress(BrokenPipeError), open(1, "wb", buffering=0) as out:
         for line in sys.stdin.buffer:
-            signal.alarm(_LIMIT_S)
-            why = why_unusable(msgspec.json.decode(line))
-            signal.alarm(0)
+            schema, limit_s = msgspec.json.decode(line)
+            signal.setitimer(signal.ITIMER_REAL, limit_s)
+            why = why_unusable(schema)
+            signal.setitimer(signal.ITIMER_REAL, 0)
             out.write(msgspec.json.encode(why) + b"\n")
 
 
