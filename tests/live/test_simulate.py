@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -38,10 +40,12 @@ def test_simulate_compares_policies_and_finds_the_smallest_cluster(tmp_path):
     assert html.count("<svg") == 3 + 6
     assert not re.search(r"https?:|<script|src=", html)
 
-    again, trace = tmp_path / "again.jsonl", records.rename(tmp_path / "<script>.jsonl")
-    succeed(
-        "simulate", "--trace", trace, "--instances", "1", "--records", again, "--report", report
+    again = tmp_path / "again.jsonl"
+    profile = shutil.copy(
+        Path(__file__).parents[1] / "released/profile.yaml", tmp_path / "<script>"
     )
+    outputs = "--records", again, "--report", report
+    succeed("simulate", "--trace", records, "--instances", "1", "--profile", profile, *outputs)
     assert "&lt;script&gt;" in report.read_text()
     assert "<script" not in report.read_text()
     assert [row["prompt_tokens"] for row in lines(again)] == [
