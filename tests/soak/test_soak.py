@@ -11,9 +11,10 @@ import psutil
 
 @contextmanager
 def soaking(folder, *flags):
-    command = [sys.executable, "-m", "kvferry", "soak", *flags]
+    """With SIGINT ignored, as a script's background jobs have it."""
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", sys.executable, "-m", "kvferry", "soak"]
     environment = os.environ | {"TMPDIR": str(folder)}
-    with psutil.Popen(command, env=environment, stdout=subprocess.PIPE) as soak:
+    with psutil.Popen([*command, *flags], env=environment, stdout=subprocess.PIPE) as soak:
         try:
             yield soak
         finally:

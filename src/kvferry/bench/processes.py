@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import signal
 import sys
 from collections import deque
 from collections.abc import AsyncIterator
@@ -24,6 +25,12 @@ class Served:
 def require_linux(what: str) -> None:
     if sys.platform != "linux":
         raise UsageError(f"{what} measures processes through /proc, so it needs Linux.")
+
+
+def unwind_on_signals() -> None:
+    """Have SIGTERM act as Ctrl-C, which `asyncio.run` turns into a cancel: servers get stopped."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 @asynccontextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from kvferry.bench.processes import require_linux
+from kvferry.bench.processes import require_linux, unwind_on_signals
 from kvferry.cli import options, results
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.own_cluster import SMALL_MODEL
@@ -57,6 +57,7 @@ def bench_gateway(args: argparse.Namespace) -> None:
     settings = options.load(BenchGatewaySettings, args, os.environ).benchmark
     require_linux("This benchmark")
     raise_open_file_limit()
+    unwind_on_signals()
     figures = uvloop.run(_measure(settings, _find_routers(settings.routers)))
     if settings.json:
         results.print_json(figures)

@@ -5,7 +5,7 @@ import asyncio
 import os
 from dataclasses import dataclass
 
-from kvferry.bench.processes import require_linux
+from kvferry.bench.processes import require_linux, unwind_on_signals
 from kvferry.cli import options, results
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.own_cluster import SMALL_MODEL
@@ -39,6 +39,7 @@ def bench_observe(args: argparse.Namespace) -> None:
     settings = options.load(BenchObserveSettings, args, os.environ).benchmark
     require_linux("This benchmark")
     require_extra("This benchmark", "opentelemetry.exporter.otlp.proto.http", "otel")
+    unwind_on_signals()
     cost = asyncio.run(measure(SMALL_MODEL, settings.rounds))
     if settings.json:
         results.print_json(cost._asdict())

@@ -4,13 +4,12 @@ import argparse
 import asyncio
 import math
 import os
-import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
 
-from kvferry.bench.processes import require_linux
+from kvferry.bench.processes import require_linux, unwind_on_signals
 from kvferry.bench.soak.settings import ClusterSettings, LoadSettings
 from kvferry.bench.soak.verdict import Findings, causes
 from kvferry.cli import options, results
@@ -48,8 +47,7 @@ def soak(args: argparse.Namespace) -> None:
     settings = options.load(SoakSettings, args, os.environ)
     require_linux("A soak")
     make_policy(settings.cluster.policy, SchedulerSettings())
-    # Its servers would outlive it otherwise.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    unwind_on_signals()
     with results.progress("Soak", math.ceil(settings.load.duration_s)) as advance:
         found = asyncio.run(run.soak(SMALL_MODEL, settings.load, settings.cluster, advance))
     failures = causes(found)
