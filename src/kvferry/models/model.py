@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -106,11 +107,16 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     import huggingface_hub  # slow to import, and instances don't need it
+    from huggingface_hub.errors import EntryNotFoundError
 
     with blaming_input(
         f"Can't get {name} from Hugging Face, and no folder has that name. Check its spelling, "
         "--revision, the network, and HF_TOKEN if it is gated."
     ):
+        # A mirror may announce a commit before it has the files. So take the commit that it serves.
+        with suppress(EntryNotFoundError):  # A tokenizer's repository has no config.
+            config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+            revision = Path(config).parent.name
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
         )
