@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from kvferry.chat.reading import Reader
 from kvferry.chat.said import Said
+from kvferry.ledger.hops import pair
 from kvferry.ledger.ledger import Ledger
 from kvferry.protocol.terms import Finish, Logprobs
 from kvferry.tokenizer.stream import Detokenizer, StopStrings
@@ -50,6 +51,7 @@ class Answer:
         self._reader = reader
         self._characters = 0
         self.hops = ledger.witness.hops if ledger.witness else None
+        self._writes = self.hops.writes if self.hops else None
         self.is_plain = reader.is_plain and not stops and ledger.request.sampling.logprobs is None
 
     def read_text(self) -> str | None:
@@ -75,10 +77,8 @@ class Answer:
         return False
 
     def note_written(self, began: float, ended: float) -> None:
-        if self.hops:
-            samples = self.hops.samples
-            samples["detokenize"].append(began - (self.read_token_at or began))
-            samples["stream"].append(ended - began)
+        if self._writes is not None:
+            self._writes += pair(began - (self.read_token_at or began), ended - began)
 
     def _next_piece(self) -> Piece:
         ledger, start = self.ledger, self.tokens_read

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from kvferry.ledger.hops import Hops
+from kvferry.ledger.hops import Hops, pair
 from kvferry.ledger.records import Attempt, Origin
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import (
@@ -28,6 +28,7 @@ class Witness:
         self._origin = origin
         self._report = report
         self._left: set[int] = set()
+        self._deltas = bytearray()
         self._samples = self.hops.samples
         self._samples["http"].append(origin.http_s)
         self._samples["tokenize"].append(origin.tokenize_s)
@@ -41,11 +42,12 @@ class Witness:
         self._samples["instance"].append(started.wait_s)
 
     def took(self, attempt: Attempt, delta: Delta, now: float) -> None:
-        self.hops.trips[attempt.id].append(now - attempt.began_at - delta.since_run_s)
+        times = pair(now - attempt.began_at - delta.since_run_s, delta.step_s)
         if attempt.last_token_at is not None:
-            self._samples["engine_step"].append(delta.step_s)
+            self._deltas += times
             return
-        self._samples["prefill"].append(delta.step_s)
+        self._deltas = bytearray(times)
+        self.hops.attempts.append(self._deltas)
         ledger = self._ledger
         if not attempt.first_index:
             first = next((one for one in ledger.attempts if one.started), attempt)
