@@ -54,6 +54,27 @@ def test_auto_turns_to_the_next_backend_for_a_pair_on_which_one_has_failed():
     asyncio.run(story())
 
 
+def test_a_kept_connection_that_the_lender_hangs_up_on_is_replaced_but_a_new_one_is_not():
+    hang_ups = [False, True, False, True, True, False]
+
+    @asynccontextmanager
+    async def lend(keys):
+        if hang_ups.pop(0):
+            raise TimeoutError
+        yield [memoryview(b"four")]
+
+    async def story():
+        reader = courier(migration_backend="tcp")
+        async with courier(lend, migration_backend="tcp").listen() as source:
+            for _ in range(2):
+                assert [bytes(block) async for block in reader.fetch(source, [b"k"])] == [b"four"]
+            with pytest.raises(ConnectionError):
+                await anext(reader.fetch(source, [b"k"]))
+        assert hang_ups == [False]
+
+    asyncio.run(story())
+
+
 def test_migrations_past_the_limit_wait_their_turn_but_a_tail_does_not():
     async def story():
         asked, go_on = [], asyncio.Event()

@@ -10,7 +10,7 @@ import logging
 import socket
 from abc import abstractmethod
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Generic, TypeVar
 
 from kvferry.protocol.addresses import family_of, join_address, split_address
@@ -25,6 +25,19 @@ Pair = TypeVar("Pair")
 
 _IDLE_S = 60.0
 _ACCEPT_RETRY_S = 0.1
+
+
+class _UnansweredError(ConnectionError):
+    pass
+
+
+async def _ask(connection: Connection, keys: list[Key]) -> int:
+    """How many of them the lender is about to hand over."""
+    try:
+        await connection.send_value(keys)
+        return min(len(keys), await connection.receive_value(int))
+    except ConnectionError as error:
+        raise _UnansweredError(*error.args) from None
 
 
 class PairedBackend(Backend, Generic[Pair]):
@@ -66,12 +79,23 @@ class PairedBackend(Backend, Generic[Pair]):
             self._discard(connection)
 
     async def read(self, address: str, keys: list[Key], into: list[memoryview]) -> int:
-        idle = next((c for c, (peer, *_) in self._idle.items() if peer == address), None)
-        connection, pair = (idle, self._wake(idle)) if idle else await self._connect(address)
+        while idle := next((c for c, (peer, *_) in self._idle.items() if peer == address), None):
+            # A lender that was held up past its deadline closes a connection that looks sound here.
+            with suppress(_UnansweredError):
+                return await self._read(address, idle, self._wake(idle), keys, into)
+        return await self._read(address, *await self._connect(address), keys, into)
+
+    async def _read(
+        self,
+        address: str,
+        connection: Connection,
+        pair: Pair,
+        keys: list[Key],
+        into: list[memoryview],
+    ) -> int:
         try:
             async with self.in_time():
-                await connection.send_value(keys)
-                if count := min(len(keys), await connection.receive_value(int)):
+                if count := await _ask(connection, keys):
                     await self._take(connection, pair, into[:count])
         except BaseException:
             connection.close()
