@@ -1,10 +1,11 @@
 """Finding a model's files, and reading the small ones."""
 
+import glob
 import json
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from blake3 import blake3
@@ -16,7 +17,12 @@ log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _LONGEST_CONTEXT = 1 << 21
-_WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
+_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
+_WEIGHT_PATTERNS = {
+    "model.safetensors": "model*.safetensors",
+    "pytorch_model.bin": "pytorch_model*.bin",
+}
+"""For each format, best first: the name of a whole checkpoint, and of shards without an index."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +56,9 @@ class Model:
         return self
 
     def fetch_weights(self) -> None:
-        for pattern in _WEIGHT_PATTERNS:
-            if self.on_hub:
-                log.info("Fetching the weights of %s", self.name)
-                _download(self.name, Path(self.folder).name, [pattern])
-            if self._weight_files():
-                return
-        raise UsageError(f"{self.name} has no weights: no {' or '.join(_WEIGHT_PATTERNS)}.")
+        if not self._weight_files(download=self.on_hub):
+            patterns = " or ".join(_WEIGHT_PATTERNS.values())
+            raise UsageError(f"{self.name} has no weights: no {patterns}, and no index of others.")
 
     def weights_digest(self) -> str:
         digest = blake3(max_threads=blake3.AUTO)
@@ -71,9 +73,30 @@ class Model:
         size = (self.config | self.config.get("text_config", {})).get(name)
         return size if isinstance(size, int) else None
 
-    def _weight_files(self) -> list[Path]:
-        found = (sorted(Path(self.folder).glob(pattern)) for pattern in _WEIGHT_PATTERNS)
-        return next(filter(None, found), [])
+    def _weight_files(self, *, download: bool = False) -> list[Path]:
+        folder = Path(self.folder)
+        for whole, pattern in _WEIGHT_PATTERNS.items():
+            index = folder / f"{whole}.index.json"
+            names = _indexed_names(index)
+            if download:
+                log.info("Fetching the weights of %s", self.name)
+                patterns = [whole, *map(glob.escape, names)] if names else [pattern]
+                _download(self.name, folder.name, patterns, nested=bool(names))
+            missing = [name for name in names if not (folder / name).is_file()]
+            # transformers prefers a whole checkpoint, so an index beside one may be stale.
+            if (folder / whole).is_file() or not names:
+                indexed = {folder / name for name in set(names) - set(missing)}
+                if files := sorted({*folder.glob(pattern), *indexed}):
+                    return files
+            elif missing:
+                more = f" and {len(missing) - 1} more" if missing[1:] else ""
+                raise UsageError(
+                    f"{self.name} lacks {missing[0]}{more}, which its {index.name} names. "
+                    "Get the whole checkpoint."
+                )
+            else:
+                return [folder / name for name in names]
+        return []
 
 
 @dataclass(frozen=True)
@@ -99,13 +122,17 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
             raise UsageError(f"{name} isn't a folder. Give a model's folder or Hugging Face name.")
         log.info("Looking up %s", name)
         folder = _download(name, revision, _SMALL_FILES + ["*.py"] * with_code)
+        _download(name, folder.name, [_CHAT_TEMPLATES], nested=True)
     elif revision:
         raise UsageError(f"--revision is for models on the hub, and {name} is a local folder.")
     config, generation = (_read_json(folder / f) for f in ("config.json", "generation_config.json"))
     return Model(name, str(folder.absolute()), on_hub, config, generation, with_code)
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(
+    name: str, revision: str | None, patterns: list[str], *, nested: bool = False
+) -> Path:
+    """The hub's `*` matches slashes too, so subfolders are left out unless `nested`."""
     import huggingface_hub  # slow to import, and instances don't need it
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -118,9 +145,27 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
             revision = Path(config).parent.name
         folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=None if nested else ["*/*"],
         )
     return Path(folder)
+
+
+def _indexed_names(index: Path) -> list[str]:
+    """The files that a checkpoint's index names, sorted. Empty if there is no index."""
+    if not index.exists():
+        return []
+    files = _read_json(index).get("weight_map")
+    names = list(files.values()) if isinstance(files, dict) else []
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise UsageError(f"{index} needs a weight_map from tensors' names to files' names.")
+    paths = {PurePosixPath(name) for name in set(names)}
+    for path in paths:
+        if path.is_absolute() or ".." in path.parts:
+            raise UsageError(f"{index} names {path}, which is outside the model's folder.")
+    return sorted(map(str, paths))
 
 
 def _read_json(path: Path) -> dict[str, Any]:
