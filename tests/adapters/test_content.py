@@ -28,6 +28,34 @@ def test_only_brackets_outside_strings_count_as_nesting(texts):
         decode(json.dumps({texts[0]: content}).encode())
 
 
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (r'{"a": "cut \ud83d"}', r"\ud83d at byte 11"),
+        (r'{"a": "\uD83D and more text"}', r"\uD83D at byte 7"),
+        (r'{"a": "\ude00 begins"}', r"\ude00 at byte 7"),
+        (r'{"\ud83d": 1}', r"\ud83d at byte 2"),
+        (r'{"a": "\ud83d\ude00\ude01"}', r"\ude01 at byte 19"),
+        (r'{"a": "\ud83c\ud83d\ude00"}', r"\ud83c at byte 7"),
+        (r'{"a": "\ud83d\u0041"}', r"\ud83d at byte 7"),
+        (r'{"a": "\\ud83d\ude00"}', r"\ude00 at byte 14"),
+        (r'{"a": "\\\ud83d"}', r"\ud83d at byte 9"),
+    ],
+)
+def test_half_of_an_emoji_is_named_and_explained(body, named):
+    with pytest.raises(ApiError, match="half of a character") as refusal:
+        decode(bytearray(body.encode()))
+    assert refusal.value.status == 400
+    assert named in str(refusal.value)
+
+
+@pytest.mark.parametrize("text", [r'"\ud83d\ude00"', r'"\\ud83d"', r'"\ud7ff"'])
+def test_whole_characters_are_not_blamed_for_another_mistake(text):
+    assert decode(f'{{"a": {text}}}'.encode()) == {"a": json.loads(text)}
+    with pytest.raises(ApiError, match="isn't valid JSON"):
+        decode(f'{{"a": {text},}}'.encode())
+
+
 def test_what_an_engine_says_of_a_request_is_for_its_client_alone():
     refusal = Failure("engine_refused", "The upstream answered 400: can't parse 'my secret'")
     assert refusal.gist == "The upstream answered 400"

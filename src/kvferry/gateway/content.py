@@ -20,6 +20,11 @@ MOST_CONTAINERS = 1 << 18
 
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
+_LONE_SURROGATE = re.compile(
+    rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f][0-9a-f]{2})"
+    rb"|(?<!\\ud[89ab][0-9a-f]{2}\\ud)[c-f][0-9a-f]{2})",
+    re.IGNORECASE,
+)
 
 
 class BodyReader:
@@ -63,6 +68,7 @@ def decode(body: bytes | bytearray) -> dict[str, Any]:
     try:
         content = msgspec.json.decode(body or b"{}")
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        _check_surrogates(body)
         raise ApiError(400, f"The body isn't valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ApiError(400, "The body must be a JSON object.")
@@ -91,6 +97,18 @@ def check_structure(what: str, texts: Iterable[bytes | bytearray]) -> None:
             depth += 1 if bracket == ord("[") else -1
             if depth > MOST_DEPTH:
                 raise ApiError(400, f"{what} is nested over {MOST_DEPTH} levels deep.")
+
+
+def _check_surrogates(body: bytes | bytearray) -> None:
+    """The decoder calls a body with a lone surrogate truncated, which misleads."""
+    # An escaped backslash starts no escape. Its replacement keeps the offsets.
+    if lone := _LONE_SURROGATE.search(body.replace(b"\\\\", b"__")):
+        message = (
+            f"The body has the lone surrogate {lone[0].decode()} at byte {lone.start()}. That is "
+            "half of a character, typically from text that was cut in the middle of an emoji. "
+            "Remove it, or cut the text between characters."
+        )
+        raise ApiError(400, message)
 
 
 def _brackets(text: bytes | bytearray) -> bytes:
