@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import jsonschema
 import msgspec
@@ -10,8 +11,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from transformers import AutoTokenizer
 
-from kvferry.chat.reading import Reader
-from kvferry.chat.said import Said
+from kvferry.chat.events import Arguments, CallStart, Reasoning, text_of
+from kvferry.chat.scanner import TOKEN
 from kvferry.gateway.bodies import ChatBody
 from kvferry.gateway.conversation import Conversations
 from kvferry.gateway.errors import ApiError
@@ -55,34 +56,44 @@ def allows(guide, grammar, text):
     return matcher.consume_tokens(guide.tokenize_str(text)) and matcher.is_accepting()
 
 
-def render(tokenizer, parser="auto", reasoning=None, **body):
+def render(tokenizer, parser="auto", reasoning="none", **body):
     settings = ModelSettings(SMOL, tool_call_parser=parser, reasoning_parser=reasoning)
     return Conversations(tokenizer, settings).render(
         msgspec.convert({"messages": CHAT} | body, ChatBody), Trial()
     )
 
 
+class Said:
+    def __init__(self, events):
+        self.content, self.calls = text_of(events), []
+        self.reasoning = [event for event in events if type(event) is Reasoning]
+        for event in events:
+            if type(event) is CallStart:
+                self.calls.append(SimpleNamespace(name=event.name, arguments=""))
+            elif type(event) is Arguments:
+                self.calls[-1].arguments += event.text
+
+
 def random_answer(tokenizer, rendered, seed):
     """Takes a marker or the end half of the time that it may."""
     vocabulary, rng = tokenizer.vocabulary, random.Random(seed)
     guide = LLTokenizer(vocabulary.file.read_text(), eos_token=vocabulary.eos_token_id)
-    matcher, said = LLMatcher(guide, rendered.grammar), Said()
-    markers = {id: text for text, id in tokenizer.added_tokens(rendered.expected.markers).items()}
-    detokenizer, reader = Detokenizer(tokenizer, (), markers), Reader(rendered.expected)
+    matcher, events, markers = LLMatcher(guide, rendered.grammar), [], rendered.parsing.markers
+    detokenizer, parser = Detokenizer(tokenizer), rendered.parsing.make_parser(True)
     while True:
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         assert not matcher.is_error(), matcher.get_error()
         ways_on = [token for token in (*markers, guide.eos_token) if bits[token]]
         token = int(rng.choice(ways_on if ways_on and rng.random() < 0.5 else bits.nonzero()[0]))
-        said.add(reader.add(detokenizer.add(token), is_last=token == guide.eos_token))
+        events += parser.add(TOKEN + markers[token] if token in markers else detokenizer.add(token))
         if token == guide.eos_token:
-            return said
+            return Said(events + parser.end(is_cut=False))
         matcher.consume_token(token)
 
 
 @pytest.mark.parametrize(
     ("parser", "reasoning"),
-    [("hermes", "deepseek_r1"), ("llama3_json", None), ("mistral", "mistral")],
+    [("hermes", "deepseek_r1"), ("llama3_json", "none"), ("mistral", "mistral")],
 )
 def test_whatever_a_forced_call_may_be_is_read_as_valid_calls(marked, parser, reasoning):
     rendered = render(marked, parser, reasoning, tools=TOOLS, tool_choice="required")
@@ -94,7 +105,7 @@ def test_whatever_a_forced_call_may_be_is_read_as_valid_calls(marked, parser, re
             assert call.name == "plan_route"
             jsonschema.validate(json.loads(call.arguments), SCHEMA)
     assert any(len(said.calls) > 1 for said in answers)
-    assert any(said.reasoning for said in answers) == bool(reasoning)
+    assert any(said.reasoning for said in answers) == (reasoning != "none")
 
 
 def test_with_tools_and_a_format_an_answer_is_a_call_or_in_that_format(marked):
@@ -145,21 +156,21 @@ def test_malformed_parameters_are_refused_by_the_tools_name(tokenizer, wrong):
 
 def test_content_may_be_a_list_with_plain_strings(tokenizer):
     messages = [{"role": "user", "content": ["one", {"type": "text", "text": "two"}]}]
-    assert "user\none\ntwo<|im_end|>" in render(tokenizer, messages=messages).prompt
+    assert "user\none\ntwo<|im_end|>" in render(tokenizer, messages=messages).prompt.text
 
 
 @pytest.mark.parametrize(
     "called", [{"tool_calls": [CALL | {"id": None}]}, {"function_call": CALL["function"]}]
 )
 def test_an_earlier_call_needs_no_id_and_may_be_in_the_older_form(tokenizer, called):
-    prompt = render(tokenizer, messages=[*CHAT, {"role": "assistant"} | called]).prompt
+    prompt = render(tokenizer, messages=[*CHAT, {"role": "assistant"} | called]).prompt.text
     assert '{"name": "f", "arguments": {"a": 1}}' in prompt
 
 
 def test_a_last_message_that_is_a_prefix_is_continued(tokenizer):
     begun = [*CHAT, {"role": "assistant", "content": "We sail", "prefix": True}]
-    assert render(tokenizer, messages=begun).prompt.endswith("assistant\nWe sail")
-    assert render(tokenizer, messages=[*begun, CHAT[1]]).prompt.endswith("assistant\n")
+    assert render(tokenizer, messages=begun).prompt.text.endswith("assistant\nWe sail")
+    assert render(tokenizer, messages=[*begun, CHAT[1]]).prompt.text.endswith("assistant\n")
     with pytest.raises(ApiError, match="prefix can't go with response_format"):
         render(tokenizer, messages=begun, response_format={"type": "json_object"})
 
@@ -167,7 +178,7 @@ def test_a_last_message_that_is_a_prefix_is_continued(tokenizer):
 def test_a_template_gets_tools_calls_and_variables_as_it_expects_them(marked):
     prompt = render(
         marked, "mistral", messages=HISTORY, tools=TOOLS, chat_template_kwargs={"mood": "calm"}
-    ).prompt
+    ).prompt.text
     tools, messages, mood = prompt.split("\n")
     call, result = json.loads(messages)[2]["tool_calls"][0], json.loads(messages)[3]
     assert (json.loads(tools), mood, call["function"]["arguments"]) == (
@@ -179,11 +190,6 @@ def test_a_template_gets_tools_calls_and_variables_as_it_expects_them(marked):
     assert (len(call["id"]), call["id"].isalnum()) == (9, True)
 
 
-def test_llamas_template_gets_one_call_a_turn(marked):
-    messages = render(marked, "llama3_json", messages=HISTORY).prompt.split("\n")[1]
-    assert [len(turn.get("tool_calls", ())) for turn in json.loads(messages)] == [0, 0, 1, 1, 0, 0]
-
-
 def test_an_unknown_format_is_only_a_hint(tokenizer):
     properties = {"format": {"format": "uuid4"}, "b": {"const": {"format": "x"}}}
     format = {"type": "json_schema", "json_schema": {"schema": {"properties": properties}}}
@@ -192,7 +198,7 @@ def test_an_unknown_format_is_only_a_hint(tokenizer):
 
 
 def test_a_template_that_knows_no_tools_gets_them_as_text(tokenizer):
-    prompt = render(tokenizer, messages=HISTORY, tools=TOOLS).prompt
+    prompt = render(tokenizer, messages=HISTORY, tools=TOOLS).prompt.text
     assert "Be brief.\n\nYou can call these functions:\n" in prompt
     assert json.dumps(SCHEMA, ensure_ascii=False) in prompt
     assert prompt.count('<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>') == 2

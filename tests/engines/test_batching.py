@@ -5,8 +5,7 @@ from collections import Counter, defaultdict
 import pytest
 import torch
 
-from kvferry.chat.grammar import make_grammar
-from kvferry.chat.reading import Expected
+from kvferry.chat.grammar import json_grammar
 from kvferry.engines.plan import engine_kind
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.torch.guides import guide_maker
@@ -20,7 +19,7 @@ from kvferry.protocol.terms import Context, Sampling
 from tests.features import LOOP, SCHEMA
 from tests.models import SMOL
 
-GRAMMAR = make_grammar(Expected(), SCHEMA, {}, {})
+GRAMMAR = json_grammar(SCHEMA)
 ASKS = [
     (LOOP, Sampling(30, temperature=0, logprobs=1)),
     ("The ferry left at dawn. The ferry left", Sampling(30, seed=1, temperature=0.7, top_k=20)),

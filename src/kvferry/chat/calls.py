@@ -1,161 +1,134 @@
-"""Picking tool calls out of an answer, as its text comes.
-
-Arguments are passed on as they are written. What looks like a call but isn't one stays text.
-"""
+"""Reading tool calls, from where one may begin. What only looks like one is left unread."""
 
 import json
 import re
-from collections.abc import Callable, Collection
 
-from kvferry.chat.markup import CallMarkup
-from kvferry.chat.said import CallPart, Said, before_marker
+from kvferry.chat.arguments import Bounds, read_json, read_literal, read_tagged
+from kvferry.chat.builder import EventBuilder
+from kvferry.chat.expected import Expected
+from kvferry.chat.formats import CallFormat, LiteralArguments, TaggedArguments, as_text, words
+from kvferry.chat.scanner import TOKEN, Reading, Scanner
 
 _KEYS = ("arguments", "parameters")
-_HEAD = re.compile(rf'\{{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:{"|".join(_KEYS)})"\s*:\s*(?=\{{)')
-_BARE_HEAD = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?\s*(?=\{)")
-_UNFINISHED_BARE_HEAD = re.compile(r"[\w.-]*(\[[\w\[\]]*)?\s*")
+_JSON_HEAD = re.compile(rf'\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:{"|".join(_KEYS)})"\s*:\s*')
+_NAME = re.compile(r"[\w.-]*")
 
 
-class CallReader:
-    """Each state takes what it can from `_held`, and returns whether another state follows."""
+def read_calls(
+    scan: Scanner, expected: Expected, out: EventBuilder, *, is_announced: bool = True
+) -> Reading[bool]:
+    """Calls that follow one another. Unless `is_announced`, the first must be to a known tool."""
+    assert expected.calls
+    for format in expected.calls.variants:
+        reader = _CallReader(scan, format, expected, out)
+        if (yield from reader.read(is_announced and not format.opener_is_text)):
+            return True
+    return False
 
-    def __init__(self, markup: CallMarkup, *, only_one: bool, unannounced: Collection[str]) -> None:
-        """An answer may start with a call to one of `unannounced`, without the opener."""
-        self._count = 0
-        self._unannounced = unannounced
-        self._markup = markup
-        self._only_one = only_one
-        markers = "|".join(map(re.escape, markup.markers))
-        self._filler = re.compile(rf"(?:{markers}|[\s,;\[\]}}])*")
-        self._end_of_call = re.compile(rf"{markers}|\}}")
-        ends = (rf"\s*{re.escape(end)}" for end in (*markup.other_markers, markup.after) if end)
-        self._trailer = re.compile(rf"(\s*\}})?({'|'.join(ends)})?")
-        self._state: Callable[[], bool] = self._between if unannounced else self._text
-        self._follows_call = False
-        self._is_wrapped = False
-        self._object_at = 0
-        self._nesting = _Nesting(0)
-        self._held = ""
-        self._said = Said()
 
-    @property
-    def has_whole_calls(self) -> bool:
-        return self._count > 0 and self._state != self._arguments
+class _CallReader:
+    def __init__(
+        self, scan: Scanner, format: CallFormat, expected: Expected, out: EventBuilder
+    ) -> None:
+        self._scan = scan
+        self._format = format
+        self._tools = expected.tools
+        self._out = out
+        self._tail = format.tail.removeprefix("}") if format.is_json_object else format.tail
+        followers = (*format.openers, *words(format.after), *words(self._tail))
+        markers = tuple(filter(None, (format.closer, *format.openers)))
+        closers = (format.closer, self._tail.rstrip("\n"), f"\n{self._tail}".rstrip("\n"))
+        self._bounds = Bounds(markers, closers if format.closer else (), followers)
 
-    def add(self, new: str, *, is_last: bool) -> Said:
-        self._held += new
-        while self._state():
-            pass
-        if is_last and not (self._follows_call and self._state != self._head):
-            self._said.content += self._held
-        said, self._said = self._said, Said()
-        return said
-
-    def _text(self) -> bool:
-        # The space before a call goes with the call.
-        self._said.content += self._take(
-            len(before_marker(self._held, self._markup.opener).rstrip())
-        )
-        return self._held.lstrip().startswith(self._markup.opener) and self._go(self._between)
-
-    def _between(self) -> bool:
-        """After an opener or a call. Only now does it show whether a call follows."""
-        filler = self._filler.match(self._held)
-        assert filler
-        rest = self._held[filler.end() :]
-        if rest.startswith("{"):
-            self._object_at, self._nesting = filler.end(), _Nesting(filler.end())
-            return self._go(self._head)
-        if self._markup.is_mistrals and self._markup.opener in filler[0]:
-            if head := _BARE_HEAD.match(self._held, filler.end()):
-                return self._begin(head, is_wrapped=False)
-            if _UNFINISHED_BARE_HEAD.fullmatch(rest):
-                return False
-        starts = (rest, f"[{rest}") if filler[0].endswith("[") else (rest,)
-        if any(marker.startswith(start) for marker in self._markup.markers for start in starts):
+    def read(self, takes_any_name: bool) -> Reading[bool]:
+        scan, format = self._scan, self._format
+        if not (head := (yield from scan.attempt(self._head(format.before, takes_any_name)))):
             return False
-        if self._follows_call:
-            self._held = self._trailer.sub("", self._held, count=1)
-        else:
-            self._said.content += self._take(filler.end())
-        self._follows_call = False
-        return self._go(self._text)
-
-    def _head(self) -> bool:
-        if (head := _HEAD.match(self._held, self._object_at)) and self._is_meant(head[1]):
-            return self._begin(head, is_wrapped=True)
-        if (end := self._nesting.end_in(self._held)) is None:
-            return False
-        if (call := _as_call(self._held[self._object_at : end])) and self._is_meant(call[0]):
-            self._take(end)
-            self._say_call(*call)
-            return self._go(self._between)
-        self._said.content += self._take(end)
-        self._follows_call = False
-        return self._go(self._text)
-
-    def _arguments(self) -> bool:
-        end = self._nesting.end_in(self._held)
-        self._nesting.read = 0
-        if arguments := self._take(end):
-            self._say_call(None, arguments)
-        return end is not None and self._go(self._tail if self._is_wrapped else self._between)
-
-    def _tail(self) -> bool:
-        """Skip any fields after the arguments."""
-        if found := self._end_of_call.search(self._held):
-            self._take(found.start())
-        return bool(found) and self._go(self._between)
-
-    def _is_meant(self, name: str) -> bool:
-        """Plenty of JSON has a name."""
-        is_announced = self._follows_call or self._markup.opener in self._held[: self._object_at]
-        return is_announced or name in self._unannounced
-
-    def _begin(self, head: re.Match[str], *, is_wrapped: bool) -> bool:
-        self._take(head.end())
-        self._say_call(head[1], "")
-        self._is_wrapped, self._nesting = is_wrapped, _Nesting(0)
-        return self._go(self._arguments)
-
-    def _say_call(self, name: str | None, arguments: str) -> None:
-        self._count += name is not None
-        self._follows_call = True
-        if self._count == 1 or not self._only_one:
-            self._said.add_call(CallPart(self._count - 1, name, arguments))
-
-    def _take(self, end: int | None) -> str:
-        taken = self._held[:end]
-        self._held = self._held[len(taken) :]
-        return taken
-
-    def _go(self, state: Callable[[], bool]) -> bool:
-        self._state = state
+        while head:
+            yield from self._rest(*head)
+            head = yield from scan.attempt(self._head(format.between, takes_any_name=True))
+        yield from scan.expect(format.after)
         return True
 
+    def _head(self, lead: str, takes_any_name: bool) -> Reading[tuple[str, str | None] | None]:
+        """The name. If the fields of a JSON object are in another order, the arguments too."""
+        scan, format = self._scan, self._format
+        if format.may_skip_opener:
+            while (yield from scan.sees(format.openers)):
+                yield from scan.space()
+                yield from scan.take(*format.openers)
+        yield from scan.expect(lead)
+        if format.is_json_object:
+            head = yield from self._json_head()
+        else:
+            name = yield from self._name()
+            head = (name, None) if name else None
+        return head if head and (takes_any_name or head[0] in self._tools) else None
 
-class _Nesting:
-    """Follows a JSON object through a text that grows."""
+    def _json_head(self) -> Reading[tuple[str, str | None] | None]:
+        scan, opening = self._scan, self._format.head.removesuffix('{"name": "')
+        if not ((yield from scan.expect(opening)) and (yield from scan.sees(("{",)))):
+            return None
+        yield from scan.space()
+        if name := (yield from scan.attempt(self._name_before_arguments())):
+            return name, None
+        parts: list[str] = []
+        yield from read_json(scan, self._bounds, parts.append)
+        return _as_call("".join(parts).replace(TOKEN, ""))
 
-    def __init__(self, start: int) -> None:
-        self.read = start
-        self._depth = 0
-        self._in_string = self._is_escaped = False
+    def _name_before_arguments(self) -> Reading[str | None]:
+        scan = self._scan
+        yield from scan.take("{")
+        head = _JSON_HEAD.fullmatch((yield from scan.text_until(("{", "}", *self._bounds.markers))))
+        return head[1] if head and (yield from scan.sees(("{",))) else None
 
-    def end_in(self, text: str) -> int | None:
-        for character in text[self.read :]:
-            self.read += 1
-            if self._is_escaped:
-                self._is_escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._is_escaped = character == "\\"
+    def _name(self) -> Reading[str | None]:
+        scan, format = self._scan, self._format
+        if not (yield from scan.expect(format.head)):
+            return None
+        yield from scan.space()
+        name = yield from scan.run_of(_NAME)
+        before_id, has_id, after_id = format.neck.partition("<ID>")
+        if (yield from scan.expect(before_id)) and has_id:
+            yield from scan.run_of(_NAME)
+        yield from scan.expect(after_id)
+        match format.arguments:
+            case TaggedArguments(parts=[opener, *_]):
+                starts = (opener, *words(format.tail))
+            case LiteralArguments(brackets):
+                starts = (brackets[0], format.closer)
+            case None:
+                starts = ("{", format.closer)
+        return name if (yield from scan.sees(starts)) else None
+
+    def _rest(self, name: str, arguments: str | None) -> Reading[None]:
+        scan, out = self._scan, self._out
+        out.start_call(name)
+        if arguments is None:
+            yield from self._arguments(name)
+        else:
+            out.arguments(arguments)
+        # With no more text after the arguments, they may have been cut short.
+        out.end_call(is_cut=(yield from scan.sees((), or_end=True)) and scan.is_cut)
+        if self._format.is_json_object and arguments is None:
+            if (yield from scan.sees((",",))):  # more fields, such as an id
+                yield from read_json(scan, self._bounds, lambda _: None, depth=1)
             else:
-                self._depth += (character == "{") - (character == "}")
-                if not self._depth:
-                    return self.read
-        return None
+                yield from scan.expect("}")
+        for word in (*words(self._tail), self._format.closer):
+            yield from scan.expect(word)
+
+    def _arguments(self, name: str) -> Reading[None]:
+        scan, bounds, sink = self._scan, self._bounds, self._out.arguments
+        yield from scan.space()
+        match format := self._format.arguments:
+            case TaggedArguments():
+                schema = tool.schema if (tool := self._tools.get(name)) else {}
+                yield from read_tagged(scan, format, bounds, schema, sink)
+            case LiteralArguments():
+                yield from read_literal(scan, format, bounds, sink)
+            case None:
+                yield from read_json(scan, bounds, sink)
 
 
 def _as_call(written: str) -> tuple[str, str] | None:
@@ -165,9 +138,8 @@ def _as_call(written: str) -> tuple[str, str] | None:
         name, arguments = fields.pop("name"), next((fields[k] for k in _KEYS if k in fields), None)
         if not isinstance(name, str) or not name or (arguments is None and fields.keys() - _KEYS):
             return None
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments or {}, ensure_ascii=False)
-        (name + arguments).encode()  # An escape may have spelt half a character.
+        text = as_text(arguments or {})
+        (name + text).encode()  # An escape may have spelt half a character.
     except (ValueError, KeyError, RecursionError):
         return None
-    return name, arguments
+    return name, text

@@ -1,11 +1,19 @@
-"""A ledger's tokens, read as text."""
+"""A ledger's tokens, read as events."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec import Struct
 
-from kvferry.chat.reading import Reader
-from kvferry.chat.said import Said
+from kvferry.chat.builder import StrictCall
+from kvferry.chat.events import End, Event, Text
+from kvferry.chat.parser import Parser
+from kvferry.chat.scanner import TOKEN
+from kvferry.gateway.conversation import Parsing
 from kvferry.ledger.hops import pair
 from kvferry.ledger.ledger import Ledger
+from kvferry.protocol.errors import Failure
 from kvferry.protocol.terms import Finish, Logprobs
 from kvferry.tokenizer.stream import Detokenizer, StopStrings
 
@@ -17,48 +25,71 @@ class Piece(Struct, gc=False):
     """A stretch of one choice."""
 
     index: int
-    said: Said
+    events: list[Event]
     tokens: list[int]
     logprobs: list[Logprobs]
     offsets: list[int]
     """Where each token's text begins."""
-    finish: Finish | None = None
-    has_calls: bool = False
+
+    @property
+    def end(self) -> End | None:
+        return last if self.events and type(last := self.events[-1]) is End else None
 
     def add(self, more: "Piece") -> None:
-        self.said.add(more.said)
+        self.events += more.events
         self.tokens += more.tokens
         self.logprobs += more.logprobs
         self.offsets += more.offsets
-        self.finish, self.has_calls = more.finish, more.has_calls
+
+
+@dataclass(frozen=True)
+class AnswerRules:
+    parsing: Parsing
+    stops: list[str]
+    hides_reasoning: bool
+    check_calls: Callable[[list[StrictCall]], "asyncio.Future[str]"]
+    """It gives the reason why one doesn't match its schema, or nothing."""
 
 
 class Answer:
     """Streamed and whole replies both read through this, so their text is the same."""
 
     def __init__(
-        self, index: int, ledger: Ledger, detokenizer: Detokenizer, stops: list[str], reader: Reader
+        self, index: int, ledger: Ledger, detokenizer: Detokenizer, rules: AnswerRules
     ) -> None:
         self.index = index
         self.ledger = ledger
         self.finish: Finish | None = None
+        self.failure: Failure | None = None
+        """Of its own. Its ledger may have another."""
+        self.check: asyncio.Future[str] | None = None
+        """While this lasts, the last piece is held back."""
         self.tokens_read = 0
         self.read_token_at: float | None = None
         """When the newest of them had come."""
         self._detokenizer = detokenizer
-        self._stops = StopStrings(stops) if stops else None
+        self._rules = rules
+        self._markers = rules.parsing.markers
+        self._stops = StopStrings(rules.stops) if rules.stops else None
         self._stop_tokens = ledger.request.sampling.stop_token_ids
-        self._reader = reader
+        self._no_text = self._stop_tokens.union(self._markers)
+        self._parser: Parser | None = None
         self._characters = 0
         self.hops = ledger.witness.hops if ledger.witness else None
         self._writes = self.hops.writes if self.hops else None
-        self.is_plain = reader.is_plain and not stops and ledger.request.sampling.logprobs is None
+        self.may_be_plain = not rules.stops and ledger.request.sampling.logprobs is None
+        self._is_plain = False
 
     def read_text(self) -> str | None:
         """A short cut for nearly all of a plain answer: one new token, which isn't the last."""
         ledger = self.ledger
         output = ledger.output
-        if ledger.end or len(output) != self.tokens_read + 1 or output[-1] in self._stop_tokens:
+        if (
+            ledger.end
+            or not self._is_plain
+            or len(output) != self.tokens_read + 1
+            or output[-1] in self._no_text
+        ):
             return None
         self.tokens_read += 1
         self.read_token_at = ledger.last_token_at
@@ -68,38 +99,78 @@ class Answer:
         """Add a piece for each new token. Returns whether it left some for later."""
         ledger = self.ledger
         self.read_token_at, enough = ledger.last_token_at, self.tokens_read + _TOKENS_PER_READ
-        while not self.finish and (
+        if self.check and self.check.done():
+            if why := self.check.result():
+                self.failure = Failure("invalid_tool_call", why)
+            else:
+                pieces.append(self._last_piece)
+            self.check = None
+        while not (self.finish or self.failure) and (
             self.tokens_read < len(ledger.output) or type(ledger.end) is str
         ):
             if self.tokens_read == enough:
                 return True
-            pieces.append(self._next_piece())
+            self._read_token(pieces)
         return False
 
     def note_written(self, began: float, ended: float) -> None:
         if self._writes is not None:
             self._writes += pair(began - (self.read_token_at or began), ended - began)
 
-    def _next_piece(self) -> Piece:
+    def _read_token(self, pieces: list[Piece]) -> None:
         ledger, start = self.ledger, self.tokens_read
+        if not (parser := self._parser):
+            self._parser = parser = self._rules.parsing.make_parser(ledger.has_exact_tokens)
         tokens = ledger.output[start : start + 1]  # none, if the end came by itself
         self.tokens_read = end = start + len(tokens)
-        # A stop token ends the text, and is no part of it.
-        is_text = tokens and tokens[0] not in self._stop_tokens
-        text = self._detokenizer.add(tokens[0]) if is_text else ""
+        out, text = parser.out, self._text_of(tokens[0]) if tokens else ""
         if type(ledger.end) is str and end == len(ledger.output):
             self.finish = "stop" if ledger.end == "stop" else "length"
             text += self._detokenizer.rest()
         offsets = [self._characters] if tokens else []
         self._characters += len(text)
-        if stops := self._stops:
-            text = stops.add(text, armed=end >= ledger.request.sampling.min_tokens)
+        was_reasoning, events = out.is_reasoning, parser.add(text)
+        is_hidden = self._rules.hides_reasoning and (was_reasoning or out.is_reasoning)
+        if self.finish:
+            marker = self._markers.get(tokens[0], "") if self._stop_tokens & {*tokens} else ""
+            events += parser.end(is_cut=self.finish == "length", stop_marker=marker)
+        self._is_plain = parser.is_plain
+        if out.violation:
+            self.failure = Failure("invalid_tool_call", out.violation)
+            return
+        if self._stops:
+            events = self._cut(events, self._stops, end >= ledger.request.sampling.min_tokens)
+        if self.finish:
+            matched = self._stops.matched if self._stops else None
+            events.append(End(self.finish, matched, out.has_whole_call))
+        piece = Piece(self.index, events, tokens, ledger.logprobs[start:end], offsets)
+        if is_hidden:  # Its id and its log-probabilities would spell it.
+            piece = Piece(self.index, events, [], [], [])
+        if self.finish and out.strict_calls:
+            self._last_piece, self.check = piece, self._rules.check_calls(out.strict_calls)
+        else:
+            pieces.append(piece)
+
+    def _text_of(self, token: int) -> str:
+        if token not in self._no_text:
+            return self._detokenizer.add(token)
+        if token in self._stop_tokens:  # It ends the text, and is no part of it.
+            return ""
+        return self._detokenizer.flush() + TOKEN + self._markers[token]
+
+    def _cut(self, events: list[Event], stops: StopStrings, is_armed: bool) -> list[Event]:
+        """Stop strings are for the answer's text, and not for its reasoning or its calls."""
+        kept: list[Event] = []
+        for event in events:
+            if isinstance(event, Text):
+                text = stops.add(event.text, armed=is_armed)
+                others: list[Event] = []
+            else:
+                text, others = stops.flush(), [event]
+            kept += [Text(text), *others] if text else others
             if stops.found:
                 self.finish = "stop"
-            elif self.finish:
-                text += stops.held
-        said = self._reader.add(text, is_last=self.finish is not None)
-        piece = Piece(self.index, said, tokens, ledger.logprobs[start:end], offsets, self.finish)
-        if self.finish:
-            piece.has_calls = self._reader.has_calls
-        return piece
+                return kept
+        if self.finish and (text := stops.flush()):
+            kept.append(Text(text))
+        return kept

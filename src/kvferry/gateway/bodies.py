@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from kvferry.chat.detection import Effort
 from kvferry.gateway.errors import ApiError
 from kvferry.protocol.bounds import NonNegativeInt, PositiveInt
 
@@ -14,6 +15,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 Json = dict[str, Any]
+ToolName = Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
 
 
 class Knobs(Struct, kw_only=True):
@@ -69,8 +71,17 @@ class Body(Knobs, kw_only=True):
         return False
 
     @property
-    def has_grammar(self) -> bool:
+    def needs_grammar(self) -> bool:
         return self.must_call or bool(self.response_format and self.response_format.type != "text")
+
+    @property
+    def has_grammar(self) -> bool:
+        """Perhaps one that it can do without."""
+        return self.needs_grammar
+
+    @property
+    def hides_reasoning(self) -> bool:
+        return False
 
     @property
     def include_usage(self) -> bool:
@@ -95,21 +106,67 @@ class TextBody(Body, kw_only=True):
 class Part(Struct):
     type: str
     text: str | None = None
+    refusal: str | None = None
 
 
 class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
-class Tool(Struct):
-    type: Literal["function"]
+class CustomGrammar(Struct):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: CustomGrammar | None = None
+
+
+class Custom(Struct):
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class FunctionTool(Struct, tag="function"):
     function: Function
 
+    @property
+    def name(self) -> str:
+        return self.function.name
 
-class NamedChoice(Tool):
-    pass
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.function.strict)
+
+
+class CustomTool(Struct, tag="custom"):
+    custom: Custom
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
+
+    @property
+    def is_strict(self) -> bool:
+        grammar = self.custom.format and self.custom.format.grammar
+        return bool(grammar and grammar.syntax == "regex")
+
+
+Tool = FunctionTool | CustomTool
+
+
+class Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool], Meta(max_length=512)]
+
+
+class AllowedTools(Struct, tag="allowed_tools"):
+    allowed_tools: Allowed
 
 
 class CalledFunction(Struct):
@@ -126,8 +183,14 @@ class CalledFunction(Struct):
             return self.arguments
 
 
+class CalledCustom(Struct):
+    name: str
+    input: str
+
+
 class ToolCall(Struct):
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
     id: str | None = None
 
 
@@ -140,6 +203,7 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
     prefix: bool | None = None
 
     @property
@@ -157,13 +221,30 @@ class ChatBody(Body, kw_only=True):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: Annotated[list[Tool], Meta(max_length=512)] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    reasoning_effort: Effort | None = None
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+        choice = self.tool_choice
+        mode = choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice
+        return mode not in ("auto", "none")
+
+    @property
+    def names_one_tool(self) -> bool:
+        return isinstance(self.tool_choice, Tool)
+
+    @property
+    def has_grammar(self) -> bool:
+        if isinstance(choice := self.tool_choice, AllowedTools):
+            return self.needs_grammar or bool(choice.allowed_tools.tools)
+        return self.needs_grammar or (choice == "auto" and any(t.is_strict for t in self.tools))
+
+    @property
+    def hides_reasoning(self) -> bool:
+        return not self.include_reasoning
 
     @property
     def continues(self) -> bool:
@@ -175,49 +256,3 @@ class ChatBody(Body, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         return self.top_logprobs if self.logprobs else None
-
-
-# Fields of OpenAI's and vLLM's that would change the answer, with the values that change nothing.
-# Fields known neither here nor above are ignored.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "chat_template": (),
-    "documents": ([],),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "lora_request": (),
-    "modalities": (["text"],),
-    "logprob_token_ids": ([],),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "reasoning_effort": (),
-    "skip_special_tokens": (True,),
-    "structured_outputs": ({},),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "web_search_options": (),
-}
-
-
-def refuse_unsupported(content: Json, shape: type[Body]) -> None:
-    unsupported = _UNSUPPORTED | {"best_of": (1, content.get("n"))}  # The best n of n are all n.
-    for name, value in content.items():
-        is_taken = name in shape.__struct_fields__
-        if name in unsupported and not is_taken and value not in unsupported[name]:
-            message = f"{name} isn't supported on this route. Leave it out."
-            raise ApiError(400, message, param=name, code="unsupported_parameter")

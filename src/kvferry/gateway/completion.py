@@ -61,7 +61,11 @@ class Completion:
         for answer in self._unfinished:
             if answer.read(pieces):
                 self.tell_again()
-            elif answer.finish or answer.ledger.end:
+            elif answer.check:
+                self._gateway.close(answer.ledger.request.id, "stop")
+                answer.check.remove_done_callback(self._on_checked)
+                answer.check.add_done_callback(self._on_checked)
+            elif answer.finish or answer.failure or answer.ledger.end:
                 self._on_end(answer)
         return pieces
 
@@ -74,9 +78,12 @@ class Completion:
     def end(self, why: Failure) -> None:
         """The reply is over. Any choice that isn't ends for this reason."""
         self._close_choices(why)
+        self.is_over = True
         self._gateway.stop_telling(self._on_news)
         del self._on_news  # It refers to the reply, and that to this.
         for answer in self.answers.values():
+            if answer.check:
+                answer.check.cancel()
             if answer.hops:
                 answer.hops.seal()
 
@@ -92,9 +99,16 @@ class Completion:
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
+    def _on_checked(self, _check: object) -> None:
+        if not self.is_over:
+            self.tell_again()
+
     def _on_end(self, answer: Answer) -> None:
         self._unfinished = [other for other in self._unfinished if other is not answer]
-        if answer.finish:  # perhaps at a stop string, which only the gateway can see
+        if answer.failure:
+            self._gateway.close(answer.ledger.request.id, answer.failure)
+            self.failure = self.failure or answer.failure
+        elif answer.finish:  # perhaps at a stop string, which only the gateway can see
             self._gateway.close(answer.ledger.request.id, answer.finish)
         elif isinstance(answer.ledger.end, Failure):
             self.failure = self.failure or answer.ledger.end

@@ -1,125 +1,137 @@
-"""From a chat's messages and tools to its prompt, and to what its answers may be."""
+"""From a chat to its prompt, its grammar, and a parser for its answers."""
 
-import json
-from dataclasses import dataclass
-from hashlib import sha256
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-import msgspec
-
-from kvferry.chat.grammar import Schema, make_grammar
-from kvferry.chat.markup import REASONING, CallMarkup, call_markup, knows_tools
-from kvferry.chat.reading import Expected
-from kvferry.gateway.bodies import Body, ChatBody, ChatMessage, Function, NamedChoice, Part
-from kvferry.gateway.content import check_structure
+from kvferry.chat.expected import Expected, Position, Tool
+from kvferry.chat.grammar import make_grammar
+from kvferry.chat.lark import UnenforceableError
+from kvferry.chat.parser import FormatParser, Parser
+from kvferry.chat.response_template import ResponseTemplateParser
+from kvferry.chat.schema import Schema, closed, simplified
+from kvferry.gateway import bodies
+from kvferry.gateway.bodies import AllowedTools, Body, ChatBody
+from kvferry.gateway.chat_formats import BY_RESPONSE_TEMPLATE, ChatFormats
 from kvferry.gateway.errors import ApiError
+from kvferry.gateway.prompt import Prompt, render_prompt
 from kvferry.gateway.schemas import Trial
+from kvferry.gateway.tools import as_function, callable_tools, for_template
 from kvferry.models.settings import ModelSettings
-from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
+from kvferry.tokenizer.tokenizer import Tokenizer
 
-Turn = dict[str, Any]
+_ANY_OBJECT = {"type": "object"}
+_PARSED_PROMPT_CHARACTERS = 4096
+"""Before the prefill. A response_template needs the prompt only from the last turn's header."""
 
-_MISTRAL_ID_LENGTH = 9
-_SIGNATURE_KEYWORDS = {"$defs", "$schema", "description", "properties", "required", "title", "type"}
-_TOOLS_PROMPT = """\
-You can call these functions:
-{functions}
 
-To call one, write this, with its name and its arguments as a JSON object:
-{example}"""
+@dataclass(frozen=True)
+class Parsing:
+    """How the answers to one request are read."""
+
+    make_parser: Callable[[bool], Parser] = lambda _: FormatParser(Expected())
+    """It is told whether the tokens are the model's own, and not made from an upstream's text."""
+    markers: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Rendered:
-    prompt: str
-    expected: Expected
+    prompt: Prompt
+    parsing: Parsing
     grammar: str | None
 
 
 class Conversations:
-    def __init__(self, tokenizer: Tokenizer, settings: ModelSettings) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, settings: ModelSettings, end_tokens: Collection[int] = ()
+    ) -> None:
         self._tokenizer = tokenizer
-        self._knows_tools = knows_tools(template := tokenizer.template_for_tools)
-        self._calls = call_markup(settings.tool_call_parser, template)
-        self._reasoning = REASONING.get(settings.reasoning_parser or "")
+        self._formats = formats = ChatFormats(tokenizer, settings)
+        self._other_ends = set(end_tokens) - tokenizer.eos_token_ids
+        self._has_own_calls = formats.calls_name == BY_RESPONSE_TEMPLATE
+        self._grammar_calls, self._grammar_tokens = formats.calls, formats.markers
+        if self._has_own_calls and not formats.calls:
+            ends = [tokenizer.token_bytes(token).decode(errors="replace") for token in end_tokens]
+            self._grammar_calls = written = formats.format_as_written(list(filter(None, ends)))
+            self._grammar_tokens = tokenizer.added_tokens(written.call if written else "")
+            self._grammar_tokens |= formats.markers
 
     def render(self, body: ChatBody, trial: Trial) -> Rendered:
-        functions = _callable_functions(body)
-        if functions and not self._calls:
+        formats, tools = self._formats, callable_tools(body)
+        if tools and not (formats.calls or (self._has_own_calls and formats.traits.lists_tools)):
             message = (
                 "This model's chat template has tool calls in a form that this server doesn't "
                 "know. Leave tools out, or serve it with --tool-call-parser."
             )
             raise ApiError(400, message, param="tools", code="unsupported_parameter")
-        prompt, answer = self._prompt(body), answer_schema(body, trial)
-        expected = Expected(
-            self._reasoning,
-            bool(self._reasoning and self._reasoning.is_open_after(prompt)),
-            self._calls if functions else None,
-            frozenset(function.name for function in functions),
-            only_one_call=not body.parallel_tool_calls or isinstance(body.tool_choice, NamedChoice),
-            is_json=answer is not None,
-        )
-        if not body.has_grammar:
-            return Rendered(prompt, expected, None)
-        if body.continues:
+        prompt, answer = render_prompt(body, self._tokenizer, formats), answer_schema(body, trial)
+        if body.continues and body.needs_grammar:
             param = "continue_final_message" if body.continue_final_message else "prefix"
             message = f"{param} can't go with response_format or a forced tool call."
             raise ApiError(400, message, param=param)
-        schemas = {function.name: _arguments_schema(function, trial) for function in functions}
-        tokens = self._tokenizer.added_tokens(expected.markers)
-        grammar = make_grammar(expected, None if body.must_call else answer, schemas, tokens)
-        return Rendered(prompt, expected, grammar)
-
-    def _prompt(self, body: ChatBody) -> str:
-        called = (call.function.arguments for message in body.messages for call in message.calls)
-        check_structure(
-            "The JSON in tool calls", (a.encode() for a in called if isinstance(a, str))
+        expected = Expected(
+            formats.reasoning,
+            prompt.position,
+            formats.calls if tools else None,
+            {tool.name: _expected_tool(tool, body, trial) for tool in tools},
+            only_these_tools=isinstance(body.tool_choice, AllowedTools),
+            only_one_call=not body.parallel_tool_calls or body.names_one_tool,
+            is_json=answer is not None,
         )
-        turns = [self._turn(message) for message in body.messages]
-        tools = msgspec.to_builtins(body.tools)
-        if self._calls and not self._knows_tools:
-            turns, tools = _in_plain_text(turns, tools, self._calls), []
-        elif self._calls and self._calls.is_one_a_turn:
-            turns = [one for turn in turns for one in _call_by_call(turn)]
+        grammar = self._grammar(body, expected, answer, trial) if body.has_grammar else None
+        return Rendered(prompt, self._parsing(body, prompt, expected), grammar)
+
+    def _grammar(
+        self, body: ChatBody, expected: Expected, answer: Schema | None, trial: Trial
+    ) -> str | None:
+        if expected.tools and self._has_own_calls:
+            if not body.needs_grammar:
+                return None
+            if not self._grammar_calls:
+                message = (
+                    "This model's calls are read by its response_template, from which no grammar "
+                    "can be made. So tools go only with tool_choice auto, and no response_format."
+                )
+                raise ApiError(400, message, param="tool_choice", code="unsupported_parameter")
+            expected = replace(expected, calls=self._grammar_calls, only_one_call=True)
+            if not self._formats.calls and body.must_call:  # It has any reasoning markers in it.
+                expected = replace(expected, position=Position.ANSWER_START, reasoning=None)
+        functions = {name: tool.grammar_schema for name, tool in expected.tools.items()}
+        write = partial(
+            make_grammar,
+            expected,
+            None if body.must_call else answer,
+            tokens=self._grammar_tokens,
+            allows_text=not body.needs_grammar,
+            end_tokens=self._other_ends,
+        )
         try:
-            return self._tokenizer.render_chat(
-                turns,
-                body.chat_template_kwargs,
-                tools=tools or None,
-                add_generation_prompt=body.add_generation_prompt and not body.continues,
-                continue_final_message=body.continues,
+            grammar = write(functions)
+            is_all_json = not (expected.calls and expected.calls.arguments)
+            if is_all_json or not (why := trial.why_refused(grammar)):
+                return grammar
+        except UnenforceableError as error:
+            why = str(error)
+        raise ApiError(400, f"The tools' parameters can't be enforced: {why}", param="tools")
+
+    def _parsing(self, body: ChatBody, prompt: Prompt, expected: Expected) -> Parsing:
+        formats = self._formats
+        has_own = self._has_own_calls if expected.tools else not expected.is_json
+        if formats.response_markup and has_own:
+            markup = formats.response_markup
+            tools = [{"type": "function", "function": one} for one in for_template(body)]
+            make = partial(self._tokenizer.response_parser, tools=tools)
+            tail = prompt.text[-_PARSED_PROMPT_CHARACTERS - len(prompt.prefill) :]
+            return Parsing(
+                lambda _: ResponseTemplateParser(expected, make, tail, prompt.prefill),
+                {id: text for text, id in formats.markers.items() if text in markup},
             )
-        except ChatTemplateError as error:
-            raise ApiError(400, str(error), param="messages") from None
-
-    def _turn(self, message: ChatMessage) -> Turn:
-        """A message as chat templates expect it."""
-        role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
-        reasoning = message.reasoning or message.reasoning_content
-        calls = [
-            {
-                "id": self._call_id(call.id or ""),
-                "type": "function",
-                "function": {"name": call.function.name, "arguments": call.function.parsed()},
-            }
-            for call in message.calls
-        ]
-        optional = {
-            "name": message.name,
-            "tool_calls": calls,
-            "tool_call_id": message.tool_call_id and self._call_id(message.tool_call_id),
-            "reasoning": reasoning,
-            "reasoning_content": reasoning,
-        }
-        return {"role": role, "content": _text(message)} | {k: v for k, v in optional.items() if v}
-
-    def _call_id(self, given: str) -> str:
-        """A conversation may have begun with another model, whose ids Mistral's would refuse."""
-        is_short = len(given) == _MISTRAL_ID_LENGTH and given.isalnum()
-        if self._calls and self._calls.is_mistrals and not is_short:
-            return sha256(given.encode()).hexdigest()[:_MISTRAL_ID_LENGTH]
-        return given
+        markup = "\n".join(expected.markup)
+        markers = {id: text for text, id in formats.markers.items() if text in markup}
+        tokens = frozenset(markers.values())
+        return Parsing(
+            lambda is_exact: FormatParser(expected, tokens if is_exact else frozenset()), markers
+        )
 
 
 def answer_schema(body: Body, trial: Trial) -> Schema | None:
@@ -127,7 +139,7 @@ def answer_schema(body: Body, trial: Trial) -> Schema | None:
     if not format or format.type == "text":
         return None
     if format.type == "json_object":
-        return {"type": "object"}
+        return _ANY_OBJECT
     if not format.json_schema or format.json_schema.schema is None:
         message = "A response_format of the type json_schema needs json_schema.schema."
         raise ApiError(400, message, param="response_format")
@@ -135,87 +147,17 @@ def answer_schema(body: Body, trial: Trial) -> Schema | None:
     return _usable(schema, trial, "The schema in response_format", "response_format")
 
 
-def _callable_functions(body: ChatBody) -> list[Function]:
-    functions = {tool.function.name: tool.function for tool in body.tools}
-    if len(functions) < len(body.tools):
-        raise ApiError(400, "Two of the tools have the same name.", param="tools")
-    match body.tool_choice:
-        case "none":
-            return []
-        case "required" if not functions:
-            raise ApiError(400, "tool_choice is required, but there are no tools.", param="tools")
-        case NamedChoice(function=chosen):
-            if chosen.name not in functions:
-                message = f"tool_choice names {chosen.name}, which isn't among the tools."
-                raise ApiError(400, message, param="tool_choice")
-            return [functions[chosen.name]]
-    return list(functions.values())
-
-
-def _arguments_schema(function: Function, trial: Trial) -> Schema:
-    schema = (function.parameters or {"properties": {}}) | {"type": "object"}
-    if _is_signature(schema):
-        schema["additionalProperties"] = False
-    return _usable(schema, trial, f"The parameters of the tool {function.name}", "tools")
-
-
-def _is_signature(schema: Schema) -> bool:
-    """Whether it only lists arguments. JSON Schema then allows others, but no function does."""
-    listed, required = schema.get("properties"), schema.get("required", [])
-    return (
-        schema.keys() <= _SIGNATURE_KEYWORDS
-        and isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in listed for name in required)
-    )
+def _expected_tool(tool: bodies.Tool, body: ChatBody, trial: Trial) -> Tool:
+    function, is_custom = as_function(tool), isinstance(tool, bodies.CustomTool)
+    given = function.parameters or {"properties": {}}
+    if not (tool.is_strict or body.needs_grammar):
+        return Tool(given, is_custom)
+    schema = closed(given | _ANY_OBJECT)
+    usable = _usable(schema, trial, f"The parameters of the tool {function.name}", "tools")
+    return Tool(given, is_custom, usable, None if body.needs_grammar else schema)
 
 
 def _usable(schema: Schema, trial: Trial, what: str, param: str) -> Schema:
-    if why := trial.why_unusable(schema):
+    if why := trial.why_unusable(schema := simplified(schema)):
         raise ApiError(400, f"{what} can't be enforced: {why}", param=param)
     return schema
-
-
-def _text(message: ChatMessage) -> str:
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise ApiError(400, f"A {message.role} message needs content.", param="messages")
-    if not isinstance(content, list):
-        return content or ""
-    parts = [Part("text", part) if isinstance(part, str) else part for part in content]
-    for part in parts:
-        if part.type != "text" or part.text is None:
-            why = f"Content parts must be text with a `text` field; one is {part.type!r}."
-            raise ApiError(400, why, param="messages")
-    return "\n".join(part.text or "" for part in parts)
-
-
-def _call_by_call(turn: Turn) -> list[Turn]:
-    return [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
-
-
-def _in_plain_text(turns: list[Turn], tools: list[Any], markup: CallMarkup) -> list[Turn]:
-    """For a template that would drop tools and calls without a word."""
-    plain: list[Turn] = []
-    for before, turn in zip([None, *turns], turns, strict=False):
-        if turn["role"] == "tool":
-            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-            if before and before["role"] == "tool":  # Some templates insist that roles alternate.
-                result = f"{plain.pop()['content']}\n{result}"
-            plain.append({"role": "user", "content": result})
-        elif functions := [call["function"] for call in turn.get("tool_calls", ())]:
-            calls = markup.write([(f["name"], _json(f["arguments"])) for f in functions])
-            plain.append({"role": turn["role"], "content": f"{turn['content']}\n{calls}".lstrip()})
-        else:
-            plain.append(turn)
-    if tools:
-        listed = "\n".join(_json(tool["function"]) for tool in tools)
-        prompt = _TOOLS_PROMPT.format(functions=listed, example=markup.write([("NAME", "{...}")]))
-        if plain[0]["role"] == "system":
-            prompt = f"{plain.pop(0)['content']}\n\n{prompt}"
-        plain.insert(0, {"role": "system", "content": prompt})
-    return plain
-
-
-def _json(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

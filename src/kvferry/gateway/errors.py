@@ -8,7 +8,8 @@ from starlette.responses import Response
 from kvferry.protocol.errors import Failure
 
 _STATUS = {"cancelled": 400, "too_long": 400, "engine_refused": 400, "crashes_instances": 422}
-"""The other failures are a 503. These get statuses that clients' libraries don't retry."""
+"""Clients' libraries don't retry these. The other failures are a 503, but for this one."""
+_STATUS["invalid_tool_call"] = 502
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from kvferry.chat.said import CallPart, Said
+from kvferry.chat.events import Arguments, CallStart, End, Event, Reasoning, Text, text_of
 from kvferry.gateway.answer import Piece
-from kvferry.gateway.bodies import Body, ChatBody, Json, NamedChoice
+from kvferry.gateway.bodies import Body, ChatBody, Json
 from kvferry.gateway.errors import ApiError
 from kvferry.tokenizer.tokenizer import Tokenizer
 
@@ -75,7 +75,7 @@ class OpenAiFormat(Format):
         self._tells_of_each_token = body.return_token_ids or body.wants_running_usage
 
     def whole(self) -> Json:
-        choices = [self._choice(self._all(p.said), p) for _, p in sorted(self._joined.items())]
+        choices = [self._choice(self._all(p.events), p) for _, p in sorted(self._joined.items())]
         return {
             **self._head,
             "object": self._whole_object,
@@ -85,14 +85,12 @@ class OpenAiFormat(Format):
 
     def chunks(self, pieces: list[Piece]) -> bytes:
         each = self._tells_of_each_token
-        return b"".join(
-            [self._event(p) for p in pieces if each or p.said or p.finish or p.logprobs]
-        )
+        return b"".join([self._event(p) for p in pieces if each or p.events or p.logprobs])
 
     def mould(self) -> bytes | None:
         if self._tells_of_each_token:
             return None
-        event = self._event(Piece(0, Said("?"), [], [], [])).replace(b"%", b"%%")
+        event = self._event(Piece(0, [Text("?")], [], [], [])).replace(b"%", b"%%")
         return b"%b".join(event.rsplit(b'"?"', 1))
 
     def closing(self) -> bytes:
@@ -102,19 +100,19 @@ class OpenAiFormat(Format):
         return b"data: %b\n\n" % _encode(error.body()) + _DONE
 
     def _event(self, piece: Piece) -> bytes:
-        return self._chunk([self._choice(self._delta(piece.said), piece)])
+        return self._chunk([self._choice(self._delta(piece.events), piece)])
 
     @abstractmethod
-    def _all(self, said: Said) -> Json: ...
+    def _all(self, events: list[Event]) -> Json: ...
 
     @abstractmethod
-    def _delta(self, said: Said) -> Json: ...
+    def _delta(self, events: list[Event]) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, piece: Piece) -> Json: ...
 
-    def _finish_reason(self, piece: Piece) -> str | None:
-        return piece.finish
+    def _finish_reason(self, end: End) -> str:
+        return end.finish
 
     def _spelt(self, token: int) -> str:
         return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
@@ -124,7 +122,7 @@ class OpenAiFormat(Format):
             "index": piece.index,
             **content,
             "logprobs": self._logprobs(piece) if piece.logprobs else None,
-            "finish_reason": self._finish_reason(piece),
+            "finish_reason": self._finish_reason(end) if (end := piece.end) else None,
         }
         if self._body.return_token_ids:
             choice["token_ids"] = piece.tokens
@@ -142,8 +140,8 @@ class OpenAiFormat(Format):
 class TextFormat(OpenAiFormat):
     _whole_object = _chunk_object = "text_completion"
 
-    def _all(self, said: Said) -> Json:
-        return {"text": said.content}
+    def _all(self, events: list[Event]) -> Json:
+        return {"text": text_of(events)}
 
     _delta = _all
 
@@ -165,29 +163,31 @@ class ChatFormat(OpenAiFormat):
 
     def opening(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
-        pieces = (Piece(index, Said(), [], [], []) for index in range(self._body.n))
+        pieces = (Piece(index, [], [], [], []) for index in range(self._body.n))
         return b"".join(self._chunk([self._choice(role, piece)]) for piece in pieces)
 
-    def _all(self, said: Said) -> Json:
-        calls = [_call(part) for part in said.calls]
-        return {"message": {"role": "assistant", "content": None} | self._fields(said, calls)}
+    def _all(self, events: list[Event]) -> Json:
+        fields = self._fields(events, list(_calls(events).values()))
+        return {"message": {"role": "assistant", "content": None} | fields}
 
-    def _delta(self, said: Said) -> Json:
-        calls = [{"index": part.index} | _call(part) for part in said.calls]
-        return {"delta": self._fields(said, calls)}
+    def _delta(self, events: list[Event]) -> Json:
+        calls = [{"index": index} | call for index, call in _calls(events).items()]
+        return {"delta": self._fields(events, calls)}
 
-    def _fields(self, said: Said, calls: list[Json]) -> Json:
-        fields: Json = {"content": said.content} if said.content or not said else {}
-        if said.reasoning and self._body.include_reasoning:
+    def _fields(self, events: list[Event], calls: list[Json]) -> Json:
+        text = text_of(events)
+        reasoning = "".join([event.text for event in events if type(event) is Reasoning])
+        fields: Json = {"content": text} if text or not (reasoning or calls) else {}
+        if reasoning and self._body.include_reasoning:
             # vLLM has used both names, and clients look for one or the other.
-            fields["reasoning"] = fields["reasoning_content"] = said.reasoning
+            fields["reasoning"] = fields["reasoning_content"] = reasoning
         if calls:
             fields["tool_calls"] = calls
         return fields
 
-    def _finish_reason(self, piece: Piece) -> str | None:
-        chose_to_call = piece.has_calls and not isinstance(self._body.tool_choice, NamedChoice)
-        return "tool_calls" if piece.finish == "stop" and chose_to_call else piece.finish
+    def _finish_reason(self, end: End) -> str:
+        chose_to_call = end.has_calls and not self._body.names_one_tool
+        return "tool_calls" if end.finish == "stop" and chose_to_call else end.finish
 
     def _logprobs(self, piece: Piece) -> Json:
         def entry(token: int, value: float) -> Json:
@@ -201,8 +201,23 @@ class ChatFormat(OpenAiFormat):
         return {"content": content}
 
 
-def _call(part: CallPart) -> Json:
-    if part.name is None:
-        return {"function": {"arguments": part.arguments}}
-    function = {"name": part.name, "arguments": part.arguments}
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+def _calls(events: list[Event]) -> dict[int, Json]:
+    """By their indexes. Only one that starts among these events has its id and name."""
+    parts: dict[int, list[CallStart | Arguments]] = {}
+    for event in events:
+        if isinstance(event, CallStart | Arguments):
+            parts.setdefault(event.index, []).append(event)
+    return {index: _call(own) for index, own in parts.items()}
+
+
+def _call(parts: list[CallStart | Arguments]) -> Json:
+    first = parts[0]
+    type, key = ("custom", "input") if first.is_custom else ("function", "arguments")
+    written = {key: "".join(part.text for part in parts if isinstance(part, Arguments))}
+    if isinstance(first, Arguments):
+        return {type: written}
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": type,
+        type: {"name": first.name} | written,
+    }

@@ -1,5 +1,6 @@
 """The routes that generate."""
 
+import asyncio
 import secrets
 import time
 from contextlib import closing
@@ -10,10 +11,10 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kvferry.chat.reading import Reader
+from kvferry.chat.builder import StrictCall
 from kvferry.gateway import shapes
-from kvferry.gateway.answer import Answer
-from kvferry.gateway.bodies import ChatBody, Json, TextBody, refuse_unsupported
+from kvferry.gateway.answer import Answer, AnswerRules
+from kvferry.gateway.bodies import ChatBody, Json, TextBody
 from kvferry.gateway.completion import Completion
 from kvferry.gateway.content import BodyReader, decode, parse
 from kvferry.gateway.endpoint import Endpoint
@@ -26,6 +27,7 @@ from kvferry.gateway.llumnix import BenchmarkFormat, GenerateBody, GenerateForma
 from kvferry.gateway.reply import Reply
 from kvferry.gateway.schemas import Trial
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.unsupported import refuse_unsupported
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.records import Origin
 from kvferry.tokenizer.stream import Detokenizer
@@ -122,21 +124,34 @@ class InferenceRoutes:
             began, trial = time.monotonic(), Trial()
             work = partial(intake.requests, id, body, gateway.directory.pool_tokens, trial)
             with closing(trial):
-                requests, expected = await lanes.prepare(work, len(data), body.has_grammar)
+                requests, parsing = await lanes.prepare(work, len(data), body.has_grammar)
         self._check_open()
         tokenizer, is_chat = intake.tokenizer, isinstance(body, ChatBody)
-        markers = {id: text for text, id in tokenizer.added_tokens(expected.markers).items()}
+        rules = AnswerRules(parsing, body.stop_strings, body.hides_reasoning, self._check_calls)
 
         def make_answer(index: int, ledger: Ledger) -> Answer:
             # A text completion continues its prompt, which decides whether it starts with a space.
-            detokenizer = Detokenizer(tokenizer, () if is_chat else ledger.request.prompt, markers)
-            return Answer(index, ledger, detokenizer, body.stop_strings, Reader(expected))
+            detokenizer = Detokenizer(tokenizer, () if is_chat else ledger.request.prompt)
+            return Answer(index, ledger, detokenizer, rules)
 
         trace = http.headers.get("traceparent"), http.headers.get("tracestate")
         origin = Origin(
             arrived_at, reading_began, began - reading_began, time.monotonic() - began, *trace
         )
         return body, Completion(gateway, requests, body.n, make_answer, origin)
+
+    def _check_calls(self, calls: list[StrictCall]) -> asyncio.Future[str]:
+        def why_invalid(trial: Trial) -> str:
+            for name, schema, arguments in calls:
+                if why := trial.why_invalid(arguments, schema):
+                    return f"The model's call to {name} doesn't match its schema: {why}."
+            return ""
+
+        async def check() -> str:
+            with closing(Trial()) as trial:
+                return await self._lanes.check(partial(why_invalid, trial))
+
+        return asyncio.create_task(check())
 
     def _parse(self, data: bytearray, shape: type[B]) -> B:
         content = decode(data)

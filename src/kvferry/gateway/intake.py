@@ -6,11 +6,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from kvferry.chat.grammar import make_grammar
-from kvferry.chat.reading import Expected
+from kvferry.chat.grammar import json_grammar
 from kvferry.engines.plan import Plan
 from kvferry.gateway.bodies import Body, ChatBody, Knobs, TextBody
-from kvferry.gateway.conversation import Conversations, answer_schema
+from kvferry.gateway.conversation import Conversations, Parsing, answer_schema
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.schemas import Trial
 from kvferry.ledger.records import Request
@@ -39,7 +38,6 @@ class Intake:
     def __init__(
         self, plan: Plan, tokenizer: Tokenizer, served_name: str, settings: ModelSettings
     ) -> None:
-        self._conversations = Conversations(tokenizer, settings)
         self.served_name = served_name
         self.max_model_len = plan.max_model_len
         self.tokenizer = tokenizer
@@ -53,6 +51,7 @@ class Intake:
         ids = config.eos_token_id
         eos = tokenizer.eos_token_ids.union([ids] if isinstance(ids, int) else ids)
         self._eos = frozenset(token for token in eos if 0 <= token < plan.vocab_size)
+        self._conversations = Conversations(tokenizer, settings, self._eos)
         self._max_tokens = config.max_new_tokens or plan.default_max_tokens
         self._defaults = _given(config)
         if not config.do_sample:
@@ -65,17 +64,17 @@ class Intake:
 
     def requests(
         self, id: str, body: TextBody | ChatBody, pool_tokens: int, trial: Trial
-    ) -> tuple[list[Request], Expected]:
+    ) -> tuple[list[Request], Parsing]:
         """One for each choice, prompt by prompt. The smallest instance holds `pool_tokens`."""
         self.check_model(body.model)
         if isinstance(body, ChatBody):
             chat = self._conversations.render(body, trial)
-            prompts = [self._encode(chat.prompt, body, "messages")]
-            expected, grammar = chat.expected, chat.grammar
+            prompts = [self._encode(chat.prompt.pieces, body, "messages")]
+            parsing, grammar = chat.parsing, chat.grammar
         else:
-            prompts, expected = self._text_prompts(body), Expected()
+            prompts, parsing = self._text_prompts(body), Parsing()
             schema = answer_schema(body, trial)
-            grammar = None if schema is None else make_grammar(expected, schema, {}, {})
+            grammar = None if schema is None else json_grammar(schema)
         common = self._sampling(body, grammar)
         requests: list[Request] = []
         for prompt in prompts:
@@ -85,7 +84,7 @@ class Intake:
                 sampling = replace(common, max_tokens=max_tokens, seed=seed)
                 own_id = f"{id}.{len(requests)}" if requests else id
                 requests.append(Request(own_id, prompt, sampling, body.priority, body.cache_salt))
-        return requests, expected
+        return requests, parsing
 
     def _max_tokens_for(
         self, prompt: list[int], body: TextBody | ChatBody, pool_tokens: int
@@ -96,7 +95,8 @@ class Intake:
             raise ApiError(400, "The prompt is empty.", param=param)
         self._check_tokens(prompt, param)
         asked = body.max_completion_tokens or body.max_tokens
-        room = self._room(len(prompt), asked, pool_tokens, param)
+        # Agents ask every model for the same large limit, so a chat's is cut to the room left.
+        room = self._room(len(prompt), None if is_chat else asked, pool_tokens, param)
         default = self._max_tokens if is_chat else max(_TEXT_MAX_TOKENS, body.min_tokens)
         max_tokens = min(asked or default or room, room)
         if body.min_tokens > max_tokens:
@@ -123,6 +123,7 @@ class Intake:
             logit_bias=self._logit_bias(body),
             logprobs=body.top_count,
             grammar=grammar,
+            grammar_is_optional=bool(grammar) and not body.needs_grammar,
             **knobs,
         )
 
@@ -166,19 +167,20 @@ class Intake:
                 "Send several requests."
             )
             raise ApiError(400, message, param="prompt")
-        return [self._encode(one, body, "prompt") if isinstance(one, str) else one for one in given]
+        return [self._encode([p], body, "prompt") if isinstance(p, str) else p for p in given]
 
-    def _encode(self, text: str, body: TextBody | ChatBody, param: str) -> list[int]:
+    def _encode(self, pieces: list[str], body: TextBody | ChatBody, param: str) -> list[int]:
         """Tokenizing takes 300 bytes a character, so a huge text is first sized up in slices."""
-        if len(text) > _SLICE_CHARACTERS:
-            counted = 0
-            for start in range(0, len(text), _SLICE_CHARACTERS):
-                part = text[start : start + _SLICE_CHARACTERS]
-                counted += len(self.tokenizer.encode(part, special_tokens=False))
-                if counted > 2 * self.max_model_len:  # far more than the cuts could have added
-                    why = ". The prompt has more than twice that."
-                    raise _too_long(self.max_model_len, why, param)
-        return self.tokenizer.encode(text, special_tokens=body.add_special_tokens)
+        text, counted = "".join(pieces), len(pieces)
+        for start in (
+            range(0, len(text), _SLICE_CHARACTERS) if len(text) > _SLICE_CHARACTERS else ()
+        ):
+            part = text[start : start + _SLICE_CHARACTERS]
+            counted += len(self.tokenizer.encode(part, special_tokens=False))
+            if counted > 2 * self.max_model_len:  # far more than the cuts could have added
+                why = ". The prompt has more than twice that."
+                raise _too_long(self.max_model_len, why, param)
+        return self.tokenizer.encode_pieces(pieces, special_tokens=body.add_special_tokens)
 
 
 def _too_long(limit: int, why: str, param: str) -> ApiError:

@@ -21,6 +21,7 @@ class Lanes:
         self._small = ThreadPoolExecutor(4, "intake")
         self._large = ThreadPoolExecutor(2, "large-intake")
         self._grammars = ThreadPoolExecutor(4, "grammar-intake")
+        self._checks = ThreadPoolExecutor(4, "call-check")
 
     async def parse(self, work: Callable[[], T], size: int) -> T:
         return await self._on(self._large, work) if size >= LARGE_BYTES else work()
@@ -31,6 +32,9 @@ class Lanes:
         if size < _TINY_BYTES:
             return work()
         return await self._on(self._large if size >= LARGE_BYTES else self._small, work)
+
+    async def check(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._checks.submit(work))
 
     async def _on(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         result = asyncio.wrap_future(job := threads.submit(work))

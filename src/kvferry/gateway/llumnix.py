@@ -4,6 +4,7 @@ import time
 
 import msgspec
 
+from kvferry.chat.events import text_of
 from kvferry.gateway.answer import Piece
 from kvferry.gateway.bodies import Json, TextBody
 from kvferry.gateway.errors import ApiError
@@ -25,7 +26,7 @@ class GenerateFormat(Format):
 
     def gather(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            self._texts[piece.index] += piece.said.content
+            self._texts[piece.index] += text_of(piece.events)
 
     def whole(self) -> Json:
         return {"text": self._texts}

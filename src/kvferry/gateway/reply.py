@@ -71,7 +71,7 @@ class Reply(Response):
             connection.write_chunk(opening)
         self._write()
         self._take = self._write
-        if (answer := completion.lone_answer) and answer.is_plain and (mould := format.mould()):
+        if (answer := completion.lone_answer) and answer.may_be_plain and (mould := format.mould()):
             self._take = partial(self._write_text, answer, mould)
         while not completion.is_over:
             if (quiet_s := time.monotonic() - self._written_at) >= self._keep_alive_s:

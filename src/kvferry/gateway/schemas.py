@@ -1,8 +1,11 @@
-"""Trying a client's schema in a process of its own.
+"""Working with a client's schema in a process of its own.
 
-llguidance recurses as deep as a schema leads it, and a stack overflow would end the gateway.
+llguidance recurses as deep as a schema leads it, and a stack overflow would end the gateway. And a
+schema can be written so that checking a value against it takes for ever.
 """
 
+import json
+import re
 import resource
 import signal
 import subprocess
@@ -13,10 +16,13 @@ from collections import deque
 from contextlib import suppress
 
 import msgspec
+from llguidance import LLMatcher
 
-from kvferry.chat.grammar import Schema, why_unusable
+from kvferry.chat.grammar import json_grammar
+from kvferry.chat.schema import Schema
 
 _LIMIT_S = 30
+_MESSAGE_CHARACTERS = 400
 _STACK_BYTES = 4 << 20
 """Half of a usual thread's, so that what passes here can't overflow in an engine."""
 _TOO_DEEP = "it has too many properties, or too long a chain of references"
@@ -39,12 +45,21 @@ class Trial:
         self._checker: subprocess.Popen[bytes] | None = None
 
     def why_unusable(self, schema: Schema) -> str:
-        """Empty if it is usable. It blocks."""
+        """Empty if it is usable. Like the other methods, it blocks."""
+        return self.why_refused(json_grammar(schema))
+
+    def why_refused(self, grammar: str) -> str:
+        return self._run(grammar, None)
+
+    def why_invalid(self, text: str, schema: Schema) -> str:
+        return self._run(text, schema)
+
+    def _run(self, text: str, schema: Schema | None) -> str:
         if self._left_s <= 0:
             return self._too_slow
         began = time.monotonic()
         self._checker = checker = _take_checker()
-        line = _ask(checker, msgspec.json.encode((schema, self._left_s)))
+        line = _ask(checker, msgspec.json.encode((text, schema, self._left_s)))
         self._checker = None
         self._left_s -= time.monotonic() - began
         if line:
@@ -81,12 +96,33 @@ def _take_checker() -> "subprocess.Popen[bytes]":
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
 
 
+def _why_refused(grammar: str) -> str:
+    # It gives a place in our grammar, and quotes that in the lines after the first.
+    problem = LLMatcher.validate_grammar(grammar).partition("\n")[0]
+    return re.sub(r"^at \d+\(\d+\): ", "", problem)
+
+
+def _why_invalid(text: str, schema: Schema) -> str:
+    import jsonschema  # slow to import, and few servers need it
+    import referencing
+
+    # An empty registry keeps it from fetching references.
+    validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+    try:
+        error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(text)))
+    except json.JSONDecodeError:
+        return "its arguments aren't JSON"
+    except (re.error, RecursionError) as problem:
+        return f"it can't be checked ({problem})"
+    return f"{error.message[:_MESSAGE_CHARACTERS]}, at {error.json_path}" if error else ""
+
+
 def _check_each_line() -> None:
     with suppress(BrokenPipeError), open(1, "wb", buffering=0) as out:
         for line in sys.stdin.buffer:
-            schema, limit_s = msgspec.json.decode(line)
+            text, schema, limit_s = msgspec.json.decode(line)
             signal.setitimer(signal.ITIMER_REAL, limit_s)
-            why = why_unusable(schema)
+            why = _why_refused(text) if schema is None else _why_invalid(text, schema)
             signal.setitimer(signal.ITIMER_REAL, 0)
             out.write(msgspec.json.encode(why) + b"\n")
 

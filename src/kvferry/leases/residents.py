@@ -6,6 +6,8 @@ know what a migration is.
 
 from abc import ABC, abstractmethod
 
+from msgspec.structs import replace
+
 from kvferry.batcher.roster import Roster
 from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.device import DevicePool
@@ -137,6 +139,8 @@ class Residents(ABC):
 
     def _run(self, gateway: str, run: Run, now: float) -> None:
         sequence = self._sequence_for(gateway, run.context)
+        if run.sampling.grammar_is_optional and "grammar" not in self.capacity.abilities:
+            run = replace(run, sampling=replace(run.sampling, grammar=None))
         if lacking := run.sampling.needs() - self.capacity.abilities:
             names = " or ".join(sorted(_NAMES_IN_THE_API.get(name, name) for name in lacking))
             why = f"This server's engine doesn't support {names}."

@@ -104,6 +104,11 @@ class Ledger:
         """What a later attempt reused doesn't count: it was computed for this very request."""
         return next((attempt.reused_tokens for attempt in self.attempts if attempt.started), 0)
 
+    @property
+    def has_exact_tokens(self) -> bool:
+        """Whether they are the model's own wherever it runs, and not made from upstreams' text."""
+        return all("token_ids" in one.capacity.abilities for one in self._instances.values())
+
     def follow(self, leader: "Ledger") -> None:
         """Take the place in line, and the prompt's blocks, of a request that has computed them."""
         self.root, self._in_line_since = leader.root, leader.arrival

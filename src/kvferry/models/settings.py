@@ -3,6 +3,15 @@ from typing import Literal
 
 from kvferry.protocol.bounds import Text
 
+ToolCallParser = Literal[
+    "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "deepseek_v41", "gemma4",
+    "glm45", "glm47", "hermes", "hf", "kimi_k2", "kimi_k3", "llama3_json", "llama4_json",
+    "llama4_pythonic", "mistral", "openai", "qwen3_coder", "qwen3_xml",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "auto", "none", "deepseek_r1", "gemma4", "kimi_k3", "mistral", "openai_gptoss", "qwen3"
+]
+
 
 @dataclass(frozen=True)
 class ModelSettings:
@@ -18,11 +27,13 @@ class ModelSettings:
     chat_template: Text | None = None
     """A Jinja chat template, or a file that holds one, in place of the model's."""
 
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
-    """How the model writes tool calls. auto goes by its chat template."""
+    tool_call_parser: ToolCallParser = "auto"
+    """How the model writes tool calls. auto goes by its chat template, and hf by its
+    response_template."""
 
-    reasoning_parser: Literal["deepseek_r1", "qwen3", "mistral"] | None = None
-    """How the model marks its reasoning, which is then split from a chat's content."""
+    reasoning_parser: ReasoningParser = "auto"
+    """How the model marks its reasoning, which is split from a chat's content. With none, it
+    stays in the content."""
 
     trust_remote_code: bool = False
     """Run the code that comes with the model: its tokenizer, and on vLLM its network."""

@@ -72,6 +72,7 @@ class Failure(Struct, frozen=True):
         "crashes_instances",
         "engine_failed",
         "engine_refused",
+        "invalid_tool_call",
         "queue_full",
         "queue_timeout",
         "shutting_down",
@@ -82,5 +83,5 @@ class Failure(Struct, frozen=True):
     @property
     def gist(self) -> str:
         """For all but its client. An engine's own words follow a colon, and may quote the text."""
-        is_an_engines = self.code in ("engine_failed", "engine_refused")
-        return self.message.partition(": ")[0] if is_an_engines else self.message
+        may_quote = self.code in ("engine_failed", "engine_refused", "invalid_tool_call")
+        return self.message.partition(": ")[0] if may_quote else self.message

@@ -89,6 +89,8 @@ class Sampling(Record, frozen=True):
     """If log-probabilities are wanted, for how many of the likeliest tokens besides."""
     grammar: str | None = None
     """What the output must match, in llguidance's Lark."""
+    grammar_is_optional: bool = False
+    """An engine that lacks grammars runs the request without. The gateway checks its calls."""
 
     @property
     def unstoppable_tokens(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 
 from kvferry.engines.plan import Plan, Seat, engine_kind
 from kvferry.files.text import user_path
+from kvferry.gateway.chat_formats import ChatFormats
 from kvferry.models.model import find_model
 from kvferry.policy.choose import make_policy
 from kvferry.protocol.addresses import LOOPBACK
@@ -62,6 +63,7 @@ class Server:
         log.info("Loading the tokenizer")
         with loading_for_good():
             self._tokenizer = Tokenizer(model, chosen)
+            ChatFormats(self._tokenizer, chosen).report()
             kind, vocabulary = engine_kind(settings.engine), self._tokenizer.vocabulary
         self._belongings = ExitStack()
         self._runtime = runtime = _make_runtime(settings, self._belongings)

@@ -1,6 +1,6 @@
 """Text from tokens as they come, without ever taking any back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from kvferry.tokenizer.tokenizer import Tokenizer
 
@@ -11,14 +11,8 @@ _CONTEXT_TOKENS = 8
 class Detokenizer:
     """Decodes each token behind the last ones, since its spelling may depend on them."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        follows: Sequence[int] = (),
-        markers: Mapping[int, str] | None = None,
-    ) -> None:
-        """Special tokens have no text, except those among `markers`."""
-        self._markers = markers or {}
+    def __init__(self, tokenizer: Tokenizer, follows: Sequence[int] = ()) -> None:
+        """Special tokens have no text."""
         self._tokenizer = tokenizer
         self._spellings = tokenizer.spellings
         self._pending: list[int] = []
@@ -34,13 +28,18 @@ class Detokenizer:
             self._context = [token]
             return text
         if token in self._tokenizer.special_ids:
-            return self._markers.get(token, "")
+            return ""
         self._pending.append(token)
         text = self.rest()
         self._follows_text = bool(text) and not text.endswith(_PARTIAL_CHARACTER)
         if not self._follows_text:
             return ""
         self._context, self._pending = self._pending, []
+        return text
+
+    def flush(self) -> str:
+        """Give up on the character that is held back."""
+        text, self._pending = self.rest(), []
         return text
 
     def rest(self) -> str:
@@ -55,21 +54,29 @@ class StopStrings:
     """Cuts text at the first stop string, and holds back whatever may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.found = False
+        self.matched: str | None = None
         self.held = ""
         self._stops = stops
         self._longest = max(map(len, stops), default=0)
+
+    @property
+    def found(self) -> bool:
+        return self.matched is not None
 
     def add(self, new: str, *, armed: bool = True) -> str:
         """The text that is safe to send. A stop string counts only if it ends while `armed`."""
         text = self.held + new
         if armed:
-            starts = (text.find(s, max(0, len(self.held) - len(s) + 1)) for s in self._stops)
-            if found := [start for start in starts if start >= 0]:
-                self.found, self.held = True, ""
-                return text[: min(found)]
+            starts = {s: text.find(s, max(0, len(self.held) - len(s) + 1)) for s in self._stops}
+            if found := [(start, stop) for stop, start in starts.items() if start >= 0]:
+                (start, self.matched), self.held = min(found), ""
+                return text[:start]
         cut = max(0, len(text) - self._longest + 1)
         while cut < len(text) and not any(stop.startswith(text[cut:]) for stop in self._stops):
             cut += 1
         self.held = text[cut:]
         return text[:cut]
+
+    def flush(self) -> str:
+        held, self.held = self.held, ""
+        return held

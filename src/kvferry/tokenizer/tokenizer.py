@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jinja2
@@ -15,6 +15,8 @@ from kvferry.files.text import read_text, user_path
 from kvferry.models.model import Model, Vocabulary, find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.errors import UsageError, blaming_input
+from kvferry.tokenizer.control import ControlTokens
+from kvferry.tokenizer.mid_text import encode_mid_text
 
 # A byte-level vocabulary writes printable bytes as themselves, and the rest from U+0100 on.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -24,6 +26,11 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _TEMPLATE_ERRORS = (
     *(jinja2.TemplateError, ArithmeticError, AttributeError, LookupError),
     *(RecursionError, TypeError, ValueError),
+)
+_CONTROL_SHAPE = re.compile(r"<.+>|\[.+\]|([|\N{FULLWIDTH VERTICAL LINE}]).+\1|/[a-z]+")
+_HTML_TAG = re.compile(
+    "</?(a|b|blockquote|body|caption|code|div|em|h[1-6]|html|i|img|li|ol|p|span|strong|su[bp]|table"
+    "|tbody|td|tfoot|th|thead|tr|u|ul|s)>"
 )
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -83,12 +90,38 @@ class Tokenizer:
             return list(encoding.ids)
         return list(self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
 
+    def encode_pieces(self, pieces: list[str], *, special_tokens: bool) -> list[int]:
+        """As one text, but no token spans two pieces."""
+        first, *others = pieces
+        tokens = self.encode(first, special_tokens=special_tokens and not others)
+        if not others:
+            return tokens
+        encode = partial(self.encode, special_tokens=False)
+        for piece in others:
+            tokens += encode_mid_text(encode, piece)
+        around = self.encode("a", special_tokens=special_tokens)
+        start = around.index(self._anchor[0])
+        return [*around[:start], *tokens, *around[start + len(self._anchor) :]]
+
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens))
 
-    def added_tokens(self, texts: list[str]) -> dict[str, int]:
-        """Those of `texts` that have a token of their own."""
-        return {text: self._added[text] for text in texts if text in self._added}
+    def added_tokens(self, markup: str) -> dict[str, int]:
+        """The markers in it that have a token of their own."""
+        return {text: id for text, id in self._added.items() if text in markup and _is_marker(text)}
+
+    def control_tokens(self, markup: str) -> ControlTokens:
+        """Not all are flagged as special. Nor is every added token one: Gemma has HTML's tags."""
+        special = (text for text, id in self._added.items() if id in self.special_ids)
+        shaped = (t for t in self._added if _CONTROL_SHAPE.fullmatch(t) and not _HTML_TAG.match(t))
+        return ControlTokens({*special, *shaped, *self.added_tokens(markup)})
+
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        return getattr(self._tokenizer, "response_template", None)
+
+    def response_parser(self, prefix: str, tools: list[Any]) -> Any:
+        return self._tokenizer.get_response_parser(prefix=prefix, tools=tools)
 
     @property
     def template_for_tools(self) -> str:
@@ -149,6 +182,11 @@ class Tokenizer:
         except ChatTemplateError as error:
             if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
                 raise UsageError(f"--chat-template, line {cause.lineno}: {cause.message}") from None
+
+
+def _is_marker(text: str) -> bool:
+    """Some vocabularies have added tokens for words, punctuation and runs of space."""
+    return len(text) > 2 and not (text[0].isalnum() or text[0].isspace() or len(set(text)) == 1)
 
 
 def _is_piecewise(decoder: Any) -> bool:

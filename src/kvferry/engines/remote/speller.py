@@ -5,7 +5,7 @@ from pathlib import Path
 # Not our own `Tokenizer`, for which each instance would have to import transformers and torch.
 from tokenizers import Tokenizer
 
-_ANCHORS = ("\n", "0", "a")
+from kvferry.tokenizer.mid_text import encode_mid_text
 
 
 class Speller:
@@ -25,12 +25,5 @@ class Speller:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def continuation(self, text: str) -> list[int]:
-        """Tokens that spell `text` in the middle of an answer.
-
-        Many tokenizers put a space before whatever they encode, so it is encoded behind an anchor.
-        """
-        for anchor in _ANCHORS if text else ():
-            lead, whole = self.tokens(anchor), self.tokens(anchor + text)
-            if whole[: len(lead)] == lead:
-                return whole[len(lead) :]
-        return self.tokens(text)
+        """Tokens that spell `text` in the middle of an answer."""
+        return encode_mid_text(self.tokens, text)

@@ -1,0 +1,57 @@
+"""What types a schema allows, for formats in which a value doesn't show its own."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from kvferry.chat.formats import json_type
+from kvferry.chat.schema import Schema
+
+EVERY_TYPE = frozenset({"string", "integer", "number", "boolean", "array", "object", "null"})
+
+_MOST_PARTS = 256
+"""Of a schema that are looked at for one value, on the event loop."""
+
+
+def resolve(root: Schema, reference: Any) -> Any:
+    """The part of `root` that a `$ref` points to, or None."""
+    if not (isinstance(reference, str) and reference.split("/")[0] == "#"):
+        return None
+    part: Any = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            part = part[int(key) if isinstance(part, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return part
+
+
+def argument_types(root: Schema, key: str) -> frozenset[str]:
+    objects = _parts(root, [root])
+    listed = [p[key] for o in objects if isinstance(p := o.get("properties"), dict) and key in p]
+    return types_of(root, listed or [one.get("additionalProperties") for one in objects])
+
+
+def types_of(root: Schema, schemas: list[Any]) -> frozenset[str]:
+    """Those that any of `schemas` names. If they name none, every type."""
+    found: set[Any] = set()
+    for part in _parts(root, schemas):
+        values = [part["const"]] if "const" in part else part.get("enum")
+        if isinstance(values, list):
+            found.update(map(json_type, values))
+        elif isinstance(types := part.get("type"), list | str):
+            found.update(map(str, types) if isinstance(types, list) else [types])
+        if part.get("nullable") is True and found:
+            found.add("null")
+    return EVERY_TYPE.intersection(found) or EVERY_TYPE
+
+
+def _parts(root: Schema, schemas: list[Any]) -> list[Schema]:
+    """The schemas, and those that they refer to or combine."""
+    parts = [schema for schema in schemas if isinstance(schema, dict)]
+    for part in parts:
+        lists = (part.get(keyword) for keyword in ("anyOf", "oneOf", "allOf"))
+        inner = [one for items in lists if isinstance(items, list) for one in items[:_MOST_PARTS]]
+        more = [one for one in (resolve(root, part.get("$ref")), *inner) if isinstance(one, dict)]
+        parts += more[: max(0, _MOST_PARTS - len(parts))]
+    return parts
