@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kvferry.chat.formats import CallFormat, LiteralArguments, TaggedArguments, json_type
+from kvferry.chat.formats import CallFormat, LiteralArguments, TaggedArguments
 from kvferry.chat.lark import ANY_TEXT, Lark, UnenforceableError, one_of, quoted
 from kvferry.chat.schema import Schema
-from kvferry.chat.schema_types import EVERY_TYPE, resolve
+from kvferry.chat.schema.types import KINDS, json_type, resolve
 
 _NOTES = {"$defs", "definitions", "default", "description", "examples", "title", "discriminator"}
 _COMBINERS = ("allOf", "oneOf")
@@ -266,7 +266,7 @@ def _merged(schema: Schema, keyword: str, inner: Any) -> Any:
 
 
 def _types(schema: Schema) -> list[str]:
-    given = schema.get("type", sorted(EVERY_TYPE - {"integer"}))
+    given = schema.get("type", sorted(KINDS))
     return [given] if isinstance(given, str) else list(given)
 
 

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
-from kvferry.chat.formats import LiteralArguments, TaggedArguments, json_type, words
+from kvferry.chat.formats import LiteralArguments, TaggedArguments, words
 from kvferry.chat.scanner import Reading, Scanner, Sink
 from kvferry.chat.schema import Schema
-from kvferry.chat.schema_types import argument_types
+from kvferry.chat.schema.types import argument_types, json_type
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}

@@ -11,16 +11,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from kvferry.chat.schema.types import json_type
+
 _PLACEHOLDER = re.compile("<(?:NAME|ID|ARGUMENTS|KEY|TYPE|VALUE)>")
-_JSON_TYPES = {
-    str: "string",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
 
 
 @dataclass(frozen=True)
@@ -172,10 +165,6 @@ class ReasoningFormat:
     @property
     def markup(self) -> list[str]:
         return [self.opener, self.closer, *self.silent]
-
-
-def json_type(value: Any) -> str:
-    return _JSON_TYPES[type(value)]
 
 
 def as_text(value: Any) -> str:

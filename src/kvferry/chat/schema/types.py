@@ -1,24 +1,41 @@
-"""What types a schema allows, for formats in which a value doesn't show its own."""
+"""JSON's types, and which of them a schema allows, for formats in which a value shows none."""
 
 from typing import Any
 from urllib.parse import unquote
 
-from kvferry.chat.formats import json_type
-from kvferry.chat.schema import Schema
+Schema = dict[str, Any]
 
-EVERY_TYPE = frozenset({"string", "integer", "number", "boolean", "array", "object", "null"})
+_JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+EVERY_TYPE = frozenset(_JSON_TYPES.values())
+KINDS = EVERY_TYPE - {"integer"}
+"""The types that share no value: an integer is a number."""
 
 _MOST_PARTS = 256
 """Of a schema that are looked at for one value, on the event loop."""
 
 
+def json_type(value: Any) -> str:
+    return _JSON_TYPES[type(value)]
+
+
 def resolve(root: Schema, reference: Any) -> Any:
     """The part of `root` that a `$ref` points to, or None."""
-    if not (isinstance(reference, str) and reference.split("/")[0] == "#"):
-        return None
-    part: Any = root
+    is_local = isinstance(reference, str) and reference.split("/")[0] == "#"
+    return follow(root, reference[1:]) if is_local else None
+
+
+def follow(part: Any, pointer: str) -> Any:
+    """What a JSON pointer leads to from `part`, or None."""
     try:
-        for step in unquote(reference).split("/")[1:]:
+        for step in unquote(pointer).split("/")[1:]:
             key = step.replace("~1", "/").replace("~0", "~")
             part = part[int(key) if isinstance(part, list) else key]
     except (LookupError, TypeError, ValueError):
