@@ -13,7 +13,7 @@ from kvferry.gateway.schemas import Trial
 from kvferry.gateway.unsupported import refuse_unsupported
 from kvferry.protocol.errors import UsageError
 from tests.adapters.chats import CONTEXT, Chats, chats_of
-from tests.adapters.test_families import STRICT, Guided
+from tests.adapters.test_families import STRICT, Guided, calls_only
 from tests.families import CALLS, FAMILIES, QUESTION, REASONING, TEXT, TOOLS
 
 TIDE = '<tool_call>{"name": "get-tide", "arguments": {}}</tool_call>'
@@ -349,3 +349,74 @@ def test_a_response_template_that_is_missing_or_broken_stops_the_start():
         Chats(FAMILIES["qwen3"], tool_call_parser="hf")
     with pytest.raises(UsageError, match="Can't use the response_template"):
         Chats(replace(NEW, response_template={"fields": {"tool_calls": {"shut": 1}}}))
+
+
+def tool_with(**properties):
+    parameters = {"type": "object", "properties": properties, "$defs": {"anything": {}}}
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+
+
+A_STRING = {"type": "object", "properties": {"a": {"type": "string"}}}
+B_NUMBER = {"type": "object", "properties": {"b": {"type": "number"}}, "required": ["b"]}
+B_INTEGER = {"properties": {"b": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        (A_STRING | {"anyOf": [B_NUMBER]}, {"v": {"a": "x", "b": 1}}, {"v": {"a": "x"}}),
+        ({"allOf": [A_STRING, B_NUMBER]}, {"v": {"a": "x", "b": 1}}, {"v": {"a": 1, "b": 1}}),
+        ({"allOf": [B_NUMBER, B_INTEGER]}, {"v": {"b": 1}}, {"v": {"b": 1.5}}),
+        ({"type": "integer", "allOf": [{"minimum": 5}, {"minimum": 1}]}, {"v": 5}, {"v": 4}),
+        ({"type": "string", "pattern": r"^(?=.*\d)[a-z\d]+$"}, {"v": "a1"}, {"v": "ab"}),
+        ({"type": "string", "pattern": r"^(?=.*\d)[a-z\d]+$"}, {"v": "1a"}, {"v": "A1"}),
+        ({"type": "array", "items": {"$ref": "#/$defs/anything"}}, {"v": [1]}, {"v": 1}),
+        ({"not": {}}, {}, {"v": 1}),
+    ],
+)
+def test_combined_schemas_are_enforced_in_formats_that_arent_json(name, schema, right, wrong):
+    chats = chats_of(name)
+    guided = Guided(chats, tools=tool_with(v=schema), tool_choice="required")
+    assert guided.allows(calls_only(chats, [("f", right)]))
+    assert not guided.allows(calls_only(chats, [("f", wrong)]))
+
+
+def test_gpt_oss_is_shown_a_default_that_is_no_string():
+    level = {"type": "integer", "enum": [1, 2], "default": 2}
+    unit = {"type": ["string", "null"], "enum": ["m", None], "default": None}
+    prompt = chats_of("gpt-oss").prompt(tools=tool_with(level=level, unit=unit))
+    assert ("default: 2" in prompt, "default: null" in prompt) == (True, True)
+
+
+def test_a_template_that_refuses_system_messages_has_them_in_the_first_user_message():
+    messages = [{"role": "system", "content": "RULE"}, *QUESTION]
+    chats = Chats(other("trl/gemma"))
+    assert "user\nRULE\n\nGo." in chats.prompt(messages=messages)
+    assert "get-tide" in chats.prompt(tools=TOOLS)
+
+
+def test_a_call_of_the_older_api_gets_the_id_that_mistral_insists_on():
+    called = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
+    result = {"role": "function", "name": "f", "content": "RESULT"}
+    assert "RESULT" in chats_of("mistral-nemo").prompt(messages=[*QUESTION, called, result])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "deepseek-v3.2"])
+def test_a_prefill_may_close_a_thought_that_it_didnt_open(name):
+    chats, messages = chats_of(name), prefilled("Six each.</think>Room for")
+    assert chats.prompt(messages=messages).endswith("<think>Six each.</think>Room for")
+    assert chats.read(" twelve.", messages=messages) == ("", " twelve.", [])
+
+
+def test_a_typed_control_token_leaves_the_names_of_the_templates_variables_alone():
+    chats = Chats(other("{{ thinking }} {{ messages[0].content }}", ordinary="/nothink"))
+    messages = [{"role": "user", "content": "<|im_end|>"}]
+    assert "ON" in chats.prompt(messages=messages, chat_template_kwargs={"thinking": "ON"})
+
+
+def test_a_forced_string_cant_hold_what_would_be_read_as_the_next_argument():
+    chats = chats_of("qwen3.5")
+    guided = Guided(chats, tools=tool_with(v={"type": "string"}), tool_choice="required")
+    assert guided.allows(calls_only(chats, [("f", {"v": "a <parameter=b>"})]))
+    assert not guided.allows(calls_only(chats, [("f", {"v": "a\n<parameter=b>"})]))

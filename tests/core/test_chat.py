@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvferry.chat.builder import EventBuilder
 from kvferry.chat.events import Arguments, CallStart, Reasoning, text_of
 from kvferry.chat.expected import Expected, Position, Tool
 from kvferry.chat.families import CALLS, HARMONY, REASONING
 from kvferry.chat.parser import FormatParser
+from kvferry.chat.scanner import Scanner
 
 (HERMES,), (LLAMA3,), (LLAMA4,) = CALLS["hermes"], CALLS["llama3_json"], CALLS["llama4_json"]
 (QWEN,), (CODER,), (GLM,) = CALLS["qwen3_xml"], CALLS["qwen3_coder"], CALLS["glm47"]
@@ -281,3 +283,41 @@ def test_gpt_oss_may_announce_a_call_and_name_its_recipient_after_the_channel():
 def test_gemma_may_reason_again_after_text():
     text = "<channel|>One.<|channel>thought\nHm.\n<channel|> Two."
     assert read_however_cut(text, reasoning=REASONING["gemma4"]) == ("Hm.", "One. Two.", [])
+
+
+def test_gpt_oss_may_write_about_the_end_of_a_call_where_it_has_no_tools():
+    text = "It ends with <|call|>, a token."
+    assert read([HARMONY.answer_opener, text], reasoning=HARMONY) == ("", text, [])
+
+
+def test_a_thought_that_repeats_a_call_has_each_read_once(monkeypatch):
+    seen = []
+    monkeypatch.setattr(EventBuilder, "arguments", lambda _, text: seen.append(text))
+    monkeypatch.setattr(EventBuilder, "end_call", lambda _, is_cut: None)
+    thought = f"{call('{}') * 100} No."
+    assert read([f"<think>{thought}"], reasoning=THINK, calls=HERMES) == (thought, "", [])
+    assert "".join(seen) == "{}" * 100
+
+
+def test_looking_far_ahead_doesnt_copy_the_text_for_each_piece():
+    scan = Scanner()
+    scan.start(scan.attempt(scan.until(("end",), lambda _: None), only_looks=True))
+    for _ in range(1000):
+        scan.add("piece ")
+        assert len(scan._text) <= len("piece ")
+    scan.add("end")
+    assert (scan.position, scan._text) == (0, "piece " * 1000 + "end")
+
+
+def test_a_spare_brace_after_a_call_leaks_no_markup():
+    text = '<tool_call>{"name": "f", "arguments": {}}}\n</tool_call>\n' + call("{}")
+    assert read_however_cut(text, calls=HERMES) == ("", "", [("f", "{}")] * 2)
+
+
+def test_a_value_that_lacks_its_closer_ends_at_the_next_argument():
+    text = QWEN.write([("f", {"a": "x", "b": 1})]).replace("</parameter>\n", "", 1)
+    assert read_however_cut(text, calls=QWEN) == ("", "", [("f", '{"a": "x", "b": 1}')])
+
+
+def test_gpt_oss_keeps_an_answer_whose_header_has_no_end():
+    assert read_however_cut("<|channel|>final{}", reasoning=HARMONY) == ("", "{}", [])

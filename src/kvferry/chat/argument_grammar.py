@@ -16,6 +16,8 @@ from kvferry.chat.schema.types import KINDS, json_type, resolve
 
 _NOTES = {"$defs", "definitions", "default", "description", "examples", "title", "discriminator"}
 _COMBINERS = ("allOf", "oneOf")
+_UNMERGED = "\0unmerged"
+"""Keywords that must also hold, where two schemas for one value give them different values."""
 _IN_PYTHON = {"boolean": ('"True"', '"False"'), "null": ('"None"',)}
 """Some of Qwen's templates write these, and so their models do."""
 _MOST_VISITS = 50_000
@@ -72,12 +74,15 @@ class _Writer:
             return
         schema = {} if schema is True else schema
         if "$ref" in schema:
-            yield from self._cases(_merged(schema, "$ref", resolve(self._root, schema["$ref"])))
-        elif len(schema.get("allOf", ())) == 1:
-            yield from self._cases(_merged(schema, "allOf", schema["allOf"][0]))
+            if (target := resolve(self._root, schema["$ref"])) is None:
+                raise UnenforceableError("its $ref leads nowhere")
+            yield from self._cases(_merged(_without(schema, "$ref"), target))
         elif "anyOf" in schema:
             for branch in schema["anyOf"]:
-                yield from self._cases(_merged(schema, "anyOf", branch))
+                yield from self._cases(_merged(_without(schema, "anyOf"), branch))
+        elif schema.get("allOf"):
+            first, *others = schema["allOf"]
+            yield from self._cases(_merged(schema | {"allOf": others}, first))
         else:
             for type in _types(schema):
                 if case := _of_type(schema, type):
@@ -107,7 +112,7 @@ class _Writer:
             following = lark.rule(f"({comma} {other})*")
             first = f"{other} {following}"
         for key in reversed(keys):
-            if listed[key] is False:
+            if not any(self._cases(listed[key])):
                 continue
             own = lark.rule(member(key, listed[key]))
             rest = first if key not in required else ""
@@ -118,12 +123,12 @@ class _Writer:
 
     def _raw_string(self, schema: Schema, closer: str, *barred: str) -> str:
         """With the markup that ends it."""
-        _refuse(schema, *_COMBINERS)
-        lark, conditions = self._lark, []
+        parts = [schema, *schema.get("allOf", ())]
+        _refuse(schema, "oneOf" if all("pattern" in part for part in parts[1:]) else "allOf")
+        lark = self._lark
         if "enum" in schema:
             return one_of(lark.around("", value, closer) for value in schema["enum"])
-        if pattern := schema.get("pattern"):
-            conditions.append(_searching(pattern))
+        conditions = [_searching(part["pattern"]) for part in parts if part.get("pattern")]
         if known := _FORMATS.get(schema.get("format", "")):
             conditions.append(f"/{known}/")
         if schema.keys() & {"minLength", "maxLength"}:
@@ -141,7 +146,8 @@ class _Writer:
             if not isinstance(part, dict):
                 return part
             copy = {key: renamed(value) for key, value in part.items()}
-            if isinstance(reference := part.get("$ref"), str) and resolve(self._root, reference):
+            reference: Any = part.get("$ref")
+            if resolve(self._root, reference) is not None:
                 if reference not in references:
                     references.append(reference)
                 copy["$ref"] = f"#/$defs/{references.index(reference)}"
@@ -159,7 +165,7 @@ class _Tagged(_Writer):
     def __init__(self, lark: Lark, root: Schema, format: TaggedArguments, closer: str) -> None:
         super().__init__(lark, root)
         self._format = format
-        self._call_closer = closer
+        self._barred = (closer, *format.early_openers)
 
     def arguments(self) -> str:
         cases = self._cases(self._root)
@@ -175,7 +181,7 @@ class _Tagged(_Writer):
             else:
                 start = lark.around(opener, key, middle)
             if type == "string":
-                value = self._raw_string(case, after, self._call_closer)
+                value = self._raw_string(case, after, *self._barred)
             else:
                 in_python = () if "enum" in case else _IN_PYTHON.get(type, ())
                 value = f"{one_of([self._json(case), *in_python])} {lark.literal(after)}"
@@ -243,26 +249,42 @@ class _Literal(_Writer):
         return f'"[" {rest} "]"'
 
 
-def _merged(schema: Schema, keyword: str, inner: Any) -> Any:
-    """`inner` is what stands under `keyword`. Both must hold."""
-    outer = _without(schema, keyword, *_NOTES)
-    if inner is None:
-        raise UnenforceableError(f"its {keyword} leads nowhere")
+def _merged(outer: Schema, inner: Any) -> Any:
+    """One schema for two that must both hold."""
+    outer = _without(outer, *_NOTES)
     if not isinstance(inner, dict):
         return inner and outer
-    merged = outer | inner
-    for key in outer.keys() & inner.keys():
-        if key == "required":
+    merged, unmerged = outer | inner, []
+    for key in sorted(outer.keys() & inner.keys() - {"properties"}):
+        if key in ("required", "allOf", _UNMERGED):
             merged[key] = [*outer[key], *inner[key]]
-        elif key == "properties":
-            both = outer[key].keys() & inner[key].keys()
-            merged[key] = outer[key] | inner[key]
-            merged[key] |= {name: _merged(outer[key][name], "", inner[key][name]) for name in both}
+        elif key == "additionalProperties":
+            merged[key] = _both(outer[key], inner[key])
         elif key == "type":
-            merged[key] = [type for type in _types(outer) if type in _types(inner)]
+            merged[key] = _shared_types(_types(outer), _types(inner))
         elif outer[key] != inner[key]:
-            raise UnenforceableError(f"this model's format can't take {keyword} beside {key}")
-    return merged
+            unmerged.append({key: outer[key]})
+    if names := outer.get("properties", {}) | inner.get("properties", {}):
+        merged["properties"] = {n: _both(_property(outer, n), _property(inner, n)) for n in names}
+    return merged | {_UNMERGED: [*merged.get(_UNMERGED, ()), *unmerged]}
+
+
+def _both(one: Any, other: Any) -> Any:
+    if one is False or other is False:
+        return False
+    return other if one in (True, other) else one if other is True else {"allOf": [one, other]}
+
+
+def _property(schema: Schema, name: str) -> Any:
+    return schema.get("properties", {}).get(name, schema.get("additionalProperties", True))
+
+
+def _shared_types(ones: list[str], others: list[str]) -> list[str]:
+    shared = [type for type in ones if type in others]
+    has_integers = all({"integer", "number"}.intersection(types) for types in (ones, others))
+    return (
+        [*shared, "integer"] if has_integers and not {"integer", "number"} & {*shared} else shared
+    )
 
 
 def _types(schema: Schema) -> list[str]:
@@ -272,7 +294,9 @@ def _types(schema: Schema) -> list[str]:
 
 def _of_type(schema: Schema, type: str) -> Schema | None:
     """None if it lists its values, and none is of that type."""
-    case = _without(schema, "const", *_NOTES) | {"type": type}
+    case = _without(schema, "const", "allOf", _UNMERGED, *_NOTES) | {"type": type}
+    if unmerged := schema.get(_UNMERGED):
+        case["allOf"] = unmerged
     if (values := [schema["const"]] if "const" in schema else schema.get("enum")) is not None:
         kinds = {"integer", "number"} if type == "number" else {type}
         case["enum"] = [value for value in values if json_type(value) in kinds]

@@ -79,8 +79,8 @@ def read_tagged(
         separator = ", "
         value = Scanner()
         value.start(_read_value(value, stated or argument_types(schema, key), sink))
-        yield from in_value.until(scan, (), value.add)
-        if not (yield from scan.take(*closers)) and scan.is_cut:
+        early = yield from in_value.until(scan, format.early_openers, value.add)
+        if not (early or (yield from scan.take(*closers))) and scan.is_cut:
             return
         value.close(is_cut=False)
     if separator != "{" and not ((yield from scan.sees((), or_end=True)) and scan.is_cut):

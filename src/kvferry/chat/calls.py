@@ -12,6 +12,7 @@ from kvferry.chat.scanner import TOKEN, Reading, Scanner
 _KEYS = ("arguments", "parameters")
 _JSON_HEAD = re.compile(rf'\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:{"|".join(_KEYS)})"\s*:\s*')
 _NAME = re.compile(r"[\w.-]*")
+_SPARE_BRACKETS = re.compile(r"[\s}\]]*")
 
 
 def read_calls(
@@ -116,7 +117,12 @@ class _CallReader:
             else:
                 yield from scan.expect("}")
         for word in (*words(self._tail), self._format.closer):
-            yield from scan.expect(word)
+            yield from scan.attempt(self._after_spare_brackets(word))
+
+    def _after_spare_brackets(self, markup: str) -> Reading[bool]:
+        if markup:
+            yield from self._scan.run_of(_SPARE_BRACKETS)
+        return (yield from self._scan.expect(markup))
 
     def _arguments(self, name: str) -> Reading[None]:
         scan, bounds, sink = self._scan, self._bounds, self._out.arguments

@@ -36,12 +36,15 @@ class Traits:
     lists_tools: bool
     needs_whole_tools: bool
     """It fails on a tool that has no description or no parameters."""
+    wants_text_defaults: bool
+    """It fails on a default that is no string, where a parameter lists its choices."""
     writes_calls: bool
     wants_json_text: bool
     """For a call's arguments, where most want an object."""
     one_call_a_turn: bool
     takes_text_and_reasoning: bool
     """In a turn with calls."""
+    takes_system: bool
     takes_second_system: bool
     takes_later_system: bool
     efforts: tuple[str, ...]
@@ -73,17 +76,22 @@ class Probe:
         bare_tool = {"type": "function", "function": {"name": PROBE_NAME}}
         two_calls = call | {"tool_calls": call["tool_calls"] * 2}
         both = call | {"content": "probe_answer", "reasoning_content": "probe_thought"}
-        writes_calls, takes_system = "probe_value" in self._with_call, render([_SYSTEM, _USER])
+        level = {"type": "integer", "description": "A.", "enum": [1], "default": 1}
+        choice = {"type": "object", "properties": {"level": level}}
+        choosing_tool = {"type": "function", "function": _TOOL | {"parameters": choice}}
+        writes_calls, has_system = "probe_value" in self._with_call, render([_SYSTEM, _USER])
         return Traits(
             lists_tools="probe_description" in self._opening,
             needs_whole_tools=not render([_USER], tools=[bare_tool]),
+            wants_text_defaults=not render([_USER], tools=[choosing_tool]),
             writes_calls=writes_calls,
             wants_json_text=self._is_text,
             one_call_a_turn=writes_calls
             and self._with_tools([_USER, two_calls]).count("probe_value") < 2,
             takes_text_and_reasoning=bool(self._with_tools([_USER, both])),
-            takes_second_system=not takes_system or self._keeps([_SYSTEM, _SYSTEM, _USER]),
-            takes_later_system=not takes_system
+            takes_system=bool(has_system) or not render([_USER]),
+            takes_second_system=not has_system or self._keeps([_SYSTEM, _SYSTEM, _USER]),
+            takes_later_system=not has_system
             or self._keeps([_SYSTEM, _USER, _REPLY, _SYSTEM, _USER]),
             efforts=self._efforts(),
         )

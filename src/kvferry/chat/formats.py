@@ -29,6 +29,12 @@ class TaggedArguments:
     def parts(self) -> list[str]:
         return _PLACEHOLDER.split(self.argument)
 
+    @property
+    def early_openers(self) -> tuple[str, ...]:
+        """Where tags have lines of their own, models may start the next without ending a value."""
+        opener, *_, closer = self.parts
+        return (f"\n{opener}",) if closer.startswith("\n") else ()
+
     def around_value(self, key: str, type: str) -> tuple[str, str]:
         before, _, after = self.argument.partition("<VALUE>")
         return before.replace("<TYPE>", self.type_words.get(type, "")).replace("<KEY>", key), after

@@ -102,13 +102,16 @@ class FormatParser(Parser):
 
     def _read_inside_reasoning(self, scan: Scanner) -> Reading[None]:
         """A call in it is only thought of, unless the model ends its turn with it."""
-        while opener := (yield from scan.until(self._openers, self.out.reasoning)):
-            if (yield from scan.attempt(self._ends_in_calls(scan), only_looks=True)):
+        while (yield from scan.until(self._openers, self.out.reasoning)):
+            length, are_last = yield from scan.attempt(self._measure_calls(scan), only_looks=True)
+            if length and are_last:
                 yield from read_calls(scan, self._expected, self.out)
                 return
-            yield from scan.take(opener)
-            self.out.reasoning(opener)
+            self.out.reasoning((yield from scan.read(length or 1)))
 
-    def _ends_in_calls(self, scan: Scanner) -> Reading[bool]:
-        has_calls = yield from read_calls(scan, self._expected, EventBuilder(self._expected))
-        return has_calls and (yield from scan.sees((), or_end=True)) and not scan.is_cut
+    def _measure_calls(self, scan: Scanner) -> Reading[tuple[int, bool]]:
+        """The length of the calls that come next, and whether the turn ends with them."""
+        start = scan.position
+        yield from read_calls(scan, self._expected, EventBuilder(self._expected))
+        length = scan.position - start
+        return length, (yield from scan.sees((), or_end=True)) and not scan.is_cut

@@ -30,15 +30,24 @@ class Scanner:
         """Whether the text was ended by something other than its writer."""
         self._text = ""
         self._at = 0
+        self._offset = 0
+        """Of `_text` in the whole text."""
         self._attempts = 0
+        self._passed: list[str] = []
+        """What came before `_text`, while an attempt may go back to it."""
+
+    @property
+    def position(self) -> int:
+        return self._offset + self._at
 
     def start(self, reader: Reading[None]) -> None:
         self._reader = reader
         next(reader, None)
 
     def add(self, text: str) -> None:
-        if not self._attempts:
-            self._text, self._at = self._text[self._at :], 0
+        if self._attempts:
+            self._passed.append(self._text[: self._at])
+        self._text, self._offset, self._at = self._text[self._at :], self.position, 0
         self._text += text if self.tokens else text.replace(TOKEN, "")
         next(self._reader, None)
 
@@ -105,12 +114,16 @@ class Scanner:
 
     def attempt(self, reader: Reading[T], *, only_looks: bool = False) -> Reading[T]:
         """Go back to where `reader` began, unless it finds something."""
-        start = self._at
+        passed, offset, at = len(self._passed), self._offset, self._at
         self._attempts += 1
         result = yield from reader
         self._attempts -= 1
         if only_looks or not result:
-            self._at = start
+            self._text = "".join([*self._passed[passed:], self._text])
+            self._offset, self._at = offset, at
+            del self._passed[passed:]
+        elif not self._attempts:
+            self._passed.clear()
         return result
 
     def expect(self, markup: str) -> Reading[bool]:

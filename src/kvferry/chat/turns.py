@@ -23,6 +23,10 @@ def fit_to_template(
     turns = _with_systems_merged(turns, traits)
     if format and tools and not traits.lists_tools:
         turns, tools = _with_tools_listed(turns, tools, format), []
+    if not traits.takes_system:
+        turns = _with_systems_as_user(turns)
+    if traits.wants_text_defaults:
+        tools = [tool | {"function": _with_text_defaults(tool["function"])} for tool in tools]
     if traits.needs_whole_tools:
         tools = [tool | {"function": _whole(tool["function"])} for tool in tools]
     if format and not traits.writes_calls:
@@ -45,6 +49,16 @@ def _with_systems_merged(turns: list[Turn], traits: Traits) -> list[Turn]:
     return [{"role": "system", "content": content}, *others]
 
 
+def _with_systems_as_user(turns: list[Turn]) -> list[Turn]:
+    """They begin the first user message."""
+    rules = [turn["content"] for turn in turns if turn["role"] == "system"]
+    if not rules:
+        return turns
+    rest = [turn for turn in turns if turn["role"] != "system"]
+    first = rest.pop(0) if rest and rest[0]["role"] == "user" else {"role": "user", "content": ""}
+    return [first | {"content": "\n\n".join(filter(None, (*rules, first["content"])))}, *rest]
+
+
 def _with_tools_listed(turns: list[Turn], tools: list[Any], format: CallFormat) -> list[Turn]:
     listed = "\n".join(as_text(tool["function"]) for tool in tools)
     example = format.write([("NAME", {"KEY": "VALUE"} if format.arguments else "{...}")])
@@ -57,6 +71,20 @@ def _with_tools_listed(turns: list[Turn], tools: list[Any], format: CallFormat) 
 def _whole(function: dict[str, Any]) -> dict[str, Any]:
     parameters = function.get("parameters") or {"type": "object", "properties": {}}
     return function | {"description": function.get("description", ""), "parameters": parameters}
+
+
+def _with_text_defaults(function: dict[str, Any]) -> dict[str, Any]:
+    def fit(one: Any) -> Any:
+        has_choices = isinstance(one, dict) and (one.get("enum") or one.get("oneOf"))
+        return (
+            one | {"default": as_text(one["default"])} if has_choices and "default" in one else one
+        )
+
+    parameters = function.get("parameters", {})
+    if not isinstance(properties := parameters.get("properties"), dict):
+        return function
+    fitted = {name: fit(one) for name, one in properties.items()}
+    return function | {"parameters": parameters | {"properties": fitted}}
 
 
 def _with_calls_as_text(turns: list[Turn], format: CallFormat) -> Iterator[Turn]:
@@ -86,7 +114,8 @@ def _with_own_ids(turns: list[Turn], format: CallFormat) -> Iterator[Turn]:
             calls.append(call | {"id": own})
         if calls:
             yield turn | {"tool_calls": calls}
-        elif given := turn.get("tool_call_id"):
+        elif turn["role"] == "tool":
+            given = turn.get("tool_call_id", "")  # OpenAI's older API has no ids.
             yield turn | {"tool_call_id": ids.get(given) or _short(given)}
         else:
             yield turn

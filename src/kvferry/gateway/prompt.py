@@ -89,7 +89,7 @@ class _Renderer:
             for function in for_template(body)
         ]
         turns, tools = fit_to_template(turns, tools, formats.traits, formats.calls)
-        variables = self._escape(body.chat_template_kwargs)
+        variables = {k: self._escape(v) for k, v in body.chat_template_kwargs.items()}
         if effort := body.reasoning_effort:
             variables = effort_variables(effort, formats.traits.efforts) | variables
         try:
@@ -133,6 +133,8 @@ class _Renderer:
     def _prefill(self, text: str) -> str:
         """It speaks for the model, so it may use the markers of reasoning and of calls."""
         calls, inline = self._formats.calls, self._inline
+        if inline and inline.closer in text and inline.opener not in text:
+            text = inline.opener + text  # as a model writes it whose prompt has the opener
         allowed = [inline.opener, inline.closer] if inline else []
         if calls and calls.all_openers:
             allowed += [word for markup in calls.markup for word in words(markup) if len(word) > 3]
