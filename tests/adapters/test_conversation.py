@@ -78,7 +78,11 @@ def random_answer(tokenizer, rendered, seed):
     """Takes a marker or the end half of the time that it may."""
     vocabulary, rng = tokenizer.vocabulary, random.Random(seed)
     guide = LLTokenizer(vocabulary.file.read_text(), eos_token=vocabulary.eos_token_id)
-    matcher, events, markers = LLMatcher(guide, rendered.grammar), [], rendered.parsing.markers
+    matcher, events, markers = (
+        LLMatcher(guide, rendered.constraint["grammar"]),
+        [],
+        rendered.parsing.markers,
+    )
     detokenizer, parser = Detokenizer(tokenizer), rendered.parsing.make_parser(True)
     while True:
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
@@ -119,7 +123,9 @@ def test_with_tools_and_a_format_an_answer_is_a_call_or_in_that_format(marked):
 
 
 def test_reasoning_may_come_before_json_even_if_its_markers_arent_tokens(tokenizer, guide):
-    grammar = render(tokenizer, reasoning="qwen3", response_format={"type": "json_object"}).grammar
+    grammar = render(
+        tokenizer, reasoning="qwen3", response_format={"type": "json_object"}
+    ).constraint["grammar"]
     assert allows(guide, grammar, "<think>Hm.\n{</think>\n\n{}")
     assert allows(guide, grammar, '{"a": 1}')
     assert not allows(guide, grammar, "<think>Hm.</think>No.</think>{}")
@@ -141,7 +147,7 @@ def test_a_forced_call_has_only_the_listed_arguments_unless_the_schema_says_more
     tokenizer, guide, parameters, takes_others
 ):
     tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
-    grammar = render(tokenizer, tools=[tool], tool_choice=tool).grammar
+    grammar = render(tokenizer, tools=[tool], tool_choice=tool).constraint["grammar"]
     call = '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>'
     assert allows(guide, grammar, call % '{"b": 1}') == takes_others
     assert takes_others or allows(guide, grammar, call % "{}")
@@ -193,7 +199,7 @@ def test_a_template_gets_tools_calls_and_variables_as_it_expects_them(marked):
 def test_an_unknown_format_is_only_a_hint(tokenizer):
     properties = {"format": {"format": "uuid4"}, "b": {"const": {"format": "x"}}}
     format = {"type": "json_schema", "json_schema": {"schema": {"properties": properties}}}
-    grammar = render(tokenizer, response_format=format).grammar
+    grammar = render(tokenizer, response_format=format).constraint["grammar"]
     assert '{"format": {}, "b": {"const": {"format": "x"}}}' in grammar
 
 

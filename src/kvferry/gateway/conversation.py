@@ -3,9 +3,10 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypedDict
 
 from kvferry.chat.expected import Expected, Position, Tool
-from kvferry.chat.grammar import make_grammar
+from kvferry.chat.grammar import json_grammar, make_grammar
 from kvferry.chat.lark import UnenforceableError
 from kvferry.chat.parser import FormatParser, Parser
 from kvferry.chat.response_template import ResponseTemplateParser
@@ -34,11 +35,18 @@ class Parsing:
     markers: Mapping[int, str] = field(default_factory=dict)
 
 
+class Constraint(TypedDict, total=False):
+    """The fields of `Sampling` that hold an answer to a form."""
+
+    grammar: str | None
+    grammar_is_optional: bool
+
+
 @dataclass(frozen=True)
 class Rendered:
     prompt: Prompt
     parsing: Parsing
-    grammar: str | None
+    constraint: Constraint
 
 
 class Conversations:
@@ -64,7 +72,7 @@ class Conversations:
                 "know. Leave tools out, or serve it with --tool-call-parser."
             )
             raise ApiError(400, message, param="tools", code="unsupported_parameter")
-        prompt, answer = render_prompt(body, self._tokenizer, formats), answer_schema(body, trial)
+        prompt, answer = render_prompt(body, self._tokenizer, formats), _answer_schema(body, trial)
         if body.continues and body.needs_grammar:
             param = "continue_final_message" if body.continue_final_message else "prefix"
             message = f"{param} can't go with response_format or a forced tool call."
@@ -79,7 +87,9 @@ class Conversations:
             is_json=answer is not None,
         )
         grammar = self._grammar(body, expected, answer, trial) if body.has_grammar else None
-        return Rendered(prompt, self._parsing(body, prompt, expected), grammar)
+        is_optional = bool(grammar) and not body.needs_grammar
+        constraint = Constraint(grammar=grammar, grammar_is_optional=is_optional)
+        return Rendered(prompt, self._parsing(body, prompt, expected), constraint)
 
     def _grammar(
         self, body: ChatBody, expected: Expected, answer: Schema | None, trial: Trial
@@ -134,7 +144,12 @@ class Conversations:
         )
 
 
-def answer_schema(body: Body, trial: Trial) -> Schema | None:
+def text_constraint(body: Body, trial: Trial) -> Constraint:
+    schema = _answer_schema(body, trial)
+    return Constraint() if schema is None else Constraint(grammar=json_grammar(schema))
+
+
+def _answer_schema(body: Body, trial: Trial) -> Schema | None:
     format = body.response_format
     if not format or format.type == "text":
         return None

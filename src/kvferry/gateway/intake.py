@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from kvferry.chat.grammar import json_grammar
 from kvferry.engines.plan import Plan
 from kvferry.gateway.bodies import Body, ChatBody, Knobs, TextBody
-from kvferry.gateway.conversation import Conversations, Parsing, answer_schema
+from kvferry.gateway.conversation import Constraint, Conversations, Parsing, text_constraint
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.schemas import Trial
 from kvferry.ledger.records import Request
@@ -70,12 +69,11 @@ class Intake:
         if isinstance(body, ChatBody):
             chat = self._conversations.render(body, trial)
             prompts = [self._encode(chat.prompt.pieces, body, "messages")]
-            parsing, grammar = chat.parsing, chat.grammar
+            parsing, constraint = chat.parsing, chat.constraint
         else:
             prompts, parsing = self._text_prompts(body), Parsing()
-            schema = answer_schema(body, trial)
-            grammar = None if schema is None else json_grammar(schema)
-        common = self._sampling(body, grammar)
+            constraint = text_constraint(body, trial)
+        common = self._sampling(body, constraint)
         requests: list[Request] = []
         for prompt in prompts:
             max_tokens = self._max_tokens_for(prompt, body, pool_tokens)
@@ -106,12 +104,13 @@ class Intake:
             raise ApiError(400, message, param="min_tokens")
         return max_tokens
 
-    def _sampling(self, body: TextBody | ChatBody, grammar: str | None) -> Sampling:
+    def _sampling(self, body: TextBody | ChatBody, constraint: Constraint) -> Sampling:
         self._check_tokens(body.stop_token_ids, "stop_token_ids")
         knobs = self._defaults | _given(body)
         if knobs.get("temperature", 1) < _GREEDY_BELOW:
             knobs["temperature"] = 0.0
-        ignore_eos = body.ignore_eos and not grammar  # Nothing may follow a grammar's end.
+        # Nothing may follow a grammar's end.
+        ignore_eos = body.ignore_eos and not constraint.get("grammar")
         return Sampling(
             max_tokens=0,
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
@@ -122,8 +121,7 @@ class Intake:
             frequency_penalty=body.frequency_penalty,
             logit_bias=self._logit_bias(body),
             logprobs=body.top_count,
-            grammar=grammar,
-            grammar_is_optional=bool(grammar) and not body.needs_grammar,
+            **constraint,
             **knobs,
         )
 
