@@ -1,5 +1,7 @@
 from itertools import count
 
+import pytest
+
 
 def test_every_request_of_a_killed_instance_finishes_elsewhere(world):
     requests = [world.running(output_tokens=100) for _ in range(6)]
@@ -20,15 +22,37 @@ def test_an_instance_that_wakes_after_being_written_off_does_no_harm(world):
     assert newcomer.attempts[0].instance == "a"
 
 
-def test_a_request_outlives_any_number_of_crashes_if_it_gets_a_token_from_each(make_world):
+def test_a_request_outlives_any_number_of_crashes_if_it_gets_well_on_between_them(make_world):
     world = make_world("0")
-    request = world.submit(output_tokens=100)
+    request = world.submit(prompt_tokens=10, output_tokens=2500)
     for life in range(8):
-        world.run_until(lambda: request.current and request.current.delivered)
+        world.run_until(lambda n=life: len(request.output) > 300 * (n + 1))
         world.node(str(life)).kill()
         world.add_instance(str(life + 1))
-        world.run_until(lambda: not request.current or not request.current.delivered)
     world.assert_all_finish_undisturbed(request)
+
+
+@pytest.mark.parametrize("instances", ["a", "ab", "abcd"])
+@pytest.mark.parametrize("tokens", [1, 5, 100])
+def test_a_request_that_crashes_decode_fails_within_five_deaths_and_no_neighbour_does(
+    make_world, instances, tokens
+):
+    world = make_world(instances)
+    innocents = [world.running(100, 700) for _ in range(8)]
+    poison, deaths = world.submit(100, 3000), []
+
+    def crash_whoever_decodes_the_poison():
+        attempt = poison.current
+        is_due = attempt and len(poison.output) >= attempt.first_index + tokens
+        if is_due and attempt.instance not in deaths:
+            deaths.append(attempt.instance)
+            world.node(attempt.instance).kill()
+            world.clock.after(1, world.add_instance, str(len(deaths)))
+        return poison.end
+
+    world.run_until(crash_whoever_decodes_the_poison)
+    assert (poison.end.code, len(deaths)) == ("crashes_instances", 5)
+    world.assert_all_finish_undisturbed(*innocents)
 
 
 def test_instances_that_die_before_a_request_reaches_them_are_not_its_fault(make_world):

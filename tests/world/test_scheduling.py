@@ -67,6 +67,32 @@ def test_a_full_queue_refuses_newcomers_but_takes_back_a_request_that_has_starte
     world.assert_all_finish_undisturbed(*running, queued)
 
 
+@pytest.mark.parametrize("policy", ["ferry", "round-robin"])
+def test_a_full_queue_sheds_its_least_urgent_request(make_world, policy):
+    world = make_world("a", policy=policy, max_num_seqs=1, scheduling={"max_queued": 3})
+    running = world.running(output_tokens=100)
+    older = world.submit(priority=100)
+    world.run_for(0.2)
+    younger, middling = world.submit(priority=100), world.submit(priority=5)
+    world.run_for(0.2)
+    urgent = world.submit(priority=-100)
+    world.run_for(0.2)
+    equal = world.submit(priority=100)
+    world.assert_all_finish_undisturbed(running, urgent, middling, older)
+    assert (younger.end.code, equal.end.code) == ("queue_full", "queue_full")
+
+
+def test_the_queues_limit_holds_across_a_restart_of_the_scheduler(make_world):
+    world = make_world("a", max_num_seqs=1, scheduling={"max_queued": 2})
+    running, accepted = world.running(output_tokens=300), world.submit()
+    world.run_for(0.1)
+    world.scheduler.kill()
+    meanwhile = [world.submit() for _ in range(5)]
+    world.restart_scheduler()
+    world.assert_all_finish_undisturbed(running, accepted, meanwhile[0])
+    assert [ledger.end.code for ledger in meanwhile[1:]] == ["queue_full"] * 4
+
+
 def test_the_queue_time_limit_spares_a_request_that_has_started(make_world):
     world = make_world(max_num_seqs=1, requests={"queue_timeout_s": 1})
     running = [world.running(output_tokens=200), world.running(output_tokens=200)]

@@ -75,7 +75,6 @@ class Batcher(Roster):
             table.append(new.tokens)
             if chunk.draft:
                 table.trim()
-            sequence.alone = False
             if table.missing_blocks:
                 self._outgrown.append(sequence)
         return results

@@ -57,7 +57,6 @@ class Relay(Roster):
             table.tokens.append(token)
             if finish := sequence.finish():
                 break
-        sequence.alone = False
         slots = len(table.blocks) * self._capacity.block_size
         table.advance(min(len(table.tokens) - 1, slots))
         if table.missing_blocks and sequence not in self._outgrown:

@@ -42,7 +42,7 @@ class Sequence:
     arrival: float = 0.0
     run_at: float = 0.0
     stays: bool = False
-    alone: bool = False
+    alone_until: int = 0
     hold_s: float | None = None
     source: str | None = None
 
@@ -51,7 +51,7 @@ class Sequence:
         self.prompt_tokens = run.prompt_tokens
         self.arrival, self.run_at = now - run.age_s, now
         self.stays = run.stays
-        self.alone = run.alone
+        self.alone_until = run.alone_until
         self.hold_s = run.hold_s
         self.source = run.context.source
 
@@ -98,6 +98,6 @@ class Sequence:
             uncomputed,
             self.priority,
             now - self.arrival,
-            self.alone,
+            length - self.prompt_tokens < self.alone_until,
             self.hold_s is not None,
         )

@@ -129,9 +129,10 @@ class Completion:
             self._unfinished.append(answer)
 
     def _leader_of(self, index: int) -> Ledger | None:
-        """Once it has computed the prompt."""
+        """Once it has computed the prompt. If it fails first, so does the completion."""
         leader = self.answers.get(index - index % self._per_prompt)
-        return leader.ledger if leader and _has_begun(leader) else None
+        is_ready = leader and (leader.ledger.output or type(leader.ledger.end) is str)
+        return leader.ledger if leader and is_ready else None
 
 
 def _has_begun(answer: Answer) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from kvferry.ledger.crashes import CrashBudget
 from kvferry.ledger.records import Advanced, Attempt, Ended, Migrated, Request
 from kvferry.ledger.settings import LedgerSettings
 from kvferry.ledger.witness import Witness
@@ -38,7 +39,6 @@ _TAIL_BLOCKS = 2
 """So few missing blocks are left for `Run` to fetch."""
 _NEXT_TOKEN_WAIT_S = 0.25
 _STOP_WAIT_S = 1.0
-_CRASHES_BEFORE_ALONE = 2
 _FORCED = (Reason.DRAIN, Reason.FAILOVER)
 
 
@@ -88,11 +88,10 @@ class Ledger:
         self._settings = settings
         self._stopped: Attempt | None = None  # its blocks are held until `current` has started
         self._next_reason = Reason.DISPATCH
-        self._in_line_since = now
         self._prompt_holder: str | None = None
         self._queued_at = now
         self._starved_since = now
-        self._crashes = 0
+        self._crashes = CrashBudget()
         self._operator_waits = False
 
     @property
@@ -110,8 +109,8 @@ class Ledger:
         return all("token_ids" in one.capacity.abilities for one in self._instances.values())
 
     def follow(self, leader: "Ledger") -> None:
-        """Take the place in line, and the prompt's blocks, of a request that has computed them."""
-        self.root, self._in_line_since = leader.root, leader.arrival
+        """Take the prompt's blocks from a request that has computed them."""
+        self.root = leader.root
         self._prompt_holder = leader.attempts[-1].instance
 
     def submit(self, now: float, *, returning: bool = True) -> list[Action]:
@@ -121,7 +120,7 @@ class Ledger:
             self.request.id,
             self.length,
             self.request.priority,
-            age_s=now - self._in_line_since,
+            age_s=now - self.arrival,
             landmarks=self._landmarks(),
             returning=returning,
             has_output=bool(self.output),
@@ -238,9 +237,11 @@ class Ledger:
         elif (gap_s := (now - self.last_token_at) / delta.steps) > self.worst_gap_s:
             self.worst_gap_s = gap_s
         if not attempt.delivered:
-            attempt.pause_s, self._crashes = gap_s, 0
+            attempt.pause_s = gap_s
             if attempt.reason is Reason.MANUAL and not self.migration:
                 actions += self._answer(None)
+        if self._crashes.alone_until:
+            self._crashes.on_output(len(self.output))
         if self.witness:
             self.witness.took(attempt, delta, now)
         self.last_token_at = attempt.last_token_at = now
@@ -249,6 +250,10 @@ class Ledger:
         if self.migration and self.migration.stage is Stage.WARMED:
             actions += self._stop(self.migration, now)
         return actions
+
+    def on_rejected(self, failure: Failure) -> list[Action]:
+        """The scheduler may shed a request that has begun since its instance last reported."""
+        return [] if failure.code == "queue_full" and self.output else self.close(failure)
 
     def on_failed(self, attempt: int, failure: Failure) -> list[Action]:
         return self.close(failure) if self._is_current(attempt) else []
@@ -275,11 +280,14 @@ class Ledger:
             return self._destination_lost(self.migration, "was lost", now)
         if not self.current or self.current.instance != instance:
             return []
-        self._crashes += self.current.started and not self.current.delivered
-        self.current = None
-        if self._crashes > _CRASHES_BEFORE_ALONE:
+        attempt, self.current, crashes = self.current, None, self._crashes
+        if attempt.started:
+            tokens = len(self.output)
+            was_alone = attempt.is_alone and self._suspect
+            crashes.on_death(tokens, tokens - attempt.first_index, was_alone=was_alone)
+        if crashes.is_spent:
             why = (
-                f"{self._crashes} instances in a row died while starting on this request, "
+                f"{crashes.deaths} instances died while running this request, "
                 "the last with no other work. It is not tried again."
             )
             return self.close(Failure("crashes_instances", why))
@@ -303,7 +311,7 @@ class Ledger:
 
     @property
     def _suspect(self) -> bool:
-        return self._crashes >= _CRASHES_BEFORE_ALONE
+        return self._crashes.alone_until > 0
 
     @property
     def _lease_s(self) -> float:
@@ -326,7 +334,7 @@ class Ledger:
     def _landmarks(self) -> list[tuple[Key, int]]:
         if not (any_instance := next(iter(self._instances.values()), None)):
             return []
-        tokens = self.request.prompt + self.output
+        tokens = [*self.request.prompt, *self.output]
         return KeyChain(self.root, tokens, any_instance.capacity.block_size).landmarks()
 
     def _would_follow(self, place: Place) -> bool:
@@ -349,7 +357,7 @@ class Ledger:
         last = next((holder for holder in holders if holder in self._instances), None)
         source = self._instances[last] if last and last != place.instance else None
         request = self.request
-        tokens = request.prompt + self.output
+        tokens = [*request.prompt, *self.output]
         address = source.block_address if source else None
         return Context(request.id, place.attempt, self.root, tokens, request.priority, address)
 
@@ -364,15 +372,16 @@ class Ledger:
         return [Send(self.current.instance, Stop(self.current.id, self._lease_s))]
 
     def _run(self, place: Place, reason: Reason, now: float) -> list[Action]:
-        request, age_s = self.request, now - self._in_line_since
+        request, age_s = self.request, now - self.arrival
         context, prompt_tokens = self._context(place), len(request.prompt)
         hold_s = self._lease_s if place.hands_over else None
-        run = Run(
-            context, prompt_tokens, request.sampling, age_s, place.stays, self._suspect, hold_s
-        )
+        # Only a place from the queue is on an instance that was set aside.
+        alone_until = self._crashes.alone_until if place.replaces is None else 0
+        run = Run(context, prompt_tokens, request.sampling, age_s, place.stays, alone_until, hold_s)
         if self.witness:
             self.witness.left_behind()
         self.current = Attempt(place.attempt, place.instance, reason, len(self.output), now)
+        self.current.is_alone = alone_until > 0
         self.attempts.append(self.current)
         return [Send(place.instance, run), Send(SCHEDULER, Settled(place.attempt, started=True))]
 

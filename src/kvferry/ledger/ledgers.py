@@ -76,8 +76,10 @@ class Ledgers:
                 return self._on_hello(sender, message, now)
             case Closed():
                 return self._on_closed(sender, now)
-            case Reject(request, failure):
-                return self.close(request, failure)
+            case Reject(request, failure) if ledger := self.live.get(request):
+                actions = ledger.on_rejected(failure)
+                self._forget_ended([ledger])
+                return actions
             case Failed(request, attempt, failure) if ledger := self.live.get(request):
                 actions = ledger.on_failed(attempt, failure)
                 self._forget_ended([ledger])
@@ -128,7 +130,9 @@ class Ledgers:
         # The scheduler's state is soft: tell it again who is waiting.
         self._has_scheduler = True
         queued = [ledger for ledger in self.live.values() if not ledger.current]
-        return self._reach() + [action for ledger in queued for action in ledger.submit(now)]
+        # It decides afresh on those that never ran, since some came while it was away.
+        submits = (ledger.submit(now, returning=bool(ledger.attempts)) for ledger in queued)
+        return self._reach() + [action for submit in submits for action in submit]
 
     def _on_closed(self, peer: str, now: float) -> list[Action]:
         ledgers = list(self.live.values())

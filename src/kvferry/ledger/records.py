@@ -1,5 +1,6 @@
 """What a ledger starts from, what it writes down, and what it tells its host."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvferry.protocol.roles import Action
@@ -9,7 +10,7 @@ from kvferry.protocol.terms import Reason, Sampling, Tier
 @dataclass(frozen=True)
 class Request:
     id: str
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: Sampling
     priority: int = 0
     cache_salt: str | None = None
@@ -43,6 +44,7 @@ class Attempt:
     tiers: dict[Tier, int] = field(default_factory=dict)
     pause_s: float | None = None
     last_token_at: float | None = None
+    is_alone: bool = False
 
     @property
     def delivered(self) -> bool:

@@ -21,7 +21,7 @@ from kvferry.protocol.terms import (
     Tier,
 )
 
-VERSION = 3
+VERSION = 4
 
 SCHEDULER = "scheduler"
 """The scheduler's name on every link. Gateways and instances go by their ids."""
@@ -174,7 +174,8 @@ class Run(Message, frozen=True):
     sampling: Sampling
     age_s: float
     stays: bool = False
-    alone: bool = False
+    alone_until: int = 0
+    """It has the instance to itself until its output has this many tokens."""
     hold_s: float | None = None
     """If given, stop after one token, and hold the blocks for this long."""
 

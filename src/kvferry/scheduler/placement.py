@@ -108,4 +108,5 @@ class Placement:
 def _is_free_to_move(resident: Resident, source: InstanceView, to: InstanceView) -> bool:
     """Recomputing a request costs as much as the preemption that moving it might prevent."""
     has_no_blocks = resident.phase in UNSEATED
-    return has_no_blocks or (source.capacity.moves_blocks and to.capacity.moves_blocks)
+    is_cheap = has_no_blocks or (source.capacity.moves_blocks and to.capacity.moves_blocks)
+    return is_cheap and not resident.alone

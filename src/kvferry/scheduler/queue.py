@@ -77,5 +77,8 @@ class Queue:
         if (entry := self._by_request.pop(request, None)) and not entry.alone:
             del self._in_order[bisect_left(self._in_order, entry.rank(), key=Queued.rank)]
 
+    def last_unstarted(self) -> Queued | None:
+        return next((entry for entry in reversed(self._in_order) if not entry.has_output), None)
+
     def of_gateway(self, gateway: str) -> list[str]:
         return [entry.request for entry in self._by_request.values() if entry.gateway == gateway]

@@ -20,7 +20,7 @@ from kvferry.protocol.messages import (
     Withdraw,
 )
 from kvferry.protocol.roles import Action, Send
-from kvferry.protocol.terms import InstanceInfo, Reason
+from kvferry.protocol.terms import InstanceInfo, Phase, Reason
 from kvferry.protocol.words import counted
 from kvferry.scheduler.bookings import Bookings
 from kvferry.scheduler.evacuation import Evacuation
@@ -94,18 +94,35 @@ class Scheduler:
             why += f". It has {queued.tokens} tokens, more than an instance holds (--kv-blocks)."
             self._reject(queued, Failure("too_long", why))
             return
+        why = f"The queue is full, at {counted(limit, 'request')} (--max-queued)."
+        full = Failure("queue_full", why)
         # Under a policy whose requests stay, the queue forms on the instances.
-        is_full = fleet.waiting >= max(1, limit)
-        if submit.returning or not is_full:
-            self._dequeue(queued.request)
-            (queue := fleet.cluster_for(queued).queue).add(queued)
-            if queued.alone:
-                self._suspects[queued.request] = queued
-            self._placement.place(now)
-            is_full = queued.request in queue and fleet.queued > limit
-        if is_full and not submit.returning:
-            why = f"The queue is full, at {counted(limit, 'request')} (--max-queued)."
-            self._reject(queued, Failure("queue_full", why))
+        is_full = fleet.waiting >= max(1, limit) and not submit.returning
+        if is_full and not self._shed_from_instance(queued, full):
+            self._reject(queued, full)
+            return
+        self._dequeue(queued.request)
+        (queue := fleet.cluster_for(queued).queue).add(queued)
+        if queued.alone:
+            self._suspects[queued.request] = queued
+        self._placement.place(now)
+        if queued.request in queue and fleet.queued > limit and not submit.returning:
+            last = queue.last_unstarted()
+            self._reject(last if last and last.priority > queued.priority else queued, full)
+
+    def _shed_from_instance(self, newcomer: Queued, failure: Failure) -> bool:
+        """The least urgent and youngest that waits, if the newcomer is more urgent."""
+        waiting = [
+            (resident, instance)
+            for instance in self.fleet.instances.values()
+            for resident in instance.movable()
+            if resident.priority > newcomer.priority and resident.phase is Phase.WAITING
+        ]
+        if waiting:
+            resident, instance = max(waiting, key=lambda one: (one[0].priority, -one[0].age_s))
+            instance.departing.add(resident.attempt)
+            self.bookings.actions.append(Send(resident.gateway, Reject(resident.request, failure)))
+        return bool(waiting)
 
     def _on_migrate(self, gateway: str, ask: Migrate) -> None:
         instances = self.fleet.instances
@@ -143,7 +160,7 @@ class Scheduler:
             instance.refresh()
 
     def _isolate_suspects(self, now: float) -> None:
-        """Give each suspect an instance to itself, until it has produced a token."""
+        """Give each suspect an instance to itself until it is cleared, but keep half for others."""
         instances = self.fleet.instances.values()
         for instance in instances:
             if not (request := instance.set_aside_for):
@@ -153,10 +170,14 @@ class Scheduler:
                     self._placement.assign(self._suspects.pop(request), instance, now)
             elif not instance.booked and not any(r.alone for r in instance.load.residents):
                 instance.set_aside_for = None
+        served = {instance.set_aside_for for instance in instances} - {None}
         for request, queued in self._suspects.items():
+            if len(served) >= max(1, len(instances) // 2):
+                break
             free = [i for i in self.fleet.healthy(queued.gateway) if not i.set_aside_for]
-            if free and not any(instance.set_aside_for == request for instance in instances):
+            if free and request not in served:
                 min(free, key=lambda instance: instance.requests).set_aside_for = request
+                served.add(request)
 
     def _reject(self, queued: Queued, failure: Failure) -> None:
         self._dequeue(queued.request)

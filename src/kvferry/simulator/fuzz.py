@@ -166,9 +166,9 @@ class _Trial(SupervisedWorld):
             raise BrokenPromiseError(f"{id} ended {self.endings[id]} times")
         if isinstance(ledger.end, Failure):
             expected = expected[: len(ledger.output)]
-            in_vain = sum(attempt.started and not attempt.delivered for attempt in ledger.attempts)
+            started = [attempt for attempt in ledger.attempts if attempt.started]
             if id not in self._cancelled and not (
-                ledger.end.code == "crashes_instances" and in_vain > 2
+                ledger.end.code == "crashes_instances" and len(started) > 2 and started[-1].is_alone
             ):
                 raise BrokenPromiseError(f"{id} failed: {ledger.end.message}")
         if ledger.output != expected:
