@@ -3,6 +3,7 @@
 import json
 import tempfile
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cache
 
 import msgspec
@@ -51,7 +52,8 @@ class Chats:
         return body, request, parsing
 
     def request(self, **fields):
-        return self._accept(fields)[1]
+        request = self._accept(fields)[1]
+        return replace(request, prompt=list(request.prompt))
 
     def prompt(self, **fields):
         return self.stock.decode(self.request(**fields).prompt)

@@ -47,7 +47,7 @@ def test_a_stored_config_and_its_profile_open_whole(monkeypatch):
     monkeypatch.chdir(RELEASED)
     args = make_parser().parse_args(["serve", "--config", "config.yaml"])
     settings = options.load(ServeSettings, args, {})
-    assert (settings.model.model, settings.server.api_key) == ("a/model", "0123")
+    assert (settings.model.model, settings.server.api_key) == ("a/model", ("0123",))
     assert (settings.cluster.instances, settings.scheduling.max_queued) == (3, 50)
     assert (settings.policy.policy, settings.requests.enable_prefix_caching) == ("llumnix", False)
     profile = choose_profile(settings.engine)

@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -56,6 +57,12 @@ def test_whole_characters_are_not_blamed_for_another_mistake(text):
         decode(f'{{"a": {text},}}'.encode())
 
 
+def test_a_million_unknown_fields_are_refused_before_any_is_decoded():
+    body = b"{%b}" % b",".join(b'"%d":0' % n for n in range(1_000_000))
+    with pytest.raises(ApiError, match="strings and keys"):
+        decode(body)
+
+
 def test_what_an_engine_says_of_a_request_is_for_its_client_alone():
     refusal = Failure("engine_refused", "The upstream answered 400: can't parse 'my secret'")
     assert refusal.gist == "The upstream answered 400"
@@ -93,12 +100,17 @@ def test_the_schemas_of_a_request_share_one_time_limit():
 def test_a_request_waits_only_for_its_own_kind_and_only_so_long():
     async def crowd():
         lanes, done = Lanes(wait_s=1), threading.Event()
-        slow = asyncio.gather(*(lanes.prepare(done.wait, 10, True) for _ in range(4)))
+
+        def prepare(work, size, has_grammar):
+            body = SimpleNamespace(has_grammar=has_grammar, has_variables=False)
+            return lanes.prepare(lambda: body, lambda _: work(), size)
+
+        slow = asyncio.gather(*(prepare(done.wait, 10, True) for _ in range(4)))
         try:
             for size in (5000, 500_000):
-                assert await lanes.prepare(lambda: "ready", size, False) == "ready"
+                assert await prepare(lambda: "ready", size, False) == "ready"
             with pytest.raises(ApiError) as refusal:
-                await lanes.prepare(lambda: "ready", 10, True)
+                await prepare(lambda: "ready", 10, True)
             assert (refusal.value.status, refusal.value.code) == (503, "intake_full")
         finally:
             done.set()

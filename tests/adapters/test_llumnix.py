@@ -56,7 +56,7 @@ def translate(keys, given=""):
 def test_a_file_gives_settings_that_can_start(load):
     check_settings(settings := load(FILE))
     server, scheduling = settings.server, settings.scheduling
-    assert (server.host, server.port, server.api_key) == ("localhost", 4321, "0123")
+    assert (server.host, server.port, server.api_key) == ("localhost", 4321, ("0123",))
     assert server.ssl_keyfile is None
     assert (settings.cluster.instances, settings.cluster.runtime) == (3, "local")
     assert (settings.policy.policy, scheduling.request_migration_policy) == ("llumnix", "lcr")

@@ -37,11 +37,24 @@ def test_an_explicit_false_or_zero_wins(load):
     assert off.requests.enable_prefix_caching is False
 
 
-@pytest.mark.parametrize("key", ["0123", "1.10", "no", "1:1", "1e3", "null"])
+@pytest.mark.parametrize("key", ["a b'c", "0123", "1.10", "no", "1:1", "1e3", "null"])
 def test_text_is_never_mistaken_for_something_else(load, key):
-    assert load("m", "--api-key", key).server.api_key == key
+    assert load("m", "--api-key", key).server.api_key == (key,)
     written = f"'{key}'" if key == "null" else key
-    assert load("m", config=f"api_key: {written}").server.api_key == key
+    assert load("m", config=f"api_key: {written}").server.api_key == (key,)
+
+
+def test_several_keys_are_all_kept(load):
+    assert load("m", "--api-key", "A", "--api-key", "B C").server.api_key == ("A", "B C")
+    assert load("m", config="api-key: [A, B C]").server.api_key == ("A", "B C")
+
+
+def test_the_variables_that_kubernetes_sets_for_a_service_are_ignored(load):
+    links = {"PORT": "tcp://10.0.0.1:8000", "SERVICE_HOST": "10.0.0.1", "SERVICE_PORT": "8000"}
+    links |= {"SERVICE_PORT_HTTP": "80", "PORT_8000_TCP": links["PORT"], "PORT_80_TCP_PORT": "80"}
+    services = ("KVFERRY", "KVFERRY_GATEWAY", "KVFERRY_METRICS", "KVFERRY_1")
+    variables = {f"{name}_{end}": value for name in services for end, value in links.items()}
+    assert load("m", **variables) == load("m")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -65,6 +78,8 @@ def test_a_config_saved_on_windows_opens(load, encoding):
         (["m"], {"config": "port: 1\nkv_block: 2"}, "line 2: kv_block .* Did you mean kv_blocks"),
         (["m"], {"config": "max-queued: 1\nmax_queued: 2"}, "given twice"),
         (["m"], {"config": "api_key:"}, "api_key can't be ''"),
+        (["m", "--api-key", ""], {}, "--api-key can't be ''"),
+        (["m", "--allowed-origins", "https://a.example/"], {}, "--allowed-origins can't be"),
         (["m"], {"config": "port: [1]"}, "single value"),
         (["m"], {"config": "- port"}, "key: value"),
         (["m"], {"config": "port: 'open"}, "isn't valid YAML"),

@@ -11,6 +11,7 @@ from kvferry.gateway.intake import Intake
 from kvferry.models.model import Model, find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.errors import UsageError
+from kvferry.tokenizer.mid_text import cut_between_words
 from kvferry.tokenizer.stream import Detokenizer, StopStrings
 from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
 from tests.models import SMOL
@@ -126,3 +127,27 @@ def other_tokenizer(request, tmp_path_factory):
 def test_spelling_tokens_from_a_table_changes_no_text(other_tokenizer, groups):
     tokens = [token for group in groups for token in group]
     assert "".join(pieces(other_tokenizer, tokens)) == other_tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("kind", ["broken bytes", "real replacement characters", "straddling"])
+def test_text_that_keeps_ending_in_half_a_character_streams_in_linear_time(
+    tokenizer, kind, monkeypatch
+):
+    by_bytes = {tokenizer.token_bytes(token): token for token in range(tokenizer.vocabulary.size)}
+    unit = {
+        "broken bytes": [by_bytes[b"\xe6"]],
+        "real replacement characters": tokenizer.encode("\ufffd", special_tokens=False),
+        "straddling": [by_bytes[b"\xe6"], by_bytes[b"\xb8"], by_bytes[b"\xa1"], by_bytes[b"\xe6"]],
+    }[kind]
+    tokens, decode, lengths = [*unit * 500, by_bytes[b"a"]], tokenizer.decode, []
+    monkeypatch.setattr(tokenizer, "decode", lambda some: lengths.append(len(some)) or decode(some))
+    assert "".join(pieces(tokenizer, tokens)) == decode(tokens)
+    assert max(lengths) < 40
+
+
+def test_a_huge_text_is_tokenized_in_parts_with_the_same_result(tokenizer):
+    text = "The ferry, 1914 tonnes, sails to Zürich.\n    def f(x):\n" * 25_000
+    parts = list(cut_between_words(text))
+    assert len(parts) > 2
+    whole = tokenizer.encode(text, special_tokens=False)
+    assert tokenizer.encode_pieces(parts, special_tokens=False) == whole

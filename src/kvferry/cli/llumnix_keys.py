@@ -48,7 +48,7 @@ class Refused:
 Rule = Same | Combined | Unused | Refused
 
 _METRICS = {"usage_ratio": "kv_blocks_ratio"}
-_NO_CORS = "No CORS headers are sent. Set them in a proxy."
+_NO_CORS = "Name the web pages that may call the API with --allowed-origins."
 
 TABLE: dict[str, Rule] = {
     "host": Same("host"),

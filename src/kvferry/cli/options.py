@@ -8,6 +8,7 @@ import argparse
 import ast
 import inspect
 import logging
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
@@ -30,6 +31,10 @@ T = TypeVar("T")
 
 _PREFIX = "KVFERRY_"
 _POSITIONAL = "model"
+_SERVICE_LINK = re.compile(
+    r"\w*_(SERVICE_(HOST|PORT\w*)=|PORT=(tcp|udp|sctp)://|PORT_\d+_(TCP|UDP|SCTP)\w*=)"
+)
+"""Kubernetes sets these in every pod, for each Service whose name begins with kvferry."""
 _NONE: Mapping[str, str] = {}
 
 
@@ -109,9 +114,7 @@ def load(
     values = _from_environment(environment, tolerated)
     for name, setting in known.items():
         if (given := getattr(args, name)) is not None:
-            values[name] = Value(
-                " ".join(given) if isinstance(given, list) else str(given), setting.flag
-            )
+            values[name] = _from_flag(setting, given)
     if config and ServeSettings in (shape, beside):
         values = _under_serves_config(values, user_path(config), tolerated, known)
     elif config:
@@ -127,6 +130,13 @@ def load(
             raise UsageError(f"{setting.flag} is missing. {setting.help}")
     types: dict[str, Any] = {group.name: group.type for group in fields(shape)}  # type: ignore[arg-type]
     return shape(**{group: types[group](**members) for group, members in groups.items()})
+
+
+def _from_flag(setting: Setting, given: object) -> Value:
+    if not isinstance(given, list):
+        return Value(str(given), setting.flag)
+    join = " ".join if get_args(setting.type)[0] is str else shlex.join
+    return Value(join(given), setting.flag, is_list=True)
 
 
 def _under_serves_config(
@@ -151,7 +161,7 @@ def _under_serves_config(
 def _from_environment(environment: Mapping[str, str], known: set[str]) -> dict[str, Value]:
     values = {}
     for variable, text in environment.items():
-        if not variable.startswith(_PREFIX):
+        if not variable.startswith(_PREFIX) or _SERVICE_LINK.match(f"{variable}={text}"):
             continue
         name = variable.removeprefix(_PREFIX).lower()
         if name in known:

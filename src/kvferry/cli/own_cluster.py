@@ -32,7 +32,7 @@ def with_own_cluster(
 
     async def when_ready() -> None:
         async with (
-            client(settings.server.api_key) as api,
+            client(next(iter(settings.server.api_key), None)) as api,
             client(settings.server.admin_key) as admin,
         ):
             await use(api, admin)

@@ -26,10 +26,8 @@ class Value:
 
     def parse(self, type_: Any) -> Any:
         if get_origin(type_) is tuple:
-            try:
-                return tuple(shlex.split(self.text))
-            except ValueError as error:
-                raise UsageError(f"{self.where} can't be split into words: {error}.") from None
+            item, _ = get_args(type_)
+            return tuple(Value(text, self.where).parse(item) for text in self._items(item))
         if self.is_list:
             raise UsageError(f"{self.where} takes a single value.")
         if type_ is bool:
@@ -43,8 +41,9 @@ class Value:
             return choice
         try:
             return msgspec.convert(self.text, type_, strict=False)
-        except msgspec.ValidationError:
-            pass
+        except msgspec.ValidationError as error:
+            if "regex" in str(error):
+                raise UsageError(f"{self.where} can't be {self.text!r}. See --help.") from None
         try:
             # Python reads more spellings of a number than JSON does: .5, +3, 1_000.
             return msgspec.convert(float(self.text), type_, strict=False)
@@ -53,6 +52,15 @@ class Value:
         except ValueError:
             problem = "Expected a number" if self.text else "It is empty"
         raise UsageError(f"{self.where} can't be {self.text!r}. {problem}.")
+
+    def _items(self, type_: Any) -> list[str]:
+        """Only a plain `str` is a word. Any other value, such as a key, may hold a space."""
+        if type_ is not str and not self.is_list:
+            return [self.text]
+        try:
+            return shlex.split(self.text)
+        except ValueError as error:
+            raise UsageError(f"{self.where} can't be split into words: {error}.") from None
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

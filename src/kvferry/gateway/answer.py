@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from kvferry.chat.builder import StrictCall
-from kvferry.chat.events import End, Event, Text
+from kvferry.chat.events import End, Event, Reasoning, Text
 from kvferry.chat.parser import Parser
 from kvferry.chat.scanner import TOKEN
 from kvferry.gateway.conversation import Parsing
@@ -19,6 +19,8 @@ from kvferry.tokenizer.stream import Detokenizer, StopStrings
 
 _TOKENS_PER_READ = 256
 """So that a reader that has fallen behind doesn't hold up the event loop."""
+_JOINED_CHARACTERS = 1024
+"""An event for each token would take many times the memory of its text."""
 
 
 class Piece(Struct, gc=False):
@@ -36,7 +38,14 @@ class Piece(Struct, gc=False):
         return last if self.events and type(last := self.events[-1]) is End else None
 
     def add(self, more: "Piece") -> None:
-        self.events += more.events
+        for event in more.events:
+            match self.events[-1:], event:
+                case ([Text() as last], Text(text)) | ([Reasoning() as last], Reasoning(text)) if (
+                    len(last.text) < _JOINED_CHARACTERS
+                ):
+                    last.text += text
+                case _:
+                    self.events.append(event)
         self.tokens += more.tokens
         self.logprobs += more.logprobs
         self.offsets += more.offsets

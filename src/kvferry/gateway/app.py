@@ -4,6 +4,8 @@ from functools import cache
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -36,8 +38,15 @@ def make_app(
         dashboard_endpoint(),
         Endpoint("GET /openapi.json", openapi, "anyone"),
     ]
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+    )
     return Starlette(
         routes=[endpoint.route(settings) for endpoint in endpoints],
+        middleware=[cors] if settings.allowed_origins else [],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _on_error),
     )
 

@@ -17,6 +17,9 @@ TopCount = Annotated[int, Meta(ge=0, le=20)]
 Json = dict[str, Any]
 ToolName = Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
 
+_BYTES_AS_OBJECTS = 10
+"""For each byte of JSON."""
+
 
 class Knobs(Struct, kw_only=True):
     """The sampling fields that a model's generation_config may give defaults for."""
@@ -80,8 +83,18 @@ class Body(Knobs, kw_only=True):
         return self.needs_grammar
 
     @property
+    def has_variables(self) -> bool:
+        """A template may count up to one, however small the body is."""
+        return False
+
+    @property
     def hides_reasoning(self) -> bool:
         return False
+
+    def drop_input(self) -> int:
+        """Once it is tokenized. Returns about how many bytes its reply still holds of it."""
+        self.response_format = None
+        return _BYTES_AS_OBJECTS * len(msgspec.json.encode(self))
 
     @property
     def include_usage(self) -> bool:
@@ -97,6 +110,10 @@ class TextBody(Body, kw_only=True):
     prompt: str | list[int | str | list[int]]
     add_special_tokens: bool = True
     logprobs: TopCount | bool | None = None
+
+    def drop_input(self) -> int:
+        self.prompt = ""
+        return super().drop_input()
 
     @property
     def top_count(self) -> int | None:
@@ -245,6 +262,14 @@ class ChatBody(Body, kw_only=True):
     @property
     def hides_reasoning(self) -> bool:
         return not self.include_reasoning
+
+    @property
+    def has_variables(self) -> bool:
+        return bool(self.chat_template_kwargs)
+
+    def drop_input(self) -> int:
+        self.messages, self.chat_template_kwargs = [], {}
+        return super().drop_input()
 
     @property
     def continues(self) -> bool:

@@ -12,6 +12,7 @@ from kvferry.protocol.errors import Failure
 
 _MOST_WAITING = 16
 """So that one completion neither fills the queue, nor runs out of time behind itself."""
+_CHOICE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 8 << 10, 100, 400
 
 
 class Completion:
@@ -24,6 +25,7 @@ class Completion:
         per_prompt: int,
         make_answer: Callable[[int, Ledger], Answer],
         origin: Origin,
+        other_bytes: int,
     ) -> None:
         self.is_over = False
         """Whether all has been read that ever will be."""
@@ -36,6 +38,21 @@ class Completion:
         self.answers: dict[int, Answer] = {}
         self._unfinished: list[Answer] = []
         self._unopened = list(range(len(requests)))
+        sampling = requests[0].sampling
+        prompt_tokens = sum(len(request.prompt) for request in requests[::per_prompt])
+        self._fixed_bytes = other_bytes + len(sampling.grammar or "") + 4 * prompt_tokens
+        self._fixed_bytes += _CHOICE_BYTES * len(requests)
+        logprobs = 0 if sampling.logprobs is None else sampling.logprobs + 1
+        self._token_bytes = _TOKEN_BYTES + _LOGPROB_BYTES * logprobs
+
+    @property
+    def held_bytes(self) -> int:
+        """An estimate."""
+        return self._fixed_bytes + self.output_bytes
+
+    @property
+    def output_bytes(self) -> int:
+        return self._token_bytes * sum(len(one.ledger.output) for one in self.answers.values())
 
     @property
     def stillborn(self) -> Failure | None:

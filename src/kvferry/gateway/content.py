@@ -17,6 +17,7 @@ LARGE_BYTES = 64 << 10
 MOST_DEPTH = 128
 MOST_CONTAINERS = 1 << 18
 """Decoding JSON holds up every stream, and these cost the most for their bytes."""
+MOST_STRINGS = 1 << 19
 
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
@@ -88,8 +89,12 @@ def parse(content: dict[str, Any], shape: type[T]) -> T:
 
 def check_structure(what: str, texts: Iterable[bytes | bytearray]) -> None:
     """From brackets alone, before anything is built. What isn't JSON is left to the decoder."""
-    containers = 0
-    for brackets in map(_brackets, texts):
+    containers = strings = 0
+    for text in texts:
+        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        if (strings := strings + unescaped.count(b'"') // 2) > MOST_STRINGS:
+            raise ApiError(400, f"{what} has over {MOST_STRINGS} strings and keys.")
+        brackets = _brackets(unescaped)
         if (containers := containers + brackets.count(b"[")) > MOST_CONTAINERS:
             raise ApiError(400, f"{what} has over {MOST_CONTAINERS} arrays and objects.")
         depth = 0
@@ -111,9 +116,8 @@ def _check_surrogates(body: bytes | bytearray) -> None:
         raise ApiError(400, message)
 
 
-def _brackets(text: bytes | bytearray) -> bytes:
+def _brackets(unescaped: bytes | bytearray) -> bytes:
     """Those outside strings, all made square."""
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = bytes(unescaped.translate(_AS_ARRAYS, _ALL_BUT_STRUCTURE).replace(b'""', b""))
     # Two quotes side by side were removed together, so the rest still open and close by turns.
-    return b"".join(marks.split(b'"', 2 * MOST_CONTAINERS)[::2])
+    return b"".join(marks.split(b'"', 2 * MOST_STRINGS)[::2])

@@ -3,38 +3,44 @@
 import asyncio
 import secrets
 import time
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import TypeVar
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from kvferry.chat.builder import StrictCall
 from kvferry.gateway import shapes
+from kvferry.gateway.access import api_key_of
 from kvferry.gateway.answer import Answer, AnswerRules
 from kvferry.gateway.bodies import ChatBody, Json, TextBody
 from kvferry.gateway.completion import Completion
+from kvferry.gateway.connection import Connection
 from kvferry.gateway.content import BodyReader, decode, parse
+from kvferry.gateway.conversation import Parsing
 from kvferry.gateway.endpoint import Endpoint
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.formats import ChatFormat, Format, OpenAiFormat, TextFormat
 from kvferry.gateway.gateway import Gateway
-from kvferry.gateway.intake import Intake
+from kvferry.gateway.intake import Intake, check_wanted
 from kvferry.gateway.lanes import Lanes
 from kvferry.gateway.llumnix import BenchmarkFormat, GenerateBody, GenerateFormat
+from kvferry.gateway.memory import HeldMemory
 from kvferry.gateway.reply import Reply
 from kvferry.gateway.schemas import Trial
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.gateway.unsupported import refuse_unsupported
 from kvferry.ledger.ledger import Ledger
-from kvferry.ledger.records import Origin
+from kvferry.ledger.records import Origin, Request
 from kvferry.tokenizer.stream import Detokenizer
 
 B = TypeVar("B", bound=ChatBody | TextBody)
 
-_SCHEMA_FIELDS = ("tools", "response_format")
+_SCHEMA_FIELDS = ("tools", "tool_choice", "response_format")
 
 
 class InferenceRoutes:
@@ -46,6 +52,7 @@ class InferenceRoutes:
         self._bodies = bodies
         self._settings = settings
         self._lanes = Lanes()
+        self._memory = HeldMemory(settings.max_held_bytes)
 
     def endpoints(self) -> list[Endpoint]:
         return [
@@ -87,44 +94,50 @@ class InferenceRoutes:
             Endpoint("POST /v1/embeddings", self._embeddings, "api"),
         ]
 
-    async def _chat(self, http: Request) -> Response:
+    async def _chat(self, http: HttpRequest) -> Response:
         return await self._complete(http, ChatBody, ChatFormat, _new_id("chatcmpl"))
 
-    async def _text(self, http: Request) -> Response:
+    async def _text(self, http: HttpRequest) -> Response:
         return await self._complete(http, TextBody, TextFormat, _new_id("cmpl"))
 
     async def _complete(
-        self, http: Request, shape: type[B], format: type[OpenAiFormat], id: str
+        self, http: HttpRequest, shape: type[B], format: type[OpenAiFormat], id: str
     ) -> Response:
         body, completion = await self._accept(http, shape, id)
         name, tokenizer = self._intake.served_name, self._intake.tokenizer
         return self._reply(completion, format(id, name, body, tokenizer, completion.usage))
 
-    async def _generate(self, http: Request) -> Response:
+    async def _generate(self, http: HttpRequest) -> Response:
         body, completion = await self._accept(http, GenerateBody, _new_id("cmpl"))
         return self._reply(completion, GenerateFormat(body))
 
-    async def _benchmark(self, http: Request) -> Response:
+    async def _benchmark(self, http: HttpRequest) -> Response:
         id, began_at = _new_id("cmpl"), time.monotonic()
         body, completion = await self._accept(http, GenerateBody, id)
         return self._reply(completion, BenchmarkFormat(id, body, began_at))
 
-    async def _embeddings(self, http: Request) -> Response:
+    async def _embeddings(self, http: HttpRequest) -> Response:
         raise ApiError(400, "This server generates text. Embeddings aren't supported.")
 
     def _reply(self, completion: Completion, format: Format) -> Reply:
-        return Reply(completion, format, self._settings.keep_alive_s)
+        return Reply(completion, format, self._memory, self._settings.keep_alive_s)
 
-    async def _accept(self, http: Request, shape: type[B], id: str) -> tuple[B, Completion]:
-        gateway, intake, lanes = self._gateway, self._intake, self._lanes
+    async def _accept(self, http: HttpRequest, shape: type[B], id: str) -> tuple[B, Completion]:
+        gateway, intake = self._gateway, self._intake
         arrived_at, reading_began = time.time(), time.monotonic()
-        async with self._bodies.read(http) as data:
-            body = await lanes.parse(partial(self._parse, data, shape), len(data))
+        connection, trial, key = Connection.of(http.scope), Trial(), api_key_of(http)
+
+        def finish(body: B) -> tuple[B, list[Request], Parsing, float, int]:
             self._check_open()
-            began, trial = time.monotonic(), Trial()
-            work = partial(intake.requests, id, body, gateway.directory.pool_tokens, trial)
-            with closing(trial):
-                requests, parsing = await lanes.prepare(work, len(data), body.has_grammar)
+            began = time.monotonic()
+            requests, parsing = intake.requests(id, body, gateway.directory.pool_tokens, trial, key)
+            return body, requests, parsing, began, body.drop_input()
+
+        async with self._bodies.read(http) as data:
+            size, parse = len(data), partial(self._parse, data, shape, trial)
+            with closing(trial), _until_lost(connection, trial.close):
+                prepared = await self._lanes.prepare(parse, finish, size)
+        body, requests, parsing, began, body_bytes = prepared
         self._check_open()
         tokenizer, is_chat = intake.tokenizer, isinstance(body, ChatBody)
         rules = AnswerRules(parsing, body.stop_strings, body.hides_reasoning, self._check_calls)
@@ -138,7 +151,7 @@ class InferenceRoutes:
         origin = Origin(
             arrived_at, reading_began, began - reading_began, time.monotonic() - began, *trace
         )
-        return body, Completion(gateway, requests, body.n, make_answer, origin)
+        return body, Completion(gateway, requests, body.n, make_answer, origin, body_bytes)
 
     def _check_calls(self, calls: list[StrictCall]) -> asyncio.Future[str]:
         def why_invalid(trial: Trial) -> str:
@@ -153,7 +166,8 @@ class InferenceRoutes:
 
         return asyncio.create_task(check())
 
-    def _parse(self, data: bytearray, shape: type[B]) -> B:
+    def _parse(self, data: bytearray, shape: type[B], trial: Trial) -> B:
+        check_wanted(trial)
         content = decode(data)
         refuse_unsupported(content, shape)
         if len(data) > self._settings.max_schema_bytes:
@@ -175,6 +189,15 @@ class InferenceRoutes:
     def _check_open(self) -> None:
         if why := self._gateway.closed_because:
             raise ApiError(503, why, code="not_ready")
+
+
+@contextmanager
+def _until_lost(connection: Connection, on_lost: Callable[[], None]) -> Iterator[None]:
+    connection.attach(SimpleNamespace(on_lost=on_lost, on_writable=lambda: None))
+    try:
+        yield
+    finally:
+        connection.attach(None)
 
 
 def _new_id(prefix: str) -> str:

@@ -1,6 +1,9 @@
 """From a body to its requests: tokens and sampling settings that no engine can choke on."""
 
+import json
 import secrets
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -8,7 +11,14 @@ from msgspec.structs import replace
 
 from kvferry.engines.plan import Plan
 from kvferry.gateway.bodies import Body, ChatBody, Knobs, TextBody
-from kvferry.gateway.conversation import Constraint, Conversations, Parsing, text_constraint
+from kvferry.gateway.conversation import (
+    Constraint,
+    Conversations,
+    Parsing,
+    Rendered,
+    text_constraint,
+)
+from kvferry.gateway.deadline import OverdueError, deadline
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.schemas import Trial
 from kvferry.ledger.records import Request
@@ -16,6 +26,7 @@ from kvferry.models.settings import ModelSettings
 from kvferry.protocol.bounds import PositiveInt
 from kvferry.protocol.errors import TOO_LONG, UsageError
 from kvferry.protocol.terms import Sampling
+from kvferry.tokenizer.mid_text import cut_between_words
 from kvferry.tokenizer.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5
@@ -23,6 +34,7 @@ _MOST_CHOICES = 1024
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """Large, so that the choices of one seed are not those of the next."""
 _SLICE_CHARACTERS = 1 << 17
+_RENDER_S = 10
 _TEXT_MAX_TOKENS = 16
 """OpenAI's default for a text completion."""
 
@@ -62,18 +74,24 @@ class Intake:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def requests(
-        self, id: str, body: TextBody | ChatBody, pool_tokens: int, trial: Trial
+        self,
+        id: str,
+        body: TextBody | ChatBody,
+        pool_tokens: int,
+        trial: Trial,
+        api_key: str | None = None,
     ) -> tuple[list[Request], Parsing]:
         """One for each choice, prompt by prompt. The smallest instance holds `pool_tokens`."""
         self.check_model(body.model)
         if isinstance(body, ChatBody):
-            chat = self._conversations.render(body, trial)
-            prompts = [self._encode(chat.prompt.pieces, body, "messages")]
+            chat = self._render(body, trial)
+            prompts = [self._encode(chat.prompt.pieces, body, "messages", trial)]
             parsing, constraint = chat.parsing, chat.constraint
         else:
-            prompts, parsing = self._text_prompts(body), Parsing()
+            prompts, parsing = self._text_prompts(body, trial), Parsing()
             constraint = text_constraint(body, trial)
         common = self._sampling(body, constraint)
+        salt = json.dumps([api_key, body.cache_salt]) if api_key else body.cache_salt
         requests: list[Request] = []
         for prompt in prompts:
             max_tokens = self._max_tokens_for(prompt, body, pool_tokens)
@@ -81,17 +99,24 @@ class Intake:
                 seed = (common.seed + choice * _SEED_STRIDE) % 2**64
                 sampling = replace(common, max_tokens=max_tokens, seed=seed)
                 own_id = f"{id}.{len(requests)}" if requests else id
-                requests.append(Request(own_id, prompt, sampling, body.priority, body.cache_salt))
+                requests.append(Request(own_id, prompt, sampling, body.priority, salt))
         return requests, parsing
 
+    def _render(self, body: ChatBody, trial: Trial) -> Rendered:
+        try:
+            with deadline(_RENDER_S, lambda: trial.is_closed):
+                return self._conversations.render(body, trial)
+        except OverdueError:
+            message = f"Rendering this chat takes over {_RENDER_S} s. Send fewer messages or tools."
+            raise ApiError(400, message, param="messages") from None
+
     def _max_tokens_for(
-        self, prompt: list[int], body: TextBody | ChatBody, pool_tokens: int
+        self, prompt: Sequence[int], body: TextBody | ChatBody, pool_tokens: int
     ) -> int:
         is_chat = isinstance(body, ChatBody)
         param = "messages" if is_chat else "prompt"
         if not prompt:
             raise ApiError(400, "The prompt is empty.", param=param)
-        self._check_tokens(prompt, param)
         asked = body.max_completion_tokens or body.max_tokens
         # Agents ask every model for the same large limit, so a chat's is cut to the room left.
         room = self._room(len(prompt), None if is_chat else asked, pool_tokens, param)
@@ -152,7 +177,7 @@ class Intake:
                 message = f"{param} has the token id {token}, outside 0 to {self._vocab_size - 1}."
                 raise ApiError(400, message, param=param)
 
-    def _text_prompts(self, body: TextBody) -> list[list[int]]:
+    def _text_prompts(self, body: TextBody, trial: Trial) -> list[Sequence[int]]:
         given: Any = body.prompt
         if isinstance(given, str) or all(isinstance(item, int) for item in given):
             given = [given]
@@ -165,20 +190,42 @@ class Intake:
                 "Send several requests."
             )
             raise ApiError(400, message, param="prompt")
-        return [self._encode([p], body, "prompt") if isinstance(p, str) else p for p in given]
+        return [
+            self._encode([one], body, "prompt", trial)
+            if isinstance(one, str)
+            else self._compact(one, "prompt")
+            for one in given
+        ]
 
-    def _encode(self, pieces: list[str], body: TextBody | ChatBody, param: str) -> list[int]:
-        """Tokenizing takes 300 bytes a character, so a huge text is first sized up in slices."""
+    def _compact(self, tokens: list[int], param: str) -> Sequence[int]:
+        """A list takes ten times the memory."""
+        if len(tokens) > self.max_model_len:
+            raise _too_long(self.max_model_len, f". The prompt has {len(tokens)}.", param)
+        self._check_tokens(tokens, param)
+        return array("I", tokens)
+
+    def _encode(
+        self, pieces: list[str], body: TextBody | ChatBody, param: str, trial: Trial
+    ) -> Sequence[int]:
+        """Tokenizing takes up to 300 bytes a character, so a huge text is sized up in slices."""
+        check_wanted(trial)
         text, counted = "".join(pieces), len(pieces)
-        for start in (
-            range(0, len(text), _SLICE_CHARACTERS) if len(text) > _SLICE_CHARACTERS else ()
-        ):
-            part = text[start : start + _SLICE_CHARACTERS]
-            counted += len(self.tokenizer.encode(part, special_tokens=False))
-            if counted > 2 * self.max_model_len:  # far more than the cuts could have added
-                why = ". The prompt has more than twice that."
-                raise _too_long(self.max_model_len, why, param)
-        return self.tokenizer.encode_pieces(pieces, special_tokens=body.add_special_tokens)
+        if len(text) > _SLICE_CHARACTERS:
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                check_wanted(trial)
+                part = text[start : start + _SLICE_CHARACTERS]
+                counted += len(self.tokenizer.encode(part, special_tokens=False))
+                if counted > 2 * self.max_model_len:  # far more than the cuts could have added
+                    why = ". The prompt has more than twice that."
+                    raise _too_long(self.max_model_len, why, param)
+        pieces = [part for piece in pieces for part in cut_between_words(piece)]
+        tokens = self.tokenizer.encode_pieces(pieces, special_tokens=body.add_special_tokens)
+        return self._compact(tokens, param)
+
+
+def check_wanted(trial: Trial) -> None:
+    if trial.is_closed:
+        raise ApiError(400, "The client left.")
 
 
 def _too_long(limit: int, why: str, param: str) -> ApiError:

@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
+from kvferry.gateway.bodies import Body
 from kvferry.gateway.content import LARGE_BYTES
 from kvferry.gateway.errors import ApiError
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 
 _TINY_BYTES = 1 << 10
 """Tokenizing so little costs less than handing it to a thread."""
@@ -23,15 +26,19 @@ class Lanes:
         self._grammars = ThreadPoolExecutor(4, "grammar-intake")
         self._checks = ThreadPoolExecutor(4, "call-check")
 
-    async def parse(self, work: Callable[[], T], size: int) -> T:
-        return await self._on(self._large, work) if size >= LARGE_BYTES else work()
-
-    async def prepare(self, work: Callable[[], T], size: int, has_grammar: bool) -> T:
-        if has_grammar:  # Even a tiny schema may take long to compile.
-            return await self._on(self._grammars, work)
-        if size < _TINY_BYTES:
-            return work()
-        return await self._on(self._large if size >= LARGE_BYTES else self._small, work)
+    async def prepare(self, parse: Callable[[], B], finish: Callable[[B], T], size: int) -> T:
+        """A large body never waits in its parsed form, which may be ten times its size."""
+        if size < LARGE_BYTES:
+            body = parse()
+            if body.has_grammar:  # Even a tiny schema may take long to compile.
+                return await self._on(self._grammars, partial(finish, body))
+            if size < _TINY_BYTES and not body.has_variables:
+                return finish(body)
+            return await self._on(self._small, partial(finish, body))
+        done = await self._on(
+            self._large, lambda: None if (b := parse()).has_grammar else finish(b)
+        )
+        return done or await self._on(self._grammars, lambda: finish(parse()))
 
     async def check(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._checks.submit(work))

@@ -6,13 +6,24 @@ import msgspec
 
 from kvferry.chat.events import text_of
 from kvferry.gateway.answer import Piece
-from kvferry.gateway.bodies import Json, TextBody
+from kvferry.gateway.bodies import Body, Json, TextBody
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.formats import Format
+
+_MOST_ECHOED = 1 << 20
 
 
 class GenerateBody(TextBody, kw_only=True):
     prompt: str
+
+    def __post_init__(self) -> None:
+        if self.n > 1 and self.n * len(self.prompt) > _MOST_ECHOED:
+            why = f"Each record would repeat the prompt for over {_MOST_ECHOED} characters."
+            raise ApiError(400, f"{why} Lower n, or use /v1/completions.", param="n")
+
+    def drop_input(self) -> int:
+        """The reply repeats the prompt."""
+        return Body.drop_input(self) + self.n * len(self.prompt)
 
 
 class GenerateFormat(Format):

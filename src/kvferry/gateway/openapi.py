@@ -30,7 +30,7 @@ def document(endpoints: list[Endpoint], settings: GatewaySettings, model: str) -
         _allow_nulls(schema)
         if "model" in schema["properties"]:
             schema["properties"]["model"] = {"enum": [model, "", None]}
-    keys = {"api": settings.api_key, "admin": settings.admin_key}
+    keys = {"api": bool(settings.api_key), "admin": bool(settings.admin_key)}
     paths: dict[str, Json] = {}
     for endpoint in public:
         method, path = endpoint.line.split()

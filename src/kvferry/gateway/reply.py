@@ -18,14 +18,20 @@ from kvferry.gateway.completion import Completion
 from kvferry.gateway.connection import Connection
 from kvferry.gateway.errors import ApiError, JsonResponse
 from kvferry.gateway.formats import Format
+from kvferry.gateway.memory import HeldMemory
 from kvferry.protocol.errors import Failure
 
 _UNBUFFERED = (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")
+_LONG_REPLY_BYTES = 1 << 20
+"""Putting so much together would hold up the streams."""
 _CLIENT_LEFT = Failure("cancelled", "The client left, or stopped reading.")
 
 
 class Reply(Response):
-    def __init__(self, completion: Completion, format: Format, keep_alive_s: float) -> None:
+    def __init__(
+        self, completion: Completion, format: Format, memory: HeldMemory, keep_alive_s: float
+    ) -> None:
+        self._memory = memory
         self._completion = completion
         self._format = format
         self._keep_alive_s = keep_alive_s
@@ -37,6 +43,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         completion, self._connection = self._completion, Connection.of(scope)
+        self._memory.admit(completion)
         try:
             completion.start(self._on_news)
             self._connection.attach(self)
@@ -47,12 +54,15 @@ class Reply(Response):
             elif self._format.is_stream:
                 await self._send_stream(send)
             else:
-                response = JsonResponse(self._format.whole())
+                is_long = completion.output_bytes > _LONG_REPLY_BYTES
+                whole = self._format.whole
+                response = JsonResponse(await asyncio.to_thread(whole) if is_long else whole())
                 began = time.monotonic()
                 await response(scope, receive, send)
                 completion.answers[0].note_written(began, time.monotonic())
         finally:
             self._connection.attach(None)
+            self._memory.release(completion)
             completion.end(completion.failure or completion.stillborn or _CLIENT_LEFT)
             del self._take  # It refers to this reply.
 

@@ -40,6 +40,7 @@ class Trial:
     """Of one request's schemas, which share a time limit."""
 
     def __init__(self, limit_s: float = _LIMIT_S) -> None:
+        self.is_closed = False
         self._left_s = limit_s
         self._too_slow = f"compiling the request's schemas takes over {limit_s:g} s"
         self._checker: subprocess.Popen[bytes] | None = None
@@ -73,7 +74,7 @@ class Trial:
 
     def close(self) -> None:
         """Frees a thread that still waits, which would hold up the gateway's exit."""
-        self._left_s = 0
+        self.is_closed, self._left_s = True, 0
         if checker := self._checker:
             checker.send_signal(signal.SIGALRM)
 

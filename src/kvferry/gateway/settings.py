@@ -5,6 +5,8 @@ from msgspec import Meta
 
 from kvferry.protocol.bounds import Port, PositiveFloat, PositiveInt, Text
 
+Origin = Annotated[str, Meta(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+)$")]
+
 
 @dataclass(frozen=True)
 class GatewaySettings:
@@ -17,11 +19,15 @@ class GatewaySettings:
     served_model_name: Text | None = None
     """The model's name in the API. By default, MODEL as given."""
 
-    api_key: Text | None = None
-    """The bearer token that every route that generates needs."""
+    api_key: tuple[Text, ...] = ()
+    """The bearer token that every route that generates needs. Repeat the flag for several.
+    Requests with different keys share no cached prefix."""
 
     admin_key: Text | None = None
     """The bearer token that the /admin routes need. Without one they work only on loopback."""
+
+    allowed_origins: tuple[Origin, ...] = ()
+    """Web pages that may call the API, such as https://app.example.com, or * for any."""
 
     ssl_certfile: Text | None = None
     """A PEM file with the certificate and its chain. With it, the port speaks only HTTPS."""
@@ -43,6 +49,10 @@ class GatewaySettings:
 
     max_intake_bytes: PositiveInt = 256 << 20
     """The most in all of the large bodies that are being read or tokenized. One more gets a 503."""
+
+    max_held_bytes: PositiveInt = 512 << 20
+    """The most memory for the prompts and answers of accepted requests. Past it, large requests
+    get a 503."""
 
     max_schema_bytes: PositiveInt = 1 << 20
     """The most in a request's tools and response_format together, as JSON."""

@@ -1,8 +1,12 @@
 """Tokenizing text that continues other text."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 
 _ANCHORS = ("\n", "0", "a")
+_MOST_CHARACTERS_AT_ONCE = 1 << 19
+"""Tokenizing takes up to 300 bytes for each."""
+_BETWEEN_WORDS = re.compile(r"(?<=[a-z]) [a-z]|(?<=\n)[^\W\d_]")
 
 
 def encode_mid_text(encode: Callable[[str], list[int]], text: str) -> list[int]:
@@ -12,3 +16,15 @@ def encode_mid_text(encode: Callable[[str], list[int]], text: str) -> list[int]:
         if whole[: len(lead)] == lead:
             return whole[len(lead) :]
     return encode(text)
+
+
+def cut_between_words(text: str) -> Iterator[str]:
+    """Tokenizers cut there themselves. Only a text with no words is cut anywhere else."""
+    start = 0
+    while len(text) - start > _MOST_CHARACTERS_AT_ONCE:
+        limit = start + _MOST_CHARACTERS_AT_ONCE
+        found = _BETWEEN_WORDS.search(text, (start + limit) // 2, limit)
+        end = found.start() if found else limit
+        yield text[start:end]
+        start = end
+    yield text[start:]

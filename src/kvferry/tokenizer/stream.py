@@ -22,6 +22,8 @@ class Detokenizer:
             del recent[0]
         self._context = recent
         self._follows_text = False
+        self._given = 0
+        """Of the characters of the pending tokens."""
 
     def add(self, token: int) -> str:
         if self._follows_text and (text := self._spellings[token]):
@@ -32,14 +34,19 @@ class Detokenizer:
         self._pending.append(token)
         text = self.rest()
         self._follows_text = bool(text) and not text.endswith(_PARTIAL_CHARACTER)
-        if not self._follows_text:
+        if self._follows_text:
+            self._context, self._pending, self._given = self._pending, [], 0
+            return text
+        if len(self._pending) < 2 * _CONTEXT_TOKENS:
             return ""
-        self._context, self._pending = self._pending, []
-        return text
+        # Only its last character can still change, and decoding it all again would be quadratic.
+        self._context, self._pending = [], self._pending[-_CONTEXT_TOKENS:]
+        self._given = max(0, len(self._tokenizer.decode(self._pending)) - 1)
+        return text[:-1]
 
     def flush(self) -> str:
         """Give up on the character that is held back."""
-        text, self._pending = self.rest(), []
+        text, self._pending, self._given = self.rest(), [], 0
         return text
 
     def rest(self) -> str:
@@ -47,7 +54,7 @@ class Detokenizer:
         if not self._pending:
             return ""
         decode = self._tokenizer.decode
-        return decode(self._context + self._pending)[len(decode(self._context)) :]
+        return decode(self._context + self._pending)[len(decode(self._context)) + self._given :]
 
 
 class StopStrings:

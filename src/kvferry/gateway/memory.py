@@ -1,0 +1,58 @@
+"""Bounding the memory that accepted requests hold in a gateway: their prompts and their answers."""
+
+import asyncio
+from typing import Protocol
+
+from kvferry.gateway.errors import ApiError
+from kvferry.protocol.errors import Failure
+
+_SWEEP_S = 1.0
+_SMALL_BYTES = 256 << 10
+_SHARE_FOR_LARGE = 0.75
+"""The rest is kept for small requests, and for answers to grow into."""
+
+
+class Holder(Protocol):
+    @property
+    def held_bytes(self) -> int: ...
+
+    def close(self, why: Failure) -> None: ...
+
+
+class HeldMemory:
+    """An answer is charged as it grows. To reserve `max_tokens` would turn most requests away."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit = limit_bytes
+        self._why = f"Requests hold nearly {limit_bytes} bytes of memory (--max-held-bytes)."
+        self._charged: dict[Holder, int] = {}
+        self._total = 0
+        self._next_sweep: asyncio.TimerHandle | None = None
+
+    def admit(self, holder: Holder) -> None:
+        size = holder.held_bytes
+        limit = self._limit * (1 if size <= _SMALL_BYTES else _SHARE_FOR_LARGE)
+        if self._charged and self._total + size > limit:
+            raise ApiError.of(Failure("queue_full", self._why))
+        self._charged[holder] = size
+        self._total += size
+        self._sweep_later()
+
+    def release(self, holder: Holder) -> None:
+        self._total -= self._charged.pop(holder, 0)
+
+    def _sweep_later(self) -> None:
+        if self._charged and not self._next_sweep:
+            self._next_sweep = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
+
+    def _sweep(self) -> None:
+        """The largest go first, and soon enough that small requests still find room."""
+        charged = self._charged = {holder: holder.held_bytes for holder in self._charged}
+        self._total, self._next_sweep = sum(charged.values()), None
+        while self._total > self._limit * (1 + _SHARE_FOR_LARGE) / 2:
+            largest = max(charged, key=charged.__getitem__)
+            if charged[largest] <= _SMALL_BYTES:
+                break
+            self.release(largest)
+            largest.close(Failure("queue_full", self._why))
+        self._sweep_later()
