@@ -3,6 +3,7 @@
 import json
 import signal
 
+import jsonschema
 import pytest
 import torch
 
@@ -10,6 +11,19 @@ from tests import features
 from tests.features import CHAT, FEATURES, TOOLS, Call, run_all
 from tests.live.server import Server
 from tests.models import SEEDED, SMOL
+
+HELLO = [{"role": "user", "content": "Say hello."}]
+TIDE = {
+    "name": "get_tide",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "port": {"enum": ["Dover", "Calais"]},
+            "day": {"type": "integer", "minimum": 1, "maximum": 7},
+        },
+        "required": ["port", "day"],
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +134,38 @@ def test_the_official_client_gets_json_and_a_named_call(server):
         "{}",
         None,
     )
+
+
+def test_a_strict_tool_leaves_the_model_free_to_answer_in_text(server):
+    def answer(strict):
+        tools = [{"type": "function", "function": TIDE | {"strict": strict}}]
+        (choice,) = server.openai.chat.completions.create(
+            model=SMOL, messages=HELLO, tools=tools, temperature=0, max_tokens=8
+        ).choices
+        return choice.message.content, choice.message.tool_calls
+
+    text, calls = answer(strict=True)
+    assert text
+    assert calls is None
+    assert answer(strict=False) == (text, None)
+
+
+def test_a_forced_call_is_in_a_format_whose_markers_the_model_has_no_tokens_for(tokenizer):
+    with Server("--device", "cpu", "--instances", 1, "--tool-call-parser", "qwen3_coder") as server:
+        (choice,) = server.openai.chat.completions.create(
+            model=SMOL,
+            messages=HELLO,
+            tools=[{"type": "function", "function": TIDE}],
+            tool_choice="required",
+            parallel_tool_calls=False,
+            temperature=0,
+            max_tokens=100,
+            extra_body={"return_token_ids": True},
+        ).choices
+    (call,) = choice.message.tool_calls
+    assert (call.function.name, choice.finish_reason) == ("get_tide", "tool_calls")
+    jsonschema.validate(json.loads(call.function.arguments), TIDE["parameters"])
+    assert "<function=get_tide>\n<parameter=port>" in tokenizer.decode(choice.token_ids)
 
 
 def test_a_second_turn_goes_to_the_instance_that_holds_the_first(server):
