@@ -5,6 +5,7 @@ python=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)/.venv-clients/bin/pyt
 # LiteLLM would fetch a price list and other files, and LangChain may have been told to send traces.
 export LITELLM_LOCAL_MODEL_COST_MAP=True LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS=True
 export LANGSMITH_TRACING=false LANGSMITH_TRACING_V2=false LANGCHAIN_TRACING_V2=false
+export OPENAI_AGENTS_DISABLE_TRACING=1 # It sends traces to OpenAI by default.
 export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1
 # LiteLLM brings tiktoken's vocabularies, which LangChain would otherwise download.
 TIKTOKEN_CACHE_DIR=$(echo "${python%/bin/python}"/lib/*/site-packages/litellm/litellm_core_utils/tokenizers)

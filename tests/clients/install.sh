@@ -4,6 +4,7 @@ set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 "$here/../cluster/install.sh" "$1" # These too run in a namespace.
 folder=$1 main=$(dirname "$1")/.venv
+(cd "$here/../.." && "$main/bin/python" -m tests.templates)
 
 if ! PATH=$PATH:/usr/sbin command -v nginx >/dev/null; then
   echo "These tests need nginx. On Debian: apt-get install nginx-light." >&2

@@ -21,6 +21,8 @@ from tests.clients.asking import (
     plain_texts,
     user,
 )
+from tests.families import FAMILIES
+from tests.live.scripted import prompts_of, recite, serving
 
 
 @tool
@@ -84,6 +86,21 @@ def test_extra_body_carries_vllms_fields(sim):
         json=GREEDY | {"messages": [user("Hello")], "max_tokens": 1, "return_token_ids": True},
     ).json()["choices"][0]["token_ids"]
     assert counts(chat(sim, extra_body={"stop_token_ids": [first]}).invoke("Hello"))[1] == 1
+
+
+def test_reasoning_effort_reaches_the_chat_template():
+    with serving(FAMILIES["gpt-oss"]) as server:
+        for effort in ("low", "high"):
+            recite(server, ("A greeting.", "Hello.", []))
+            model = chat(server, max_tokens=200, reasoning_effort=effort)
+            assert model.invoke("Hello").content == "Hello."
+            (prompt,) = prompts_of(server)
+            assert f"Reasoning: {effort}" in prompt
+
+
+def test_reasoning_effort_changes_nothing_for_a_model_that_doesnt_reason(sim):
+    text, _ = plain_chat(sim, [user("Hello")])
+    assert chat(sim, reasoning_effort="low").invoke("Hello").content == text
 
 
 def test_messages_may_have_lists_of_strings_and_calls_without_ids(sim):
@@ -152,7 +169,7 @@ def test_the_completions_llm_gives_each_prompt_its_own_choices(sim):
         ({"api_key": "wrong"}, openai.AuthenticationError, "--api-key"),
         ({"model": "other"}, openai.NotFoundError, "SmolLM2"),
         ({"top_p": 7}, openai.BadRequestError, "top_p"),
-        ({"reasoning_effort": "low"}, openai.BadRequestError, "reasoning_effort"),
+        ({"verbosity": "low"}, openai.BadRequestError, "verbosity"),
         ({"use_responses_api": True}, openai.NotFoundError, "/v1/responses"),
     ],
 )

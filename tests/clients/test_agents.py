@@ -1,0 +1,127 @@
+"""Tool loops of the OpenAI Agents SDK and of pydantic-ai, on chat completions."""
+
+import asyncio
+from typing import Annotated, Literal
+
+import agents
+import pydantic_ai
+import pytest
+from openai import AsyncOpenAI
+from pydantic import BaseModel, Field
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from tests.clients.asking import KEY
+from tests.families import CODE, FAMILIES, REASONING, TEXT
+from tests.live.scripted import prompts_of, recite, serving
+
+QUESTION, ANSWER = "Book a ferry to Dover.", "It leaves at noon."
+
+
+async def run_agents_sdk(server, tool, is_streamed, is_forced=False, max_tokens=1000):
+    async with AsyncOpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as client:
+        forcing = {"tool_choice": "required", "parallel_tool_calls": False} if is_forced else {}
+        agent = agents.Agent(
+            name="Clerk",
+            instructions="Be brief.",
+            model=agents.OpenAIChatCompletionsModel(
+                server.model, client, should_replay_reasoning_content=lambda _: True
+            ),
+            model_settings=agents.ModelSettings(temperature=0, max_tokens=max_tokens, **forcing),
+            tools=[agents.function_tool(tool)],
+        )
+        if not is_streamed:
+            return (await agents.Runner.run(agent, QUESTION)).final_output
+        result = agents.Runner.run_streamed(agent, QUESTION)
+        assert [event async for event in result.stream_events()]
+        return result.final_output
+
+
+async def run_pydantic_ai(server, tool, is_streamed, is_forced=False, max_tokens=1000):
+    def settings(context):
+        forcing = {"tool_choice": "required", "parallel_tool_calls": False}
+        first = forcing if is_forced and context.run_step == 1 else {}
+        return {"temperature": 0, "max_tokens": max_tokens} | first
+
+    async def read(_context, events):
+        seen.extend([event async for event in events])
+
+    seen, provider = [], OpenAIProvider(base_url=f"{server.url}/v1", api_key=KEY)
+    agent = pydantic_ai.Agent(
+        OpenAIChatModel(server.model, provider=provider),
+        instructions="Be brief.",
+        model_settings=settings,
+        tools=[tool],
+        retries=0,
+    )
+    async with agent:
+        result = await agent.run(QUESTION, event_stream_handler=read if is_streamed else None)
+    assert bool(seen) == is_streamed
+    return result.output
+
+
+@pytest.fixture(params=[run_agents_sdk, run_pydantic_ai])
+def run_agent(request, is_streamed):
+    return lambda *args, **options: asyncio.run(request.param(*args, is_streamed, **options))
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def is_streamed(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["qwen3.5", "gpt-oss", "gemma4"])
+def scripted(request):
+    with serving(FAMILIES[request.param]) as server:
+        yield server
+
+
+def test_a_loop_with_a_forced_call_finishes_on_the_real_model(real, run_agent):
+    def loop(result):
+        """Gives the tokens of all its prompts."""
+        booked = []
+
+        def book(port: Literal["Dover", "Calais"], seats: Annotated[int, Field(ge=1, le=9)]) -> str:
+            """Book a trip."""
+            booked.append((port, seats))
+            return result
+
+        before = real.metrics()["prompt_tokens_total"]
+        assert run_agent(real, book, is_forced=True, max_tokens=40)
+        ((port, seats),) = booked
+        assert port in ("Dover", "Calais")
+        assert type(seats) is int
+        return real.metrics()["prompt_tokens_total"] - before
+
+    # Each word is one token.
+    assert loop("Booked for noon on Monday") - loop("Booked for noon") == 2
+
+
+class Car(BaseModel):
+    metres: float
+    electric: bool
+    drivers: list[str]
+
+
+def test_a_loop_finishes_in_a_familys_own_format(scripted, run_agent):
+    booked = []
+
+    def book(zip: str, seats: int, note: str, car: Car, cabin: int | None) -> str:
+        """Book a trip."""
+        booked.append((zip, seats, note, car, cabin))
+        return "TICKET_4711"
+
+    car = Car(metres=4.5, electric=True, drivers=["Åsa", "7"])
+    arguments = {"zip": "10115", "seats": 2, "note": CODE, "car": car.model_dump(), "cabin": None}
+    # Gemma 4 reasons only when it is asked to, but its output is read all the same.
+    calling = (REASONING, TEXT * scripted.family.has_text, [("book", arguments)])
+    recite(scripted, calling, (REASONING, ANSWER, []))
+
+    assert run_agent(scripted, book) == ANSWER
+    assert booked == [("10115", 2, CODE, car, None)]
+    first, second = prompts_of(scripted)
+    assert "Book a trip." in first
+    before, call, after = second.partition("10115")
+    assert call
+    assert REASONING in before
+    assert "TICKET_4711" in after
