@@ -5,6 +5,7 @@ import pytest
 
 from kvferry.protocol.errors import UsageError
 from kvferry.workloads.arrivals import Arrival
+from kvferry.workloads.records import Record, encode
 from kvferry.workloads.synthetic import generate
 from kvferry.workloads.traces import read_trace
 
@@ -42,6 +43,12 @@ def read(tmp_path):
         '{"output_tokens": "109", "arrival_s": 5.5, "prompt_tokens": 396}',
         '{"timestamp": 1000, "input_length": 1374, "output_length": 44}\n'
         '{"timestamp": 5500, "input_length": 396, "output_length": 109}',
+        '{"chat_id": 1, "parent_chat_id": -1, "timestamp": 1.0, "input_length": 1374, '
+        '"output_length": 44}\n'
+        '{"chat_id": 2, "parent_chat_id": 1, "timestamp": 5.5, "input_length": 396, '
+        '"output_length": 109}',
+        "chat_id,parent_chat_id,timestamp,input_length,output_length\n1,,1,1374,44\n2,1,5.5,396,109",
+        "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,1374,44\n4.5,396,109",
         "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
         "5,ChatGPT,1374,44,1418,API log\n7,GPT-4,50,0,50,API log\n9.5,GPT-4,396,109,505,API log",
     ],
@@ -91,6 +98,7 @@ def test_dates_come_in_the_usual_spellings(read, first, second):
         (OURS + "0,1,1\n#DIV/0!,1,1", "line 3: arrival_s"),
         (OURS + "n/a,1,1", "isn't a number"),
         (OURS + "0,1.5,1", "whole number"),
+        (OURS.strip() + ",hash_block_tokens\n0,1,1,0", "at least one token"),
         (OURS + "0,-1,1", "negative"),
         (OURS + "nan,1,1", "line 2: arrival_s"),
         (OURS + "0,1", "line 2 has no output_tokens"),
@@ -116,6 +124,23 @@ def test_priorities_and_hash_ids_come_through_csv(read):
         'arrival_s,prompt_tokens,output_tokens,priority,hash_ids\n0,600,1,-1,"[7, 8]"\n1,9,1,,'
     )
     assert read(content) == [Arrival(0, 600, 1, -1, (7, 8)), Arrival(1, 9, 1)]
+
+
+def test_bailians_hashes_stand_for_16_tokens_and_still_do_in_its_records(read):
+    arrivals = read(
+        "chat_id,parent_chat_id,timestamp,input_length,output_length,hash_ids\n"
+        "1,-1,0,40,1,1 2 3\n2,1,0.5,50,1,1 2 4 5"
+    )
+    first, second = (arrival.prompt(number) for number, arrival in enumerate(arrivals))
+    assert (len(first), len(second)) == (40, 50)
+    assert (first[:32] == second[:32], first[32] == second[32]) == (True, False)
+    assert read(encode(Record.of(arrival, "ferry", 1) for arrival in arrivals)) == arrivals
+
+
+def test_a_trace_that_may_be_mooncakes_or_bailians_says_how_it_is_read(read, caplog):
+    content = "chat_id,timestamp,input_length,output_length\n1,1000,1374,44\n2,5500,396,109"
+    assert read(content) == EXPECTED
+    assert "in ms" in caplog.text
 
 
 def test_the_public_traces_read_whole(data):

@@ -16,14 +16,16 @@ class Arrival:
     output_tokens: int
     priority: int = 0
     hash_ids: tuple[int, ...] = ()
-    """One for each 512 tokens of the prompt. Equal ids mean the same prefix up to there."""
+    """One for each block of the prompt. Equal ids mean equal blocks."""
+    hash_block_tokens: int = HASH_BLOCK_TOKENS
 
     def prompt(self, number: int, salt: str = "") -> list[int]:
         """Tokens that share prefixes as `hash_ids` say, and otherwise only with this `number`."""
         tokens: list[int] = []
-        for index in range(-(-self.prompt_tokens // HASH_BLOCK_TOKENS)):
+        size = min(self.hash_block_tokens, self.prompt_tokens) or 1
+        for index in range(-(-self.prompt_tokens // size)):
             name = self.hash_ids[index] if index < len(self.hash_ids) else f"own {number}"
             digest = int.from_bytes(blake2b(f"{salt} {name}".encode(), digest_size=6).digest())
             word = [_FIRST_TOKEN + (digest >> shift) % 4096 for shift in (0, 12, 24, 36)]
-            tokens += word * (HASH_BLOCK_TOKENS // len(word))
+            tokens += (word * (size // len(word) + 1))[:size]
         return tokens[: self.prompt_tokens]

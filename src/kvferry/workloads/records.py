@@ -8,7 +8,7 @@ import msgspec
 from kvferry.ledger.ledger import Ledger
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.terms import Reason
-from kvferry.workloads.arrivals import Arrival
+from kvferry.workloads.arrivals import HASH_BLOCK_TOKENS, Arrival
 
 MIGRATION_REASONS = (Reason.BALANCE, Reason.HANDOFF, Reason.DRAIN, Reason.FAILOVER, Reason.MANUAL)
 
@@ -28,6 +28,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     preemptions: int = 0
     error: str | None = None
     hash_ids: tuple[int, ...] | msgspec.UnsetType = msgspec.UNSET
+    hash_block_tokens: int | msgspec.UnsetType = msgspec.UNSET
 
     @classmethod
     def of(
@@ -40,6 +41,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
             "priority": arrival.priority,
             "hash_ids": arrival.hash_ids or msgspec.UNSET,
         }
+        if arrival.hash_ids and arrival.hash_block_tokens != HASH_BLOCK_TOKENS:
+            asked["hash_block_tokens"] = arrival.hash_block_tokens
         rounded: dict[str, Any] = {
             k: round(v, 6) if isinstance(v, float) else v for k, v in (asked | outcome).items()
         }

@@ -26,18 +26,23 @@ class _Format:
     output: str
     unit_s: float | None = 1.0
     """Of a time that is a plain number. None if the format has dates."""
+    hash_block_tokens: int = HASH_BLOCK_TOKENS
 
     def matches(self, names: set[str]) -> bool:
         return names >= {column_name(column) for column in (self.time, self.prompt, self.output)}
 
 
 _OURS = _Format("kvferry", "arrival_s", "prompt_tokens", "output_tokens")
+_MOONCAKE = _Format("Mooncake", "timestamp", "input_length", "output_length", unit_s=0.001)
+_BAILIAN = replace(_MOONCAKE, name="Qwen-Bailian", unit_s=1.0, hash_block_tokens=16)
 _FORMATS = (
     _OURS,
     _Format("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens", unit_s=None),
-    _Format("Mooncake", "timestamp", "input_length", "output_length", unit_s=0.001),
+    _MOONCAKE,
     _Format("BurstGPT", "Timestamp", "Request tokens", "Response tokens"),
+    _Format("Vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens"),
 )
+_OPTIONAL_COLUMNS = "priority", "hash_ids", "hash_block_tokens"
 
 
 def read_trace(path: Path) -> list[Arrival]:
@@ -54,6 +59,8 @@ def read_trace(path: Path) -> list[Arrival]:
         raise _unrecognised(f"{path}, line {first.line} has no token counts in a known column")
     are_records = format is _OURS and first.cells.keys() & {"ttfts", "error"}
     chosen = list(_first_run(first, rows)) if are_records else [first, *rows]
+    if format is _MOONCAKE:
+        format = _mooncake_or_bailian(path, chosen)
     arrivals = _Reader(path, format, chosen).arrivals()
 
     playable = [a for a in arrivals if a.prompt_tokens and a.output_tokens]
@@ -64,6 +71,20 @@ def read_trace(path: Path) -> list[Arrival]:
     playable.sort(key=lambda arrival: arrival.arrival_s)
     origin = playable[0].arrival_s
     return [replace(a, arrival_s=round(a.arrival_s - origin, 6)) for a in playable]
+
+
+def _mooncake_or_bailian(path: Path, rows: list[Row]) -> _Format:
+    """They name their columns alike, and mean different units."""
+    columns = {name for row in rows for name in row.cells}
+    if column_name("parent_chat_id") in columns:
+        return _BAILIAN
+    if column_name("chat_id") in columns:
+        log.warning(
+            "%s has chat_id but no parent_chat_id, so its times are read as Mooncake's, in ms. "
+            "If it is Qwen-Bailian's, in seconds, add a parent_chat_id of -1.",
+            path,
+        )
+    return _MOONCAKE
 
 
 def _first_run(first: Row, rest: Iterator[Row]) -> Iterator[Row]:
@@ -82,7 +103,7 @@ class _Reader:
         self._rows = rows
         self._names = {
             c: column_name(c)
-            for c in (format.time, format.prompt, format.output, "priority", "hash_ids")
+            for c in (format.time, format.prompt, format.output, *_OPTIONAL_COLUMNS)
         }
 
     def arrivals(self) -> list[Arrival]:
@@ -94,17 +115,25 @@ class _Reader:
                 self._cell(row, format.prompt, _token_count),
                 self._cell(row, format.output, _token_count),
                 self._cell(row, "priority", _priority, default=0),
-                self._cell(row, "hash_ids", whole_numbers, default=()),
+                *self._hashes(row),
             )
             for row in self._rows
         ]
         for row, arrival in zip(self._rows, arrivals, strict=True):
-            if len(arrival.hash_ids) > blocks_for(arrival.prompt_tokens, HASH_BLOCK_TOKENS):
+            size = arrival.hash_block_tokens
+            if len(arrival.hash_ids) > blocks_for(arrival.prompt_tokens, size):
                 raise UsageError(
                     f"{self._path}, line {row.line} has {len(arrival.hash_ids)} hash_ids for "
-                    f"{arrival.prompt_tokens} tokens. Each must stand for {HASH_BLOCK_TOKENS}."
+                    f"{arrival.prompt_tokens} tokens. Each must stand for {size}, or for as many "
+                    "as a column hash_block_tokens says."
                 )
         return arrivals
+
+    def _hashes(self, row: Row) -> tuple[tuple[int, ...], int]:
+        """The ids, and the tokens that each stands for."""
+        ids = self._cell(row, "hash_ids", whole_numbers, default=())
+        size = self._cell(row, "hash_block_tokens", _block_size, self._format.hash_block_tokens)
+        return ids, size if ids else HASH_BLOCK_TOKENS
 
     def _cell(
         self, row: Row, column: str, parse: Callable[[Any], T], default: T | None = None
@@ -125,6 +154,12 @@ def _token_count(cell: Any) -> int:
     if (count := whole_number(cell)) < 0:
         raise ValueError("a count can't be negative")
     return count
+
+
+def _block_size(cell: Any) -> int:
+    if (size := whole_number(cell)) < 1:
+        raise ValueError("a block has at least one token")
+    return size
 
 
 def _priority(cell: Any) -> int:
