@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 import transformers
-from filelock import FileLock
 from transformers import AutoModelForCausalLM
 
-from kvferry.engines.torch import linear
+from kvferry.engines.torch import linear, weight_cache
 from kvferry.engines.torch.attention import ATTENTION
 from kvferry.files.text import cache_folder
 from kvferry.models.model import Model
@@ -67,10 +66,14 @@ def _converted(model: Model, dtype: torch.dtype) -> Path:
     )
     folder = cache_folder("weights")
     path = folder / f"{name}.pt"
-    with FileLock(path.with_suffix(".lock")):
+    with weight_cache.entry_lock(path):
         if not path.exists():
             log.info("Converting the weights to %s, once, into %s", dtype, folder)
             tensors = _tensors(_load_for_cpu(model, dtype))
+            sizes = {
+                tensor.data_ptr(): tensor.nbytes for tensor in tensors.values()
+            }  # Some are tied.
+            weight_cache.make_room(folder, sum(sizes.values()))
             partial = path.with_suffix(".partial")
             try:
                 with partial.open("wb") as file:
@@ -82,6 +85,7 @@ def _converted(model: Model, dtype: torch.dtype) -> Path:
                 raise OSError(str(error)) from error
             finally:
                 partial.unlink(missing_ok=True)
+        weight_cache.take_into_use(path)
     return path
 
 
