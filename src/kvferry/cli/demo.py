@@ -18,6 +18,7 @@ from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.own_cluster import OWN_CLUSTER, with_own_cluster
 from kvferry.cli.tables import attempts_table, console
 from kvferry.protocol.errors import CommandError, UsageError
+from kvferry.runtime.logs import log_held_back
 from kvferry.runtime.settings import ServeSettings
 
 _QUESTION = "Tell me a story about a ferry that crosses a stormy sea."
@@ -45,17 +46,19 @@ class _Demo:
         self._id = ""
 
     async def run(self) -> None:
-        console.print(f"\n> {_QUESTION}\n\nFirst, undisturbed:\n", style="bold")
-        expected, times = "", []
-        async for text in self._stream("undisturbed"):
-            expected += text
-            times.append(time.monotonic())
-            _print(text, "dim")
+        with log_held_back():
+            console.print(f"\n> {_QUESTION}\n\nFirst, undisturbed:\n", style="bold")
+            expected, times = "", []
+            async for text in self._stream("undisturbed"):
+                expected += text
+                times.append(time.monotonic())
+                _print(text, "dim")
 
-        console.print("\n\nNow with a migration and a kill:\n", style="bold")
-        actual = await self._disturbed()
+            console.print("\n\nNow with a migration and a kill:\n", style="bold")
+            actual = await self._disturbed()
+            console.print("\n")
 
-        console.print("\n")
+        console.print()
         console.print(attempts_table(await self._call(f"/admin/requests/{self._id}")))
         gap_s = statistics.median(later - earlier for earlier, later in pairwise(times))
         console.print(f"\nThe usual gap between tokens is {gap_s * 1000:.0f} ms.")

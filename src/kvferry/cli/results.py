@@ -13,6 +13,7 @@ from rich.progress import Progress
 
 from kvferry.files.text import user_path
 from kvferry.protocol.errors import CommandError, UsageError
+from kvferry.runtime.line_writer import write_whole
 from kvferry.workloads.figures import Figures
 from kvferry.workloads.records import encode
 from kvferry.workloads.report import render_report
@@ -57,7 +58,8 @@ def check_outputs(*, reads: str | None, **outputs: str | None) -> None:
 
 def write(file: str, content: bytes) -> None:
     try:
-        user_path(file).write_bytes(content)
+        with user_path(file).open("wb", buffering=0) as opened:
+            write_whole(opened.fileno(), content)
     except OSError as error:
         raise CommandError(f"Can't write {file}: {error.strerror}.") from None
 

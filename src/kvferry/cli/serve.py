@@ -2,8 +2,6 @@
 
 import argparse
 import asyncio
-import logging
-import logging.handlers
 import os
 import signal
 from collections.abc import Awaitable, Callable
@@ -11,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from kvferry.cli import options
 from kvferry.cli.commands import Commands, add_command
-from kvferry.files.text import user_path
-from kvferry.protocol.errors import UsageError
-from kvferry.runtime.settings import LogSettings, ServeSettings
+from kvferry.runtime.logs import set_up_logging
+from kvferry.runtime.settings import ServeSettings
 
 if TYPE_CHECKING:
     from kvferry.runtime.server import Server
@@ -35,7 +32,7 @@ def make_server(settings: ServeSettings) -> "Server":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     from kvferry.runtime.server import Server  # The clients start faster without it.
 
-    _set_up_logging(settings.logging)
+    set_up_logging(settings.logging)
     return Server(settings)
 
 
@@ -48,18 +45,3 @@ def run_server(server: "Server", when_ready: Callable[[], Awaitable[None]] | Non
         await server.run(when_ready)
 
     uvloop.run(run())
-
-
-def _set_up_logging(settings: LogSettings) -> None:
-    logging.getLogger("kvferry").setLevel(settings.log_level.upper())
-    if settings.log_dir:
-        folder = user_path(settings.log_dir)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            file = logging.handlers.RotatingFileHandler(
-                folder / "kvferry.log", "a", 50 << 20, 4, "utf-8"
-            )
-        except OSError as error:
-            raise UsageError(f"Can't write to --log-dir {folder}: {error.strerror}.") from None
-        file.setFormatter(logging.root.handlers[0].formatter)
-        logging.root.addHandler(file)

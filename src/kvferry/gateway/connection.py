@@ -12,7 +12,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.outlet import Outlet
+from kvferry.gateway.response_events import routes_of
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.protocol.events import Report, Responded
 
 MOST_HEAD_BYTES = 64 << 10
 
@@ -30,10 +32,12 @@ class Writer(Protocol):
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, settings: GatewaySettings, **uvicorns: Any) -> None:
+    def __init__(self, settings: GatewaySettings, report: Report | None, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self.is_backed_up = False
+        self.active_at = time.monotonic()
         self._settings = settings
+        self._report = report
         self._writer: Writer | None = None
         self._head_bytes: int | None = None
         self._reading_since: float | None = time.monotonic()
@@ -44,6 +48,12 @@ class Connection(HttpToolsProtocol):
     def of(scope: Scope) -> "Connection":
         connection: Connection = scope["state"]["connection"]
         return connection
+
+    @property
+    def is_idle(self) -> bool:
+        """It may have sent part of a head, but no reply is under way."""
+        is_replying = self.cycle and not self.cycle.response_complete
+        return not (is_replying or self.outlet.unsent_bytes)
 
     def attach(self, writer: Writer | None) -> None:
         self._writer = writer
@@ -114,6 +124,10 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = self._reading_since = None
         super().on_message_complete()
 
+    def on_response_complete(self) -> None:
+        self.active_at = time.monotonic()
+        super().on_response_complete()
+
     def _should_upgrade(self) -> bool:
         """So that uvicorn leaves every offer of another protocol to `_parse`."""
         return True
@@ -148,6 +162,8 @@ class Connection(HttpToolsProtocol):
                 f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
             )
             self.transport.write(head.encode() + body)
+            if self._report:
+                self._report(Responded(routes_of(self.url.decode("latin-1")), error.status))
         self.transport.close()
 
     @property

@@ -5,17 +5,23 @@ clients would wait for minutes, unseen, even for a refusal.
 """
 
 import asyncio
+import heapq
 import logging
 import socket
+import time
 from contextlib import AbstractContextManager, nullcontext, suppress
+from operator import attrgetter
 from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from kvferry.gateway.connection import Connection
+from kvferry.gateway.file_reserve import check_file_reserve
+from kvferry.gateway.response_events import reporting_responses
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.gateway.tls import tls_context
+from kvferry.protocol.events import Report
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +30,22 @@ _ACCEPTS_A_TURN = 64
 """More would hold up the streams."""
 _UNSENT_BYTES = 16 << 10
 """The kernel would take megabytes for each client that doesn't read."""
-_OUT_OF_FILES_WAIT_S = 1.0
+_OUT_OF_FILES_WAIT_S = 0.2
+_GIVE_WAY_S = 2.0
+"""A connection that has been idle for less is probably about to be used."""
+_WARN_AGAIN_S = 60.0
+_POLL_S = 0.05
 _LAST_WRITES_S = 2
 _IDLE_CONNECTION_S = 75
 """Longer than clients and proxies keep one, so that they never reuse one that we are closing."""
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: GatewaySettings, report: Report | None = None
+    ) -> None:
         config = uvicorn.Config(
-            app,
+            reporting_responses(app, report) if report else app,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -43,15 +55,25 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         self._settings = settings
+        self._report = report
+        self._warn_again_at = 0.0
         self._tls = tls_context(settings)
         self._listener: socket.socket | None = None
         self._openings: set[asyncio.Task[None]] = set()
 
     @property
-    def is_replying(self) -> bool:
-        """A reply outlives its ledger, and even its task, if the client is slow."""
-        connections = cast(set[Connection], self.server_state.connections)
-        return bool(self.server_state.tasks) or any(c.outlet.unsent_bytes for c in connections)
+    def _connections(self) -> set[Connection]:
+        return cast(set[Connection], self.server_state.connections)
+
+    async def finish_replies(self) -> None:
+        """Wait for those that are under way. Later requests mustn't prolong a shutdown."""
+        tasks, connections = set(self.server_state.tasks), set(self._connections)
+        # A reply outlives its ledger, and even its task, if the client is slow.
+        while not self.should_exit and (  # noqa: ASYNC110
+            any(not task.done() for task in tasks)
+            or any(connection.outlet.unsent_bytes for connection in connections)
+        ):
+            await asyncio.sleep(_POLL_S)
 
     def listen(self, listener: socket.socket) -> None:
         if hasattr(socket, "TCP_NOTSENT_LOWAT"):
@@ -81,23 +103,39 @@ class HttpServer(uvicorn.Server):
 
     def _accept(self, most: int) -> None:
         loop = asyncio.get_running_loop()
-        while self._listener and (most := most - 1) >= 0:
+        for accepted in range(most):
+            if not self._listener:
+                return
             try:
+                check_file_reserve(self._listener.fileno())
                 client, _ = self._listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
-                log.warning("Can't take a connection: %s. See `ulimit -n`.", error.strerror)
-                loop.remove_reader(self._listener.fileno())
-                loop.call_later(_OUT_OF_FILES_WAIT_S, self._watch_port)
+                if not accepted:  # Otherwise it isn't known that anyone is waiting.
+                    self._wait_for_files(self._listener, error)
                 return
             self._openings.add(opening := loop.create_task(self._open(client)))
             opening.add_done_callback(self._openings.discard)
 
+    def _wait_for_files(self, listener: socket.socket, error: OSError) -> None:
+        """Idle connections give way to the clients that are waiting."""
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        if now >= self._warn_again_at:
+            self._warn_again_at = now + _WARN_AGAIN_S
+            log.warning("Can't take a connection: %s. See `ulimit -n`.", error.strerror)
+        idle = (c for c in self._connections if c.is_idle and now - c.active_at > _GIVE_WAY_S)
+        for connection in heapq.nsmallest(_ACCEPTS_A_TURN, idle, attrgetter("active_at")):
+            connection.outlet.abort()  # Over TLS, `close` would wait for the client.
+        loop.remove_reader(listener.fileno())
+        loop.call_later(_OUT_OF_FILES_WAIT_S, self._watch_port)
+
     async def _open(self, client: socket.socket) -> None:
         def connection() -> Connection:
             state = self.server_state
-            return Connection(self._settings, config=self.config, server_state=state, app_state={})
+            return Connection(
+                self._settings, self._report, config=self.config, server_state=state, app_state={}
+            )
 
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -108,7 +108,7 @@ class Benchmarked(TypedDict):
 
 class Process(TypedDict):
     id: str
-    state: Literal["starting", "ready", "draining", "broken"]
+    state: Literal["starting", "ready", "draining", "broken", "down"]
     node: str | None
     pid: int | None
     waits_for: str | None

@@ -4,14 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
 
 from kvferry.links.link import Link
 from kvferry.links.settings import LinkSettings
+from kvferry.links.socket_file import listen_at_path
 from kvferry.protocol.addresses import is_path, join_address, split_address
 from kvferry.protocol.errors import PeerError
 from kvferry.protocol.messages import Closed, Hello, Message
@@ -82,16 +90,15 @@ class Switchboard:
             except PeerError as error:
                 log.warning("Refused a link. %s", error)
 
-        if is_path(where):
-            server, address = await asyncio.start_unix_server(accept, where), where
-        else:
-            server = await asyncio.start_server(accept, where, 0)
-            address = join_address(where, server.sockets[0].getsockname()[1])
-        self.hello = replace(self.hello, address=address)
-        try:
+        async with AsyncExitStack() as stack:
+            if is_path(address := where):
+                await stack.enter_async_context(listen_at_path(accept, Path(where)))
+            else:
+                server = await asyncio.start_server(accept, where, 0)
+                stack.callback(server.close)
+                address = join_address(where, server.sockets[0].getsockname()[1])
+            self.hello = replace(self.hello, address=address)
             yield address
-        finally:
-            server.close()
 
     async def dial(self, address: str) -> NoReturn:
         """Keep a link to whoever listens there, until cancelled or a `PeerError`."""

@@ -1,17 +1,21 @@
 """The figures behind `/metrics`."""
 
 from collections import Counter as Tally
-from typing import get_args
+from itertools import product
+from typing import get_args, get_type_hints
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from kvferry.observe.observer import Observer
 from kvferry.protocol import events as e
-from kvferry.protocol.terms import Tier
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.terms import Reason, Tier
 
 _SECONDS = tuple(round(d * 10.0**power, 5) for power in range(-3, 3) for d in (1, 2, 3, 5, 7.5))
-_STATES = "starting", "ready", "draining", "broken"
+_STATES = "starting", "ready", "draining", "broken", "down"
+_STATUSES = 200, 202, 400, 401, 403, 404, 405, 408, 409, 413, 422, 431, 500, 503
+_MOVES = [reason for reason in Reason if reason is not Reason.DISPATCH]
 _ROLES = {"i": "instance", "g": "gateway", "s": "scheduler"}
 
 
@@ -29,6 +33,7 @@ class Prometheus(Observer):
         self._queue = time("queue_time", "In the central queue, before the first token")
         self._latency = time("request_duration", "From HTTP to a request's end")
         self._requests = count("requests", "Requests that have ended", "outcome")
+        self._responses = count("http_responses", "Refusals included", "routes", "status")
         self._prompt = count("prompt_tokens", "Of requests that have had a token")
         self._output = count("output_tokens", "Of requests that have ended")
         self._prefix = count("prefix_hit_tokens", "Prompt tokens that weren't computed", "tier")
@@ -49,6 +54,7 @@ class Prometheus(Observer):
         self._deaths = count("deaths", "Processes that died or froze", "role")
         self._failovers = count("failovers", "Units that broke")
         self._dropped = count("dropped_events", "Events that an observer missed", "observer")
+        self._unwritten = count("dropped_lines", "Of the log or the records", "destination")
 
         self._asked = {u: count(f"store_{u}s", f"The {u}s looked up") for u in ("token", "block")}
         self._hit = {u: count(f"store_hit_{u}s", "Those that it supplied") for u in self._asked}
@@ -62,15 +68,19 @@ class Prometheus(Observer):
         self._queue_full = count("store_write_queue_full", "Writes dropped at a full queue")
 
         # A rate misses the first event of a series that didn't start at 0.
-        for metric, labels in (
+        for metric, *labels in (
             (self._ttft, ("true", "false")),
-            (self._requests, ("stop", "length", "cancelled")),
+            (self._requests, ("stop", "length", *get_args(get_type_hints(Failure)["code"]))),
+            (self._responses, get_args(e.Routes), _STATUSES),
             (self._prefix, get_args(Tier)),
+            (self._moves, _MOVES, get_args(get_type_hints(e.Migration)["outcome"])),
+            (self._bytes, _MOVES),
             (self._restarts, _ROLES.values()),
             (self._deaths, _ROLES.values()),
+            (self._unwritten, ("stderr", "log_dir", "records")),
         ):
-            for label in labels:
-                metric.labels(label)
+            for values in product(*labels):
+                metric.labels(*values)
 
     def text(self) -> bytes:
         self._set_gauges(self._snapshot)
@@ -81,6 +91,8 @@ class Prometheus(Observer):
             case e.StepTaken():
                 self._step.observe(event.duration_s)
                 self._step_tokens.inc(event.tokens)
+            case e.Responded():
+                self._responses.labels(event.routes, event.status).inc()
             case e.FirstToken():
                 self._on_first_token(event)
             case e.RequestEnded():
@@ -111,6 +123,8 @@ class Prometheus(Observer):
                 self._deaths.labels(_ROLES[event.instance[0]]).inc()
             case e.ClusterEvent(kind="failover"):
                 self._failovers.inc()
+            case e.LinesDropped():
+                self._unwritten.labels(event.destination).inc(event.count)
             case e.EventsDropped():
                 self._dropped.labels(event.observer).inc(event.count)
 

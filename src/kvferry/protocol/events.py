@@ -13,6 +13,7 @@ from kvferry.protocol.terms import Reason, Tier
 EventKind = Literal[
     "start", "ready", "drain", "stop", "death", "failover", "scale", "wait", "cordon", "uncordon"
 ]
+Routes = Literal["api", "admin", "other"]
 StoreOperation = Literal["query", "load", "reshape", "unload", "update"]
 
 
@@ -24,6 +25,13 @@ Report = Callable[[Event], None]
 
 
 # From a gateway.
+
+
+class Responded(Event, frozen=True):
+    """An HTTP response has begun."""
+
+    routes: Routes
+    status: int
 
 
 class FirstToken(Event, frozen=True):
@@ -151,6 +159,13 @@ class Snapshot(Event, frozen=True):
     """On a clock that only goes forward."""
     queued: int
     instances: list[InstanceLoad]
+
+
+class LinesDropped(Event, frozen=True):
+    """The log or the records couldn't be written in time, or at all."""
+
+    destination: str
+    count: int
 
 
 class EventsDropped(Event, frozen=True):

@@ -46,7 +46,7 @@ class Flush(Question, frozen=True):
 class Close(Question, frozen=True):
     """To a gateway: refuse new requests, and answer once the rest have ended or been cut off."""
 
-    limit_s: float
+    limit_s: float | None
     leaves_port: bool = False
     """To the others that share it. Otherwise it stays, to say that the server isn't ready."""
 

@@ -100,6 +100,7 @@ class Keeper:
         self.notes: dict[str, bytes] = {}
         """What its ranks leave for each other as they load."""
         for member, old in zip_longest(self.members, before):
+            member.follows_death = bool(old and not old.drained.is_set())
             self._events.record("start", member.id, reason, replaces=old and old.id)
 
     @property

@@ -7,6 +7,7 @@ from typing import Literal
 
 from kvferry.engines.plan import Plan, Seat
 from kvferry.files.text import user_path
+from kvferry.links.socket_file import make_private_folder
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.messages import VERSION, Hello
 from kvferry.protocol.secret import Secret
@@ -50,7 +51,9 @@ class Launch:
         return self.host or f"{self.folder}/link"
 
     def make_folder(self) -> None:
-        Path(self.folder).mkdir(0o700, exist_ok=not self.host)
+        if not self.host:  # It lies in the server's folder.
+            make_private_folder(Path(self.folder).parent)
+        make_private_folder(Path(self.folder))
 
 
 def read_secret(file: str) -> Secret:

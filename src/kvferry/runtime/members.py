@@ -40,6 +40,8 @@ class Member:
     loaded_in_s: float = 0.0
     is_overdue: bool = False
     """It waits for room, or for an upstream that is down, and the rest go on without it."""
+    follows_death: bool = False
+    """The one that it replaces wasn't drained."""
     is_draining: bool = False
     is_failing_over: bool = False
     stranded_because: str | None = None
@@ -71,6 +73,12 @@ class Member:
             return "broken"
         if self.ready_at and self.is_linked and not self.is_cut_off:
             return "draining" if self.is_draining else "ready"
+        if (
+            self.launch.seat.upstream
+            and not self.ready_at
+            and (self.follows_death or self.is_overdue)
+        ):
+            return "down"
         has_ended = self.process and self.process.ending
         return "broken" if self.ready_at or has_ended else "starting"
 

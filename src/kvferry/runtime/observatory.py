@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
@@ -16,7 +17,9 @@ from kvferry.observe.outpost import Outpost
 from kvferry.observe.prometheus import Prometheus
 from kvferry.observe.recent import LogLine, Recent
 from kvferry.observe.settings import ObserveSettings
-from kvferry.protocol.events import Event, EventsDropped, InstanceLoad, Snapshot
+from kvferry.protocol.events import Event, EventsDropped, InstanceLoad, LinesDropped, Snapshot
+from kvferry.runtime import logs
+from kvferry.runtime.records import RecordsFile
 
 _SNAPSHOT_S = 1.0
 
@@ -24,7 +27,9 @@ _SNAPSHOT_S = 1.0
 class Observatory:
     """Ours only count, so they run here. One that might block or fail gets a process."""
 
-    def __init__(self, settings: ObserveSettings) -> None:
+    def __init__(self, settings: ObserveSettings, records: RecordsFile | None = None) -> None:
+        self._writers = logs.writers | ({"records": records.writer} if records else {})
+        self._dropped_lines = Counter[str]()
         self.prometheus, self.recent = Prometheus(), Recent()
         own: list[Observer] = [self.prometheus, self.recent]
         if settings.log_stats_s:
@@ -35,6 +40,8 @@ class Observatory:
         if url := settings.otlp_traces_endpoint:
             url = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1/traces"
             self._outposts.append(Outpost("kvferry.observe.otel:Traces", url))
+        for outpost in self._outposts:  # So that its series starts at 0.
+            self.prometheus.observe(EventsDropped(outpost.name, 0))
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -53,6 +60,10 @@ class Observatory:
     def note_status(self, status: dict[str, Any]) -> None:
         instances = msgspec.convert(status["instances"], list[InstanceLoad])
         self.report(Snapshot(time.monotonic(), status["queued"], instances))
+        for destination, writer in self._writers.items():
+            if count := writer.dropped - self._dropped_lines[destination]:
+                self._dropped_lines[destination] += count
+                self.report(LinesDropped(destination, count))
 
     def report(self, event: Event) -> None:
         if self._is_on:

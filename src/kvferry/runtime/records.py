@@ -8,9 +8,14 @@ import msgspec
 
 from kvferry.files.text import user_path
 from kvferry.protocol.errors import UsageError
+from kvferry.protocol.words import counted
+from kvferry.runtime.line_writer import LineWriter, write_whole
 from kvferry.workloads.records import Record, encode
 
 log = logging.getLogger(__name__)
+
+_BACKLOG_BYTES = 64 << 20
+"""The end of one long request releases the records of all that came after it."""
 
 
 @dataclass
@@ -38,6 +43,8 @@ class RecordsFile:
             self._file = path.open("wb", buffering=0)
         except OSError as error:
             raise UsageError(f"Can't write --records {path}: {error.strerror}.") from None
+        self._is_failing = False
+        self.writer = LineWriter(self._write_line, _BACKLOG_BYTES, self._on_resume)
 
     def arrived(self, gateway: str, request: str, now: float) -> None:
         if self._origin is None:
@@ -60,7 +67,17 @@ class RecordsFile:
         unwritten = self._unwritten
         while unwritten and (oldest := unwritten[id := next(iter(unwritten))].record):
             del unwritten[id]
-            try:
-                self._file.write(encode([oldest]))
-            except OSError as error:
-                log.warning("A record is lost: %s", error)
+            self.writer.put(encode([oldest]))
+
+    def _write_line(self, line: bytes) -> None:
+        try:
+            write_whole(self._file.fileno(), line)
+        except OSError as error:
+            if not self._is_failing:
+                log.warning("Records are dropped until --records can be written: %s", error)
+            self._is_failing = True
+            raise
+
+    def _on_resume(self, dropped: int) -> None:
+        self._is_failing = False
+        log.warning("--records has dropped %s", counted(dropped, "record"))

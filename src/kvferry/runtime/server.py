@@ -16,7 +16,7 @@ from kvferry.gateway.chat_formats import ChatFormats
 from kvferry.models.model import find_model
 from kvferry.policy.choose import make_policy
 from kvferry.protocol.addresses import LOOPBACK
-from kvferry.protocol.errors import first_of
+from kvferry.protocol.errors import UsageError, first_of
 from kvferry.protocol.questions import ListRequests
 from kvferry.protocol.secret import Secret
 from kvferry.protocol.words import counted
@@ -85,9 +85,9 @@ class Server:
 
     async def run(self, when_ready: Callable[[], Awaitable[None]] | None = None) -> None:
         """Serve until stopped."""
-        folder = tempfile.TemporaryDirectory(prefix="kvferry-", ignore_cleanup_errors=True)
-        with folder, self._belongings:
-            common = replace(self._common, folder=folder.name)
+        with self._belongings:
+            folder = _make_temp_folder(self._belongings)
+            common = replace(self._common, folder=folder)
             supervisor = Supervisor(common, self._runtime, self._records)
             try:
                 async with AsyncExitStack() as stack:
@@ -174,6 +174,14 @@ def _plan(settings: ServeSettings, plan_for: Callable[[int | None], Plan]) -> Pl
     return (
         plan if sizes.most == len(plan.seats) else plan_for(sizes.most).starting_with(sizes.first)
     )
+
+
+def _make_temp_folder(belongings: ExitStack) -> str:
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="kvferry-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise UsageError(f"Can't make a temp folder: {error}. Set TMPDIR to another.") from None
+    return belongings.enter_context(folder)
 
 
 def _make_runtime(settings: ServeSettings, belongings: ExitStack) -> Runtime:

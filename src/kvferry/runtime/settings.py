@@ -43,8 +43,9 @@ class RuntimeSettings:
     startup_timeout_s: PositiveFloat = 1800.0
     """How long an instance may take to load."""
 
-    shutdown_timeout_s: NonNegativeFloat = 30.0
-    """How long streams get to finish after Ctrl-C or SIGTERM."""
+    shutdown_timeout_s: NonNegativeFloat | None = None
+    """How long streams get to finish after Ctrl-C or SIGTERM. By default, as long as they take. A
+    second signal ends the wait."""
 
 
 @dataclass(frozen=True)

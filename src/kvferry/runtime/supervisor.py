@@ -39,7 +39,7 @@ class Supervisor:
         """`common` is what all launches share."""
         self.common = replace(common, id=SUPERVISOR)
         self.runtime = runtime
-        self.observatory = Observatory(common.settings.observing)
+        self.observatory = Observatory(common.settings.observing, records)
         self.events = Events(self.observatory.report)
         self.cordons: set[Spot] = set()
         self.keepers: list[Keeper] = []
@@ -153,7 +153,7 @@ class Supervisor:
         answers = await asyncio.gather(*(ask(m) for m in self.linked("gateway")))
         return [answer for some in answers for answer in some]
 
-    async def close_gateways(self, limit_s: float) -> None:
+    async def close_gateways(self, limit_s: float | None) -> None:
         for keeper in self.keepers:
             if keeper.role == "gateway":
                 keeper.retire()

@@ -62,6 +62,8 @@ class Command:
     argv: list[str]
     environment: dict[str, str]
     has_our_sampler: bool
+    socket: Path
+    """Its connectors'. It lies beside the one for HTTP, and is made before vLLM starts."""
 
 
 @dataclass(frozen=True)
@@ -91,12 +93,13 @@ def make_command(
     plan: Plan, seat: Seat, folder: Path, ranks: DataParallel | None = None
 ) -> Command:
     settings, given = plan.settings, _flags(plan.settings.engine_args)
+    socket = folder / "connector"
     connector = {
         "kv_connector": "Connector",
         "kv_connector_module_path": "kvferry.engines.vllm.connector",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"socket": str(folder / "connector")},
+        "kv_connector_extra_config": {"socket": str(socket)},
     }
     flags = {
         "uds": folder / "http",
@@ -147,7 +150,7 @@ def make_command(
         *(f"--{flag}={value}" for flag, value in flags.items() if value and flag not in given),
         *settings.engine_args,
     ]
-    return Command(argv, environment, has_our_sampler)
+    return Command(argv, environment, has_our_sampler, socket)
 
 
 def _flags(args: tuple[str, ...]) -> list[str]:

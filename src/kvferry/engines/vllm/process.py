@@ -25,6 +25,7 @@ class Process:
             stderr=subprocess.STDOUT,
             errors="replace",
         )
+        self._socket = command.socket
         self.cause = ""
         """The last error that it printed."""
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
@@ -35,6 +36,8 @@ class Process:
             await asyncio.to_thread(self._relay.join, _LAST_WORDS_WAIT_S)
             kind = UsageError if code == 2 else EngineError  # 2 is for a bad flag
             raise kind(f"vLLM exited with code {code}. {self.cause}")
+        if not self._socket.exists():  # Open connections would pass the probes, and new ones fail.
+            raise EngineError(f"vLLM's sockets in {self._socket.parent} were deleted.")
 
     def _relay_output(self) -> None:
         assert self._popen.stdout

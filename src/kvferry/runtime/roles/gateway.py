@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -65,7 +66,7 @@ class GatewayHost:
         )
         intake = Intake(launch.plan, tokenizer, settings.served_name, settings.model)
         app = make_app(self.gateway, intake, partial(self.calls.ask, SUPERVISOR), settings.server)
-        self._http = HttpServer(app, settings.server)
+        self._http = HttpServer(app, settings.server, report)
         self._url: str | None = None
         self._has_directory = asyncio.Event()
         self._closed = asyncio.Event()
@@ -120,15 +121,15 @@ class GatewayHost:
         if hello and self._url:
             self._tell(q.Listening(self._url))
 
-    async def _close(self, limit_s: float) -> None:
-        gateway, deadline = self.gateway, time.monotonic() + limit_s
+    async def _close(self, limit_s: float | None) -> None:
+        gateway, http = self.gateway, self._http
         if not gateway.is_closing:
             live = counted(len(gateway.ledgers.live), "request")
-            log.info("Shutting down, with up to %g s for %s", limit_s, live)
+            limit = "" if limit_s is None else f", for up to {limit_s:g} s"
+            log.info("Shutting down. Waiting for %s%s; a second signal ends the wait", live, limit)
         gateway.is_closing = True
-        http = self._http
-        while http.is_replying and not http.should_exit and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_S)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(http.finish_replies(), limit_s)
         for request in list(gateway.ledgers.live):
             gateway.close(request, SHUTTING_DOWN)
         http.leave_port()

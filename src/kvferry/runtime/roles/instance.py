@@ -44,6 +44,8 @@ async def play_instance(launch: Launch, terminated: asyncio.Event) -> NoReturn:
         from kvferry.links.rayqueue import outbox
 
         instance.board.detour = outbox
+    if not launch.host:  # Only now, since a folder may be deleted during a long load.
+        launch.make_folder()
     async with instance.serving(launch.listens_at), asyncio.TaskGroup() as tasks:
         calls.board.hello = instance.board.hello
         tasks.create_task(give_notice(terminated, calls))

@@ -40,8 +40,6 @@ async def play(
 
 
 async def _play(launch: Launch, terminated: asyncio.Event) -> None:
-    if not launch.host:
-        launch.make_folder()
     match launch.role:  # Each imports only what it needs, and so starts sooner.
         case "instance":
             from kvferry.runtime.roles.instance import play_instance

@@ -25,6 +25,8 @@ from kvferry.scheduler.view import InstanceView
 async def play_scheduler(launch: Launch) -> None:
     settings = launch.settings
     host = SchedulerHost(launch, make_policy(settings.policy.policy, settings.scheduling))
+    if not launch.host:
+        launch.make_folder()
     async with host.board.listen(launch.listens_at) as address, asyncio.TaskGroup() as tasks:
         host.calls.board.hello = replace(launch.hello, address=address)
         tasks.create_task(host.calls.board.dial(launch.supervisor))

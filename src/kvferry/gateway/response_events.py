@@ -1,0 +1,25 @@
+"""An event for each HTTP response, so that refusals are counted too."""
+
+from collections.abc import Awaitable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvferry.protocol.events import Report, Responded, Routes
+
+
+def routes_of(path: str) -> Routes:
+    if path.startswith(("/v1/", "/generate")):
+        return "api"
+    return "admin" if path.startswith("/admin/") else "other"
+
+
+def reporting_responses(app: ASGIApp, report: Report) -> ASGIApp:
+    async def reporting_app(scope: Scope, receive: Receive, send: Send) -> None:
+        def report_and_send(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                report(Responded(routes_of(scope["path"]), message["status"]))
+            return send(message)
+
+        await app(scope, receive, report_and_send)
+
+    return reporting_app

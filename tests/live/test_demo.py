@@ -1,0 +1,14 @@
+import re
+import subprocess
+
+from tests.live.server import KVFERRY
+
+
+def test_the_demos_log_stays_out_of_its_story():
+    command = [KVFERRY, "demo", "--engine", "sim"]
+    output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    first_logged = re.search(r"(?s)First, undisturbed.*?(.)\d{4}-\d\d-\d\d \d\d:", output)
+    assert first_logged[1] == "\n"
+    assert "[SIGKILL to" in first_logged[0]
+    assert re.search(r"(?m)^[\d :-]+ WARNING \S+ death", output)
+    assert not re.search(r"[^\n]\d{4}-\d\d-\d\d \d\d:", output)
