@@ -20,6 +20,7 @@ FIELDS = {
     "frequency_penalty": 1,
     "logit_bias": {"7": 1},
     "logprobs": 0,
+    "cache_salt": "a",
     "response_format": {"type": "json_object"},
 }
 
@@ -42,7 +43,8 @@ class Conformance:
     @pytest.fixture
     def body(self, abilities, tokenizer):
         prompt = tokenizer.encode(STORY, special_tokens=False)
-        return {"prompt": prompt, "max_tokens": self.length, "cache_salt": uuid.uuid4().hex}
+        salt = uuid.uuid4().hex if "cache_salt" in abilities else None
+        return {"prompt": prompt, "max_tokens": self.length, "cache_salt": salt}
 
     def test_a_stream_has_the_tokens_and_text_of_a_whole_answer(self, server, body, tokenizer):
         stream = server.stream(**body).finished()

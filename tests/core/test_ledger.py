@@ -6,6 +6,7 @@ from kvferry.ledger.settings import LedgerSettings
 from kvferry.protocol.messages import (
     SCHEDULER,
     VERSION,
+    Closed,
     Hello,
     Output,
     Place,
@@ -13,9 +14,19 @@ from kvferry.protocol.messages import (
     Refused,
     Release,
     Settled,
+    Started,
 )
 from kvferry.protocol.roles import Send
-from kvferry.protocol.terms import Capacity, Delta, InstanceInfo, Reason, Sampling
+from kvferry.protocol.terms import (
+    EVERY_ABILITY,
+    Capacity,
+    Delta,
+    InstanceInfo,
+    JsonBranch,
+    JsonForm,
+    Reason,
+    Sampling,
+)
 
 
 @pytest.fixture
@@ -70,3 +81,43 @@ def test_one_migration_is_followed_at_a_time(gateway):
 
 def test_a_refused_attempt_is_released_in_case_the_refusal_crossed_its_run(gateway):
     assert Send("a", Release(1)) in gateway.handle("a", Refused("r", 1), 0)
+
+
+JSON = Sampling(9, grammar="g", json_form=JsonForm((JsonBranch("{}"),), is_streamed=False))
+
+
+def on_upstreams(sampling, lacking_on_b=frozenset()):
+    ledgers = Ledgers("model", LedgerSettings())
+    ledgers.handle(SCHEDULER, Hello(VERSION, "", SCHEDULER), 0)
+    for name, lacking in (("a", set()), ("b", lacking_on_b)):
+        capacity = Capacity(9, 4, 1, 9, 9, abilities=EVERY_ABILITY - {"resumes", *lacking})
+        ledgers.handle(name, Hello(VERSION, "", name, InstanceInfo(capacity, name)), 0)
+    ledger, _ = ledgers.open(Request("r", [1, 2, 3], sampling), 0)
+    ledgers.handle(SCHEDULER, Place("r", 1, "a", stays=False), 0)
+    ledgers.handle("a", Started("r", 1, 0, 0), 0)
+    return ledgers, ledger
+
+
+def test_a_field_that_one_instance_lacks_is_refused_wherever_the_request_lands():
+    _, ledger = on_upstreams(Sampling(9, min_tokens=2), {"min_tokens"})
+    assert ledger.end.message == "The engine of the instance b doesn't support min_tokens."
+
+
+@pytest.mark.parametrize("sampling", [JSON, Sampling(9, presence_penalty=1)])
+def test_a_request_that_cant_be_taken_up_halfway_stays_until_it_is_recalled(sampling):
+    gateway, ledger = on_upstreams(sampling)
+    drain = Place("r", 2, "b", False, replaces=1, reason=Reason.DRAIN)
+    assert gateway.handle(SCHEDULER, drain, 0) == [Send(SCHEDULER, Settled(2, started=False))]
+    assert "halfway" in gateway.migrate("r", "b")[0].why_not
+    gateway.handle(SCHEDULER, Recall("r", 1, Reason.DRAIN), 0)
+    assert not ledger.current
+
+
+def test_unstreamed_json_starts_again_when_its_upstream_is_lost():
+    gateway, ledger = on_upstreams(JSON)
+    say(gateway, 1, 0, 66)
+    gateway.handle("a", Closed(), 0)
+    run = gateway.handle(SCHEDULER, Place("r", 2, "b", stays=False), 0)[0].message
+    assert run.context.tokens == [1, 2, 3]
+    gateway.handle("b", Output([Delta("r", 2, 0, [10], None), Delta("r", 2, 1, [11], "stop")]), 0)
+    assert (ledger.output, ledger.end) == ([10, 11], "stop")

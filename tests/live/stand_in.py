@@ -14,8 +14,9 @@ from aiohttp import web
 kind, port, key = [*sys.argv[1:], None][:3]
 WORDS = [" the", " ferry", " sea", " wind", " and", " night", " crew", " shore", " light"]
 OPENAI_FIELDS = {"model", "prompt", "max_tokens", "seed", "temperature", "top_p", "stream", "min_p"}
-OPENAI_FIELDS |= {"presence_penalty", "frequency_penalty", "logit_bias"}
+OPENAI_FIELDS |= {"presence_penalty", "frequency_penalty", "logit_bias", "stream_options"}
 state = {"running": 0, "strangers": 0, "served": 0, "snaps": 8, "status": 200}
+state |= {"model": "theirs", "mute": 0}
 
 
 def failure(status, message):
@@ -28,12 +29,15 @@ async def stream(request, events):
     await response.prepare(request)
     state["running"] += 1
     state["served"] += 1
+    state["traceparent"] = request.headers.get("traceparent")
     try:
         for event in events:
             await asyncio.sleep(0.02)
             if event is None:
                 request.transport.abort()
                 return response
+            if event == "mute":
+                await asyncio.Event().wait()
             await response.write(f"data: {json.dumps(event)}\r\n\r\n".encode())
         await response.write(b"data: [DONE]\n\n")
     except ConnectionError:
@@ -49,8 +53,12 @@ async def completions(request):
         return failure(400, "Invalid request: prompt: Input should be a valid string")
     if kind == "openai" and (unknown := body.keys() - OPENAI_FIELDS):
         return failure(400, f"Unrecognized request argument: {', '.join(unknown)}")
+    if body.get("top_p") == 1:  # as TGI does
+        return failure(422, "top_p must be below 1")
     if state["status"] != 200:
         return failure(state["status"], "not today")
+    if text.startswith("REFUSE"):
+        return failure(400, "not that")
     if text.startswith("ALWAYS FAIL"):
         return failure(500, "out of luck")
 
@@ -58,6 +66,9 @@ async def completions(request):
         return {"choices": [{"text": word, "finish_reason": reason}], "error_info": None}
 
     def events(text=text):
+        if text.startswith("MUTE") and state["mute"]:
+            state["mute"] -= 1
+            yield "mute"
         for index in range(body["max_tokens"]):
             if text.startswith("STOP") and len(text.split()) > int(text.split()[1]) + 1:
                 yield event("", "stop")
@@ -70,6 +81,8 @@ async def completions(request):
             text += (word := WORDS[crc32(text.encode()) % len(WORDS)])
             yield event(word, "" if kind == "bladellm" else None)
         yield event("", "length")
+        if "stream_options" in body:
+            yield {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": 2}}}
 
     def recital():
         """The part of the script that the prompt doesn't have yet. Its first stream breaks."""
@@ -88,8 +101,21 @@ async def generate(request):
     if knobs["top_k"] == 0:
         return failure(400, "top_k must be -1 (disable) or at least 1")
 
+    def json_events():
+        """The tokens of `state["json"]`. Only with a schema does it keep to them."""
+        tokens = state.get("json", [5, 6, 7])
+        for count, token in enumerate(tokens, 1):
+            if count == state.get("mute_at"):
+                yield "mute"
+            reason = {"type": "stop"} if count == len(tokens) else None
+            meta = {"completion_tokens": count, "finish_reason": reason, "cached_tokens": 1}
+            yield {"output_ids": [token], "meta_info": meta}
+
     def events():
         reason = None
+        if "json_schema" in knobs:
+            yield from json_events()
+            return
         while not reason:
             token = 1000 + crc32(str(context + output).encode()) % 9000
             while token in knobs["stop_token_ids"] and len(output) < knobs["min_new_tokens"]:
@@ -100,6 +126,8 @@ async def generate(request):
             elif len(output) == knobs["max_new_tokens"]:
                 reason = {"type": "length", "length": len(output)}
             meta = {"completion_tokens": len(output), "finish_reason": reason}
+            if body.get("return_logprob"):
+                meta["output_token_logprobs"] = [[-0.5, token, None] for token in output]
             # Its two ways to stream: the new ids, or all of them.
             yield {"output_ids": output[-1:] if len(context) % 2 else output, "meta_info": meta}
 
@@ -107,7 +135,9 @@ async def generate(request):
 
 
 async def models(request):
-    return web.json_response({"data": [{"id": "theirs", "owned_by": kind, "max_model_len": 2048}]})
+    return web.json_response(
+        {"data": [{"id": state["model"], "owned_by": kind, "max_model_len": 2048}]}
+    )
 
 
 async def server_info(request):

@@ -61,10 +61,9 @@ def test_a_stream_that_keeps_snapping_is_continued_while_it_makes_progress(serve
 def test_an_upstreams_refusal_or_failure_reaches_the_client_and_costs_no_instance(server):
     before = server.instances().keys()
     status, message = error_of(server, prompt="Hi", top_k=5)
-    assert (status, message) == (
-        400,
-        "The upstream answered 400: Unrecognized request argument: top_k",
-    )
+    assert (status, message) == (400, "The upstream doesn't support top_k.")
+    status, message = error_of(server, prompt="REFUSE")
+    assert (status, message) == (400, "The upstream answered 400: not that")
     status, message = error_of(server, prompt="ALWAYS FAIL")
     assert (status, message) == (503, "The upstream answered 500: out of luck (tried 5 times)")
     assert server.instances().keys() == before
@@ -155,10 +154,61 @@ def test_an_upstream_that_cant_be_used_isnt_added(server):
     assert len(server.get("instances")["instances"]) == 2
 
 
+def test_an_upstream_with_another_model_isnt_added(server):
+    with stand_in("openai") as other:
+        other.control(model="llama-70b")
+        response = server.post("instances", upstream=other.url)
+        assert response.status_code == 400
+        assert "serves llama-70b, but" in response.text
+        assert "serves theirs" in response.text
+
+
+def test_the_upstreams_cached_tokens_and_the_clients_trace_are_passed_on(server):
+    parent = f"00-{'a' * 32}-{'b' * 16}-01"
+    body = {"prompt": "Once upon a time", "max_tokens": 3}
+    reply = server.http.post("/v1/completions", json=body, headers={"traceparent": parent}).json()
+    assert reply["usage"]["prompt_tokens_details"] == {"cached_tokens": 2}
+    assert parent in [upstream.control()["traceparent"] for upstream in server.upstreams.values()]
+
+
+def test_a_salt_is_refused_where_it_would_be_ignored_unless_the_operator_allows_that(server):
+    status, message = error_of(server, prompt="Hi", cache_salt="a")
+    assert (status, "--upstream-shares-cache" in message) == (400, True)
+    with remote([stand_in("openai")], "--upstream-shares-cache") as sharing:
+        assert sharing.tokens(prompt="Hi", cache_salt="a", max_tokens=1)
+
+
+def test_headers_and_then_nothing_is_a_stall_though_other_requests_flow():
+    with remote([upstream := stand_in("openai")], "--step-timeout-s", 2) as server:
+        upstream.control(mute=1)
+        neighbour = server.stream(prompt="Hi", max_tokens=2000).until(1)
+        assert len(server.tokens(prompt="MUTE", max_tokens=3)) == 3
+        assert neighbour.summary["state"] == "running"
+        neighbour.leave()
+
+
+def test_json_whose_upstream_dies_starts_again_or_fails_clearly_if_it_was_streamed(tokenizer):
+    answer = '{"ferry": [1, 2, 3]}'
+    tokens = tokenizer.encode(answer, special_tokens=False)
+    body = {"prompt": "Say it.", "max_tokens": 50, "response_format": {"type": "json_object"}}
+    with remote([first := stand_in("sglang")]) as server, stand_in("sglang") as second:
+        first.control(json=tokens, mute_at=7)
+        whole = server.in_background(server.complete, **body)
+        wait_for(lambda: first.control()["running"])
+        with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as stream:
+            lines = stream.iter_lines()
+            next(line for line in lines if "[" in line.partition('"text"')[2].partition(",")[0])
+            server.post("instances", upstream=second.url).raise_for_status()
+            second.control(json=tokens)
+            first.__exit__()
+            assert "the model then left the schema" in "".join(lines)
+        assert whole.result()["choices"][0]["text"] == answer
+
+
 def test_the_server_starts_without_an_upstream_that_is_down_and_takes_it_when_it_comes():
     late = stand_in("openai")
     with remote([stand_in("openai")], "--upstream", late.url) as server:
-        assert [i["upstream"] for i in server.instances("starting").values()] == [late.url]
+        assert [i["upstream"] for i in server.instances("down").values()] == [late.url]
         assert len(server.tokens(prompt="Hi", max_tokens=3)) == 3
         with late:
             server.wait_until_idle(instances=2)

@@ -34,6 +34,8 @@ def smol_gguf(stock, tmp_path_factory):
     writer.add_bos_token_id(config.bos_token_id)
     writer.add_eos_token_id(config.eos_token_id)
     writer.add_add_bos_token(False)
+    settings = json.loads(Path(find_model(SMOL).folder, "tokenizer_config.json").read_text())
+    writer.add_chat_template(settings["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in stock.named_parameters():

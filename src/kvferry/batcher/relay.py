@@ -44,7 +44,15 @@ class Relay(Roster):
         """Start a job from the tokens so far, in place of any earlier one."""
         self._abort(sequence)
         table = sequence.table
-        job = Job(table.root, list(table.tokens), sequence.prompt_tokens, sequence.sampling)
+        job = Job(
+            table.root,
+            list(table.tokens),
+            sequence.prompt_tokens,
+            sequence.sampling,
+            sequence.trace,
+            known_tokens=table.computed,
+            is_repeat=sequence.started,
+        )
         self._job_of[sequence], self.sequence_of[job] = job, sequence
         self._act(Begin(job))
 

@@ -45,6 +45,7 @@ class Sequence:
     alone_until: int = 0
     hold_s: float | None = None
     source: str | None = None
+    trace: dict[str, str] = field(init=False)
 
     def prepare(self, run: Run, now: float) -> None:
         self.sampling = run.sampling
@@ -54,6 +55,7 @@ class Sequence:
         self.alone_until = run.alone_until
         self.hold_s = run.hold_s
         self.source = run.context.source
+        self.trace = run.trace
 
     def rank(self) -> tuple[int, float]:
         """Lower is served sooner and preempted later, so the oldest always makes progress."""

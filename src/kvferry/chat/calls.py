@@ -34,6 +34,7 @@ class _CallReader:
         self._scan = scan
         self._format = format
         self._tools = expected.tools
+        self._takes_json = expected.takes_json_arguments
         self._out = out
         self._tail = format.tail.removeprefix("}") if format.is_json_object else format.tail
         followers = (*format.openers, *words(format.after), *words(self._tail))
@@ -100,7 +101,17 @@ class _CallReader:
                 starts = (brackets[0], format.closer)
             case None:
                 starts = ("{", format.closer)
-        return name if (yield from scan.sees(starts)) else None
+        is_call = (yield from scan.sees(starts)) or (yield from self._sees_json())
+        return name if is_call else None
+
+    def _sees_json(self) -> Reading[bool]:
+        return self._takes_json and (
+            yield from self._scan.attempt(self._json_start(), only_looks=True)
+        )
+
+    def _json_start(self) -> Reading[bool]:
+        """A notation that has braces too has no quotes around its keys."""
+        return (yield from self._scan.expect("{")) and (yield from self._scan.sees(('"', "}")))
 
     def _rest(self, name: str, arguments: str | None) -> Reading[None]:
         scan, out = self._scan, self._out
@@ -127,12 +138,13 @@ class _CallReader:
     def _arguments(self, name: str) -> Reading[None]:
         scan, bounds, sink = self._scan, self._bounds, self._out.arguments
         yield from scan.space()
-        match format := self._format.arguments:
-            case TaggedArguments():
+        format = self._format.arguments
+        match None if format and (yield from self._sees_json()) else format:
+            case TaggedArguments() as tags:
                 schema = tool.schema if (tool := self._tools.get(name)) else {}
-                yield from read_tagged(scan, format, bounds, schema, sink)
-            case LiteralArguments():
-                yield from read_literal(scan, format, bounds, sink)
+                yield from read_tagged(scan, tags, bounds, schema, sink)
+            case LiteralArguments() as notation:
+                yield from read_literal(scan, notation, bounds, sink)
             case None:
                 yield from read_json(scan, bounds, sink)
 

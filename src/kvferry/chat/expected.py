@@ -38,6 +38,8 @@ class Expected:
     only_these_tools: bool = False
     only_one_call: bool = False
     is_json: bool = False
+    takes_json_arguments: bool = False
+    """Whatever the family's notation, since an upstream can force only JSON."""
 
     @property
     def markup(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Talking to a model server. Every failure comes out as an `EngineError`."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +12,7 @@ import msgspec
 from kvferry.protocol.errors import BusyError, EngineError, RefusalError
 
 _BUSY = (408, 429)
+_JSON = {"Content-Type": "application/json"}
 _OPTIONAL_S = 10.0
 _NO_EVENT = (b"", b"[DONE]")
 _NOT_IMPLEMENTED = 501
@@ -35,6 +36,9 @@ class Http:
             trace_configs=[tracing],
         )
 
+    async def close(self) -> None:
+        await self._session.close()
+
     async def text(self, path: str, body: Any = None) -> str:
         """Raises `RefusalError` if the server answers, but not with what was asked for."""
         async with self._request(path, body) as response:
@@ -48,15 +52,20 @@ class Http:
         return ""
 
     async def events(
-        self, path: str, body: Any, when_sent: Callable[[], None] | None = None
+        self,
+        path: str,
+        body: Any,
+        when_sent: Callable[[], None] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[dict[str, Any], None]:
-        """The server-sent events of a stream."""
-        async with self._request(path, body, when_sent) as response:
-            rest = b""
+        """Those of a stream of server-sent events, or of lines of JSON."""
+        async with self._request(path, body, when_sent, headers) as response:
+            rest, lead = b"", b"" if response.content_type == "application/x-ndjson" else b"data:"
             async for data in response.content.iter_any():
                 *lines, rest = (rest + data).split(b"\n")
                 for line in lines:
-                    if line.startswith(b"data:") and (payload := line[5:].strip()) not in _NO_EVENT:
+                    payload = line.removeprefix(lead).strip()
+                    if line.startswith(lead) and payload not in _NO_EVENT:
                         yield self._event(payload)
 
     def _event(self, payload: bytes) -> dict[str, Any]:
@@ -71,14 +80,18 @@ class Http:
 
     @asynccontextmanager
     async def _request(
-        self, path: str, body: Any, when_sent: Callable[[], None] | None = None
+        self,
+        path: str,
+        body: Any,
+        when_sent: Callable[[], None] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
                 self._url + path,
                 data=None if body is None else msgspec.json.encode(body),
-                headers=None if body is None else {"Content-Type": "application/json"},
+                headers=None if body is None else {**_JSON, **(headers or {})},
                 allow_redirects=False,
                 trace_request_ctx={"when_sent": when_sent},
             ) as response:

@@ -23,6 +23,8 @@ class Seat:
     environment: dict[str, str] = field(default_factory=dict)
     upstream: str | None = None
     """The URL of a server that someone else runs."""
+    peers: tuple[str, ...] = field(default=(), compare=False)
+    """The other upstreams, which have to serve the same model."""
 
     @property
     def gpus(self) -> int:
@@ -107,7 +109,7 @@ def upstream_seat(given: str, taken: list[Seat]) -> Seat:
     url = upstream_url(given)
     if any(seat.upstream == url for seat in taken):
         raise UsageError(f"{url} is an upstream already.")
-    return Seat(devices=(), upstream=url)
+    return Seat(devices=(), upstream=url, peers=tuple(s.upstream for s in taken if s.upstream))
 
 
 def added_seat(plan: Plan, taken: list[Seat], upstream: str) -> Seat:

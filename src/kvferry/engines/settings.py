@@ -7,7 +7,7 @@ from kvferry.protocol.bounds import PositiveInt, Text
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.terms import Capacity
 
-UpstreamKind = Literal["auto", "vllm", "sglang", "llama.cpp", "bladellm", "openai"]
+UpstreamKind = Literal["auto", "vllm", "sglang", "llama.cpp", "ollama", "bladellm", "openai"]
 
 _SWAP_BYTES = 4 << 30
 _SWAP_POOLS = 4
@@ -97,6 +97,10 @@ class EngineSettings:
 
     upstream_api_key: Text | None = field(default=None, metadata=_only("remote"), repr=False)
     """The key that the upstreams ask for."""
+
+    upstream_shares_cache: bool = field(default=False, metadata=_only("remote"))
+    """Let upstreams reuse a prompt across salts and API keys. Without it, an openai or bladellm
+    upstream, which can't be kept from that, serves no salted request."""
 
     profile: Text | None = field(default=None, metadata=_only("sim"))
     """A profile's file, or instant (serve's default), a10-7b, rtx4090-8b or pro6000-8b."""

@@ -7,6 +7,7 @@ from typing import TypedDict
 
 from kvferry.chat.expected import Expected, Position, Tool
 from kvferry.chat.grammar import json_grammar, make_grammar
+from kvferry.chat.json_form import make_json_form
 from kvferry.chat.lark import UnenforceableError
 from kvferry.chat.parser import FormatParser, Parser
 from kvferry.chat.response_template import ResponseTemplateParser
@@ -19,6 +20,7 @@ from kvferry.gateway.prompt import Prompt, render_prompt
 from kvferry.gateway.schemas import Trial
 from kvferry.gateway.tools import as_function, callable_tools, for_template
 from kvferry.models.settings import ModelSettings
+from kvferry.protocol.terms import JsonForm
 from kvferry.tokenizer.tokenizer import Tokenizer
 
 _ANY_OBJECT = {"type": "object"}
@@ -40,6 +42,8 @@ class Constraint(TypedDict, total=False):
 
     grammar: str | None
     grammar_is_optional: bool
+    json_form: JsonForm | None
+    markers: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -85,18 +89,21 @@ class Conversations:
             only_these_tools=isinstance(body.tool_choice, AllowedTools),
             only_one_call=not body.parallel_tool_calls or body.names_one_tool,
             is_json=answer is not None,
+            takes_json_arguments=body.needs_grammar,
         )
-        grammar = self._grammar(body, expected, answer, trial) if body.has_grammar else None
-        is_optional = bool(grammar) and not body.needs_grammar
-        constraint = Constraint(grammar=grammar, grammar_is_optional=is_optional)
-        return Rendered(prompt, self._parsing(body, prompt, expected), constraint)
+        constraint = (
+            self._constraint(body, expected, answer, trial) if body.has_grammar else Constraint()
+        )
+        parsing = self._parsing(body, prompt, expected)
+        constraint["markers"] = frozenset(parsing.markers)
+        return Rendered(prompt, parsing, constraint)
 
-    def _grammar(
+    def _constraint(
         self, body: ChatBody, expected: Expected, answer: Schema | None, trial: Trial
-    ) -> str | None:
+    ) -> Constraint:
         if expected.tools and self._has_own_calls:
             if not body.needs_grammar:
-                return None
+                return Constraint()
             if not self._grammar_calls:
                 message = (
                     "This model's calls are read by its response_template, from which no grammar "
@@ -107,10 +114,11 @@ class Conversations:
             if not self._formats.calls and body.must_call:  # It has any reasoning markers in it.
                 expected = replace(expected, position=Position.ANSWER_START, reasoning=None)
         functions = {name: tool.grammar_schema for name, tool in expected.tools.items()}
+        answer = None if body.must_call else answer
         write = partial(
             make_grammar,
             expected,
-            None if body.must_call else answer,
+            answer,
             tokens=self._grammar_tokens,
             allows_text=not body.needs_grammar,
             end_tokens=self._other_ends,
@@ -119,7 +127,10 @@ class Conversations:
             grammar = write(functions)
             is_all_json = not (expected.calls and expected.calls.arguments)
             if is_all_json or not (why := trial.why_refused(grammar)):
-                return grammar
+                if not body.needs_grammar:
+                    return Constraint(grammar=grammar, grammar_is_optional=True)
+                form = make_json_form(expected, answer, is_streamed=body.stream)
+                return Constraint(grammar=grammar, json_form=form)
         except UnenforceableError as error:
             why = str(error)
         raise ApiError(400, f"The tools' parameters can't be enforced: {why}", param="tools")
@@ -145,8 +156,10 @@ class Conversations:
 
 
 def text_constraint(body: Body, trial: Trial) -> Constraint:
-    schema = _answer_schema(body, trial)
-    return Constraint() if schema is None else Constraint(grammar=json_grammar(schema))
+    if (schema := _answer_schema(body, trial)) is None:
+        return Constraint()
+    form = make_json_form(Expected(), schema, is_streamed=body.stream)
+    return Constraint(grammar=json_grammar(schema), json_form=form)
 
 
 def _answer_schema(body: Body, trial: Trial) -> Schema | None:

@@ -82,6 +82,7 @@ class Gateway:
         is_accepted: bool,
     ) -> Ledger:
         ledger, actions = self.ledgers.open(request, time.monotonic(), leader, is_accepted)
+        ledger.trace = origin.trace
         self._tickets[request.id] = Ticket(ledger, origin, on_news)
         if self._report:
             ledger.witness = Witness(ledger, origin, self._report)

@@ -15,8 +15,10 @@ from kvferry.protocol.errors import EngineError, RefusalError
 from kvferry.protocol.keys import Key
 from kvferry.protocol.roles import Action
 from kvferry.protocol.streams import (
+    Began,
     Blocks,
     Broke,
+    Computed,
     Gauge,
     Job,
     News,
@@ -92,7 +94,11 @@ class StreamingInstance(Instance):
         if not self._news:
             asyncio.get_running_loop().call_soon(self._pass_on)
         self._news.append((job, news))
-        if isinstance(news, Produced) and job in self._jobs:
+        if job not in self._jobs:
+            return
+        if isinstance(news, Began):  # Even a frozen server's kernel takes a request.
+            self._token_at[job] = time.monotonic()
+        elif isinstance(news, Computed) or (isinstance(news, Produced) and news.tokens):
             self._progress_at = self._token_at[job] = time.monotonic()
 
     def _pass_on(self) -> None:

@@ -9,11 +9,22 @@ from kvferry.batcher.sequence import Sequence
 from kvferry.blocks.device import DevicePool
 from kvferry.blocks.table import Wanted
 from kvferry.leases.actions import Preload
+from kvferry.leases.fetches import account_of
 from kvferry.leases.residents import Residents
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import Run
 from kvferry.protocol.roles import Action
-from kvferry.protocol.streams import Began, Broke, Computed, Gauge, Job, News, Preloaded, Produced
+from kvferry.protocol.streams import (
+    Began,
+    Broke,
+    Computed,
+    Gauge,
+    Job,
+    News,
+    Preloaded,
+    Produced,
+    Reused,
+)
 from kvferry.protocol.terms import Capacity, Delta
 
 _TRIES = 5
@@ -48,6 +59,9 @@ class Relayed(Residents):
                 continue
             if not sequence.started:
                 self._start(sequence, item.reused_tokens if isinstance(item, Began) else 0)
+            if isinstance(item, Reused) and not job.is_repeat:
+                reused_tokens = min(item.tokens, len(job.tokens) - 1)
+                self._tell(sequence, account_of(sequence, reused_tokens, now))
             if isinstance(item, Computed):
                 self._note_prefill(sequence, item.tokens)
             if isinstance(item, Produced) and (item.tokens or item.finish):

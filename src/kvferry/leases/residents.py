@@ -36,7 +36,7 @@ from kvferry.protocol.messages import (
     Warmed,
 )
 from kvferry.protocol.roles import Action, Send
-from kvferry.protocol.terms import Capacity, Context, Delta, Phase
+from kvferry.protocol.terms import Capacity, Context, Delta, Phase, in_the_api
 
 
 class Residents(ABC):
@@ -139,11 +139,11 @@ class Residents(ABC):
 
     def _run(self, gateway: str, run: Run, now: float) -> None:
         sequence = self._sequence_for(gateway, run.context)
-        if run.sampling.grammar_is_optional and "grammar" not in self.capacity.abilities:
+        takes_any_grammar = self.capacity.abilities >= {"grammar", "resumes"}
+        if run.sampling.grammar_is_optional and not takes_any_grammar:
             run = replace(run, sampling=replace(run.sampling, grammar=None))
         if lacking := run.sampling.needs() - self.capacity.abilities:
-            names = " or ".join(sorted(_NAMES_IN_THE_API.get(name, name) for name in lacking))
-            why = f"This server's engine doesn't support {names}."
+            why = f"This server's engine doesn't support {in_the_api(lacking)}."
             self._fail(sequence, Failure("engine_refused", why))
             return
         sequence.prepare(run, now)
@@ -271,4 +271,3 @@ class Residents(ABC):
 
 
 _SEATED = (Phase.ARRIVING, Phase.RUNNING)
-_NAMES_IN_THE_API = {"grammar": "response_format, or a tool_choice that forces a call"}

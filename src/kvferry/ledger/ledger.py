@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from kvferry.ledger.abilities import is_pinned, why_unsupported
 from kvferry.ledger.crashes import CrashBudget
 from kvferry.ledger.records import Advanced, Attempt, Ended, Migrated, Request
 from kvferry.ledger.settings import LedgerSettings
+from kvferry.ledger.withheld import Withheld
 from kvferry.ledger.witness import Witness
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.keys import Key, KeyChain
@@ -84,6 +86,8 @@ class Ledger:
         self.worst_gap_s = 0.0
         self.root = root
         self.witness: Witness | None = None
+        self.trace: dict[str, str] = {}
+        self._withheld: Withheld | None = None
         self._instances = instances
         self._settings = settings
         self._stopped: Attempt | None = None  # its blocks are held until `current` has started
@@ -134,6 +138,9 @@ class Ledger:
             return [Migrated(self.request.id, "it is queued, and runs nowhere yet")]
         if self.migration or self._operator_waits:
             return [Migrated(self.request.id, "it is already migrating")]
+        if self._is_pinned:
+            why = "no other upstream could take up its JSON or its presence_penalty halfway"
+            return [Migrated(self.request.id, why)]
         self._operator_waits = True
         ask = Migrate(self.request.id, self.current.id, self.current.instance, self.length, to)
         return [Send(SCHEDULER, ask)]
@@ -148,6 +155,9 @@ class Ledger:
     def on_place(self, place: Place, now: float) -> list[Action]:
         expected = place.replaces == (self.current.id if self.current else None)
         if expected and place.instance in self._instances:
+            if not self.attempts and (why := why_unsupported(self.request, self._instances)):
+                given_up = Send(SCHEDULER, Settled(place.attempt, started=False))
+                return [given_up, *self.close(Failure("engine_refused", why))]
             if not self.current:
                 self.queued_s += now - self._queued_at
                 if self.witness:
@@ -214,18 +224,26 @@ class Ledger:
         attempt = self.current
         if not attempt or attempt.id != started.attempt:
             return []
+        # It comes again from an engine that is late to say what it reused.
+        if self.witness and not attempt.started:
+            self.witness.started(started)
         attempt.reused_tokens = started.reused_tokens
-        attempt.computed_tokens = self.length - started.reused_tokens
+        length = len(self.request.prompt) + attempt.first_index
+        attempt.computed_tokens = length - started.reused_tokens
         attempt.fetched_bytes, attempt.backend = started.fetched_bytes, started.backend
         attempt.tiers = started.tiers
-        if self.witness:
-            self.witness.started(started)
         return self._release_stopped()
 
     def on_delta(self, delta: Delta, now: float) -> list[Action]:
         """Take tokens from the current attempt, at the next index. Anything else is an echo."""
         attempt = self.current
-        if not attempt or attempt.id != delta.attempt or delta.index != len(self.output):
+        if not attempt or attempt.id != delta.attempt:
+            return []
+        if self._withheld:
+            if not (whole := self._withheld.add(delta)):
+                return []
+            delta = whole
+        if delta.index != len(self.output):
             return []
         if delta.finish and not delta.tokens:
             return self.close(delta.finish)
@@ -314,6 +332,13 @@ class Ledger:
         return self._crashes.alone_until > 0
 
     @property
+    def _is_pinned(self) -> bool:
+        attempt = self.current
+        if not attempt or not attempt.started:
+            return False
+        return is_pinned(self.request.sampling, self._instances[attempt.instance])
+
+    @property
     def _lease_s(self) -> float:
         """Longer than any migration lasts."""
         return 2 * (self._settings.migration_timeout_s + _STOP_WAIT_S)
@@ -339,6 +364,8 @@ class Ledger:
 
     def _would_follow(self, place: Place) -> bool:
         """One migration at a time. But a hand-off waits for a token, which may never come."""
+        if self._is_pinned:
+            return False
         if self.migration:
             return self.migration.stage is Stage.FOLLOWING and place.reason in _FORCED
         is_last_token = len(self.output) + 1 >= self.request.sampling.max_tokens
@@ -377,7 +404,13 @@ class Ledger:
         hold_s = self._lease_s if place.hands_over else None
         # Only a place from the queue is on an instance that was set aside.
         alone_until = self._crashes.alone_until if place.replaces is None else 0
-        run = Run(context, prompt_tokens, request.sampling, age_s, place.stays, alone_until, hold_s)
+        sampling, form = request.sampling, request.sampling.json_form
+        run = Run(
+            context, prompt_tokens, sampling, age_s, place.stays, alone_until, hold_s, self.trace
+        )
+        may_restart = form and not form.is_streamed and not self.output
+        withholds = may_restart and is_pinned(sampling, self._instances[place.instance])
+        self._withheld = Withheld() if withholds else None
         if self.witness:
             self.witness.left_behind()
         self.current = Attempt(place.attempt, place.instance, reason, len(self.output), now)

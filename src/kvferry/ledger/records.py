@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from kvferry.protocol.roles import Action
 from kvferry.protocol.terms import Reason, Sampling, Tier
 
+_TRACE_CHARACTERS = 512
+
 
 @dataclass(frozen=True)
 class Request:
@@ -28,6 +30,16 @@ class Origin:
     tokenize_s: float
     traceparent: str | None
     tracestate: str | None
+
+    @property
+    def trace(self) -> dict[str, str]:
+        """Those of the two headers that are fit to be sent on."""
+        given = {"traceparent": self.traceparent, "tracestate": self.tracestate}
+        return {
+            name: value
+            for name, value in given.items()
+            if value and value.isascii() and value.isprintable() and len(value) <= _TRACE_CHARACTERS
+        }
 
 
 @dataclass(slots=True)

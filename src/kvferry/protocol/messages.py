@@ -21,7 +21,7 @@ from kvferry.protocol.terms import (
     Tier,
 )
 
-VERSION = 4
+VERSION = 5
 
 SCHEDULER = "scheduler"
 """The scheduler's name on every link. Gateways and instances go by their ids."""
@@ -178,6 +178,8 @@ class Run(Message, frozen=True):
     """It has the instance to itself until its output has this many tokens."""
     hold_s: float | None = None
     """If given, stop after one token, and hold the blocks for this long."""
+    trace: dict[str, str] = {}
+    """The client's headers of W3C Trace Context."""
 
 
 class Stop(Message, frozen=True):

@@ -22,6 +22,11 @@ class Job(Struct, frozen=True, eq=False):
     tokens: list[int]
     prompt_tokens: int
     sampling: Sampling
+    trace: dict[str, str] = {}
+    known_tokens: int = 0
+    """The engine has had this many of them before, under the same root."""
+    is_repeat: bool = False
+    """Whether an earlier job of its attempt got as far as the engine."""
 
     @property
     def output_tokens(self) -> int:
@@ -32,6 +37,12 @@ class Began(Struct, frozen=True):
     """The engine has taken the job up."""
 
     reused_tokens: int = 0
+
+
+class Reused(Struct, frozen=True):
+    """From an engine that says only after `Began` how many tokens it had in its cache."""
+
+    tokens: int
 
 
 class Computed(Struct, frozen=True):
@@ -53,7 +64,7 @@ class Broke(Struct, frozen=True):
     hopeless: bool
 
 
-News = Began | Computed | Produced | Broke
+News = Began | Reused | Computed | Produced | Broke
 Tell = Callable[[News], None]
 
 

@@ -22,9 +22,10 @@ OptionalField = Literal[
     "logprobs",
     "grammar",
 ]
-Ability = Literal["kv", "token_ids", "same_draws", OptionalField]
+Ability = Literal["kv", "token_ids", "same_draws", "resumes", "cache_salt", OptionalField]
 """Its blocks move; it takes and gives token ids, not text; a request that it continues is drawn
-with the same random numbers; and it honours that field of `Sampling`."""
+with the same random numbers; it can take up a grammar or a presence penalty halfway; it keeps
+salts apart; and it honours that field of `Sampling`."""
 
 EVERY_ABILITY = frozenset[Ability](get_args(Ability))
 
@@ -68,6 +69,27 @@ class Record(Struct, frozen=True, array_like=True, gc=False):
     """A part of a message."""
 
 
+class JsonBranch(Record, frozen=True):
+    """JSON between markup: an answer, or the arguments of a call to the tool `name`."""
+
+    schema: str
+    opener: str = ""
+    closer: str = ""
+    name: str | None = None
+
+
+class JsonForm(Record, frozen=True):
+    """A grammar, for an engine that takes only JSON Schema: any reasoning, and then one branch."""
+
+    branches: tuple[JsonBranch, ...]
+    is_streamed: bool
+    call_starts: tuple[str, ...] = ()
+    """The ways in which a model begins a call. The first is the markup before a tool's name."""
+    reasoning_opener: str = ""
+    reasoning_closer: str = ""
+    """Without an opener, it means that the prompt ends inside the reasoning."""
+
+
 class Sampling(Record, frozen=True):
     """With the tokens so far, this decides the next token: sampling has no other state."""
 
@@ -91,6 +113,9 @@ class Sampling(Record, frozen=True):
     """What the output must match, in llguidance's Lark."""
     grammar_is_optional: bool = False
     """An engine that lacks grammars runs the request without. The gateway checks its calls."""
+    json_form: JsonForm | None = None
+    markers: frozenset[int] = frozenset()
+    """The tokens that the gateway's parser has to see, if the model writes them."""
 
     @property
     def unstoppable_tokens(self) -> int:
@@ -98,11 +123,20 @@ class Sampling(Record, frozen=True):
         return 0 if self.grammar else self.min_tokens
 
     def needs(self) -> set[Ability]:
-        return {f for f in _OPTIONAL_FIELDS if getattr(self, f) != getattr(_PLAIN, f)}
+        fields = (f for f in _OPTIONAL_FIELDS if f != "grammar" or not self.grammar_is_optional)
+        return {f for f in fields if getattr(self, f) != getattr(_PLAIN, f)}
 
 
 _OPTIONAL_FIELDS: tuple[OptionalField, ...] = get_args(OptionalField)
 _PLAIN = Sampling(max_tokens=1)
+_NAMES_IN_THE_API = {
+    "grammar": "response_format, or a tool_choice that forces a call",
+    "cache_salt": "cache_salt, which each API key also is (see --upstream-shares-cache)",
+}
+
+
+def in_the_api(abilities: set[Ability]) -> str:
+    return " or ".join(sorted(_NAMES_IN_THE_API.get(name, name) for name in abilities))
 
 
 class Logprobs(Record, frozen=True):

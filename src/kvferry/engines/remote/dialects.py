@@ -1,7 +1,8 @@
-"""What each kind of server takes and gives, where they differ from OpenAI's completions."""
+"""OpenAI's completions, and the servers whose requests and events are close to those."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +13,13 @@ from kvferry.protocol.terms import EVERY_ABILITY, Ability, Finish, Logprobs
 
 Json = dict[str, Any]
 
+NEUTRAL = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+WITH_USAGE = {"stream_options": {"include_usage": True}}
 _VLLM_STOP_TOKENS = 120
 """Its V2 runner dies of more than 128, and it may add some of its own."""
+_BIASED_TOKENS = 1024
+"""vLLM's V2 runner takes no more."""
+_MOST_BIAS = 100.0
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,10 @@ class Event:
     text: str
     finish: Finish | None
     logprobs: list[Logprobs] | None = None
+    top_texts: list[tuple[str, float]] | None = None
+    """The likeliest tokens, from a server that gives no ids for them."""
+    cached_tokens: int | None = None
+    is_prefill: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,11 +55,13 @@ class OpenAi:
     path = "/v1/completions"
     authorization = "Bearer {}"
     abilities = frozenset[Ability]({"min_p", "presence_penalty", "frequency_penalty", "logit_bias"})
+    drops_special_tokens = True
     usage_metric: str | None = None
     request_metrics: tuple[str, ...] = ()
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, schema: Json | None = None) -> None:
         self.job = job
+        self.schema = schema
         self.sampling = job.sampling
         self.max_tokens = job.sampling.max_tokens - job.output_tokens
         self.min_tokens = max(0, job.sampling.unstoppable_tokens - job.output_tokens)
@@ -62,28 +74,40 @@ class OpenAi:
         return Limits(card.get("max_model_len"))
 
     def body(self, prompt: str | list[int]) -> Json:
-        # A strict server refuses what OpenAI doesn't have, so that goes only if it is in use.
-        unused = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
-        knobs = {k: v for k, v in self._knobs().items() if v != unused.get(k)}
+        # Servers refuse what they lack, and TGI even a top_p of 1, so a knob goes only if in use.
+        knobs = {k: v for k, v in self._knobs().items() if v != NEUTRAL.get(k)}
         return {"prompt": prompt, "max_tokens": self.max_tokens, "seed": self.seed} | knobs
 
     def read(self, event: Json) -> Event:
         choice: Json = next(iter(event.get("choices") or []), {})
         tokens = choice.get("token_ids") if "token_ids" in self.abilities else None
-        return Event(tokens, choice.get("text") or "", _finish(choice.get("finish_reason")))
+        details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
+        text, finish = choice.get("text") or "", finish_of(choice.get("finish_reason"))
+        return Event(tokens, text, finish, cached_tokens=details.get("cached_tokens"))
 
     def _knobs(self) -> Json:
-        names = ("temperature", "top_p", "min_p", "repetition_penalty")
-        knobs = {name: getattr(self.sampling, name) for name in names}
+        sampling = self.sampling
+        knobs = {name: getattr(sampling, name) for name in ("temperature", *NEUTRAL)}
         optional = {
-            "presence_penalty": self.sampling.presence_penalty,
-            "frequency_penalty": self.sampling.frequency_penalty,
-            "logit_bias": {str(token): amount for token, amount in self.sampling.logit_bias},
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "logit_bias": {str(token): amount for token, amount in self._bias().items()},
         }
         knobs |= {name: value for name, value in optional.items() if value}
-        if not self.sampling.top_p:  # Many servers refuse it, and it means the best token alone.
-            return knobs | {"top_p": 1.0, "top_k": 1}
-        return knobs | {"top_k": max(0, self.sampling.top_k)}
+        if not sampling.top_p or not sampling.temperature:
+            # Either means the best token alone, and many servers refuse a top_p of 0.
+            return knobs | {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0}
+        return knobs | {"top_k": max(0, sampling.top_k)}
+
+    def _bias(self) -> dict[int, float]:
+        """The server takes earlier output for prompt, so the penalties on that go as a bias."""
+        sampling, bias = self.sampling, dict(self.sampling.logit_bias)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = Counter(self.job.tokens[self.job.prompt_tokens :])
+            for token, count in counts.most_common(max(0, _BIASED_TOKENS - len(bias))):
+                penalty = sampling.presence_penalty + count * sampling.frequency_penalty
+                bias[token] = max(-_MOST_BIAS, min(bias.get(token, 0) - penalty, _MOST_BIAS))
+        return bias
 
 
 class BladeLlm(OpenAi):
@@ -96,8 +120,8 @@ class BladeLlm(OpenAi):
 
 
 class Vllm(OpenAi):
-    # No server can take up a grammar halfway, so an answer under one couldn't be resumed.
-    abilities = EVERY_ABILITY - {"kv", "same_draws", "grammar"}
+    abilities = EVERY_ABILITY - {"kv", "same_draws", "resumes"}
+    drops_special_tokens = False
     usage_metric = "vllm:kv_cache_usage_perc"
     request_metrics = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
@@ -115,8 +139,10 @@ class Vllm(OpenAi):
                 why = f"With min_tokens, vLLM takes {_VLLM_STOP_TOKENS} stop_token_ids at most."
                 raise RefusalError(why)
             stops = []  # The instance sees the stop token, and ends the job.
-        return super().body(prompt) | {
-            **self._knobs(),  # all of them, or vLLM would apply the model's defaults
+        knobs = self._knobs()  # all of them, or vLLM would apply the model's defaults
+        body = super().body(prompt) | {
+            **knobs,
+            "top_k": knobs["top_k"] or -1,  # Older versions refuse 0.
             "min_tokens": self.min_tokens,
             "stop_token_ids": stops,
             "ignore_eos": True,
@@ -125,6 +151,10 @@ class Vllm(OpenAi):
             "logprobs": self.sampling.logprobs,
             "return_tokens_as_token_ids": True,
         }
+        if self.schema is not None:
+            named = {"name": "answer", "schema": self.schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": named}
+        return body
 
     def read(self, event: Json) -> Event:
         plain, count = super().read(event), self.sampling.logprobs
@@ -141,7 +171,8 @@ class Vllm(OpenAi):
 
 class SgLang(OpenAi):
     path = "/generate"
-    abilities = Vllm.abilities - {"logprobs"}
+    abilities = Vllm.abilities
+    drops_special_tokens = False
     usage_metric = "sglang:token_usage"
     request_metrics = ("sglang:num_running_reqs", "sglang:num_queue_reqs")
 
@@ -158,7 +189,7 @@ class SgLang(OpenAi):
         )
 
     def body(self, prompt: str | list[int]) -> Json:
-        knobs = self._knobs()
+        knobs, count = self._knobs(), self.sampling.logprobs
         parameters = knobs | {
             "top_k": knobs["top_k"] or -1,
             "max_new_tokens": self.max_tokens,
@@ -167,63 +198,31 @@ class SgLang(OpenAi):
             "ignore_eos": self.sampling.ignore_eos,
             "sampling_seed": self.seed,
         }
-        salt = self.job.root.hex()
-        return {"input_ids": prompt, "sampling_params": parameters, "extra_key": salt}
+        if self.schema is not None:
+            parameters["json_schema"] = json.dumps(self.schema)
+        body = {
+            "input_ids": prompt,
+            "sampling_params": parameters,
+            "extra_key": self.job.root.hex(),
+        }
+        return body if count is None else body | {"return_logprob": True, "top_logprobs_num": count}
 
     def read(self, event: Json) -> Event:
-        # Depending on a flag of the server's, the ids are the new ones or all so far.
+        # Depending on a flag of the server's, each list has the new items or all so far.
         ids, meta = event["output_ids"], event["meta_info"]
         new, self._count = meta["completion_tokens"] - self._count, meta["completion_tokens"]
-        reason = (meta.get("finish_reason") or {}).get("type")
-        return Event(ids[len(ids) - new :], "", _finish(reason))
+        finish, logprobs = finish_of((meta.get("finish_reason") or {}).get("type")), None
+        if new and self.sampling.logprobs is not None:
+            tops = meta["output_top_logprobs"][-new:] if self.sampling.logprobs else [[]] * new
+            logprobs = [
+                Logprobs(float(chosen[0]), [(int(one[1]), float(one[0])) for one in top])
+                for chosen, top in zip(meta["output_token_logprobs"][-new:], tops, strict=True)
+            ]
+        cached = meta.get("cached_tokens")
+        return Event(ids[len(ids) - new :], "", finish, logprobs, cached_tokens=cached)
 
 
-class LlamaCpp(OpenAi):
-    path = "/completion"
-    abilities = Vllm.abilities - {"min_tokens", "logprobs"}
-    request_metrics = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
-
-    @classmethod
-    async def limits(cls, http: Http, card: Json) -> Limits:
-        props = as_object(await http.optional("/props"))
-        length = props.get("default_generation_settings", {}).get("n_ctx")
-        slots = props.get("total_slots")
-        return Limits(length, length and slots and length * slots, slots)
-
-    def body(self, prompt: str | list[int]) -> Json:
-        return self._knobs() | {
-            "prompt": prompt,
-            "n_predict": self.max_tokens,
-            "seed": self.seed,
-            "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
-            "repeat_penalty": self.sampling.repetition_penalty,
-            "logit_bias": self.sampling.logit_bias,
-            "repeat_last_n": -1,
-            "ignore_eos": self.sampling.ignore_eos,
-            "return_tokens": True,
-        }
-
-    def read(self, event: Json) -> Event:
-        if event.get("stop"):
-            return Event([], "", "length" if event.get("stop_type") == "limit" else "stop")
-        new, self._count = event["tokens_predicted"] - self._count, event["tokens_predicted"]
-        # It sends no event for a token that ends mid-character, so that id is lost.
-        tokens = event.get("tokens", [])
-        return Event(tokens if len(tokens) == new else None, event["content"], None)
-
-
-BY_KIND: Mapping[str, type[OpenAi]] = {
-    "openai": OpenAi,
-    "bladellm": BladeLlm,
-    "vllm": Vllm,
-    "sglang": SgLang,
-    "llama.cpp": LlamaCpp,
-}
-KIND_BY_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
-"""A model's `owned_by` in `/v1/models` gives these away."""
-
-
-def _finish(reason: str | None) -> Finish | None:
+def finish_of(reason: str | None) -> Finish | None:
     """A request that the server aborted has no finish, and so counts as broken off."""
     if not reason or reason in ("abort", "error"):
         return None

@@ -5,17 +5,24 @@ import logging
 import math
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from functools import cache
+from typing import Any
+
+from llguidance import LLTokenizer
 
 from kvferry.engines.http import Http, as_object
-from kvferry.engines.plan import Plan
-from kvferry.engines.remote.dialects import BY_KIND, KIND_BY_OWNER, Event, Json, OpenAi
+from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.remote import identity
+from kvferry.engines.remote.constrained import Constrained
+from kvferry.engines.remote.dialects import Json, OpenAi
+from kvferry.engines.remote.salts import SaltGuard
 from kvferry.engines.remote.speller import Speller
-from kvferry.engines.remote.stream import read_stream
+from kvferry.engines.remote.upstream import TRIAL_ROOT, Upstream
 from kvferry.protocol.errors import BusyError, EngineError, RefusalError, UsageError
 from kvferry.protocol.keys import Key, blocks_for
-from kvferry.protocol.streams import Began, Blocks, Gauge, Job, Preloaded, Produced, Tell
-from kvferry.protocol.terms import Capacity, Sampling
+from kvferry.protocol.streams import Blocks, Gauge, Job, Preloaded, Tell
+from kvferry.protocol.terms import Ability, Capacity, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -27,24 +34,28 @@ _GREETING_S = 60.0
 _METRICS_S = 1.0
 _TRIAL_S = 1.0
 _SAMPLE = "A ferry, 1914 tonnes, sails to Zürich."
+_REPETITIVE = "one two three " * 3 + "one"
+_KNOB_TOKENS = 6
 
 
 class RemoteEngine:
-    def __init__(self, plan: Plan, url: str) -> None:
+    def __init__(self, plan: Plan, seat: Seat, unsalted: Key) -> None:
         assert plan.vocabulary
+        assert seat.upstream
         self._plan = plan
-        self._url = url
+        self._url = seat.upstream
+        self._peers = seat.peers
+        self._unsalted = unsalted
         self._speller = Speller(plan.vocabulary.file)
-        self._dialect = BY_KIND.get(plan.settings.upstream_kind, OpenAi)
-        self._model: str | None = None
+        self._grammar_tokenizer = cache(self._load_grammar_tokenizer)
         self._has_metrics = False
         self._is_suspect = False
 
     async def open(self, folder: str) -> Capacity:
-        key = self._plan.settings.upstream_api_key
-        self._http = Http(
-            "The upstream", self._url, key and self._dialect.authorization.format(key)
-        )
+        settings = self._plan.settings
+        scheme = identity.DIALECTS.get(settings.upstream_kind, OpenAi).authorization
+        self._authorization = settings.upstream_api_key and scheme.format(settings.upstream_api_key)
+        self._http = Http("The upstream", self._url, self._authorization)
         said = None
         while True:
             try:
@@ -66,15 +77,23 @@ class RemoteEngine:
             with suppress(BusyError, TimeoutError):
                 async with asyncio.timeout(_TRIAL_S):
                     await self._try_out()
-        with suppress(BusyError):
-            await self._models()  # Not /health or /metrics, which on some servers wait for a step.
+        with suppress(BusyError):  # Not /health or /metrics, which on some servers wait for a step.
+            await identity.list_models(self._http)
         return (await self._gauge() if self._has_metrics else None) or Gauge()
 
     async def generate(self, job: Job, tell: Tell) -> None:
+        form = job.sampling.json_form
         try:
-            await self._stream(job, tell)
-        except EngineError:
+            if form:
+                await Constrained(self._upstream, job, form, tell, self._grammar_tokenizer).run()
+                return
+            async with aclosing(self._upstream.stream(job, tell)) as stream:
+                async for produced in stream:
+                    tell(produced)
+        except EngineError as error:
             self._is_suspect = True
+            if form and "json schema" in str(error).lower():  # Ollama gives a 500 for a bad one.
+                raise RefusalError(str(error)) from None
             raise
 
     async def lend(self, keys: list[Key]) -> list[memoryview]:
@@ -85,49 +104,48 @@ class RemoteEngine:
     ) -> Preloaded:
         return Preloaded(0, 0)
 
-    async def _stream(self, job: Job, tell: Tell) -> None:
-        def take(event: Event) -> None:
-            if (tokens := event.tokens) is None:
-                tokens = self._speller.continuation(event.text)
-            if not all(0 <= token < self._plan.vocab_size for token in tokens):
-                raise EngineError("The upstream sent a token that this model doesn't have.")
-            tell(Produced(tokens, event.finish, event.logprobs))
+    def _load_grammar_tokenizer(self) -> LLTokenizer:
+        vocabulary = self._plan.vocabulary
+        assert vocabulary
+        size = max(self._plan.vocab_size, vocabulary.size)
+        try:
+            return LLTokenizer(vocabulary.file.read_text("utf-8"), size, vocabulary.eos_token_id)
+        except (OSError, ValueError) as error:
+            why = f"Its upstream was lost, and the rest of its JSON can't be checked ({error})."
+            raise RefusalError(why) from None
 
-        dialect = self._dialect(job)
-        takes_ids = "token_ids" in dialect.abilities
-        body = dialect.body(job.tokens if takes_ids else self._speller.prompt(job.tokens))
-        if self._model and dialect.path == OpenAi.path:
-            body["model"] = self._model
-        await read_stream(self._http, dialect, body, take, when_sent=lambda: tell(Began()))
-
-    async def _try_out(self) -> None:
+    async def _try_out(self, text: str = _SAMPLE, max_tokens: int = 1, **knobs: Any) -> list[int]:
         # A tokenizer may know tokens that its model doesn't, and vLLM dies of those.
-        tokens = [min(token, self._plan.vocab_size - 1) for token in self._speller.tokens(_SAMPLE)]
-        trial = Job(b"trial", tokens, len(tokens), Sampling(max_tokens=1, temperature=0))
-        await self._stream(trial, lambda _: None)
-
-    async def _models(self) -> list[Json]:
-        with suppress(RefusalError):  # Not every server has the route.
-            listed = as_object(await self._http.text("/v1/models")).get("data")
-            return listed if isinstance(listed, list) else []
-        return []
+        tokens = [min(token, self._plan.vocab_size - 1) for token in self._speller.tokens(text)]
+        sampling = Sampling(max_tokens, **{"temperature": 0} | knobs)
+        stream = self._upstream.stream(
+            Job(TRIAL_ROOT, tokens, len(tokens), sampling), lambda _: None
+        )
+        return [token async for produced in stream for token in produced.tokens]
 
     async def _greet(self) -> Capacity:
-        settings = self._plan.settings
-        card = self._choose_card(await self._models())
-        self._model = card.get("id", settings.upstream_model)
-        kind: str = settings.upstream_kind
-        if kind == "auto":
-            kind = KIND_BY_OWNER.get(str(card.get("owned_by")), "openai")
-        self._dialect = BY_KIND[kind]
+        settings, http = self._plan.settings, self._http
+        card = await self._choose_card()
+        kind = await identity.find_kind(http, card, settings.upstream_kind)
+        dialect, model = identity.DIALECTS[kind], card.get("id", settings.upstream_model)
+        guard = (
+            SaltGuard
+            if settings.upstream_shares_cache
+            else identity.SALT_GUARDS.get(kind, SaltGuard)
+        )
+        salts = guard(http, model, self._unsalted)
+        self._upstream = Upstream(http, dialect, model, self._speller, self._plan.vocab_size, salts)
         await self._check_tokenizer()
-        await self._try_out()
+        await self._first_trial(may_give_usage=kind in ("vllm", "openai"))
+        if kind == "openai":
+            self._upstream.lacked_knobs = await self._find_lacked_knobs()
         self._has_metrics = await self._gauge() is not None
 
-        limits = await self._dialect.limits(self._http, card)
+        limits = await dialect.limits(http, card)
         pool_tokens = limits.pool_tokens or max(_DEFAULT_POOL_TOKENS, limits.length or 0)
         load = "its metrics" if self._has_metrics else "our own count"
         log.info("Its kind is %s, and its load is from %s", kind, load)
+        waived: set[Ability] = {"cache_salt"} if settings.upstream_shares_cache else set()
         return Capacity(
             blocks=settings.kv_blocks or blocks_for(pool_tokens, _BLOCK_SIZE),
             block_size=_BLOCK_SIZE,
@@ -135,29 +153,51 @@ class RemoteEngine:
             max_sequences=settings.max_num_seqs or limits.sequences or _DEFAULT_SEQUENCES,
             max_step_tokens=0,
             max_length=limits.length,
-            abilities=self._dialect.abilities,
+            abilities=dialect.abilities | waived,
         )
 
-    def _choose_card(self, listed: list[Json]) -> Json:
-        cards = {
-            str(card["id"]): card for card in listed if isinstance(card, dict) and "id" in card
-        }
-        chosen = self._plan.settings.upstream_model
-        if (name := chosen or self._plan.model.name) in cards:
-            return cards[name]
-        if not cards or (len(cards) == 1 and not chosen):
-            return next(iter(cards.values()), {})
-        raise UsageError(
-            f"{self._url} doesn't serve {name}. It has {', '.join(cards)}: "
-            "name one with --upstream-model."
-        )
+    async def _choose_card(self) -> Json:
+        chosen, model = self._plan.settings.upstream_model, self._plan.model.name
+        cards = await identity.list_models(self._http)
+        card = identity.choose_card(self._url, cards, chosen or model, takes_any=not chosen)
+        if card and not chosen:
+            own = str(card["id"])
+            await identity.check_against_peers(
+                self._url, own, model, self._peers, self._authorization
+            )
+        return card
+
+    async def _first_trial(self, *, may_give_usage: bool) -> None:
+        if may_give_usage:
+            self._upstream.gives_usage = True
+            with suppress(RefusalError):  # A strict server refuses the field.
+                await self._try_out()
+                return
+            self._upstream.gives_usage = False
+        await self._try_out()
+
+    async def _find_lacked_knobs(self) -> Json:
+        """These aren't OpenAI's, and many servers take such a field only to ignore it."""
+        greedy, lacked = await self._try_out(_REPETITIVE, _KNOB_TOKENS), {}
+        for name, knobs, keeps_greedy_text in (
+            ("top_k", {"top_k": 1, "temperature": 2}, True),
+            ("min_p", {"min_p": 1, "temperature": 2}, True),
+            ("repetition_penalty", {"repetition_penalty": 2}, False),
+        ):
+            with suppress(RefusalError):
+                tokens = await self._try_out(_REPETITIVE, _KNOB_TOKENS, **knobs)
+                if (tokens == greedy) == keeps_greedy_text:
+                    continue
+            lacked[name] = self._plan.model.generation_config.get(name)
+        return lacked
 
     async def _check_tokenizer(self) -> None:
         """With another tokenizer, the ids that we send would be nonsense to it."""
-        if "token_ids" not in self._dialect.abilities:
+        if not self._upstream.takes_ids:
             return
-        ask = {"prompt": _SAMPLE, "content": _SAMPLE, "add_special_tokens": False}
-        reply = as_object(await self._http.optional("/tokenize", ask | {"model": self._model}))
+        ask: Json = {"prompt": _SAMPLE, "content": _SAMPLE, "add_special_tokens": False}
+        ask["model"] = self._upstream.model
+        reply = as_object(await self._http.optional("/tokenize", ask))
         theirs, ours = reply.get("tokens"), self._speller.tokens(_SAMPLE)[1:]  # but for a space
         if isinstance(theirs, list) and theirs[-len(ours) :] != ours:
             raise UsageError(
@@ -166,7 +206,7 @@ class RemoteEngine:
             )
 
     async def _gauge(self) -> Gauge | None:
-        dialect = self._dialect
+        dialect = self._upstream.dialect
         if not dialect.request_metrics:
             return None
         page = await self._http.optional("/metrics", wait_s=_METRICS_S)

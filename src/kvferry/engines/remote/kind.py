@@ -1,5 +1,7 @@
 """Planning and loading the remote engine."""
 
+from dataclasses import replace
+
 from kvferry.engines.plan import Plan, Seat, upstream_seat
 from kvferry.engines.remote.engine import RemoteEngine
 from kvferry.engines.settings import EngineSettings
@@ -21,6 +23,8 @@ def plan(
         seats.append(upstream_seat(url, seats))
     if not seats:
         raise UsageError("--engine remote needs an --upstream URL for each server.")
+    urls = [seat.upstream for seat in seats if seat.upstream]
+    seats = [replace(s, peers=tuple(url for url in urls if url != s.upstream)) for s in seats]
     if instances not in (None, len(seats)):
         raise UsageError(
             f"--instances is {instances}, but --engine remote has one for each --upstream, "
@@ -42,5 +46,4 @@ def fingerprint(plan: Plan) -> str:
 
 
 def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> RemoteEngine:
-    assert seat.upstream
-    return RemoteEngine(plan, seat.upstream)
+    return RemoteEngine(plan, seat, keys.root_key(fingerprint(plan), None, None))

@@ -139,6 +139,8 @@ class VllmEngine:
         sampling, has_our_sampler = job.sampling, self._command.has_our_sampler
         # It draws by seed and position. Its seeds are signed, and -1 means none.
         own: Json = {"seed": seed if (seed := sampling.seed - 2**63) != -1 else 0}
+        # With no penalties added to it, since vLLM refuses a bias under speculative decoding.
+        own["logit_bias"] = {str(token): amount for token, amount in sampling.logit_bias} or None
         if sampling.grammar:
             own["structured_outputs"] = {"grammar": sampling.grammar}
         if has_our_sampler:
@@ -154,7 +156,7 @@ class VllmEngine:
             job.tokens[cut:],
         )
         own["kv_transfer_params"] = msgspec.to_builtins(note)
-        dialect = Vllm(Job(job.root, job.tokens[:cut], job.prompt_tokens, sampling))
+        dialect = Vllm(Job(job.root, job.tokens[:cut], job.prompt_tokens, sampling, job.trace))
         await read_stream(self._http, dialect, dialect.body(dialect.job.tokens) | own, take)
 
     def _root(self, job: Job) -> Key:
