@@ -48,6 +48,7 @@ def read(tmp_path):
         '{"chat_id": 2, "parent_chat_id": 1, "timestamp": 5.5, "input_length": 396, '
         '"output_length": 109}',
         "chat_id,parent_chat_id,timestamp,input_length,output_length\n1,,1,1374,44\n2,1,5.5,396,109",
+        "id," + OURS + "a,1,1374,44\nb,5.5,396,109\nTotal,6.5,1770,153",
         "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,1374,44\n4.5,396,109",
         "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
         "5,ChatGPT,1374,44,1418,API log\n7,GPT-4,50,0,50,API log\n9.5,GPT-4,396,109,505,API log",

@@ -1,12 +1,15 @@
+import os
 import re
 import subprocess
 
 from tests.live.server import KVFERRY
 
 
-def test_the_demos_log_stays_out_of_its_story():
+def test_the_demo_runs_under_a_long_tmpdir_and_its_log_stays_out_of_its_story(tmp_path):
+    (folder := tmp_path / ("long" * 25)).mkdir()
+    environment = os.environ | {"TMPDIR": str(folder)}
     command = [KVFERRY, "demo", "--engine", "sim"]
-    output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, env=environment)
     first_logged = re.search(r"(?s)First, undisturbed.*?(.)\d{4}-\d\d-\d\d \d\d:", output)
     assert first_logged[1] == "\n"
     assert "[SIGKILL to" in first_logged[0]

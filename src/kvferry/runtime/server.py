@@ -42,6 +42,8 @@ from kvferry.tokenizer.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _LAST_WRITES_S = 3.0
+_LONGEST_TMPDIR = 64
+"""A socket's whole path has room for about 100 bytes."""
 
 
 class Server:
@@ -178,7 +180,8 @@ def _plan(settings: ServeSettings, plan_for: Callable[[int | None], Plan]) -> Pl
 
 def _make_temp_folder(belongings: ExitStack) -> str:
     try:
-        folder = tempfile.TemporaryDirectory(prefix="kvferry-", ignore_cleanup_errors=True)
+        within = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TMPDIR else None
+        folder = tempfile.TemporaryDirectory("", "kvferry-", within, ignore_cleanup_errors=True)
     except OSError as error:
         raise UsageError(f"Can't make a temp folder: {error}. Set TMPDIR to another.") from None
     return belongings.enter_context(folder)

@@ -59,6 +59,8 @@ def read_trace(path: Path) -> list[Arrival]:
         raise _unrecognised(f"{path}, line {first.line} has no token counts in a known column")
     are_records = format is _OURS and first.cells.keys() & {"ttfts", "error"}
     chosen = list(_first_run(first, rows)) if are_records else [first, *rows]
+    if len(chosen) > 1 and _is_total(chosen[-1]):
+        log.warning("%s: left out line %d, which is a total.", path, chosen.pop().line)
     if format is _MOONCAKE:
         format = _mooncake_or_bailian(path, chosen)
     arrivals = _Reader(path, format, chosen).arrivals()
@@ -71,6 +73,12 @@ def read_trace(path: Path) -> list[Arrival]:
     playable.sort(key=lambda arrival: arrival.arrival_s)
     origin = playable[0].arrival_s
     return [replace(a, arrival_s=round(a.arrival_s - origin, 6)) for a in playable]
+
+
+def _is_total(row: Row) -> bool:
+    """A spreadsheet's last row of sums would pass for one huge request."""
+    label = str(next(iter(row.cells.values()), ""))
+    return column_name(label) in ("total", "totals", "grandtotal", "sum")
 
 
 def _mooncake_or_bailian(path: Path, rows: list[Row]) -> _Format:
@@ -131,7 +139,7 @@ class _Reader:
 
     def _hashes(self, row: Row) -> tuple[tuple[int, ...], int]:
         """The ids, and the tokens that each stands for."""
-        ids = self._cell(row, "hash_ids", whole_numbers, default=())
+        ids: tuple[int, ...] = self._cell(row, "hash_ids", whole_numbers, default=())
         size = self._cell(row, "hash_block_tokens", _block_size, self._format.hash_block_tokens)
         return ids, size if ids else HASH_BLOCK_TOKENS
 
