@@ -100,7 +100,7 @@ def on_upstreams(sampling, lacking_on_b=frozenset()):
 
 def test_a_field_that_one_instance_lacks_is_refused_wherever_the_request_lands():
     _, ledger = on_upstreams(Sampling(9, min_tokens=2), {"min_tokens"})
-    assert ledger.end.message == "The engine of the instance b doesn't support min_tokens."
+    assert ledger.end.message == "This server's engine doesn't support min_tokens, on b."
 
 
 @pytest.mark.parametrize("sampling", [JSON, Sampling(9, presence_penalty=1)])

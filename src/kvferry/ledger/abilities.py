@@ -13,7 +13,7 @@ def why_unsupported(request: Request, instances: Mapping[str, InstanceInfo]) -> 
         needs.add("cache_salt")
     for id, instance in instances.items() if needs else ():
         if lacking := needs - instance.capacity.abilities:
-            return f"The engine of the instance {id} doesn't support {in_the_api(lacking)}."
+            return f"This server's engine doesn't support {in_the_api(lacking)}, on {id}."
     return None
 
 

@@ -117,7 +117,8 @@ class RemoteEngine:
     async def _try_out(self, text: str = _SAMPLE, max_tokens: int = 1, **knobs: Any) -> list[int]:
         # A tokenizer may know tokens that its model doesn't, and vLLM dies of those.
         tokens = [min(token, self._plan.vocab_size - 1) for token in self._speller.tokens(text)]
-        sampling = Sampling(max_tokens, **{"temperature": 0} | knobs)
+        knobs.setdefault("temperature", 0)
+        sampling = Sampling(max_tokens, **knobs)
         stream = self._upstream.stream(
             Job(TRIAL_ROOT, tokens, len(tokens), sampling), lambda _: None
         )

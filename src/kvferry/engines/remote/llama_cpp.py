@@ -29,7 +29,7 @@ class LlamaCpp(OpenAi):
 
     def body(self, prompt: str | list[int]) -> Json:
         sampling, knobs = self.sampling, self._knobs()
-        body = knobs | {
+        body: Json = knobs | {
             "prompt": prompt,
             "n_predict": self.max_tokens,
             "seed": self.seed,
