@@ -231,7 +231,7 @@ def schema(schema):
 
 BAD = [
     (("completions", '{"prompt": '), 400, "valid JSON"),
-    (("completions", '{"prompt": "\\ud800"}'), 400, "valid JSON"),
+    (("completions", '{"prompt": "\\ud800"}'), 400, "half of a character"),
     (("completions", b'{"prompt": "\xff"}'), 400, "valid JSON"),
     (("completions", "[" * 100000), 400, "nested over 128"),
     (("completions", "[]"), 400, "JSON object"),

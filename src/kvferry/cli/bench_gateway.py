@@ -13,7 +13,7 @@ from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.own_cluster import SMALL_MODEL
 from kvferry.cli.tables import console, table
 from kvferry.files.text import user_path
-from kvferry.protocol.bounds import PositiveInt, Text
+from kvferry.protocol.bounds import PositiveFloat, PositiveInt, Text
 from kvferry.protocol.errors import UsageError
 from kvferry.runtime.limits import raise_open_file_limit
 
@@ -28,8 +28,12 @@ class GatewayBench:
     routers: Text | None = None
     """A Python environment with vllm-router and sglang-router. By default .venv-routers, if any."""
 
-    part: Literal["all", "throughput", "first-token", "stall", "unread"] = "all"
-    """stall streams beside huge requests, and unread has clients that never read."""
+    part: Literal["all", "throughput", "first-token", "stall", "unread", "flood"] = "all"
+    """stall streams beside huge requests, and unread has clients that never read. flood sends the
+    largest requests without pause, and isn't part of all."""
+
+    flood_s: PositiveFloat = 60.0
+    """How long the flood of each shape of request lasts."""
 
     streams: PositiveInt = 2000
     """The most streams to have open at once."""
@@ -100,6 +104,10 @@ async def _measure(settings: GatewayBench, routers: Path | None) -> dict[str, An
             kind: (await bench.burden(most, reading=kind == "reading"))._asdict()
             for kind in ("reading", "not reading")
         }
+    if settings.part == "flood":
+        log.info("Measuring a stream and small requests beside a flood")
+        floods = await bench.floods(settings.flood_s)
+        figures["floods"] = {shape: flooded._asdict() for shape, flooded in floods.items()}
     return figures
 
 
@@ -122,6 +130,18 @@ def _show(figures: dict[str, Any], clients: int) -> None:
     if gaps := figures.get("worst_gap_ms"):
         worst = ((name, f"{ms:.0f} ms") for name, ms in gaps.items())
         console.print(table(("a stream beside", "its worst gap"), worst), "")
+    if floods := figures.get("floods"):
+        console.print("The targets are no gap over 250 ms, and under 2,000 MB.")
+        outcomes = (
+            (
+                shape,
+                ", ".join(f"{count} of {status}" for status, count in statuses.items()),
+                *(f"{figure:,.0f}" for figure in others),
+            )
+            for shape, (statuses, *others) in ((s, row.values()) for s, row in floods.items())
+        )
+        headers = "a flood of", "got", "worst gap, ms", "slowest small request, ms", "peak, MB"
+        console.print(table(headers, outcomes))
     if burdens := figures.get("clients"):
         console.print(f"What {clients:,} clients cost the gateway.")
         costs = ((k, f"{b['cpu_s']:.2f} s", f"{b['added_mb']:.0f} MB") for k, b in burdens.items())

@@ -12,6 +12,8 @@ from kvferry.protocol.errors import Failure
 
 _MOST_WAITING = 16
 """So that one completion neither fills the queue, nor runs out of time behind itself."""
+_MOST_WAITING_TOKENS = 1 << 16
+"""Opening a choice hashes its prompt, on the event loop."""
 _CHOICE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 8 << 10, 100, 400
 
 
@@ -38,6 +40,8 @@ class Completion:
         self.answers: dict[int, Answer] = {}
         self._unfinished: list[Answer] = []
         self._unopened = list(range(len(requests)))
+        longest = max(len(request.prompt) for request in requests)
+        self._most_waiting = max(1, min(_MOST_WAITING, _MOST_WAITING_TOKENS // longest))
         sampling = requests[0].sampling
         prompt_tokens = sum(len(request.prompt) for request in requests[::per_prompt])
         self._fixed_bytes = other_bytes + len(sampling.grammar or "") + 4 * prompt_tokens
@@ -138,7 +142,7 @@ class Completion:
     def _open_more(self) -> None:
         waiting = sum(not _has_begun(answer) for answer in self.answers.values())
         ready = (i for i in self._unopened if not i % self._per_prompt or self._leader_of(i))
-        for index in list(islice(ready, _MOST_WAITING - waiting)):
+        for index in list(islice(ready, self._most_waiting - waiting)):
             self._unopened.remove(index)
             request, leader = self._requests[index], self._leader_of(index)
             ledger = self._gateway.open(request, self._on_news, self._origin, leader, index > 0)

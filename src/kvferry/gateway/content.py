@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,8 +17,12 @@ LARGE_BYTES = 64 << 10
 MOST_DEPTH = 128
 MOST_CONTAINERS = 1 << 18
 """Decoding JSON holds up every stream, and these cost the most for their bytes."""
-MOST_STRINGS = 1 << 19
+MOST_STRINGS = 1 << 18
 
+_NULL = msgspec.Raw(b"null")
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+_IDS = msgspec.json.Decoder(list[int])
+_LIST_OF_LISTS = re.compile(rb"\[\s*\[")
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
 _LONE_SURROGATE = re.compile(
@@ -37,14 +41,16 @@ class BodyReader:
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
         """A large body counts against `max_intake_bytes` until it is let go."""
         body, counted = bytearray(), 0
-        self._check_size(int(request.headers.get("content-length", 0)))
+        self._check_size(declared := int(request.headers.get("content-length", 0)))
+        if declared >= LARGE_BYTES:
+            self._check_room(self._held_bytes + declared, declared)
         try:
             async for part in request.stream():
                 body += part
                 if len(body) >= LARGE_BYTES:
                     self._held_bytes += len(body) - counted
                     counted = len(body)
-                    self._check_room(counted)
+                    self._check_room(self._held_bytes, counted)
                 self._check_size(len(body))
             yield body
         except ClientDisconnect:
@@ -56,24 +62,60 @@ class BodyReader:
         if size > (limit := self._settings.max_body_bytes):
             raise ApiError(413, f"The body is over {limit} bytes (--max-body-bytes).")
 
-    def _check_room(self, own: int) -> None:
-        if self._held_bytes > max(own, limit := self._settings.max_intake_bytes):
+    def _check_room(self, held: int, own: int) -> None:
+        if held > max(own, limit := self._settings.max_intake_bytes):
             message = f"Over {limit} bytes of large requests are being read (--max-intake-bytes)."
             raise ApiError(503, message, code="intake_full")
 
 
 def decode(body: bytes | bytearray) -> dict[str, Any]:
     """The body's JSON object, without its nulls: clients send null for a field left out."""
+    content = _decode_body(body, _OBJECT)
+    return {name: value for name, value in content.items() if value is not None}
+
+
+class Fields:
+    """Decodes a body field by field, since no stream moves during one call of the decoder."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = sorted(names)
+        fields = [(name, msgspec.Raw, _NULL) for name in self._names]
+        self._decoder = msgspec.json.Decoder(msgspec.defstruct("Fields", fields))
+
+    def split(self, body: bytes | bytearray) -> dict[str, msgspec.Raw]:
+        """Those that it has, and that aren't null. Any others are passed over."""
+        values = msgspec.structs.astuple(_decode_body(body, self._decoder))
+        named = zip(self._names, values, strict=True)
+        return {name: raw for name, raw in named if raw is not _NULL and raw != _NULL}
+
+
+def decode_field(raw: msgspec.Raw) -> Any:
+    try:
+        return msgspec.json.decode(raw)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"The body isn't valid JSON: {error}") from None
+
+
+def decode_id_lists(raw: msgspec.Raw) -> list[list[int]] | None:
+    """One list at a time. None if it is anything but a list of those."""
+    if not _LIST_OF_LISTS.match(raw):
+        return None
+    *lists, rest, _ = bytes(raw).split(b"]")
+    with suppress(msgspec.DecodeError):
+        return None if rest.strip() else [_IDS.decode(one.lstrip()[1:] + b"]") for one in lists]
+    return None
+
+
+def _decode_body(body: bytes | bytearray, decoder: Any) -> Any:
     if len(body) > 2 * MOST_DEPTH:
         check_structure("The body", [body])
     try:
-        content = msgspec.json.decode(body or b"{}")
+        return decoder.decode(body or b"{}")
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if str(error).startswith("Expected `object`"):
+            raise ApiError(400, "The body must be a JSON object.") from None
         _check_surrogates(body)
         raise ApiError(400, f"The body isn't valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    return {name: value for name, value in content.items() if value is not None}
 
 
 def parse(content: dict[str, Any], shape: type[T]) -> T:
@@ -91,7 +133,8 @@ def check_structure(what: str, texts: Iterable[bytes | bytearray]) -> None:
     """From brackets alone, before anything is built. What isn't JSON is left to the decoder."""
     containers = strings = 0
     for text in texts:
-        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        has_escapes = b"\\" in text
+        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if has_escapes else text
         if (strings := strings + unescaped.count(b'"') // 2) > MOST_STRINGS:
             raise ApiError(400, f"{what} has over {MOST_STRINGS} strings and keys.")
         brackets = _brackets(unescaped)

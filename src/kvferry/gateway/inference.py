@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -17,10 +17,10 @@ from kvferry.chat.builder import StrictCall
 from kvferry.gateway import shapes
 from kvferry.gateway.access import api_key_of
 from kvferry.gateway.answer import Answer, AnswerRules
-from kvferry.gateway.bodies import ChatBody, Json, TextBody
+from kvferry.gateway.bodies import Body, ChatBody, TextBody
 from kvferry.gateway.completion import Completion
 from kvferry.gateway.connection import Connection
-from kvferry.gateway.content import BodyReader, decode, parse
+from kvferry.gateway.content import BodyReader, Fields, decode_field, decode_id_lists, parse
 from kvferry.gateway.conversation import Parsing
 from kvferry.gateway.endpoint import Endpoint
 from kvferry.gateway.errors import ApiError
@@ -33,7 +33,7 @@ from kvferry.gateway.memory import HeldMemory
 from kvferry.gateway.reply import Reply
 from kvferry.gateway.schemas import Trial
 from kvferry.gateway.settings import GatewaySettings
-from kvferry.gateway.unsupported import refuse_unsupported
+from kvferry.gateway.unsupported import UNSUPPORTED_FIELDS, refuse_unsupported
 from kvferry.ledger.ledger import Ledger
 from kvferry.ledger.records import Origin, Request
 from kvferry.tokenizer.stream import Detokenizer
@@ -41,6 +41,7 @@ from kvferry.tokenizer.stream import Detokenizer
 B = TypeVar("B", bound=ChatBody | TextBody)
 
 _SCHEMA_FIELDS = ("tools", "tool_choice", "response_format")
+_MOST_FIELD_BYTES = 1 << 20
 
 
 class InferenceRoutes:
@@ -168,27 +169,40 @@ class InferenceRoutes:
 
     def _parse(self, data: bytearray, shape: type[B], trial: Trial) -> B:
         check_wanted(trial)
-        content = decode(data)
+        fields = _fields_of(shape).split(data)
+        self._check_sizes(fields)
+        id_lists = decode_id_lists(fields["prompt"]) if "prompt" in fields else None
+        if id_lists:
+            fields["prompt"] = msgspec.Raw(b"[]")
+        content = {name: decode_field(raw) for name, raw in fields.items()}
         refuse_unsupported(content, shape)
-        if len(data) > self._settings.max_schema_bytes:
-            self._check_schemas(content)
         body = parse(content, shape)
+        if id_lists and isinstance(body, TextBody):
+            body.prompt = list(id_lists)
         if (lowest := self._settings.min_priority) is not None and body.priority < lowest:
             message = f"priority is {body.priority}, but can't be below {lowest} (--min-priority)."
             raise ApiError(400, message, param="priority")
         return body
 
-    def _check_schemas(self, content: Json) -> None:
-        sizes = {f: len(msgspec.json.encode(content[f])) for f in _SCHEMA_FIELDS if f in content}
+    def _check_sizes(self, fields: dict[str, msgspec.Raw]) -> None:
+        sizes = {name: len(fields[name]) for name in _SCHEMA_FIELDS if name in fields}
         if (size := sum(sizes.values())) > (limit := self._settings.max_schema_bytes):
             message = (
                 f"{size} bytes of {' and '.join(sizes)} are over {limit} (--max-schema-bytes)."
             )
             raise ApiError(400, message, param=max(sizes, key=sizes.__getitem__))
+        for name, raw in fields.items():
+            if len(raw) > _MOST_FIELD_BYTES and name not in (*_SCHEMA_FIELDS, "prompt", "messages"):
+                raise ApiError(400, f"{name} is over {_MOST_FIELD_BYTES} bytes.", param=name)
 
     def _check_open(self) -> None:
         if why := self._gateway.closed_because:
             raise ApiError(503, why, code="not_ready")
+
+
+@cache
+def _fields_of(shape: type[Body]) -> Fields:
+    return Fields(UNSUPPORTED_FIELDS.union(shape.__struct_fields__))
 
 
 @contextmanager

@@ -15,6 +15,8 @@ B = TypeVar("B", bound=Body)
 
 _TINY_BYTES = 1 << 10
 """Tokenizing so little costs less than handing it to a thread."""
+_HUGE_BYTES = 1 << 20
+"""Steps on such a body hold the GIL for tens of milliseconds, and those of two would add up."""
 _WAIT_S = 60
 
 
@@ -23,6 +25,7 @@ class Lanes:
         self._wait_s = wait_s
         self._small = ThreadPoolExecutor(4, "intake")
         self._large = ThreadPoolExecutor(2, "large-intake")
+        self._huge = ThreadPoolExecutor(1, "huge-intake")
         self._grammars = ThreadPoolExecutor(4, "grammar-intake")
         self._checks = ThreadPoolExecutor(4, "call-check")
 
@@ -35,9 +38,8 @@ class Lanes:
             if size < _TINY_BYTES and not body.has_variables:
                 return finish(body)
             return await self._on(self._small, partial(finish, body))
-        done = await self._on(
-            self._large, lambda: None if (b := parse()).has_grammar else finish(b)
-        )
+        threads = self._huge if size > _HUGE_BYTES else self._large
+        done = await self._on(threads, lambda: None if (b := parse()).has_grammar else finish(b))
         return done or await self._on(self._grammars, lambda: finish(parse()))
 
     async def check(self, work: Callable[[], T]) -> T:

@@ -13,7 +13,7 @@ from kvferry.gateway.chat_formats import ChatFormats
 from kvferry.gateway.content import check_structure
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.tools import CUSTOM_ARGUMENT, for_template
-from kvferry.tokenizer.control import ControlTokens, Escaper
+from kvferry.tokenizer.control import MOST_SPELLINGS, ControlTokens, Escaper
 from kvferry.tokenizer.tokenizer import ChatTemplateError, Tokenizer
 
 _ROLES = {"developer": "system", "function": "tool"}
@@ -37,8 +37,12 @@ def render_prompt(body: ChatBody, tokenizer: Tokenizer, formats: ChatFormats) ->
     called = (call.function.arguments for call in calls if call.function)
     check_structure("The JSON in tool calls", (a.encode() for a in called if isinstance(a, str)))
     escaper = Escaper(formats.control)
-    prompt = _Renderer(body, tokenizer, formats, escaper).render()
-    if escaper.has_breaks and not escaper.has_spelling and len(prompt.pieces) == 1:
+    try:
+        prompt = _Renderer(body, tokenizer, formats, escaper).render()
+    except OverflowError:
+        message = f"The chat spells out over {MOST_SPELLINGS} control tokens."
+        raise ApiError(400, message, param="messages") from None
+    if escaper.has_breaks and not escaper.spellings and len(prompt.pieces) == 1:
         # None was needed, and a template may have sorted or compared the strings that had them.
         return _Renderer(body, tokenizer, formats, Escaper(_NO_CONTROL)).render()
     return prompt

@@ -74,6 +74,7 @@ _LLAMA_CPP: dict[str, tuple[Any, ...]] = {
     "xtc_probability": (0,),
 }
 _UNSUPPORTED = _OPENAI | _VLLM | _SGLANG | _LLAMA_CPP
+UNSUPPORTED_FIELDS = frozenset({*_UNSUPPORTED, "best_of"})
 
 
 def refuse_unsupported(content: Json, shape: type[Body]) -> None:

@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _LONGEST_CONTEXT = 1 << 21
-_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 _WEIGHT_PATTERNS = {
     "model.safetensors": "model*.safetensors",
     "pytorch_model.bin": "pytorch_model*.bin",
@@ -122,7 +121,6 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
             raise UsageError(f"{name} isn't a folder. Give a model's folder or Hugging Face name.")
         log.info("Looking up %s", name)
         folder = _download(name, revision, _SMALL_FILES + ["*.py"] * with_code)
-        _download(name, folder.name, [_CHAT_TEMPLATES], nested=True)
     elif revision:
         raise UsageError(f"--revision is for models on the hub, and {name} is a local folder.")
     config, generation = (_read_json(folder / f) for f in ("config.json", "generation_config.json"))
@@ -132,7 +130,10 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
 def _download(
     name: str, revision: str | None, patterns: list[str], *, nested: bool = False
 ) -> Path:
-    """The hub's `*` matches slashes too, so subfolders are left out unless `nested`."""
+    """The hub's `*` matches slashes too, so subfolders are left out unless `nested`.
+
+    But a model may keep more chat templates in one.
+    """
     import huggingface_hub  # slow to import, and instances don't need it
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -148,7 +149,7 @@ def _download(
             name,
             revision=revision,
             allow_patterns=patterns,
-            ignore_patterns=None if nested else ["*/*"],
+            ignore_patterns=None if nested else [f"*/{p}" for p in patterns if p != "*.jinja"],
         )
     return Path(folder)
 

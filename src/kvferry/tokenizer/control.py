@@ -12,8 +12,10 @@ import re
 import secrets
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, islice, pairwise
 from typing import Any
+
+MOST_SPELLINGS = 1 << 16
 
 _SLICE_CHARACTERS = 1 << 16
 """A search holds the GIL."""
@@ -65,8 +67,8 @@ class Escaper:
     def __init__(self, control: ControlTokens) -> None:
         self._control = control
         self._break = ""
-        self.has_spelling = False
-        """Whether a string had a whole control token in it."""
+        self.spellings = 0
+        """Of whole control tokens. Past `MOST_SPELLINGS`, `escape` raises `OverflowError`."""
 
     @property
     def has_breaks(self) -> bool:
@@ -97,8 +99,11 @@ class Escaper:
 
     def _escape_text(self, text: str) -> str:
         control = self._control
-        cuts = [_inside(text, start, end) for start, end in control.find(text)]
-        self.has_spelling |= bool(cuts)
+        spans = islice(control.find(text), MOST_SPELLINGS + 1)
+        cuts = [_inside(text, start, end) for start, end in spans]
+        self.spellings += len(cuts)
+        if self.spellings > MOST_SPELLINGS:
+            raise OverflowError
         # A template may trim a string before it joins it to another.
         if control.may_end_one(trimmed := text.strip()) and trimmed:
             cuts.append(len(text) - len(text.lstrip()))
