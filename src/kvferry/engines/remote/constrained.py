@@ -159,8 +159,9 @@ class Constrained:
         end: list[int] = []
         async with aclosing(self._tokens(json.loads(branch.schema))) as tokens:
             async for token, logprobs in tokens:
-                if token in self._stops:
-                    end = [token]
+                # llama.cpp also ends on special tokens that aren't among the model's stop tokens.
+                if token in self._stops or token in self._speller.special:
+                    end = [token] if token in self._stops else []
                     break
                 self._emit([token], logprobs)
         try:
