@@ -112,7 +112,7 @@ def test_a_typed_marker_is_no_control_token_to_a_server_that_takes_text(tokenize
 
 def test_a_server_that_drops_special_tokens_gets_no_request_that_needs_them(tokenizer):
     speller = Speller(tokenizer.vocabulary.file)
-    upstream = Upstream(None, OpenAi, None, speller, 10**6, None)
+    upstream = Upstream(None, OpenAi, None, speller, 10**6, None, drops_special_tokens=True)
     job = Job(b"root", [50], 1, Sampling(9, markers=frozenset(speller.markup("<|im_start|>"))))
     with pytest.raises(RefusalError, match="lacks markers such as"):
         asyncio.run(anext(upstream.stream(job, print)))

@@ -18,7 +18,7 @@ from tests.live.scripted import recite, said_by, scripted, serving
 from tests.live.server import wait_for
 from tests.live.upstream import remote
 
-KILLED = [("gemma4", "ids"), ("gpt-oss", "ids"), ("qwen3.5", "text")]
+KILLED = [("gemma4", "ids"), ("gpt-oss", "text"), ("qwen3.5", "text")]
 if os.environ.get("KVFERRY_TEST_EVERY_FAMILY"):  # It takes minutes.
     KILLED += [(name, "ids") for name in FAMILIES if (name, "ids") not in KILLED]
 AT_ONCE = 10**6

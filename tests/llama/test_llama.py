@@ -109,6 +109,7 @@ def test_cached_tokens_are_the_upstreams_even_for_what_another_client_sent(smol_
 def test_as_any_openai_server_it_is_continued_by_text(smol_gguf):
     upstreams = [llama_server(smol_gguf), llama_server(smol_gguf)]
     with remote(upstreams, "--upstream-api-key", "secret", "--upstream-kind", "openai") as server:
+        assert "It leaves special tokens out of its text" in server.log
         body = {"prompt": "Count to thirty: one, two, three, four,", "max_tokens": 40}
         stream = server.stream(**body).until(3)
         server.upstreams[server.instances()[stream.summary["instance"]]["upstream"]].__exit__()

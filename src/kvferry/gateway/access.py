@@ -16,7 +16,8 @@ Access = Literal["anyone", "api", "admin"]
 
 def check_access(request: Request, access: Access, settings: GatewaySettings) -> None:
     if access == "api" and settings.api_key:
-        request.state.api_key = _checked_key(request, settings.api_key, "--api-key")
+        key = _checked_key(request, settings.api_key, "--api-key")
+        request.state.salting_key = key if len(settings.api_key) > 1 else None
     elif access == "admin" and settings.admin_key:
         _checked_key(request, [settings.admin_key], "--admin-key")
     elif access == "admin":
@@ -28,8 +29,9 @@ def check_access(request: Request, access: Access, settings: GatewaySettings) ->
         _check_page(request, settings, settings.allowed_origins, way_out)
 
 
-def api_key_of(request: Request) -> str | None:
-    return getattr(request.state, "api_key", None)
+def salting_key(request: Request) -> str | None:
+    """Its key, if there are others from whose cached prefixes it must be kept apart."""
+    return getattr(request.state, "salting_key", None)
 
 
 def _checked_key(request: Request, keys: Collection[str], flag: str) -> str:

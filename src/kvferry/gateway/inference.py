@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -15,9 +15,9 @@ from starlette.responses import Response
 
 from kvferry.chat.builder import StrictCall
 from kvferry.gateway import shapes
-from kvferry.gateway.access import api_key_of
+from kvferry.gateway.access import salting_key
 from kvferry.gateway.answer import Answer, AnswerRules
-from kvferry.gateway.bodies import Body, ChatBody, TextBody
+from kvferry.gateway.bodies import ChatBody, TextBody
 from kvferry.gateway.completion import Completion
 from kvferry.gateway.connection import Connection
 from kvferry.gateway.content import BodyReader, Fields, decode_field, decode_id_lists, parse
@@ -42,6 +42,10 @@ B = TypeVar("B", bound=ChatBody | TextBody)
 
 _SCHEMA_FIELDS = ("tools", "tool_choice", "response_format")
 _MOST_FIELD_BYTES = 1 << 20
+_FIELDS = {
+    shape: Fields(UNSUPPORTED_FIELDS.union(shape.__struct_fields__))
+    for shape in (ChatBody, TextBody, GenerateBody)
+}
 
 
 class InferenceRoutes:
@@ -126,7 +130,7 @@ class InferenceRoutes:
     async def _accept(self, http: HttpRequest, shape: type[B], id: str) -> tuple[B, Completion]:
         gateway, intake = self._gateway, self._intake
         arrived_at, reading_began = time.time(), time.monotonic()
-        connection, trial, key = Connection.of(http.scope), Trial(), api_key_of(http)
+        connection, trial, key = Connection.of(http.scope), Trial(), salting_key(http)
 
         def finish(body: B) -> tuple[B, list[Request], Parsing, float, int]:
             self._check_open()
@@ -169,7 +173,7 @@ class InferenceRoutes:
 
     def _parse(self, data: bytearray, shape: type[B], trial: Trial) -> B:
         check_wanted(trial)
-        fields = _fields_of(shape).split(data)
+        fields = _FIELDS[shape].split(data)
         self._check_sizes(fields)
         id_lists = decode_id_lists(fields["prompt"]) if "prompt" in fields else None
         if id_lists:
@@ -198,11 +202,6 @@ class InferenceRoutes:
     def _check_open(self) -> None:
         if why := self._gateway.closed_because:
             raise ApiError(503, why, code="not_ready")
-
-
-@cache
-def _fields_of(shape: type[Body]) -> Fields:
-    return Fields(UNSUPPORTED_FIELDS.union(shape.__struct_fields__))
 
 
 @contextmanager

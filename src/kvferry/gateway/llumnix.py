@@ -10,7 +10,7 @@ from kvferry.gateway.bodies import Body, Json, TextBody
 from kvferry.gateway.errors import ApiError
 from kvferry.gateway.formats import Format
 
-_MOST_ECHOED = 1 << 20
+_MOST_ECHOED = 16 << 20
 
 
 class GenerateBody(TextBody, kw_only=True):

@@ -33,7 +33,7 @@ class HeldMemory:
         size = holder.held_bytes
         limit = self._limit * (1 if size <= _SMALL_BYTES else _SHARE_FOR_LARGE)
         if self._charged and self._total + size > limit:
-            raise ApiError.of(Failure("queue_full", self._why))
+            raise ApiError.of(Failure("memory_full", self._why))
         self._charged[holder] = size
         self._total += size
         self._sweep_later()
@@ -54,5 +54,5 @@ class HeldMemory:
             if charged[largest] <= _SMALL_BYTES:
                 break
             self.release(largest)
-            largest.close(Failure("queue_full", self._why))
+            largest.close(Failure("memory_full", self._why))
         self._sweep_later()

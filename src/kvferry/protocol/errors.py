@@ -73,6 +73,7 @@ class Failure(Struct, frozen=True):
         "engine_failed",
         "engine_refused",
         "invalid_tool_call",
+        "memory_full",
         "queue_full",
         "queue_timeout",
         "shutting_down",

@@ -55,7 +55,7 @@ class OpenAi:
     path = "/v1/completions"
     authorization = "Bearer {}"
     abilities = frozenset[Ability]({"min_p", "presence_penalty", "frequency_penalty", "logit_bias"})
-    drops_special_tokens = True
+    may_drop_special_tokens = True
     usage_metric: str | None = None
     request_metrics: tuple[str, ...] = ()
 
@@ -121,7 +121,7 @@ class BladeLlm(OpenAi):
 
 class Vllm(OpenAi):
     abilities = EVERY_ABILITY - {"kv", "same_draws", "resumes"}
-    drops_special_tokens = False
+    may_drop_special_tokens = False
     usage_metric = "vllm:kv_cache_usage_perc"
     request_metrics = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
@@ -172,7 +172,7 @@ class Vllm(OpenAi):
 class SgLang(OpenAi):
     path = "/generate"
     abilities = Vllm.abilities
-    drops_special_tokens = False
+    may_drop_special_tokens = False
     usage_metric = "sglang:token_usage"
     request_metrics = ("sglang:num_running_reqs", "sglang:num_queue_reqs")
 

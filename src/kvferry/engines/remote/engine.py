@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from llguidance import LLTokenizer
@@ -36,6 +37,8 @@ _TRIAL_S = 1.0
 _SAMPLE = "A ferry, 1914 tonnes, sails to Zürich."
 _REPETITIVE = "one two three " * 3 + "one"
 _KNOB_TOKENS = 6
+_REPEATS = 8
+_TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
 
 
 class RemoteEngine:
@@ -117,6 +120,9 @@ class RemoteEngine:
     async def _try_out(self, text: str = _SAMPLE, max_tokens: int = 1, **knobs: Any) -> list[int]:
         # A tokenizer may know tokens that its model doesn't, and vLLM dies of those.
         tokens = [min(token, self._plan.vocab_size - 1) for token in self._speller.tokens(text)]
+        return await self._try_tokens(tokens, max_tokens, **knobs)
+
+    async def _try_tokens(self, tokens: list[int], max_tokens: int, **knobs: Any) -> list[int]:
         knobs.setdefault("temperature", 0)
         sampling = Sampling(max_tokens, **knobs)
         stream = self._upstream.stream(
@@ -140,6 +146,9 @@ class RemoteEngine:
         await self._first_trial(may_give_usage=kind in ("vllm", "openai"))
         if kind == "openai":
             self._upstream.lacked_knobs = await self._find_lacked_knobs()
+        if dialect.may_drop_special_tokens and await self._drops_special_tokens():
+            log.info("It leaves special tokens out of its text")
+            self._upstream.drops_special_tokens = True
         self._has_metrics = await self._gauge() is not None
 
         limits = await dialect.limits(http, card)
@@ -191,6 +200,30 @@ class RemoteEngine:
                     continue
             lacked[name] = self._plan.model.generation_config.get(name)
         return lacked
+
+    async def _drops_special_tokens(self) -> bool:
+        """It is asked to keep them, and the model is led to write one by a text that repeats it."""
+        if not (marker := self._usual_special_token()):
+            return False
+        self._upstream.asks_for_special_tokens = True
+        prompt = self._speller.markup(f" one{marker} two" * _REPEATS + " one")
+        try:
+            text = self._speller.text(await self._try_tokens(prompt, 2))
+        except RefusalError:
+            self._upstream.asks_for_special_tokens = False
+            return marker not in self._speller.text(await self._try_tokens(prompt, 2))
+        return not text or text.lstrip().startswith("two")
+
+    def _usual_special_token(self) -> str | None:
+        """The one that the chat template writes most, unless it would end the answer."""
+        assert self._plan.vocabulary
+        vocabulary, speller = self._plan.vocabulary, self._speller
+        files = (Path(vocabulary.folder, name) for name in _TEMPLATE_FILES)
+        template = "".join(file.read_text("utf-8") for file in files if file.exists())
+        ends = self._plan.model.generation_config.get("eos_token_id")
+        barred = {vocabulary.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        usable = (id for id in sorted(speller.special - barred) if id < self._plan.vocab_size)
+        return max((speller.text([id]) for id in usable), key=template.count, default=None)
 
     async def _check_tokenizer(self) -> None:
         """With another tokenizer, the ids that we send would be nonsense to it."""

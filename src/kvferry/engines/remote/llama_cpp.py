@@ -17,7 +17,7 @@ _LEAST_KNOWN_SHARE = 0.125
 class LlamaCpp(OpenAi):
     path = "/completion"
     abilities = Vllm.abilities - {"min_tokens"}
-    drops_special_tokens = False
+    may_drop_special_tokens = False
     request_metrics = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
 
     @classmethod

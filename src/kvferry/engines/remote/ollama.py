@@ -21,7 +21,7 @@ class Ollama(OpenAi):
     abilities = (OpenAi.abilities - {"logit_bias"}) | frozenset[Ability](
         {"grammar", "logprobs", "cache_salt"}
     )
-    drops_special_tokens = False
+    may_drop_special_tokens = False
 
     @classmethod
     async def limits(cls, http: Http, card: Json) -> Limits:

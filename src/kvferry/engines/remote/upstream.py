@@ -25,6 +25,8 @@ class Upstream:
     vocab_size: int
     salts: SaltGuard
     gives_usage: bool = False
+    drops_special_tokens: bool = False
+    asks_for_special_tokens: bool = False
     lacked_knobs: Json = field(default_factory=dict)
     """Those that it refuses or ignores, each with the model's default, which is left to it."""
 
@@ -68,7 +70,7 @@ class Upstream:
 
     def _body(self, dialect: OpenAi) -> Json:
         job, speller = dialect.job, self.speller
-        if dialect.drops_special_tokens and (
+        if self.drops_special_tokens and (
             lost := (job.sampling.markers & speller.special) - job.sampling.stop_token_ids
         ):
             raise RefusalError(
@@ -82,6 +84,8 @@ class Upstream:
         for name, default in self.lacked_knobs.items():
             if body.pop(name, default) != default:
                 raise RefusalError(f"The upstream doesn't support {name}.")
+        if self.asks_for_special_tokens:
+            body["skip_special_tokens"] = False
         if self.model and "input_ids" not in body:
             body["model"] = self.model
         return body | WITH_USAGE if self.gives_usage else body
