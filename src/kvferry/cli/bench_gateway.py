@@ -5,7 +5,9 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from kvferry.bench.processes import require_linux, unwind_on_signals
 from kvferry.cli import options, results
@@ -34,6 +36,9 @@ class GatewayBench:
 
     flood_s: PositiveFloat = 60.0
     """How long the flood of each shape of request lasts."""
+
+    max_model_len: Annotated[int, Meta(ge=4096)] = 8192
+    """The server's context during a flood."""
 
     streams: PositiveInt = 2000
     """The most streams to have open at once."""
@@ -106,7 +111,7 @@ async def _measure(settings: GatewayBench, routers: Path | None) -> dict[str, An
         }
     if settings.part == "flood":
         log.info("Measuring a stream and small requests beside a flood")
-        floods = await bench.floods(settings.flood_s)
+        floods = await bench.floods(settings.flood_s, settings.max_model_len)
         figures["floods"] = {shape: flooded._asdict() for shape, flooded in floods.items()}
     return figures
 

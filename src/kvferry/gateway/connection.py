@@ -20,6 +20,7 @@ MOST_HEAD_BYTES = 64 << 10
 
 _UNSENT_BYTES = 1 << 10
 """What may wait for a slow client. The rest stays in its ledger, where it takes far less room."""
+_PACED_BYTES, _PACE_S = 64 << 10, 0.01
 _CHECKS_PER_TIMEOUT = 4
 _HEAD_TOO_LONG = f"The URL and headers are over {MOST_HEAD_BYTES} bytes."
 _NOT_HTTP = ApiError(400, "This isn't valid HTTP.")
@@ -119,6 +120,14 @@ class Connection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head_bytes = None
         super().on_body(body)
+        if len(body) >= _PACED_BYTES and self._is_answered:
+            # Discarding refused bodies as fast as they come would hold up the streams.
+            self.flow.pause_reading()
+            self.loop.call_later(_PACE_S, self._resume_discarding)
+
+    def _resume_discarding(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def on_message_complete(self) -> None:
         self._head_bytes = self._reading_since = None

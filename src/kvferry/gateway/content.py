@@ -1,5 +1,6 @@
 """Reading what a client sends, within limits."""
 
+import asyncio
 import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -36,6 +37,7 @@ class BodyReader:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._held_bytes = 0
+        self._turn = asyncio.Lock()
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
@@ -51,6 +53,8 @@ class BodyReader:
                     self._held_bytes += len(body) - counted
                     counted = len(body)
                     self._check_room(self._held_bytes, counted)
+                    async with self._turn:  # One part a turn of the loop, among all bodies.
+                        await asyncio.sleep(0)
                 self._check_size(len(body))
             yield body
         except ClientDisconnect:

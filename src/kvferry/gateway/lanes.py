@@ -1,10 +1,14 @@
 """Where a request is prepared. Each kind has its own threads, so none waits for a slower kind."""
 
 import asyncio
-from collections.abc import Callable
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from kvferry.gateway.bodies import Body
 from kvferry.gateway.content import LARGE_BYTES
@@ -17,6 +21,7 @@ _TINY_BYTES = 1 << 10
 """Tokenizing so little costs less than handing it to a thread."""
 _HUGE_BYTES = 1 << 20
 """Steps on such a body hold the GIL for tens of milliseconds, and those of two would add up."""
+_LONG_CALL_S = 0.002
 _WAIT_S = 60
 
 
@@ -38,9 +43,18 @@ class Lanes:
             if size < _TINY_BYTES and not body.has_variables:
                 return finish(body)
             return await self._on(self._small, partial(finish, body))
-        threads = self._huge if size > _HUGE_BYTES else self._large
-        done = await self._on(threads, lambda: None if (b := parse()).has_grammar else finish(b))
-        return done or await self._on(self._grammars, lambda: finish(parse()))
+        threads = self._large
+        around: Callable[[], AbstractContextManager[None]] = nullcontext
+        if size > _HUGE_BYTES:
+            threads, around = self._huge, partial(_giving_way, asyncio.get_running_loop())
+
+        def work(unless_grammar: bool) -> T | None:
+            with around():
+                body = parse()
+                return None if unless_grammar and body.has_grammar else finish(body)
+
+        done = await self._on(threads, partial(work, True))
+        return done or cast(T, await self._on(self._grammars, partial(work, False)))
 
     async def check(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._checks.submit(work))
@@ -55,3 +69,26 @@ class Lanes:
             return await result
         finally:
             result.cancel()
+
+
+@contextmanager
+def _giving_way(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """After each long call, wait for a whole turn of the loop.
+
+    The loop takes the GIL anew for each of its callbacks, so each would wait for one such call.
+    """
+    last = time.monotonic()
+
+    def on_event(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > _LONG_CALL_S and not loop.is_closed():
+            turned = threading.Event()
+            loop.call_soon_threadsafe(loop.call_soon, turned.set)
+            turned.wait(1)
+        last = time.monotonic()
+
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)

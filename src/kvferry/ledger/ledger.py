@@ -93,6 +93,7 @@ class Ledger:
         self._stopped: Attempt | None = None  # its blocks are held until `current` has started
         self._next_reason = Reason.DISPATCH
         self._prompt_holder: str | None = None
+        self._prompt_landmarks: list[tuple[Key, int]] = []
         self._queued_at = now
         self._starved_since = now
         self._crashes = CrashBudget()
@@ -114,7 +115,7 @@ class Ledger:
 
     def follow(self, leader: "Ledger") -> None:
         """Take the prompt's blocks from a request that has computed them."""
-        self.root = leader.root
+        self.root, self._prompt_landmarks = leader.root, leader._prompt_landmarks
         self._prompt_holder = leader.attempts[-1].instance
 
     def submit(self, now: float, *, returning: bool = True) -> list[Action]:
@@ -359,8 +360,13 @@ class Ledger:
     def _landmarks(self) -> list[tuple[Key, int]]:
         if not (any_instance := next(iter(self._instances.values()), None)):
             return []
+        if self._prompt_landmarks and not self.output:
+            return self._prompt_landmarks
         tokens = [*self.request.prompt, *self.output]
-        return KeyChain(self.root, tokens, any_instance.capacity.block_size).landmarks()
+        landmarks = KeyChain(self.root, tokens, any_instance.capacity.block_size).landmarks()
+        if not self.output:
+            self._prompt_landmarks = landmarks
+        return landmarks
 
     def _would_follow(self, place: Place) -> bool:
         """One migration at a time. But a hand-off waits for a token, which may never come."""

@@ -82,15 +82,20 @@ async def send(http: aiohttp.ClientSession, url: str, body: bytes) -> None:
 async def never_reading(url: str, count: int, tokens: int) -> AsyncIterator[None]:
     loop, address = asyncio.get_running_loop(), url.removeprefix("http://")
     body = msgspec.json.encode(_chat(tokens))
-    head = f"POST {_ROUTE} HTTP/1.1\r\nHost: {address}\r\nContent-Length: {len(body)}\r\n\r\n"
     with ExitStack() as stack:
         for _ in range(count):
             client = stack.enter_context(socket.socket())
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SMALL_WINDOW_BYTES)
             client.setblocking(False)
             await loop.sock_connect(client, split_address(address))
-            await loop.sock_sendall(client, head.encode() + body)
+            await loop.sock_sendall(client, request_head(_ROUTE, address, body) + body)
         yield
+
+
+def request_head(route: str, address: str, body: bytes) -> bytes:
+    return (
+        f"POST {route} HTTP/1.1\r\nHost: {address}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+    )
 
 
 def _chat(tokens: int) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """One client sends the largest requests as fast as it can, beside another client's work."""
 
 import asyncio
-import io
+import socket
 import time
 from collections import Counter
 from contextlib import suppress
@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
-from kvferry.bench.gateway.clients import MODEL_NAME, first_token_s, worst_gap_s
+from kvferry.bench.gateway.clients import MODEL_NAME, first_token_s, request_head, worst_gap_s
 from kvferry.bench.gateway.contenders import Contender
 from kvferry.bench.processes import peak_resident_bytes
-
-MAX_MODEL_LEN = 131_072
+from kvferry.protocol.addresses import split_address
 
 _SENDERS = 32
 _MOST_OPEN = 400
@@ -29,21 +28,26 @@ class Flooded(NamedTuple):
     peak_mb: float
 
 
-def largest_bodies() -> dict[str, tuple[str, dict[str, Any]]]:
-    """Each is near a limit: 16 MiB, 1,024 choices, 262,144 strings, or 1 MiB of schema."""
+def largest_bodies(context: int) -> dict[str, tuple[str, dict[str, Any]]]:
+    """Each is near a limit: the context, 16 MiB, 1,024 choices, 262,144 strings, or 1 MiB of schema."""
     text, chat = "/v1/completions", "/v1/chat/completions"
     sentence, result = "The ferry crosses the sound. ", {"role": "tool", "content": "a" * 220}
     fields = {f"field{n}": {"type": "string", "description": "a" * 20} for n in range(14_000)}
     tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": fields}}}
+
+    full = [7] * (context - 16)
 
     def saying(content: str) -> dict[str, Any]:
         return {"messages": [{"role": "user", "content": content}]}
 
     return {
         "1,024 prompts of 4,000 ids": (text, {"prompt": [[300] * 4000] * 1024}),
-        "64 prompts of 128,000 ids": (text, {"prompt": [[7] * 128_000] * 64}),
+        "16 MB of full contexts, as ids": (
+            text,
+            {"prompt": [full] * min(1024, 8_000_000 // context)},
+        ),
         "1,024 prompts of text": (text, {"prompt": [sentence * 550] * 1024}),
-        "a full context, 128 times": (chat, saying(sentence * 20_000) | {"n": 128}),
+        "a full context, 128 times": (chat, saying(sentence * (context // 7)) | {"n": 128}),
         "16 MB of control tokens": (chat, saying("<|im_end|>" * 1_600_000)),
         "16 MB of space": (chat, saying(" " * 16_000_000)),
         "65,000 tool messages": (chat, {"messages": [result] * 65_000}),
@@ -56,23 +60,29 @@ async def flood(
     http: aiohttp.ClientSession, server: Contender, route: str, body: Any, duration_s: float
 ) -> Flooded:
     data = msgspec.json.encode({"model": MODEL_NAME, "max_tokens": 16} | body)
+    loop, address = asyncio.get_running_loop(), server.url.removeprefix("http://")
+    request = memoryview(request_head(route, address, data) + data)
     statuses, waits_s = Counter[int](), [0.0]
     open_requests: set[asyncio.Task[None]] = set()
     end = time.monotonic() + duration_s
 
     async def post() -> None:
-        with suppress(aiohttp.ClientError):  # A refusal may close the connection in mid-body.
-            async with http.post(server.url + route, data=io.BytesIO(data)) as reply:
-                statuses[reply.status] += 1
+        # A bare socket, as a client library's copies of the body would hold up our own stream.
+        with socket.socket() as client, suppress(ConnectionError):
+            client.setblocking(False)
+            await loop.sock_connect(client, split_address(address))
+            await loop.sock_sendall(client, request)
+            if head := (await loop.sock_recv(client, 100)).split():
+                statuses[int(head[1])] += 1
 
     async def keep_sending() -> None:
         while time.monotonic() < end:
             if len(open_requests) >= _MOST_OPEN:
                 await asyncio.sleep(_PATIENCE_S)
                 continue
-            open_requests.add(request := asyncio.create_task(post()))
-            request.add_done_callback(open_requests.discard)
-            await asyncio.wait([request], timeout=_PATIENCE_S)
+            open_requests.add(sent := asyncio.create_task(post()))
+            sent.add_done_callback(open_requests.discard)
+            await asyncio.wait([sent], timeout=_PATIENCE_S)
 
     async def keep_asking() -> None:
         while time.monotonic() < end:
@@ -83,7 +93,7 @@ async def flood(
         work = asyncio.gather(keep_asking(), *(keep_sending() for _ in range(_SENDERS)))
         gap_s = await worst_gap_s(http, server.url, work)
     finally:
-        for request in open_requests:
-            request.cancel()
+        for sent in open_requests:
+            sent.cancel()
     peak_mb = peak_resident_bytes(server.pid) / 1e6
     return Flooded(dict(sorted(statuses.items())), gap_s * 1000, max(waits_s) * 1000, peak_mb)

@@ -20,7 +20,7 @@ from kvferry.bench.gateway.clients import (
     worst_gap_s,
 )
 from kvferry.bench.gateway.contenders import ROUTERS, Contender, Pace
-from kvferry.bench.gateway.flood import MAX_MODEL_LEN, Flooded, flood, largest_bodies
+from kvferry.bench.gateway.flood import Flooded, flood, largest_bodies
 from kvferry.bench.processes import cpu_s, peak_resident_bytes
 from kvferry.protocol.errors import CommandError
 
@@ -90,13 +90,13 @@ class Bench:
                 for name, work in works.items()
             }
 
-    async def floods(self, duration_s: float) -> dict[str, Flooded]:
+    async def floods(self, duration_s: float, context: int) -> dict[str, Flooded]:
         """One shape after another on the same server, so the peak is of all so far."""
-        flags = "--max-model-len", str(MAX_MODEL_LEN), "--max-num-batched-tokens", "8192"
+        flags = "--max-model-len", str(context), "--max-num-batched-tokens", "8192"
         async with contenders.kvferry(self._model, PACE, *flags) as server, _client() as http:
             return {
                 name: await flood(http, server, route, body, duration_s)
-                for name, (route, body) in largest_bodies().items()
+                for name, (route, body) in largest_bodies(context).items()
             }
 
     async def burden(self, clients: int, *, reading: bool) -> Burden:
