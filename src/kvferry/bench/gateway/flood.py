@@ -29,7 +29,7 @@ class Flooded(NamedTuple):
 
 
 def largest_bodies(context: int) -> dict[str, tuple[str, dict[str, Any]]]:
-    """Each is near a limit: the context, 16 MiB, 1,024 choices, 262,144 strings, or 1 MiB of schema."""
+    """Near a limit each: the context, 16 MiB, 1,024 choices, 262,144 strings, 1 MiB of schema."""
     text, chat = "/v1/completions", "/v1/chat/completions"
     sentence, result = "The ferry crosses the sound. ", {"role": "tool", "content": "a" * 220}
     fields = {f"field{n}": {"type": "string", "description": "a" * 20} for n in range(14_000)}
