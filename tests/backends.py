@@ -19,12 +19,12 @@ import psutil
 import pytest
 import uvloop
 
-from kvferry.protocol.secret import Secret
-from kvferry.transfer.backend import Site
-from kvferry.transfer.courier import Courier
-from kvferry.transfer.settings import TransferSettings
-from kvferry.transfer.shared import allocate
-from tests.live.server import wait_for
+from kvferry.kv.transfer.backend import TransferContext
+from kvferry.kv.transfer.kv_transfer import KVTransfer
+from kvferry.kv.transfer.settings import TransferSettings
+from kvferry.kv.transfer.shared_memory import allocate
+from kvferry.rpc.auth import Secret
+from tests.e2e.server import wait_for
 
 BLOCKS, BLOCK_BYTES = 64, 700_001
 EVERY = list(range(BLOCKS))
@@ -46,21 +46,23 @@ class End:
             row[:] = contents(block)
         self.targets = np.zeros((2, BLOCKS, BLOCK_BYTES), np.uint8)
         settings = TransferSettings(backend, transfer_timeout_s=TIMEOUT_S, migration_batch_mb=3)
-        self.courier = Courier(Site("127.0.0.1", secret, settings, BLOCK_BYTES, self.lend))
+        self.transfer = KVTransfer(
+            TransferContext("127.0.0.1", secret, settings, BLOCK_BYTES, self.pin_blocks)
+        )
         self.stack, self.lent, self.most_lent, self.loans = AsyncExitStack(), 0, 0, 0
 
     @asynccontextmanager
-    async def lend(self, keys):
-        count = next((n for n, key in enumerate(keys) if key[0] >= BLOCKS), len(keys))
+    async def pin_blocks(self, hashes):
+        count = next((n for n, key in enumerate(hashes) if key[0] >= BLOCKS), len(hashes))
         self.lent, self.loans = self.lent + count, self.loans + 1
         self.most_lent = max(self.most_lent, self.lent)
         try:
-            yield [self.own[key[0]].data for key in keys[:count]]
+            yield [self.own[key[0]].data for key in hashes[:count]]
         finally:
             self.lent -= count
 
     async def open(self):
-        return await self.stack.enter_async_context(self.courier.listen()), os.getpid()
+        return await self.stack.enter_async_context(self.transfer.listen()), os.getpid()
 
     async def get(self, name):
         return getattr(self, name)
@@ -73,9 +75,9 @@ class End:
         into = None if target is None else [row.data for row in self.targets[target]]
         arrived, error = [], None
         try:
-            keys = [bytes([block]) for block in blocks]
+            hashes = [bytes([block]) for block in blocks]
             async with aclosing(
-                self.courier.fetch(source, keys, into and into[: len(keys)])
+                self.transfer.fetch(source, hashes, into and into[: len(hashes)])
             ) as got:
                 async for data in got:
                     arrived.append(data)

@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("tests.backends", "tests.conformance", "tests.fea
 def tokenizer():
     from kvferry.models.model import find_model
     from kvferry.models.settings import ModelSettings
-    from kvferry.tokenizer.tokenizer import Tokenizer
+    from kvferry.models.tokenizer import Tokenizer
 
     return Tokenizer(find_model(SMOL), ModelSettings(SMOL))
 

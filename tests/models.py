@@ -76,9 +76,9 @@ def assert_equal_but_for_a_near_tie(actual, expected, prompt, network, **samplin
     """Floating point varies with batch shape, so a first difference passes if it was a near-tie."""
     import torch
 
+    from kvferry.engines.step_engine import SamplerInput
     from kvferry.engines.torch.sampling import scores
-    from kvferry.protocol.engine import Draw
-    from kvferry.protocol.terms import Sampling
+    from kvferry.protocol.types import SamplingParams
 
     if actual == expected:
         return
@@ -89,7 +89,7 @@ def assert_equal_but_for_a_near_tie(actual, expected, prompt, network, **samplin
     context = prompt + expected[:index]
     with torch.no_grad():
         logits = network(torch.tensor([context])).logits[0, -1]
-    draw = Draw(context, len(prompt), Sampling(1, **{"temperature": 0} | sampling))
+    draw = SamplerInput(context, len(prompt), SamplingParams(1, **{"temperature": 0} | sampling))
     (score,) = scores(logits[None], [draw])
     margin = float(score.max() - min(score[actual[index]], score[expected[index]]))
     assert margin < 1e-3, f"token {index} differs by a margin of {margin}: {actual} != {expected}"

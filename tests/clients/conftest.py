@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.clients.asking import ENDLESS, KEY, MAX_MODEL_LEN, POOL_TOKENS, SEQUENCES, cancel_all
-from tests.live.server import Server, wait_for
+from tests.e2e.server import Server, wait_for
 
 
 @pytest.fixture(scope="session")

@@ -21,8 +21,8 @@ from tests.clients.asking import (
     plain_texts,
     user,
 )
+from tests.e2e.scripted import prompts_of, recite, serving
 from tests.families import FAMILIES
-from tests.live.scripted import prompts_of, recite, serving
 
 
 @tool

@@ -7,8 +7,8 @@ import pytest
 import schemathesis
 
 from tests.clients.asking import KEY
-from tests.live.load import ENDLESS
-from tests.live.server import Server, wait_for
+from tests.e2e.load import ENDLESS
+from tests.e2e.server import Server, wait_for
 
 CHECKS = """not_a_server_error status_code_conformance content_type_conformance ignored_auth
     response_schema_conformance negative_data_rejection unsupported_method"""

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from tests.cluster.nodes import Nodes
-from tests.live.conftest import sim_flags  # noqa: F401
+from tests.e2e.conftest import sim_flags  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,9 +7,9 @@ from unittest.mock import patch
 import psutil
 import pytest
 
-from kvferry.runtime.ray.cluster import ray_cluster
+from kvferry.launcher.ray.cluster import ray_cluster
 from tests.backends import BackendConformance, End
-from tests.live.server import Server, is_gone, wait_for
+from tests.e2e.server import Server, is_gone, wait_for
 from tests.models import assert_equal_but_for_a_near_tie, generate
 
 TOKENS = 60
@@ -35,9 +35,9 @@ class TestRayRpc(BackendConformance):
         with patch.dict(os.environ), ray_cluster(None):
             import ray
 
-            from kvferry.transfer.rayrpc import Lender
+            from kvferry.kv.transfer.rayrpc import BlockServer
 
-            kind = ray.remote(type("RayEnd", (End, Lender), {}))
+            kind = ray.remote(type("RayEnd", (End, BlockServer), {}))
 
             def in_an_actor(*args):
                 actor = kind.options(name=os.urandom(4).hex(), num_cpus=0).remote(*args)

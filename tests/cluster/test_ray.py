@@ -8,8 +8,8 @@ import pytest
 
 from tests.cluster.nodes import ADDRESS, HEAD, WORKER
 from tests.conformance import Conformance
-from tests.live.load import ENDLESS, assert_undisturbed, start_load
-from tests.live.server import Server, is_gone, kvferry, wait_for
+from tests.e2e.load import ENDLESS, assert_undisturbed, start_load
+from tests.e2e.server import Server, is_gone, kvferry, wait_for
 from tests.models import SEEDED, SMOL, assert_equal_but_for_a_near_tie
 
 ON_RAY = "--runtime", "ray", "--ray-address", ADDRESS

@@ -8,10 +8,10 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from kvferry.stores.choose import connect
-from kvferry.stores.settings import StoreSettings
-from kvferry.stores.store import StoreError
-from tests.live.server import wait_for
+from kvferry.kv.store.backend import StoreError
+from kvferry.kv.store.registry import connect
+from kvferry.kv.store.settings import StoreSettings
+from tests.e2e.server import wait_for
 
 
 class StoreServer:

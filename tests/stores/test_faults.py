@@ -6,10 +6,10 @@ from contextlib import closing, suppress
 
 import pytest
 
-from kvferry.protocol.keys import KeyChain, fingerprint, root_key
-from kvferry.stores.store import RefusedError
-from kvferry.stores.values import name_of
-from tests.live.server import Server, wait_for
+from kvferry.kv.store.backend import RefusedError
+from kvferry.kv.store.values import name_of
+from kvferry.protocol.block_hashes import HashChain, fingerprint, root_hash
+from tests.e2e.server import Server, wait_for
 from tests.models import SMOL
 
 BLOCKS, BLOCK_SIZE = 20, 1024
@@ -93,8 +93,8 @@ def test_one_that_is_frozen(server, store):
 @pytest.mark.parametrize("fault", ["a flipped bit", "cut short", "another block's"])
 def test_a_corrupt_value_ends_the_hit_and_is_replaced(server, store, tokenizer, fault):
     prompt, tokens = stored(server)
-    root = root_key(fingerprint("sim", SMOL, tokenizer.vocabulary.size, BLOCK_SIZE), None, None)
-    names = [name_of(KeyChain(root, prompt, BLOCK_SIZE).full(n), 4 * BLOCK_SIZE) for n in (7, 8)]
+    root = root_hash(fingerprint("sim", SMOL, tokenizer.vocabulary.size, BLOCK_SIZE), None, None)
+    names = [name_of(HashChain(root, prompt, BLOCK_SIZE).full(n), 4 * BLOCK_SIZE) for n in (7, 8)]
     failures = server.metrics()["store_failed_queries_total"]
     with closing(store.connect()) as client:
         right, neighbour = client.get(names)

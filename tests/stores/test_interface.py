@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 import pytest
 import redis
 
-from kvferry.stores.store import RefusedError, StoreError
+from kvferry.kv.store.backend import RefusedError, StoreError
 
 
 def values(letters, size=100):

@@ -13,14 +13,14 @@ from typing import Any
 
 from kvferry.bench.llama import LlamaServer
 from kvferry.engines.plan import Plan, engine_kind
-from kvferry.leases.actions import Step, Swaps
-from kvferry.leases.stepped import Stepped
-from kvferry.protocol.engine import Engine
+from kvferry.engines.step_engine import Engine
+from kvferry.engines.stream_engine import StreamEngine
+from kvferry.instance.actions import Step, Swaps
+from kvferry.instance.step_core import StepCore
+from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.messages import Output, Run
-from kvferry.protocol.roles import Action, Send
-from kvferry.protocol.streams import StreamEngine
-from kvferry.protocol.terms import Context, Sampling
+from kvferry.protocol.types import Context, SamplingParams
 
 Ask = tuple[list[int], int]
 """A prompt, and how many tokens to answer with."""
@@ -40,8 +40,8 @@ class Speeds:
 
 def compare(plan: Plan, batch: int, rounds: int, llama: LlamaServer | None) -> list[Speeds]:
     """Runs in a process of its own, which takes one instance's share of the cores."""
-    os.environ.update((seat := plan.seats[0]).environment)
-    engine = engine_kind(plan.settings).load(plan, seat)
+    os.environ.update((assignment := plan.assignments[0]).environment)
+    engine = engine_kind(plan.settings).load(plan, assignment)
     assert not isinstance(engine, StreamEngine)
     if min(engine.capacity.longest, plan.max_model_len) < _LONGEST:
         raise UsageError(f"The benchmark needs room for {_LONGEST} tokens.")
@@ -51,7 +51,7 @@ def compare(plan: Plan, batch: int, rounds: int, llama: LlamaServer | None) -> l
     }
     with ExitStack() as stack:
         if llama:
-            threads = seat.environment["OMP_NUM_THREADS"]
+            threads = assignment.environment["OMP_NUM_THREADS"]
             contenders["llama.cpp"] = stack.enter_context(llama.running(threads, batch, _LONGEST))
         for contender in contenders.values():
             contender([([0] * 8, 2)])
@@ -92,17 +92,17 @@ def _race(
 
 
 def _serve(engine: Engine, asks: list[Ask]) -> None:
-    residents, actions, left = Stepped(engine.capacity), list[Action](), sum(n for _, n in asks)
+    core, actions, left = StepCore(engine.capacity), list[Action](), sum(n for _, n in asks)
     for number, (prompt, count) in enumerate(asks):
         context = Context(str(number), number, b"", prompt, 0, None)
-        run = Run(context, len(prompt), Sampling(count, temperature=0), 0, stays=True)
-        actions += residents.handle("gateway", run, 0)
+        run = Run(context, len(prompt), SamplingParams(count, temperature=0), 0, stays=True)
+        actions += core.handle("gateway", run, 0)
     while left:
         match actions.pop(0):
             case Swaps(swaps):
                 engine.swap(swaps)
             case Step(batch):
-                actions += residents.stepped(engine.step(batch), 0)
+                actions += core.stepped(engine.step(batch), 0)
             case Send(message=Output(deltas)):
                 left -= sum(len(delta.tokens) for delta in deltas)
 
@@ -113,7 +113,7 @@ def _stock(plan: Plan) -> Any:
     network: Any = AutoModelForCausalLM.from_pretrained(
         plan.model.folder, dtype=plan.settings.dtype
     )
-    return network.to(plan.seats[0].devices[0])
+    return network.to(plan.assignments[0].devices[0])
 
 
 def _generate(network: Any, asks: list[Ask]) -> None:

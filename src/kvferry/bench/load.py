@@ -11,10 +11,9 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from kvferry.observe.records import MIGRATION_REASONS, Arrival, Record
 from kvferry.protocol.errors import UsageError
-from kvferry.workloads.arrivals import Arrival
-from kvferry.workloads.records import MIGRATION_REASONS, Record
-from kvferry.workloads.run import Run
+from kvferry.simulator.workloads.run import RunResult
 
 _FAILURES = (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError)
 """The network's, and those of reading a reply that isn't what it should be."""
@@ -32,7 +31,7 @@ class LoadClient:
 
     async def play(
         self, arrivals: list[Arrival], model: str | None, on_request_done: Callable[[], object]
-    ) -> Run:
+    ) -> RunResult:
         """Each request is sent at its time, however many are still open."""
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         async with aiohttp.ClientSession(connector=connector, timeout=self._timeout) as self._http:
@@ -50,7 +49,7 @@ class LoadClient:
                 for number, arrival in enumerate(arrivals):
                     await asyncio.sleep(began + arrival.arrival_s - time.monotonic())
                     tasks.append(group.create_task(one(number, arrival)))
-        return Run([task.result() for task in tasks])
+        return RunResult([task.result() for task in tasks])
 
     async def _find_model(self, given: str | None) -> str:
         try:

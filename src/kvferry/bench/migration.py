@@ -25,7 +25,7 @@ _SAME_MOMENT = 0.2
 
 
 @dataclass(frozen=True)
-class Move:
+class TimedMove:
     context_tokens: int
     gap_ms: float
     pause_ms: float
@@ -84,7 +84,7 @@ class Mover:
     async def longest(self) -> int:
         return int((await self._api.get("/v1/models")).json()["data"][0]["max_model_len"])
 
-    async def to_an_idle_instance(self, context: int) -> Move:
+    async def to_an_idle_instance(self, context: int) -> TimedMove:
         rows = []
         for _ in range(self._rounds):
             async with self._stream(context) as stream:
@@ -94,7 +94,7 @@ class Mover:
             pause_ms, first_ms = moved["pause_ms"], (stream.times[0] - stream.began) * 1000
             sizes = moved["computed_tokens"], moved["fetched_bytes"] / 1e6
             rows.append((gap_ms, pause_ms, pause_ms / gap_ms - 1, *sizes, first_ms))
-        return Move(context, *map(statistics.median, zip(*rows, strict=True)))
+        return TimedMove(context, *map(statistics.median, zip(*rows, strict=True)))
 
     async def between_neighbours(self, context: int) -> Loss:
         rows = [await self._losses(context) for _ in range(self._rounds)]

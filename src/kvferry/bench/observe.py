@@ -12,8 +12,8 @@ import aiohttp
 from aiohttp import web
 
 from kvferry.bench.processes import Served, children_of, cpu_s, serving
-from kvferry.protocol.addresses import LOOPBACK
 from kvferry.protocol.errors import CommandError
+from kvferry.rpc.addresses import LOOPBACK
 
 STREAMS = 64
 TOKENS = 100

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from random import Random
 from statistics import geometric_mean, mean
 
-from kvferry.files.text import user_path
-from kvferry.ledger.settings import LedgerSettings
-from kvferry.policy.choose import BUILT_IN as POLICIES
-from kvferry.protocol.profiles import BUILT_IN as PROFILES
+from kvferry.config.files import user_path
+from kvferry.engines.sim.profile import BUILT_IN as PROFILES
+from kvferry.gateway.state.settings import RequestSettings
+from kvferry.observe.records import Arrival
+from kvferry.scheduler.policies.registry import BUILT_IN as POLICIES
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.simulator.replay import UNLIMITED, Scenario
+from kvferry.simulator.workloads.figures import Figures
+from kvferry.simulator.workloads.synthetic import generate
+from kvferry.simulator.workloads.traces import read_trace
 from kvferry.simulator.world import WorldSettings
-from kvferry.workloads.arrivals import Arrival
-from kvferry.workloads.figures import Figures
-from kvferry.workloads.synthetic import generate
-from kvferry.workloads.traces import read_trace
 
 LLUMNIX_AS_CODED = "llumnix (-3)"
 """Llumnix's docs give its threshold as 3, and its code as -3. The better one is the rival."""
@@ -88,7 +88,7 @@ class Suite:
             PROFILES[point.profile],
             "llumnix" if as_coded else contender,
             SchedulerSettings(max_queued=UNLIMITED, migrate_out_threshold=-3 if as_coded else None),
-            LedgerSettings(queue_timeout_s=UNLIMITED),
+            RequestSettings(queue_timeout_s=UNLIMITED),
         )
         return [Scenario(arrivals, point.instances, settings) for arrivals in workloads]
 

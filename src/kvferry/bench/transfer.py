@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 import uvloop
 
-from kvferry.bench.limits import LIMITS
-from kvferry.protocol.addresses import LOOPBACK
+from kvferry.bench.transfer_limits import LIMITS
+from kvferry.kv.transfer.backend import TransferContext
+from kvferry.kv.transfer.kv_transfer import KVTransfer
+from kvferry.kv.transfer.settings import TransferSettings
+from kvferry.kv.transfer.shared_memory import allocate
+from kvferry.launcher.ray.cluster import ray_cluster
+from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import CommandError
-from kvferry.protocol.keys import Key
-from kvferry.protocol.secret import Secret
-from kvferry.runtime.ray.cluster import ray_cluster
-from kvferry.transfer.backend import Site
-from kvferry.transfer.courier import Courier
-from kvferry.transfer.settings import TransferSettings
-from kvferry.transfer.shared import allocate
+from kvferry.rpc.addresses import LOOPBACK
+from kvferry.rpc.auth import Secret
 
 MB = 1 << 20
 TARGET = 0.8
@@ -55,35 +55,39 @@ class Peer:
         pool = np.frombuffer(allocate(setup.blocks * setup.block_bytes, shared=True), np.uint8)
         self.blocks = pool.reshape(setup.blocks, -1)
         self.blocks[:] = np.arange(setup.blocks).astype(np.uint8)[:, None]
-        self.courier = Courier(
-            Site(LOOPBACK, setup.secret, setup.transfer, setup.block_bytes, self._lend)
+        self.transfer = KVTransfer(
+            TransferContext(
+                LOOPBACK, setup.secret, setup.transfer, setup.block_bytes, self._pin_blocks
+            )
         )
         self.limit = LIMITS[setup.transfer.migration_backend](pool)
         self._open = AsyncExitStack()
 
     async def offer(self) -> tuple[str, Any]:
-        return await self._open.enter_async_context(self.courier.listen()), await self.limit.offer()
+        return await self._open.enter_async_context(
+            self.transfer.listen()
+        ), await self.limit.offer()
 
     async def part(self, start: int, end: int) -> np.ndarray:
         return self.limit.pool[start:end]
 
     @asynccontextmanager
-    async def _lend(self, keys: list[Key]) -> AsyncIterator[list[memoryview]]:
-        yield [self.blocks[int.from_bytes(key)].data for key in keys]
+    async def _pin_blocks(self, hashes: list[BlockHash]) -> AsyncIterator[list[memoryview]]:
+        yield [self.blocks[int.from_bytes(key)].data for key in hashes]
 
 
 def time_backend(setup: Setup, sizes_mb: list[int], rounds: int) -> list[Speed]:
     async def run() -> list[Speed]:
         is_ray = setup.transfer.migration_backend == "rayrpc"
         async with (_actor if is_ray else _child)(setup) as (source, address):
-            reader = _Reader(setup, source)
+            reader = _TimedReader(setup, source)
             await reader.prepare(address)
             return [await reader.compare(megabytes, rounds) for megabytes in sizes_mb]
 
     return uvloop.run(run())
 
 
-class _Reader(Peer):
+class _TimedReader(Peer):
     def __init__(self, setup: Setup, source: str) -> None:
         super().__init__(setup)
         self._setup = setup
@@ -125,8 +129,8 @@ class _Reader(Peer):
         )
 
     async def _fetch(self, sources: list[int], targets: list[int]) -> None:
-        keys, into = [n.to_bytes(24) for n in sources], [self.blocks[n].data for n in targets]
-        async for _ in self.courier.fetch(self._source, keys, into):
+        hashes, into = [n.to_bytes(24) for n in sources], [self.blocks[n].data for n in targets]
+        async for _ in self.transfer.fetch(self._source, hashes, into):
             pass
 
     def _check(self, sources: list[int], targets: list[int]) -> None:
@@ -143,7 +147,7 @@ async def _timed(work: Awaitable[None]) -> float:
 @asynccontextmanager
 async def _child(setup: Setup) -> AsyncIterator[tuple[str, Any]]:
     ours, theirs = multiprocessing.Pipe()
-    child = multiprocessing.get_context("spawn").Process(target=_lend, args=(setup, theirs))
+    child = multiprocessing.get_context("spawn").Process(target=_pin_blocks, args=(setup, theirs))
     child.start()
     theirs.close()
     try:
@@ -153,7 +157,7 @@ async def _child(setup: Setup) -> AsyncIterator[tuple[str, Any]]:
         child.join()
 
 
-def _lend(setup: Setup, parent: Connection) -> None:
+def _pin_blocks(setup: Setup, parent: Connection) -> None:
     async def run() -> None:
         parent.send(await (peer := Peer(setup)).offer())
         await asyncio.to_thread(parent.poll, None)
@@ -167,8 +171,8 @@ async def _actor(setup: Setup) -> AsyncIterator[tuple[str, Any]]:
     with ray_cluster(None):
         import ray
 
-        from kvferry.transfer.rayrpc import Lender
+        from kvferry.kv.transfer.rayrpc import BlockServer
 
-        kind = type("LendingPeer", (Peer, Lender), {})
+        kind = type("LendingPeer", (Peer, BlockServer), {})
         actor: Any = ray.remote(kind).options(name="lender", num_cpus=0).remote(setup)
         yield await actor.offer.remote()

@@ -14,8 +14,14 @@ from rich.console import RenderableType
 from rich.live import Live
 
 from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.status import cordons_line, event_lines, status_tables, trace_tables
-from kvferry.cli.tables import attempts_table, console
+from kvferry.cli.tables import (
+    attempts_table,
+    console,
+    cordons_line,
+    event_lines,
+    status_tables,
+    trace_tables,
+)
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import CommandError, UsageError, blaming_input
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import httpx
 
-from kvferry.cli import options
 from kvferry.cli.commands import Commands, add_command
+from kvferry.cli.config import options
 from kvferry.cli.own_cluster import OWN_CLUSTER, with_own_cluster
 from kvferry.cli.tables import attempts_table, console
+from kvferry.launcher.settings import ServeSettings
+from kvferry.observe.logs import log_held_back
 from kvferry.protocol.errors import CommandError, UsageError
-from kvferry.runtime.logs import log_held_back
-from kvferry.runtime.settings import ServeSettings
 
 _QUESTION = "Tell me a story about a ferry that crosses a stormy sea."
 _TOKENS, _MIGRATE_AT, _KILL_AFTER = 120, 30, 40

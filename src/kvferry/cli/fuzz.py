@@ -5,11 +5,12 @@ import os
 from dataclasses import dataclass
 from functools import partial
 
-from kvferry.cli import options, results
+from kvferry.cli import results
 from kvferry.cli.commands import Commands, add_command
-from kvferry.policy.choose import make_policy
-from kvferry.protocol.bounds import NonNegativeInt, PositiveInt, Text
+from kvferry.cli.config import options
+from kvferry.config.bounds import NonNegativeInt, PositiveInt, Text
 from kvferry.protocol.errors import CommandError
+from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.simulator.fuzz import check_seed
 from kvferry.simulator.parallel import cores_for, workers

@@ -6,8 +6,8 @@ from dataclasses import replace
 import httpx
 
 from kvferry.cli.serve import make_server, run_server
+from kvferry.launcher.settings import ServeSettings
 from kvferry.protocol.errors import UsageError
-from kvferry.runtime.settings import ServeSettings
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OWN_CLUSTER = {"model": SMALL_MODEL, "instances": "2", "port": "0"}

@@ -8,14 +8,15 @@ from functools import partial
 
 import msgspec
 
-from kvferry.cli import options, results
+from kvferry.cli import results
 from kvferry.cli.commands import Commands, add_command
+from kvferry.cli.config import options
+from kvferry.config.bounds import PositiveInt, Text
 from kvferry.engines.plan import plan_for_timing
 from kvferry.engines.settings import EngineSettings
+from kvferry.launcher.settings import ServeSettings
 from kvferry.models.settings import ModelSettings
-from kvferry.protocol.bounds import PositiveInt, Text
-from kvferry.protocol.words import counted
-from kvferry.runtime.settings import ServeSettings
+from kvferry.protocol.errors import counted
 from kvferry.simulator.parallel import workers
 
 log = logging.getLogger(__name__)
@@ -45,16 +46,16 @@ def register(commands: Commands) -> None:
 
 def profile(args: argparse.Namespace) -> None:
     """Measure an engine, and write its cost profile."""
-    from kvferry.bench.fit import fit, measure
+    from kvferry.simulator.profiling import fit, measure
 
     settings = options.load(ProfileSettings, args, os.environ, beside=ServeSettings)
     results.check_outputs(reads=settings.engine.profile, output=settings.profile.output)
     settings.engine.check()
     plan = plan_for_timing(settings.model, settings.engine, settings.profile.instances)
-    instances = counted(len(plan.seats), "instance")
+    instances = counted(len(plan.assignments), "instance")
     log.info("Timing steps on %s. On a CPU that takes a minute or two", instances)
-    with workers(len(plan.seats)) as pool:
-        fitted, error = fit(list(pool.map(partial(measure, plan), plan.seats)))
+    with workers(len(plan.assignments)) as pool:
+        fitted, error = fit(list(pool.map(partial(measure, plan), plan.assignments)))
 
     origin = f"{plan.model.name} on {instances} of {plan.settings.engine}"
     text = f"# {origin}. Mean error of a step: {error:.0%}.\n{msgspec.yaml.encode(fitted).decode()}"

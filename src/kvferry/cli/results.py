@@ -11,14 +11,14 @@ import msgspec
 from rich.console import Console
 from rich.progress import Progress
 
-from kvferry.files.text import user_path
+from kvferry.config.files import user_path
+from kvferry.observe.line_writer import write_whole
+from kvferry.observe.records import encode
 from kvferry.protocol.errors import CommandError, UsageError
-from kvferry.runtime.line_writer import write_whole
-from kvferry.workloads.figures import Figures
-from kvferry.workloads.records import encode
-from kvferry.workloads.report import render_report
-from kvferry.workloads.run import Run
-from kvferry.workloads.settings import ResultSettings
+from kvferry.simulator.workloads.figures import Figures
+from kvferry.simulator.workloads.report import render_report
+from kvferry.simulator.workloads.run import RunResult
+from kvferry.simulator.workloads.settings import ResultSettings
 
 _LINE_INTERVAL_S = 10
 
@@ -65,7 +65,7 @@ def write(file: str, content: bytes) -> None:
 
 
 def save(
-    settings: ResultSettings, notes: list[str], runs: list[Run], figures: list[Figures]
+    settings: ResultSettings, notes: list[str], runs: list[RunResult], figures: list[Figures]
 ) -> None:
     if settings.records:
         write(settings.records, encode([record for run in runs for record in run.records]))
@@ -73,7 +73,7 @@ def save(
         write(settings.report, render_report(notes, runs, figures).encode())
 
 
-def first_error(runs: list[Run]) -> list[str]:
+def first_error(runs: list[RunResult]) -> list[str]:
     errors = (record.error for run in runs for record in run.records if record.error)
     return (
         [f"Times leave out the failed requests. The first: {e}"]

@@ -7,13 +7,13 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from kvferry.cli import options
 from kvferry.cli.commands import Commands, add_command
-from kvferry.runtime.logs import set_up_logging
-from kvferry.runtime.settings import ServeSettings
+from kvferry.cli.config import options
+from kvferry.launcher.settings import ServeSettings
+from kvferry.observe.logs import set_up_logging
 
 if TYPE_CHECKING:
-    from kvferry.runtime.server import Server
+    from kvferry.launcher.server import Server
 
 
 def register(commands: Commands) -> None:
@@ -30,7 +30,7 @@ def serve(args: argparse.Namespace) -> None:
 
 def make_server(settings: ServeSettings) -> "Server":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    from kvferry.runtime.server import Server  # The clients start faster without it.
+    from kvferry.launcher.server import Server  # The clients start faster without it.
 
     set_up_logging(settings.logging)
     return Server(settings)

@@ -6,26 +6,27 @@ import os
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, repeat
 
-from kvferry.cli import options, results
+from kvferry.cli import results
 from kvferry.cli.commands import Commands, add_command
+from kvferry.cli.config import options
 from kvferry.cli.tables import console, table
+from kvferry.config.bounds import NonNegativeFloat, PositiveInt, Text
+from kvferry.config.values import Value
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import choose_profile
-from kvferry.files.values import Value
-from kvferry.ledger.settings import LedgerSettings
-from kvferry.policy.choose import make_policy
-from kvferry.protocol.bounds import NonNegativeFloat, PositiveInt, Text
-from kvferry.protocol.words import counted
-from kvferry.runtime.settings import ServeSettings
+from kvferry.gateway.state.settings import RequestSettings
+from kvferry.launcher.settings import ServeSettings
+from kvferry.protocol.errors import counted
+from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.parallel import replay_all
 from kvferry.simulator.replay import UNLIMITED, Scenario
 from kvferry.simulator.script import read_script
+from kvferry.simulator.workloads.figures import COMPARISON_HEADERS, GOOD_SHARE, Figures
+from kvferry.simulator.workloads.run import RunResult
+from kvferry.simulator.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
 from kvferry.simulator.world import WorldSettings
-from kvferry.workloads.figures import COMPARISON_HEADERS, GOOD_SHARE, Figures
-from kvferry.workloads.run import Run
-from kvferry.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class SimulateSettings:
     results: ResultSettings
     engine: EngineSettings
     scheduling: SchedulerSettings
-    requests: LedgerSettings
+    requests: RequestSettings
 
 
 def register(commands: Commands) -> None:
@@ -136,7 +137,7 @@ def _scenarios(settings: SimulateSettings) -> list[Scenario]:
     ]
 
 
-def _history(run: Run, figures: Figures, autoscales: bool) -> list[str]:
+def _history(run: RunResult, figures: Figures, autoscales: bool) -> list[str]:
     """What it cost and what happened, if the cluster could change."""
     if not (run.events or autoscales):
         return []

@@ -5,17 +5,17 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from kvferry.engines.settings import EngineSettings
+from kvferry.engines.sim.profile import Profile
+from kvferry.engines.step_engine import Engine, Rank
+from kvferry.engines.stream_engine import StreamEngine
 from kvferry.engines.urls import upstream_url
 from kvferry.models.model import Model, Vocabulary, find_model
 from kvferry.models.settings import ModelSettings
-from kvferry.protocol.engine import Engine, Rank
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.profiles import Profile
-from kvferry.protocol.streams import StreamEngine
 
 
 @dataclass(frozen=True)
-class Seat:
+class DeviceAssignment:
     """Where one instance runs, and its share of what is there."""
 
     devices: tuple[str, ...] = ("cpu",)
@@ -38,7 +38,7 @@ class Seat:
 class Plan:
     model: Model
     settings: EngineSettings
-    seats: list[Seat]
+    assignments: list[DeviceAssignment]
     vocab_size: int
     max_model_len: int
     default_max_tokens: int | None = None
@@ -47,18 +47,18 @@ class Plan:
     version: str | None = None
     """That of an engine which is installed apart from kvferry."""
     has_weights: bool = False
-    spare_seats: list[Seat] = field(default_factory=list)
+    spare_assignments: list[DeviceAssignment] = field(default_factory=list)
     """Where more instances could run."""
 
     def starting_with(self, instances: int) -> "Plan":
-        spare = self.seats[instances:] + self.spare_seats
-        return replace(self, seats=self.seats[:instances], spare_seats=spare)
+        spare = self.assignments[instances:] + self.spare_assignments
+        return replace(self, assignments=self.assignments[:instances], spare_assignments=spare)
 
-    def free_seats(self, taken: list[Seat]) -> list[Seat]:
-        free = self.seats + self.spare_seats
-        for seat in taken:
-            if seat in free:
-                free.remove(seat)
+    def free_assignments(self, taken: list[DeviceAssignment]) -> list[DeviceAssignment]:
+        free = self.assignments + self.spare_assignments
+        for assignment in taken:
+            if assignment in free:
+                free.remove(assignment)
         return free
 
     def on_this_node(self, *, with_weights: bool) -> "Plan":
@@ -90,7 +90,9 @@ class EngineKind(Protocol):
 
     def fingerprint(self, plan: Plan) -> str: ...
 
-    def load(self, plan: Plan, seat: Seat, rank: Rank | None = None) -> Engine | StreamEngine:
+    def load(
+        self, plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None
+    ) -> Engine | StreamEngine:
         """With a `rank`, it holds only its share of the experts."""
 
 
@@ -105,14 +107,18 @@ def plan_for_timing(chosen: ModelSettings, settings: EngineSettings, instances: 
     return engine_kind(settings).plan(model, settings, instances, vocabulary)
 
 
-def upstream_seat(given: str, taken: list[Seat]) -> Seat:
+def assign_upstream(given: str, taken: list[DeviceAssignment]) -> DeviceAssignment:
     url = upstream_url(given)
-    if any(seat.upstream == url for seat in taken):
+    if any(assignment.upstream == url for assignment in taken):
         raise UsageError(f"{url} is an upstream already.")
-    return Seat(devices=(), upstream=url, peers=tuple(s.upstream for s in taken if s.upstream))
+    return DeviceAssignment(
+        devices=(), upstream=url, peers=tuple(s.upstream for s in taken if s.upstream)
+    )
 
 
-def added_seat(plan: Plan, taken: list[Seat], upstream: str) -> Seat:
-    if not plan.seats[0].upstream:
+def assign_added_upstream(
+    plan: Plan, taken: list[DeviceAssignment], upstream: str
+) -> DeviceAssignment:
+    if not plan.assignments[0].upstream:
         raise UsageError(f"Upstreams are for --engine remote, and this is {plan.settings.engine}.")
-    return upstream_seat(upstream, taken)
+    return assign_upstream(upstream, taken)

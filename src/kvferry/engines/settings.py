@@ -3,9 +3,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kvferry.protocol.bounds import PositiveInt, Text
+from kvferry.config.bounds import PositiveInt, Text
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.terms import Capacity
+from kvferry.protocol.types import Capacity
 
 UpstreamKind = Literal["auto", "vllm", "sglang", "llama.cpp", "ollama", "bladellm", "openai"]
 

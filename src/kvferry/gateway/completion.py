@@ -4,10 +4,10 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from kvferry.gateway.answer import Answer, Piece
 from kvferry.gateway.gateway import Gateway, Listener
-from kvferry.ledger.ledger import Ledger
-from kvferry.ledger.records import Origin, Request
+from kvferry.gateway.output_processor import OutputDelta, OutputProcessor
+from kvferry.gateway.state.attempts import Origin, Request
+from kvferry.gateway.state.request_state import RequestState
 from kvferry.protocol.errors import Failure
 
 _MOST_WAITING = 16
@@ -25,7 +25,7 @@ class Completion:
         gateway: Gateway,
         requests: list[Request],
         per_prompt: int,
-        make_answer: Callable[[int, Ledger], Answer],
+        make_answer: Callable[[int, RequestState], OutputProcessor],
         origin: Origin,
         other_bytes: int,
     ) -> None:
@@ -37,8 +37,8 @@ class Completion:
         self._per_prompt = per_prompt
         self._make_answer = make_answer
         self._origin = origin
-        self.answers: dict[int, Answer] = {}
-        self._unfinished: list[Answer] = []
+        self.answers: dict[int, OutputProcessor] = {}
+        self._unfinished: list[OutputProcessor] = []
         self._unopened = list(range(len(requests)))
         longest = max(len(request.prompt) for request in requests)
         self._most_waiting = max(1, min(_MOST_WAITING, _MOST_WAITING_TOKENS // longest))
@@ -56,16 +56,16 @@ class Completion:
 
     @property
     def output_bytes(self) -> int:
-        return self._token_bytes * sum(len(one.ledger.output) for one in self.answers.values())
+        return self._token_bytes * sum(len(one.state.output) for one in self.answers.values())
 
     @property
     def stillborn(self) -> Failure | None:
         """Why a choice ended with no token, which a stream's head can still say."""
-        ends = (answer.ledger.end for answer in self._unfinished if not answer.ledger.output)
+        ends = (answer.state.end for answer in self._unfinished if not answer.state.output)
         return next((end for end in ends if isinstance(end, Failure)), None)
 
     @property
-    def lone_answer(self) -> Answer | None:
+    def lone_answer(self) -> OutputProcessor | None:
         return self.answers[0] if len(self._requests) == 1 else None
 
     def start(self, on_news: Listener) -> None:
@@ -75,18 +75,18 @@ class Completion:
     def tell_again(self) -> None:
         self._gateway.tell(self._on_news)
 
-    def read(self) -> list[Piece]:
+    def read(self) -> list[OutputDelta]:
         if self._unopened and not self.is_over:
             self._open_more()
-        pieces: list[Piece] = []
+        pieces: list[OutputDelta] = []
         for answer in self._unfinished:
             if answer.read(pieces):
                 self.tell_again()
             elif answer.check:
-                self._gateway.close(answer.ledger.request.id, "stop")
+                self._gateway.close(answer.state.request.id, "stop")
                 answer.check.remove_done_callback(self._on_checked)
                 answer.check.add_done_callback(self._on_checked)
-            elif answer.finish or answer.failure or answer.ledger.end:
+            elif answer.finish or answer.failure or answer.state.end:
                 self._on_end(answer)
         return pieces
 
@@ -110,8 +110,8 @@ class Completion:
 
     def usage(self) -> dict[str, Any]:
         leaders = [one for i, one in self.answers.items() if not i % self._per_prompt]
-        prompt = sum(len(leader.ledger.request.prompt) for leader in leaders)
-        cached = sum(leader.ledger.cached_tokens for leader in leaders)
+        prompt = sum(len(leader.state.request.prompt) for leader in leaders)
+        cached = sum(leader.state.cached_tokens for leader in leaders)
         output = sum(answer.tokens_read for answer in self.answers.values())
         return {
             "prompt_tokens": prompt,
@@ -124,20 +124,20 @@ class Completion:
         if not self.is_over:
             self.tell_again()
 
-    def _on_end(self, answer: Answer) -> None:
+    def _on_end(self, answer: OutputProcessor) -> None:
         self._unfinished = [other for other in self._unfinished if other is not answer]
         if answer.failure:
-            self._gateway.close(answer.ledger.request.id, answer.failure)
+            self._gateway.close(answer.state.request.id, answer.failure)
             self.failure = self.failure or answer.failure
         elif answer.finish:  # perhaps at a stop string, which only the gateway can see
-            self._gateway.close(answer.ledger.request.id, answer.finish)
-        elif isinstance(answer.ledger.end, Failure):
-            self.failure = self.failure or answer.ledger.end
+            self._gateway.close(answer.state.request.id, answer.finish)
+        elif isinstance(answer.state.end, Failure):
+            self.failure = self.failure or answer.state.end
         self.is_over = bool(self.failure) or not (self._unfinished or self._unopened)
 
     def _close_choices(self, why: Failure) -> None:
         for answer in self._unfinished:
-            self._gateway.close(answer.ledger.request.id, why)
+            self._gateway.close(answer.state.request.id, why)
 
     def _open_more(self) -> None:
         waiting = sum(not _has_begun(answer) for answer in self.answers.values())
@@ -145,16 +145,16 @@ class Completion:
         for index in list(islice(ready, self._most_waiting - waiting)):
             self._unopened.remove(index)
             request, leader = self._requests[index], self._leader_of(index)
-            ledger = self._gateway.open(request, self._on_news, self._origin, leader, index > 0)
-            self.answers[index] = answer = self._make_answer(index, ledger)
+            state = self._gateway.open(request, self._on_news, self._origin, leader, index > 0)
+            self.answers[index] = answer = self._make_answer(index, state)
             self._unfinished.append(answer)
 
-    def _leader_of(self, index: int) -> Ledger | None:
+    def _leader_of(self, index: int) -> RequestState | None:
         """Once it has computed the prompt. If it fails first, so does the completion."""
         leader = self.answers.get(index - index % self._per_prompt)
-        is_ready = leader and (leader.ledger.output or type(leader.ledger.end) is str)
-        return leader.ledger if leader and is_ready else None
+        is_ready = leader and (leader.state.output or type(leader.state.end) is str)
+        return leader.state if leader and is_ready else None
 
 
-def _has_begun(answer: Answer) -> bool:
-    return bool(answer.ledger.output or answer.ledger.end)
+def _has_begun(answer: OutputProcessor) -> bool:
+    return bool(answer.state.output or answer.state.end)

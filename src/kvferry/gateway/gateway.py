@@ -1,4 +1,4 @@
-"""Hosts `Ledgers`, and tells HTTP replies when theirs have news."""
+"""Hosts `RequestManager`, and tells HTTP replies when theirs have news."""
 
 import asyncio
 import time
@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvferry.gateway.recorder import Recorder
-from kvferry.gateway.summary import add_hops, summarize
-from kvferry.ledger.hops import Hops
-from kvferry.ledger.ledger import Ledger
-from kvferry.ledger.ledgers import Ledgers
-from kvferry.ledger.records import Advanced, Ended, Migrated, Origin, Request
-from kvferry.ledger.settings import LedgerSettings
-from kvferry.ledger.witness import Witness
-from kvferry.links.settings import LinkSettings
-from kvferry.links.switchboard import Switchboard
+from kvferry.gateway.request_summary import add_hops, summarize
+from kvferry.gateway.state.attempts import Advanced, Ended, Migrated, Origin, Request
+from kvferry.gateway.state.hops import Hops
+from kvferry.gateway.state.request_manager import RequestManager
+from kvferry.gateway.state.request_state import RequestState
+from kvferry.gateway.state.settings import RequestSettings
+from kvferry.gateway.state.tracer import RequestTracer
+from kvferry.protocol.actions import Action
+from kvferry.protocol.control import Membership
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import Report
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.questions import Directory
-from kvferry.protocol.roles import Action
-from kvferry.protocol.secret import Secret
-from kvferry.protocol.terms import Finish
+from kvferry.protocol.types import FinishReason
+from kvferry.rpc.auth import Secret
+from kvferry.rpc.settings import LinkSettings
+from kvferry.rpc.transport import Transport
 
 Listener = Callable[[], None]
 
@@ -33,10 +33,10 @@ _FINISHED_KEPT = 4096
 
 
 @dataclass
-class Ticket:
+class OpenRequest:
     """A handler's hold on its request. The ledger is the buffer, so no client slows a link."""
 
-    ledger: Ledger
+    state: RequestState
     origin: Origin
     on_news: Listener
 
@@ -45,7 +45,7 @@ class Gateway:
     def __init__(
         self,
         hello: Hello,
-        settings: LedgerSettings,
+        settings: RequestSettings,
         links: LinkSettings,
         secret: Secret,
         recorder: Recorder | None,
@@ -53,11 +53,11 @@ class Gateway:
     ) -> None:
         self._report = report
         self._recorder = recorder
-        self.ledgers = Ledgers(hello.fingerprint, settings)
-        self.board = Switchboard(hello, self.ledgers, self._on_action, links, secret)
-        self.directory = Directory()
+        self.manager = RequestManager(hello.fingerprint, settings)
+        self.transport = Transport(hello, self.manager, self._on_action, links, secret)
+        self.membership = Membership()
         self.is_closing = False
-        self._tickets: dict[str, Ticket] = {}
+        self._tickets: dict[str, OpenRequest] = {}
         self._to_tell: dict[Listener, None] = {}
         self._finished: OrderedDict[str, tuple[dict[str, Any], Hops | None]] = OrderedDict()
         self._migrations: dict[str, asyncio.Future[str | None]] = {}
@@ -66,11 +66,11 @@ class Gateway:
     def closed_because(self) -> str | None:
         if self.is_closing:
             return SHUTTING_DOWN.message
-        return None if self.directory.is_open else "The model is still loading."
+        return None if self.membership.is_open else "The model is still loading."
 
     @property
     def unready_because(self) -> str | None:
-        has_one = self.ledgers.instances.keys() - self.directory.leaving.keys()
+        has_one = self.manager.instances.keys() - self.membership.leaving.keys()
         return self.closed_because or (None if has_one else "No instance is ready.")
 
     def open(
@@ -78,18 +78,18 @@ class Gateway:
         request: Request,
         on_news: Listener,
         origin: Origin,
-        leader: Ledger | None,
+        leader: RequestState | None,
         is_accepted: bool,
-    ) -> Ledger:
-        ledger, actions = self.ledgers.open(request, time.monotonic(), leader, is_accepted)
-        ledger.trace = origin.trace
-        self._tickets[request.id] = Ticket(ledger, origin, on_news)
+    ) -> RequestState:
+        state, actions = self.manager.open(request, time.monotonic(), leader, is_accepted)
+        state.trace = origin.trace
+        self._tickets[request.id] = OpenRequest(state, origin, on_news)
         if self._report:
-            ledger.witness = Witness(ledger, origin, self._report)
+            state.tracer = RequestTracer(state, origin, self._report)
         if self._recorder:
-            self._recorder.opened(ledger)
-        self.board.perform(actions)
-        return ledger
+            self._recorder.opened(state)
+        self.transport.perform(actions)
+        return state
 
     def tell(self, listener: Listener) -> None:
         """Soon and not now, since it may close a request whose actions are being carried out."""
@@ -104,8 +104,8 @@ class Gateway:
         """A completion's id stands for all of its choices."""
         return [live for live in self._tickets if id in (live, live.partition(".")[0])]
 
-    def close(self, request: str, end: Finish | Failure) -> None:
-        self.board.perform(self.ledgers.close(request, end))
+    def close(self, request: str, end: FinishReason | Failure) -> None:
+        self.transport.perform(self.manager.close(request, end))
 
     async def migrate(self, request: str, to: str | None) -> str | None:
         """Returns once the request has produced a token elsewhere, or with why it hasn't."""
@@ -114,7 +114,7 @@ class Gateway:
         if request in self._migrations:
             return "it is already migrating"
         outcome = self._migrations[request] = asyncio.Future[str | None]()
-        self.board.perform(self.ledgers.migrate(request, to))
+        self.transport.perform(self.manager.migrate(request, to))
         return await asyncio.shield(outcome)
 
     def summary(self, request: str, *, with_hops: bool = True) -> dict[str, Any] | None:
@@ -124,11 +124,11 @@ class Gateway:
         summary, hops = found
         return add_hops(summary, hops) if with_hops else summary
 
-    def _summarize(self, ticket: Ticket) -> tuple[dict[str, Any], Hops | None]:
+    def _summarize(self, ticket: OpenRequest) -> tuple[dict[str, Any], Hops | None]:
         """The hops go on after the ledger's end, until the last chunk is written."""
-        ledger, name = ticket.ledger, self.board.hello.name
-        summary = summarize(ledger, name, ticket.origin, time.monotonic())
-        return summary, ledger.witness.hops if ledger.witness else None
+        state, name = ticket.state, self.transport.hello.name
+        summary = summarize(state, name, ticket.origin, time.monotonic())
+        return summary, state.tracer.hops if state.tracer else None
 
     def _tell_all(self) -> None:
         listeners, self._to_tell = self._to_tell, {}
@@ -146,10 +146,10 @@ class Gateway:
                 ticket = self._tickets.pop(request)
                 self.tell(ticket.on_news)
                 if self._recorder:
-                    self._recorder.ended(ticket.ledger)
+                    self._recorder.ended(ticket.state)
                 self._finished[request] = self._summarize(ticket)
-                if witness := ticket.ledger.witness:
-                    witness.ended(time.monotonic())
-                    ticket.ledger.witness = None  # They refer to each other.
+                if tracer := ticket.state.tracer:
+                    tracer.ended(time.monotonic())
+                    ticket.state.tracer = None  # They refer to each other.
                 if len(self._finished) > _FINISHED_KEPT:
                     self._finished.popitem(last=False)

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Protocol
 
-from kvferry.gateway.errors import ApiError
+from kvferry.gateway.http.errors import ApiError
 from kvferry.protocol.errors import Failure
 
 _SWEEP_S = 1.0

@@ -1,40 +1,56 @@
 """A gateway's share of `serve --records`: it tells the supervisor of each request."""
 
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
-from kvferry.ledger.ledger import Ledger
-from kvferry.protocol.keys import block_key
-from kvferry.protocol.questions import Arrived, Question, Recorded
-from kvferry.protocol.secret import Secret
-from kvferry.workloads.arrivals import HASH_BLOCK_TOKENS, Arrival
-from kvferry.workloads.records import Record, outcome_of
+from kvferry.gateway.state.request_state import RequestState
+from kvferry.observe.records import HASH_BLOCK_TOKENS, MIGRATION_REASONS, Arrival, Record
+from kvferry.protocol.block_hashes import hash_block
+from kvferry.protocol.control import Arrived, Call, Recorded
+from kvferry.protocol.errors import Failure
+from kvferry.rpc.auth import Secret
 
 
 class Recorder:
     def __init__(
-        self, tell: Callable[[Question], None], secret: Secret, policy: str, instances: int
+        self, tell: Callable[[Call], None], secret: Secret, policy: str, instances: int
     ) -> None:
         self._tell = tell
         self._secret = secret
         self._policy = policy
         self._instances = instances
 
-    def opened(self, ledger: Ledger) -> None:
-        self._tell(Arrived(ledger.request.id))
+    def opened(self, state: RequestState) -> None:
+        self._tell(Arrived(state.request.id))
 
-    def ended(self, ledger: Ledger) -> None:
-        request = ledger.request
-        sizes = len(request.prompt), len(ledger.output)
-        arrival = Arrival(0.0, *sizes, request.priority, self._hash_ids(ledger))
-        record = Record.of(arrival, self._policy, self._instances, **outcome_of(ledger))
+    def ended(self, state: RequestState) -> None:
+        request = state.request
+        sizes = len(request.prompt), len(state.output)
+        arrival = Arrival(0.0, *sizes, request.priority, self._hash_ids(state))
+        record = Record.of(arrival, self._policy, self._instances, **outcome_of(state))
         self._tell(Recorded(request.id, msgspec.json.encode(record)))
 
-    def _hash_ids(self, ledger: Ledger) -> tuple[int, ...]:
+    def _hash_ids(self, state: RequestState) -> tuple[int, ...]:
         # Without the secret, whoever read the file could confirm a guess at a prompt.
-        prompt, key, ids = ledger.request.prompt, self._secret.sign("records", ledger.root), []
+        prompt, block_hash, ids = state.request.prompt, self._secret.sign("records", state.root), []
         for start in range(0, len(prompt), HASH_BLOCK_TOKENS):
-            key = block_key(key, prompt[start : start + HASH_BLOCK_TOKENS])
-            ids.append(int.from_bytes(key[:6]))  # exact as a double, for any reader of JSON
+            block_hash = hash_block(block_hash, prompt[start : start + HASH_BLOCK_TOKENS])
+            ids.append(int.from_bytes(block_hash[:6]))  # exact as a double, for any reader of JSON
         return tuple(ids)
+
+
+def outcome_of(state: RequestState) -> dict[str, Any]:
+    """The fields of a record that an ended ledger can tell."""
+    outcome: dict[str, Any] = {
+        "cached_tokens": state.cached_tokens,
+        "migrations": sum(attempt.reason in MIGRATION_REASONS for attempt in state.attempts),
+        "preemptions": state.preemptions,
+        "error": state.end.gist if isinstance(state.end, Failure) else None,
+    }
+    if state.first_token_at is not None and state.last_token_at is not None:
+        outcome["ttft_s"] = state.first_token_at - state.arrival
+        outcome["latency_s"] = state.last_token_at - state.arrival
+        outcome["worst_gap_s"] = state.worst_gap_s
+    return outcome

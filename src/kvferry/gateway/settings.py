@@ -3,7 +3,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvferry.protocol.bounds import Port, PositiveFloat, PositiveInt, Text
+from kvferry.config.bounds import Port, PositiveFloat, PositiveInt, Text
 
 Origin = Annotated[str, Meta(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+)$")]
 

@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 
-from kvferry.links.settings import LinkSettings
-from kvferry.protocol.bounds import PositiveFloat
+from kvferry.config.bounds import PositiveFloat
+from kvferry.kv.store.settings import StoreSettings
+from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.protocol.events import Report
-from kvferry.protocol.secret import Secret
-from kvferry.protocol.terms import Unit
-from kvferry.stores.settings import StoreSettings
-from kvferry.transfer.settings import TransferSettings
+from kvferry.protocol.types import Unit
+from kvferry.rpc.auth import Secret
+from kvferry.rpc.settings import LinkSettings
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class InstanceSettings:
 
 
 @dataclass(frozen=True)
-class Post:
+class InstanceConfig:
     """An instance's place in its cluster."""
 
     id: str

@@ -10,7 +10,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from kvferry.files.text import read_text, user_path
+from kvferry.config.files import read_text, user_path
 from kvferry.protocol.errors import UsageError, blaming_input
 
 log = logging.getLogger(__name__)

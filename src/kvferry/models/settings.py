@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kvferry.protocol.bounds import Text
+from kvferry.config.bounds import Text
 
 ToolCallParser = Literal[
     "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "deepseek_v41", "gemma4",

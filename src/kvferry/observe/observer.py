@@ -1,6 +1,8 @@
 """What an observer is."""
 
+import logging
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from kvferry.protocol.events import Event
 
@@ -12,3 +14,23 @@ class Observer(ABC):
 
     def close(self) -> None:  # noqa: B027 - most have nothing to save
         """Called when the server stops, with a few seconds to spare."""
+
+
+log = logging.getLogger(__name__)
+
+
+class Guarded:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._failures = 0
+
+    def take(self, events: Iterable[Event]) -> None:
+        observe = self._observer.observe
+        for event in events:
+            try:
+                observe(event)
+            except Exception:
+                self._failures += 1
+                if self._failures.bit_count() == 1:  # ever more rarely
+                    name, kind = type(self._observer).__name__, type(event).__name__
+                    log.exception("%s failed at %s, for time %d", name, kind, self._failures)

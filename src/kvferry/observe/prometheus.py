@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from kvferry.observe.observer import Observer
 from kvferry.protocol import events as e
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.terms import Reason, Tier
+from kvferry.protocol.types import Reason, Tier
 
 _SECONDS = tuple(round(d * 10.0**power, 5) for power in range(-3, 3) for d in (1, 2, 3, 5, 7.5))
 _STATES = "starting", "ready", "draining", "broken", "down"

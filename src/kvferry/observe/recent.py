@@ -18,7 +18,7 @@ _MIGRATIONS_KEPT = 100
 
 
 @dataclass
-class Totals:
+class IntervalTotals:
     """Of a stretch of time."""
 
     first_tokens: int = 0
@@ -53,7 +53,7 @@ class Totals:
 
 class Recent(Observer):
     def __init__(self) -> None:
-        self._totals = Totals()
+        self._totals = IntervalTotals()
         self._second = 0
         self._seconds: deque[dict[str, float]] = deque(maxlen=_SECONDS_KEPT)
         self._migrations: deque[tuple[int, e.Migration]] = deque(maxlen=_MIGRATIONS_KEPT)
@@ -64,7 +64,7 @@ class Recent(Observer):
         if isinstance(event, e.Migration) and event.outcome == "completed":
             self._migrations.append((next(self._serials), event))
         elif isinstance(event, e.Snapshot) and int(event.time_s) != self._second:
-            totals, self._totals, self._second = self._totals, Totals(), int(event.time_s)
+            totals, self._totals, self._second = self._totals, IntervalTotals(), int(event.time_s)
             running, waiting = _in_flight(event)
             row = {"time_s": self._second, "running": running, "waiting": waiting}
             self._seconds.append(row | asdict(totals))
@@ -77,7 +77,7 @@ class Recent(Observer):
 class LogLine(Observer):
     def __init__(self, interval_s: float) -> None:
         self._interval_s = interval_s
-        self._totals = Totals()
+        self._totals = IntervalTotals()
         self._began_at: float | None = None
 
     def observe(self, event: e.Event) -> None:
@@ -86,8 +86,8 @@ class LogLine(Observer):
             return
         self._began_at = self._began_at or event.time_s
         if (elapsed_s := event.time_s - self._began_at) >= self._interval_s:
-            totals, self._totals, self._began_at = self._totals, Totals(), event.time_s
-            if totals != Totals() or any(_in_flight(event)):
+            totals, self._totals, self._began_at = self._totals, IntervalTotals(), event.time_s
+            if totals != IntervalTotals() or any(_in_flight(event)):
                 log.info("%s", _line(totals, event, elapsed_s))
 
 
@@ -97,7 +97,7 @@ def _in_flight(snapshot: e.Snapshot) -> tuple[int, int]:
     return sum(instance.running for instance in snapshot.instances), waiting
 
 
-def _line(totals: Totals, snapshot: e.Snapshot, elapsed_s: float) -> str:
+def _line(totals: IntervalTotals, snapshot: e.Snapshot, elapsed_s: float) -> str:
     running, waiting = _in_flight(snapshot)
     blocks = sum(instance.blocks_total for instance in snapshot.instances)
     held = sum(instance.blocks_held for instance in snapshot.instances) / max(1, blocks)

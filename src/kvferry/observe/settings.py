@@ -1,6 +1,7 @@
 from dataclasses import dataclass
+from typing import Literal
 
-from kvferry.protocol.bounds import NonNegativeFloat, Text
+from kvferry.config.bounds import NonNegativeFloat, Text
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,15 @@ class ObserveSettings:
 
     observer: tuple[str, ...] = ()
     """An observer of your own, as FILE.py:CLASS or MODULE:CLASS. Repeat it for more."""
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to log."""
+
+    log_dir: Text | None = None
+    """A folder for a copy of the log, which rotates."""
+
+    records: Text | None = None
+    """A file for a JSON line about each request, without its text, which `simulate` can replay."""

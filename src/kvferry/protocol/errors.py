@@ -34,7 +34,7 @@ class CommandError(Exception):
     """A command couldn't do its job, through no mistake of the operator's."""
 
 
-class AnswerError(Exception):
+class CallError(Exception):
     """A question is refused, as it would be over HTTP."""
 
     def __init__(
@@ -86,3 +86,7 @@ class Failure(Struct, frozen=True):
         """For all but its client. An engine's own words follow a colon, and may quote the text."""
         may_quote = self.code in ("engine_failed", "engine_refused", "invalid_tool_call")
         return self.message.partition(": ")[0] if may_quote else self.message
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kvferry.protocol.terms import Reason, Tier
+from kvferry.protocol.types import Reason, Tier
 
 EventKind = Literal[
     "start", "ready", "drain", "stop", "death", "failover", "scale", "wait", "cordon", "uncordon"

@@ -8,16 +8,16 @@ from typing import Any
 
 from msgspec import Struct
 
+from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.keys import Key
-from kvferry.protocol.terms import (
+from kvferry.protocol.types import (
     Context,
     Delta,
     InstanceInfo,
     Presence,
     Reason,
     Resident,
-    Sampling,
+    SamplingParams,
     Tier,
 )
 
@@ -54,14 +54,14 @@ class Closed(Message, frozen=True):
     """Never sent: a role gets it, as the peer's last word, when their link has ended."""
 
 
-class Ask(Message, frozen=True):
+class CallRequest(Message, frozen=True):
     """One of `protocol.questions`. Without an id, it wants no answer."""
 
     id: int | None
-    question: bytes
+    call: bytes
 
 
-class Answer(Message, frozen=True):
+class CallReply(Message, frozen=True):
     id: int
     value: Any = None
     error: tuple[int, str, str | None, str | None] | None = None
@@ -70,7 +70,7 @@ class Answer(Message, frozen=True):
 # Gateway to scheduler.
 
 
-class Reach(Message, frozen=True):
+class ConnectedTo(Message, frozen=True):
     """The instances that this gateway has links to. Its requests can go nowhere else."""
 
     instances: frozenset[str]
@@ -83,7 +83,7 @@ class Submit(Message, frozen=True):
     tokens: int
     priority: int
     age_s: float
-    landmarks: list[tuple[Key, int]]
+    prefix_checkpoints: list[tuple[BlockHash, int]]
     returning: bool = False
     has_output: bool = False
     is_prefilled: bool = False
@@ -105,7 +105,7 @@ class Migrate(Message, frozen=True):
     to: str | None
 
 
-class Settled(Message, frozen=True):
+class PlaceAck(Message, frozen=True):
     """The gateway has finished with a `Place`: it started the attempt, or never will."""
 
     attempt: int
@@ -157,7 +157,7 @@ class CannotMigrate(Message, frozen=True):
 # Gateway to instance.
 
 
-class Warm(Message, frozen=True):
+class Prefetch(Message, frozen=True):
     """Reserve room for the whole context, and fetch its full blocks."""
 
     context: Context
@@ -171,7 +171,7 @@ class Run(Message, frozen=True):
 
     context: Context
     prompt_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     age_s: float
     stays: bool = False
     alone_until: int = 0
@@ -205,7 +205,7 @@ class Mailbox(Message, frozen=True):
 # Instance to gateway.
 
 
-class Warmed(Message, frozen=True):
+class Prefetched(Message, frozen=True):
     request: str
     attempt: int
     tokens: int
@@ -280,8 +280,8 @@ class Load(Message, frozen=True):
     blocks_cached: int
     residents: list[Resident]
     counted: list[int]
-    landmarks: dict[Key, Presence]
+    prefix_checkpoints: dict[BlockHash, Presence]
     """Those that have changed since the last report."""
-    strangers: int = 0
+    external_requests: int = 0
     """Requests that other clients have on the same engine. `blocks_held` includes theirs."""
     blocks_swapped: int = 0

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from kvferry.protocol.terms import Side
-from kvferry.scheduler.fleet import Fleet
+from kvferry.protocol.types import PdRole
+from kvferry.scheduler.cluster_state import ClusterState
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.scheduler.sizes import Sizes, prefill_units
 from kvferry.scheduler.view import Cluster, InstanceView
@@ -25,9 +25,9 @@ _BAND = 0.2
 how chance varies it, so chance seldom calls the unit back."""
 
 
-def loads_of(fleet: Fleet, settings: SchedulerSettings, now: float) -> dict[Side, float]:
+def loads_of(state: ClusterState, settings: SchedulerSettings, now: float) -> dict[PdRole, float]:
     """In instances that they would fill. Sides that take each other's work count as one."""
-    loads = {side: _cluster_load(cluster, now) for side, cluster in fleet.clusters.items()}
+    loads = {pd_role: _cluster_load(cluster, now) for pd_role, cluster in state.clusters.items()}
     return loads if settings.disaggregate == "static" else {"mixed": sum(loads.values())}
 
 
@@ -95,40 +95,40 @@ class Autoscaler:
         self._sizes = sizes
         self._settings = settings
         self._scheduling = scheduling
-        self._forecasts = defaultdict[Side, _Forecast](_Forecast)
+        self._forecasts = defaultdict[PdRole, _Forecast](_Forecast)
         self._instances = 0
         self._grew_at = -math.inf
 
     def decide(
-        self, loads: dict[Side, float], instances: int, startup_s: float, now: float
+        self, loads: dict[PdRole, float], instances: int, startup_s: float, now: float
     ) -> Scale | None:
         """`instances` counts those that are starting, so a unit isn't asked for twice."""
         if instances > self._instances:  # An operator's unit gets the same grace as one of ours.
             self._grew_at = now
         self._instances, forecasts = instances, self._forecasts
         delay_s = self._settings.scale_in_delay_s or max(_SHORTEST_DELAY_S, 3 * startup_s)
-        for side, load in loads.items():
-            forecasts[side].add(load, startup_s, delay_s, now)
+        for pd_role, load in loads.items():
+            forecasts[pd_role].add(load, startup_s, delay_s, now)
 
-        coming = {side: forecast.latest for side, forecast in forecasts.items()}
+        coming = {pd_role: forecast.latest for pd_role, forecast in forecasts.items()}
         if (wanted := self._instances_for(coming)) > instances:
             level, later = sum(f.level for f in forecasts.values()), sum(coming.values())
             return Scale(
                 wanted, f"the load fills {level:.1f}, and will fill {later:.1f} once they start"
             )
-        peaks = {side: forecast.peak for side, forecast in forecasts.items()}
+        peaks = {pd_role: forecast.peak for pd_role, forecast in forecasts.items()}
         wanted = self._instances_for({s: p + _BAND * math.sqrt(p) for s, p in peaks.items()})
         if wanted < instances and now - self._grew_at >= startup_s + delay_s:
             why = f"for {delay_s:.0f} s the load has filled {sum(peaks.values()):.1f} at most"
             return Scale(wanted, why)
         return None
 
-    def _instances_for(self, loads: dict[Side, float]) -> int:
+    def _instances_for(self, loads: dict[PdRole, float]) -> int:
         """The fewest that keep each side within the target, split as they would be."""
         size, target = self._sizes.unit, self._settings.target_load
         for units in range(self._sizes.least // size, self._sizes.most // size):
             prefill = prefill_units(units, self._scheduling)
             have = {"mixed": units, "prefill": prefill, "decode": units - prefill}
-            if all(load <= have[side] * size * target for side, load in loads.items()):
+            if all(load <= have[pd_role] * size * target for pd_role, load in loads.items()):
                 return units * size
         return self._sizes.most

@@ -4,9 +4,9 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kvferry.protocol.keys import Key
+from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.messages import Submit
-from kvferry.protocol.terms import Side
+from kvferry.protocol.types import PdRole
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -20,7 +20,7 @@ class Queued:
     has_output: bool
     is_prefilled: bool
     alone: bool
-    landmarks: list[tuple[Key, int]]
+    prefix_checkpoints: list[tuple[BlockHash, int]]
 
     @classmethod
     def of(cls, submit: Submit, gateway: str, now: float) -> "Queued":
@@ -35,11 +35,11 @@ class Queued:
             submit.has_output,
             submit.is_prefilled,
             submit.alone,
-            submit.landmarks,
+            submit.prefix_checkpoints,
         )
 
     @property
-    def side(self) -> Side:
+    def pd_role(self) -> PdRole:
         return "decode" if self.has_output else "prefill"
 
     def rank(self) -> tuple[int, float, str]:

@@ -5,40 +5,39 @@ All of its state is soft. A new scheduler rebuilds it from what its peers say on
 
 from collections.abc import Mapping
 
-from kvferry.protocol.errors import TOO_LONG, Failure
+from kvferry.protocol.actions import Action, Send
+from kvferry.protocol.errors import TOO_LONG, Failure, counted
 from kvferry.protocol.messages import (
     CannotMigrate,
     Closed,
+    ConnectedTo,
     Hello,
     Load,
     Message,
     Migrate,
-    Reach,
+    PlaceAck,
     Reject,
-    Settled,
     Submit,
     Withdraw,
 )
-from kvferry.protocol.roles import Action, Send
-from kvferry.protocol.terms import InstanceInfo, Phase, Reason
-from kvferry.protocol.words import counted
-from kvferry.scheduler.bookings import Bookings
-from kvferry.scheduler.evacuation import Evacuation
-from kvferry.scheduler.fleet import Fleet
+from kvferry.protocol.types import InstanceInfo, Phase, Reason
+from kvferry.scheduler.cluster_state import ClusterState
+from kvferry.scheduler.drain import Drainer
 from kvferry.scheduler.placement import Placement
-from kvferry.scheduler.policy import Policy
+from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.queue import Queued
+from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings
-from kvferry.scheduler.view import Claim
+from kvferry.scheduler.view import Demand
 
 
 class Scheduler:
     def __init__(self, settings: SchedulerSettings, policy: Policy, first_attempt: int) -> None:
         """`first_attempt` must be far from the ids that any earlier scheduler gave out."""
-        self.fleet = Fleet(settings.disaggregate != "off")
-        self.bookings = Bookings(self.fleet, policy.stays, first_attempt)
-        self._placement = Placement(self.fleet, self.bookings, policy, settings)
-        self._evacuation = Evacuation(self.fleet, self.bookings, settings)
+        self.state = ClusterState(settings.disaggregate != "off")
+        self.reservations = Reservations(self.state, policy.stays, first_attempt)
+        self._placement = Placement(self.state, self.reservations, policy, settings)
+        self._drainer = Drainer(self.state, self.reservations, settings)
         self._settings = settings
         self._greetings: dict[str, InstanceInfo] = {}
         self._suspects: dict[str, Queued] = {}
@@ -50,15 +49,15 @@ class Scheduler:
             case Submit():
                 self._on_submit(sender, message, now)
                 return self._flush()
-            case Settled(attempt, started):
-                self.bookings.on_settled(attempt, started, now)
+            case PlaceAck(attempt, started):
+                self.reservations.on_ack(attempt, started, now)
                 return self._flush()
             case Withdraw(request):
                 self._dequeue(request)
             case Migrate():
                 self._on_migrate(sender, message)
-            case Reach(instances):
-                self.fleet.reach[sender] = instances
+            case ConnectedTo(instances):
+                self.state.reach[sender] = instances
             case Hello(instance=info) if info:
                 self._greetings[sender] = info
             case Closed():
@@ -66,29 +65,29 @@ class Scheduler:
         self._placement.place(now)
         return self._flush()
 
-    def evacuate(self, leaving: Mapping[str, Reason], now: float) -> list[Action]:
+    def drain(self, leaving: Mapping[str, Reason], now: float) -> list[Action]:
         """Move everything off these instances, and say `Emptied` of each when that is done."""
-        self._evacuation.order(leaving, now)
+        self._drainer.order(leaving, now)
         return self.tick(now)
 
     def tick(self, now: float) -> list[Action]:
-        self.bookings.tick(now)
-        self._evacuation.tick(now)
+        self.reservations.tick(now)
+        self._drainer.tick(now)
         self._isolate_suspects(now)
         self._placement.place(now)
-        self._placement.rebalance(now, may_migrate=not self._evacuation.is_failing_over)
+        self._placement.rebalance(now, may_migrate=not self._drainer.is_failing_over)
         return self._flush()
 
     def _on_load(self, sender: str, load: Load) -> None:
-        if not (instance := self.fleet.instances.get(sender)):
-            instance = self.fleet.add(sender, self._greetings[sender])
-            self._evacuation.mark(instance)
+        if not (instance := self.state.instances.get(sender)):
+            instance = self.state.add(sender, self._greetings[sender])
+            self._drainer.mark(instance)
         instance.take_report(load)
-        self.bookings.on_counted(load.counted)
+        self.reservations.on_counted(load.counted)
 
     def _on_submit(self, gateway: str, submit: Submit, now: float) -> None:
-        queued, fleet = Queued.of(submit, gateway, now), self.fleet
-        instances, limit = fleet.instances.values(), self._settings.max_queued
+        queued, state = Queued.of(submit, gateway, now), self.state
+        instances, limit = state.instances.values(), self._settings.max_queued
         if instances and not any(instance.holds(queued.tokens) for instance in instances):
             why = TOO_LONG.format(max(instance.capacity.longest for instance in instances))
             why += f". It has {queued.tokens} tokens, more than an instance holds (--kv-blocks)."
@@ -97,16 +96,16 @@ class Scheduler:
         why = f"The queue is full, at {counted(limit, 'request')} (--max-queued)."
         full = Failure("queue_full", why)
         # Under a policy whose requests stay, the queue forms on the instances.
-        is_full = fleet.waiting >= max(1, limit) and not submit.returning
+        is_full = state.waiting >= max(1, limit) and not submit.returning
         if is_full and not self._shed_from_instance(queued, full):
             self._reject(queued, full)
             return
         self._dequeue(queued.request)
-        (queue := fleet.cluster_for(queued).queue).add(queued)
+        (queue := state.cluster_for(queued).queue).add(queued)
         if queued.alone:
             self._suspects[queued.request] = queued
         self._placement.place(now)
-        if queued.request in queue and fleet.queued > limit and not submit.returning:
+        if queued.request in queue and state.queued > limit and not submit.returning:
             last = queue.last_unstarted()
             self._reject(last if last and last.priority > queued.priority else queued, full)
 
@@ -114,79 +113,83 @@ class Scheduler:
         """The least urgent and youngest that waits, if the newcomer is more urgent."""
         waiting = [
             (resident, instance)
-            for instance in self.fleet.instances.values()
+            for instance in self.state.instances.values()
             for resident in instance.movable()
             if resident.priority > newcomer.priority and resident.phase is Phase.WAITING
         ]
         if waiting:
             resident, instance = max(waiting, key=lambda one: (one[0].priority, -one[0].age_s))
             instance.departing.add(resident.attempt)
-            self.bookings.actions.append(Send(resident.gateway, Reject(resident.request, failure)))
+            self.reservations.actions.append(
+                Send(resident.gateway, Reject(resident.request, failure))
+            )
         return bool(waiting)
 
     def _on_migrate(self, gateway: str, ask: Migrate) -> None:
-        instances = self.fleet.instances
+        instances = self.state.instances
         source = instances.get(ask.source)
         to = instances.get(ask.to) if ask.to else None
         if not source:
             why = f"its instance, {ask.source}, isn't reporting"
         elif not ask.to:
-            to = next(self.fleet.takers(gateway, ask.tokens, source), None)
+            to = next(self.state.takers(gateway, ask.tokens, source), None)
             why = "" if to else "no other instance is ready and has room for it"
         elif to is source:
             why = f"it already runs on {ask.to}"
-        elif not to or to not in self.fleet.healthy(gateway) or to.set_aside_for:
+        elif not to or to not in self.state.healthy(gateway) or to.set_aside_for:
             why = f"{ask.to} isn't an instance that is ready"
         else:
             why = "" if to.fits(ask.tokens) else f"{ask.to} has no room for it"
         if why or not to:
-            self.bookings.actions.append(Send(gateway, CannotMigrate(ask.request, why)))
+            self.reservations.actions.append(Send(gateway, CannotMigrate(ask.request, why)))
         else:
-            claim = Claim(ask.tokens, 1, is_migration=True)
-            self.bookings.book(gateway, ask.request, claim, to, source, ask.attempt, Reason.MANUAL)
+            demand = Demand(ask.tokens, 1, is_migration=True)
+            self.reservations.reserve(
+                gateway, ask.request, demand, to, source, ask.attempt, Reason.MANUAL
+            )
 
     def _on_closed(self, peer: str, now: float) -> None:
         self._greetings.pop(peer, None)
-        self.fleet.remove(peer)
-        self.bookings.on_closed(peer, now)
-        if self.fleet.reach.pop(peer, None) is None:
+        self.state.remove(peer)
+        self.reservations.on_closed(peer, now)
+        if self.state.reach.pop(peer, None) is None:
             return
-        for cluster in self.fleet.clusters.values():
+        for cluster in self.state.clusters.values():
             for request in cluster.queue.of_gateway(peer):
                 self._dequeue(request)
-        for instance in self.fleet.instances.values():
+        for instance in self.state.instances.values():
             # A `Recall` may have been lost with the link.
             instance.departing -= {r.attempt for r in instance.load.residents if r.gateway == peer}
             instance.refresh()
 
     def _isolate_suspects(self, now: float) -> None:
         """Give each suspect an instance to itself until it is cleared, but keep half for others."""
-        instances = self.fleet.instances.values()
+        instances = self.state.instances.values()
         for instance in instances:
             if not (request := instance.set_aside_for):
                 continue
             if request in self._suspects and instance.is_healthy:
                 if instance.is_empty:
                     self._placement.assign(self._suspects.pop(request), instance, now)
-            elif not instance.booked and not any(r.alone for r in instance.load.residents):
+            elif not instance.reserved and not any(r.alone for r in instance.load.residents):
                 instance.set_aside_for = None
         served = {instance.set_aside_for for instance in instances} - {None}
         for request, queued in self._suspects.items():
             if len(served) >= max(1, len(instances) // 2):
                 break
-            free = [i for i in self.fleet.healthy(queued.gateway) if not i.set_aside_for]
+            free = [i for i in self.state.healthy(queued.gateway) if not i.set_aside_for]
             if free and request not in served:
                 min(free, key=lambda instance: instance.requests).set_aside_for = request
                 served.add(request)
 
     def _reject(self, queued: Queued, failure: Failure) -> None:
         self._dequeue(queued.request)
-        self.bookings.actions.append(Send(queued.gateway, Reject(queued.request, failure)))
+        self.reservations.actions.append(Send(queued.gateway, Reject(queued.request, failure)))
 
     def _dequeue(self, request: str) -> None:
-        self.fleet.dequeue(request)
+        self.state.dequeue(request)
         self._suspects.pop(request, None)
 
     def _flush(self) -> list[Action]:
-        actions, self.bookings.actions = self.bookings.actions, []
+        actions, self.reservations.actions = self.reservations.actions, []
         return actions

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from kvferry.protocol.bounds import NonNegativeInt, PositiveFloat, PositiveInt, Text
+from kvferry.config.bounds import NonNegativeInt, PositiveFloat, PositiveInt, Text
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.terms import Reason
+from kvferry.protocol.types import Reason
 
 GRACE_S = 1.0
 """A unit outlives the deadline for leaving it by this much, so that the scheduler acts first."""
@@ -84,3 +84,10 @@ class SizeSettings:
     scale_in_delay_s: PositiveFloat | None = None
     """[autoscaling] How long a unit must have been spare before it is removed. By default three
     times the time that one takes to start, and at least 30 s."""
+
+
+@dataclass(frozen=True)
+class PolicySettings:
+    policy: Text = "ferry"
+    """ferry, llumnix, freeness, cache-aware, least-requests, shortest-queue, round-robin, or a
+    class of your own as FILE.py:CLASS or MODULE:CLASS."""

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvferry.protocol.errors import UsageError
-from kvferry.protocol.terms import Side
-from kvferry.protocol.words import counted
+from kvferry.protocol.errors import UsageError, counted
+from kvferry.protocol.types import PdRole
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 
 
@@ -62,27 +61,27 @@ class Sizes:
             )
 
 
-class Standing(NamedTuple):
+class UnitLoad(NamedTuple):
     """A unit that could be removed."""
 
-    side: Side
+    pd_role: PdRole
     is_ready: bool
     blocks_held: int
 
 
-def next_side(sides: Sequence[Side], settings: SchedulerSettings) -> Side:
+def next_pd_role(pd_roles: Sequence[PdRole], settings: SchedulerSettings) -> PdRole:
     """The side for one more unit."""
     if settings.disaggregate == "off":
         return "mixed"
-    lacks_prefill = sides.count("prefill") < prefill_units(len(sides) + 1, settings)
+    lacks_prefill = pd_roles.count("prefill") < prefill_units(len(pd_roles) + 1, settings)
     return "prefill" if lacks_prefill else "decode"
 
 
-def next_to_go(units: Sequence[Standing], settings: SchedulerSettings) -> int:
+def next_to_go(units: Sequence[UnitLoad], settings: SchedulerSettings) -> int:
     """On the side that can spare it: the index of one that serves nobody, or else the emptiest."""
-    prefill = sum(unit.side == "prefill" for unit in units)
+    prefill = sum(unit.pd_role == "prefill" for unit in units)
     spare = "prefill" if prefill > prefill_units(len(units) - 1, settings) else "decode"
-    ranks = [(unit.side != spare, unit.is_ready, unit.blocks_held) for unit in units]
+    ranks = [(unit.pd_role != spare, unit.is_ready, unit.blocks_held) for unit in units]
     return min(reversed(range(len(units))), key=ranks.__getitem__)
 
 

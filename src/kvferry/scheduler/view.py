@@ -8,19 +8,19 @@ from itertools import islice
 from operator import add, attrgetter, sub
 from typing import NamedTuple
 
-from kvferry.protocol.keys import Key
+from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.messages import Load
-from kvferry.protocol.terms import InstanceInfo, Phase, Presence, Reason, Resident, Side
+from kvferry.protocol.types import InstanceInfo, PdRole, Phase, Presence, Reason, Resident
 from kvferry.scheduler.queue import Queue, Queued
 
-UNSEATED = (Phase.WAITING, Phase.PREEMPTED)
+NOT_ADMITTED = (Phase.WAITING, Phase.PREEMPTED)
 
 _PREFILL_STEPS = 2
 """A prefill instance is full with this many steps' worth of prompts: one in hand, and the next."""
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class Demand:
     """What a booked attempt will ask of its instance."""
 
     tokens: int
@@ -53,8 +53,8 @@ class InstanceView:
         self.is_whole = True
         """Whether all of its unit reports."""
         self.load = Load(0, 0, [], [], {})
-        self.landmarks: dict[Key, Presence] = {}
-        self.booked: dict[int, Claim] = {}
+        self.prefix_checkpoints: dict[BlockHash, Presence] = {}
+        self.reserved: dict[int, Demand] = {}
         """Attempts on their way here that no report has counted."""
         self.departing: set[int] = set()
         """Attempts that have been told to go."""
@@ -76,7 +76,7 @@ class InstanceView:
         """That of its most urgent request."""
         self._margin = capacity.watermark + self.blocks_for(capacity.lookahead_tokens)
         self._cluster = cluster
-        is_prefill = info.unit.side == "prefill"
+        is_prefill = info.unit.pd_role == "prefill"
         self._most_prefill = _PREFILL_STEPS * capacity.max_step_tokens if is_prefill else math.inf
         # An engine's own limit counts the token that it has yet to produce.
         self._most_tokens = capacity.longest - (capacity.longest == capacity.max_length)
@@ -96,7 +96,7 @@ class InstanceView:
 
     @property
     def is_empty(self) -> bool:
-        return not self.residents and not self.booked
+        return not self.residents and not self.reserved
 
     @property
     def margin(self) -> int:
@@ -111,9 +111,9 @@ class InstanceView:
         return tokens <= self._most_tokens
 
     def fits(self, tokens: int, spare_blocks: float = 0) -> bool:
-        has_seat = self.requests < self.capacity.max_sequences
+        has_slot = self.requests < self.capacity.max_sequences
         left = self.room - self.blocks_for(tokens)
-        return has_seat and left >= spare_blocks and left >= self.margin and self.holds(tokens)
+        return has_slot and left >= spare_blocks and left >= self.margin and self.holds(tokens)
 
     def cached_tokens(self, queued: Queued) -> int:
         """How much of the request's context is here already, to within an eighth."""
@@ -125,8 +125,8 @@ class InstanceView:
 
     def _prefix_tokens(self, queued: Queued, at_least: Presence) -> int:
         found = 0
-        for key, tokens in queued.landmarks:
-            if self.landmarks.get(key, 0) < at_least:
+        for key, tokens in queued.prefix_checkpoints:
+            if self.prefix_checkpoints.get(key, 0) < at_least:
                 break
             found = tokens
         return found
@@ -144,16 +144,16 @@ class InstanceView:
         self.load = load
         self.top_priority = min(map(attrgetter("priority"), load.residents), default=math.inf)
         for attempt in load.counted:
-            self.booked.pop(attempt, None)
+            self.reserved.pop(attempt, None)
         if self.departing:
             self.departing &= {resident.attempt for resident in load.residents}
-        for key, presence in load.landmarks.items():
-            self._cluster.note_landmark(self, key, presence)
+        for key, presence in load.prefix_checkpoints.items():
+            self._cluster.note_checkpoint(self, key, presence)
         self.refresh()
 
     def refresh(self) -> None:
         """Work the totals out again, after any change."""
-        requests = len(self.residents) + len(self.booked) + self.load.strangers
+        requests = len(self.residents) + len(self.reserved) + self.load.external_requests
         claimed = leaving = waiting = prefill = 0
         running, departing = Phase.RUNNING, self.departing
         for resident in self.residents:
@@ -164,15 +164,15 @@ class InstanceView:
             elif resident.phase is Phase.STOPPED:
                 requests -= 1
                 leaving += self.blocks_for(resident.tokens)
-            elif resident.phase in UNSEATED:
+            elif resident.phase in NOT_ADMITTED:
                 waiting += 1
                 claimed += self.blocks_for(resident.tokens)
                 prefill += resident.uncomputed_tokens
                 if resident.attempt in departing:
                     leaving += self.blocks_for(resident.tokens)
-        for claim in self.booked.values():
-            claimed += self.blocks_for(claim.tokens)
-            prefill += claim.uncomputed_tokens
+        for demand in self.reserved.values():
+            claimed += self.blocks_for(demand.tokens)
+            prefill += demand.uncomputed_tokens
         self.requests, self.waiting = requests, waiting
         self.leaving_blocks, self.prefill_tokens = leaving, prefill
         self.room = self.capacity.blocks - self.load.blocks_held - claimed
@@ -188,13 +188,13 @@ class InstanceView:
 class Cluster:
     """Its indexes let a policy find good instances without looking at all of them."""
 
-    def __init__(self, side: Side, reach: dict[str, frozenset[str]]) -> None:
-        self.side = side
+    def __init__(self, pd_role: PdRole, reach: dict[str, frozenset[str]]) -> None:
+        self.pd_role = pd_role
         self.queue = Queue()
         self.instances: dict[str, InstanceView] = {}
         self.reach = reach
         self.totals = Totals()
-        self.holders: dict[Key, dict[str, InstanceView]] = {}
+        self.holders: dict[BlockHash, dict[str, InstanceView]] = {}
         """It has an entry for each landmark that an instance holds now, and no other."""
         self._by_room: list[tuple[int, str]] = []
         self._indexed: dict[str, tuple[int, Totals]] = {}
@@ -216,14 +216,14 @@ class Cluster:
             if id in reach and (instance := self.instances[id]).is_open:
                 yield instance
 
-    def with_seats(self, gateway: str) -> Iterator[InstanceView]:
+    def with_free_slots(self, gateway: str) -> Iterator[InstanceView]:
         """Those of `by_room` whose batch isn't full."""
         return (i for i in self.by_room(gateway) if i.requests < i.capacity.max_sequences)
 
     def holding_prefix(self, queued: Queued, most: int) -> list[InstanceView]:
         """Some instances that may take the request, those with its longest prefixes first."""
         reach, found = self.reach.get(queued.gateway, frozenset()), dict[str, InstanceView]()
-        for key, _ in reversed(queued.landmarks):
+        for key, _ in reversed(queued.prefix_checkpoints):
             if holders := self.holders.get(key):
                 found.update(islice(holders.items(), most))
                 if len(found) >= most:
@@ -238,8 +238,8 @@ class Cluster:
     def remove(self, id: str) -> None:
         if instance := self.instances.pop(id, None):
             self._unindex(id)
-            for key in list(instance.landmarks):
-                self.note_landmark(instance, key, Presence.EVICTED)
+            for key in list(instance.prefix_checkpoints):
+                self.note_checkpoint(instance, key, Presence.EVICTED)
 
     def reindex(self, instance: InstanceView) -> None:
         if self.instances.get(instance.id) is instance:  # A booking may outlive its instance.
@@ -254,11 +254,11 @@ class Cluster:
             del self._by_room[bisect_left(self._by_room, (-room, id))]
             self.totals = Totals._make(map(sub, self.totals, share))
 
-    def note_landmark(self, instance: InstanceView, key: Key, presence: Presence) -> None:
+    def note_checkpoint(self, instance: InstanceView, key: BlockHash, presence: Presence) -> None:
         if presence:
-            instance.landmarks[key] = presence
+            instance.prefix_checkpoints[key] = presence
             self.holders.setdefault(key, {})[instance.id] = instance
-        elif instance.landmarks.pop(key, None):
+        elif instance.prefix_checkpoints.pop(key, None):
             del self.holders[key][instance.id]
             if not self.holders[key]:
                 del self.holders[key]

@@ -7,17 +7,17 @@ from random import Random
 from typing import Any
 
 from kvferry.engines.settings import EngineSettings
-from kvferry.ledger.ledger import Ledger
-from kvferry.ledger.ledgers import Ledgers
-from kvferry.ledger.records import Request
-from kvferry.ledger.settings import LedgerSettings
-from kvferry.policy.choose import BUILT_IN
+from kvferry.engines.sim.profile import Profile
+from kvferry.gateway.state.attempts import Request
+from kvferry.gateway.state.request_manager import RequestManager
+from kvferry.gateway.state.request_state import RequestState
+from kvferry.gateway.state.settings import RequestSettings
+from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import EventKind
 from kvferry.protocol.messages import SCHEDULER, Message, Output
-from kvferry.protocol.profiles import Profile
-from kvferry.protocol.roles import Action
-from kvferry.protocol.terms import Sampling
+from kvferry.protocol.types import SamplingParams
+from kvferry.scheduler.policies.registry import BUILT_IN
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.supervised import SupervisedWorld
@@ -47,31 +47,31 @@ def check_seed(
     return None
 
 
-class _WatchedLedgers(Ledgers):
+class _CheckedManager(RequestManager):
     """An old attempt's tokens are the right ones, so the output wouldn't show one being taken."""
 
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
         deltas = message.deltas if isinstance(message, Output) else []
         echoes = [
-            (ledger, len(ledger.output))
+            (state, len(state.output))
             for delta in deltas
-            if (ledger := self.live.get(delta.request))
-            and not (ledger.current and ledger.current.id == delta.attempt)
+            if (state := self.live.get(delta.request))
+            and not (state.current and state.current.id == delta.attempt)
         ]
         actions = super().handle(sender, message, now)
-        for ledger, length in echoes:
-            if len(ledger.output) != length:
-                raise BrokenPromiseError(f"{ledger.request.id} took a token from an old attempt")
+        for state, length in echoes:
+            if len(state.output) != length:
+                raise BrokenPromiseError(f"{state.request.id} took a token from an old attempt")
         return actions
 
 
 class _Trial(SupervisedWorld):
-    ledgers_kind = _WatchedLedgers
+    manager_class = _CheckedManager
 
     def __init__(self, seed: int, policy: str | None, log: Callable[[str], object]) -> None:
         self._random = random = Random(seed)
         self._log = log
-        self._ledgers: list[Ledger] = []
+        self._states: list[RequestState] = []
         self._cancelled: set[str] = set()
         self._quiet_at = _TROUBLE_S
         engine = EngineSettings(
@@ -107,7 +107,7 @@ class _Trial(SupervisedWorld):
             drain_timeout_s=random.choice((0.1, 2)),
             request_migration_policy=random.choice(("sr", "lr", "lcr", "fcw", "fcwsr")),
         )
-        requests = LedgerSettings(
+        requests = RequestSettings(
             migration_timeout_s=random.choice((0.3, 60)),
             enable_prefix_caching=random.random() < 0.8,
         )
@@ -144,34 +144,34 @@ class _Trial(SupervisedWorld):
         self.run_for(_TROUBLE_S + 0.1)
         with suppress(TimeoutError):
             self.run_until(self._is_calm, within_s=_STARVED_S)
-        if starved := [ledger.request.id for ledger in self._ledgers if not ledger.end]:
+        if starved := [state.request.id for state in self._states if not state.end]:
             raise BrokenPromiseError(f"{', '.join(starved)} starved")
         with suppress(TimeoutError):
             self.run_until(lambda: not self.leftovers(), within_s=_LONGEST_FAULT_S)
         if leftovers := self.leftovers():
             raise BrokenPromiseError(f"left over: {', '.join(leftovers)}")
-        for ledger in self._ledgers:
-            self._check(ledger)
+        for state in self._states:
+            self._check(state)
         try:
             self.run_until(lambda: all(unit.is_ready for unit in self.units), within_s=_STARVED_S)
         except TimeoutError:
             raise BrokenPromiseError("a unit never came back") from None
 
     def _is_calm(self) -> bool:
-        return self.clock.now > self._quiet_at and len(self.endings) == len(self._ledgers)
+        return self.clock.now > self._quiet_at and len(self.endings) == len(self._states)
 
-    def _check(self, ledger: Ledger) -> None:
-        id, expected = ledger.request.id, self.undisturbed(ledger.request)
+    def _check(self, state: RequestState) -> None:
+        id, expected = state.request.id, self.undisturbed(state.request)
         if self.endings[id] != 1:
             raise BrokenPromiseError(f"{id} ended {self.endings[id]} times")
-        if isinstance(ledger.end, Failure):
-            expected = expected[: len(ledger.output)]
-            started = [attempt for attempt in ledger.attempts if attempt.started]
+        if isinstance(state.end, Failure):
+            expected = expected[: len(state.output)]
+            started = [attempt for attempt in state.attempts if attempt.started]
             if id not in self._cancelled and not (
-                ledger.end.code == "crashes_instances" and len(started) > 2 and started[-1].is_alone
+                state.end.code == "crashes_instances" and len(started) > 2 and started[-1].is_alone
             ):
-                raise BrokenPromiseError(f"{id} failed: {ledger.end.message}")
-        if ledger.output != expected:
+                raise BrokenPromiseError(f"{id} failed: {state.end.message}")
+        if state.output != expected:
             raise BrokenPromiseError(f"{id} differs from an undisturbed run")
 
     def _note(self, what: str) -> None:
@@ -181,32 +181,32 @@ class _Trial(SupervisedWorld):
         random = self._random
         prompt = self._prefix[: random.choice((0, 0, 17, 60))]
         prompt += random.choices(self._vocabulary, k=random.randint(1, 10))
-        sampling = Sampling(
+        sampling = SamplingParams(
             max_tokens=random.choice((1, 2, 12, 34, 34)), seed=random.getrandbits(64)
         )
-        request = Request(f"r{len(self._ledgers)}", prompt, sampling, random.choice((0, 0, 0, -1)))
+        request = Request(f"r{len(self._states)}", prompt, sampling, random.choice((0, 0, 0, -1)))
         gateway = random.choice(list(self.gateways))
         self._note(
             f"{request.id} arrives at {gateway}: {len(prompt)} + {sampling.max_tokens} tokens"
         )
-        self._ledgers.append(self.open(request, gateway))
+        self._states.append(self.open(request, gateway))
 
-    def _some_request(self) -> Ledger | None:
-        return self._random.choice([ledger for ledger in self._ledgers if not ledger.end] or [None])
+    def _some_request(self) -> RequestState | None:
+        return self._random.choice([state for state in self._states if not state.end] or [None])
 
     def _some_instance(self) -> str | None:
         return self._random.choice([n for n, i in self.instances.items() if i.is_alive] or [None])
 
     def _cancel(self) -> None:
-        if ledger := self._some_request():
-            self._note(f"{ledger.request.id} is cancelled")
-            self._cancelled.add(ledger.request.id)
-            self.cancel(ledger)
+        if state := self._some_request():
+            self._note(f"{state.request.id} is cancelled")
+            self._cancelled.add(state.request.id)
+            self.cancel(state)
 
     def _migrate(self) -> None:
-        if ledger := self._some_request():
-            self._note(f"{ledger.request.id} is asked to migrate")
-            self.migrate(ledger, self._random.choice((None, self._some_instance())))
+        if state := self._some_request():
+            self._note(f"{state.request.id} is asked to migrate")
+            self.migrate(state, self._random.choice((None, self._some_instance())))
 
     def _kill(self) -> None:
         if name := self._some_instance():

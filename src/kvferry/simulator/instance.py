@@ -4,21 +4,21 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from kvferry.engines.sim.engine import SimEngine
-from kvferry.leases.actions import AbortFetch, Fetch, Step, Swaps
-from kvferry.leases.stepped import Stepped
-from kvferry.protocol.engine import Swap
-from kvferry.protocol.keys import Key
+from kvferry.engines.step_engine import Swap
+from kvferry.instance.actions import AbortFetch, Fetch, Step, Swaps
+from kvferry.instance.step_core import StepCore
+from kvferry.kv.transfer.settings import TransferSettings
+from kvferry.protocol.actions import Action
+from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.messages import VERSION, Hello
-from kvferry.protocol.roles import Action
-from kvferry.protocol.terms import InstanceInfo, Unit
+from kvferry.protocol.types import InstanceInfo, Unit
 from kvferry.simulator.network import Network, Node
-from kvferry.transfer.settings import TransferSettings
 
-Loan = tuple[list[int], list[int]]
+PinnedBlocks = tuple[list[int], list[int]]
 """Blocks on the device, and then on the host."""
 
 
-class VirtualInstance(Node[Stepped]):
+class VirtualInstance(Node[StepCore]):
     def __init__(
         self,
         network: Network,
@@ -28,7 +28,7 @@ class VirtualInstance(Node[Stepped]):
         peers: Mapping[str, "VirtualInstance"],
     ) -> None:
         hello = Hello(VERSION, "", name, InstanceInfo(engine.capacity, name, unit))
-        super().__init__(network, hello, Stepped(engine.capacity), self._act)
+        super().__init__(network, hello, StepCore(engine.capacity), self._act)
         self.engine = engine
         self.is_stuck = False
         """Its engine finishes no step, while the rest of the process works."""
@@ -41,8 +41,8 @@ class VirtualInstance(Node[Stepped]):
     def is_fetching(self) -> bool:
         return bool(self._fetches)
 
-    def lend(self, keys: list[Key]) -> Loan:
-        return self.role.pool.pin_anywhere(keys)
+    def pin_blocks(self, hashes: list[BlockHash]) -> PinnedBlocks:
+        return self.role.pool.pin_anywhere(hashes)
 
     def stall(self) -> None:
         self.is_stuck = True
@@ -93,25 +93,25 @@ class VirtualInstance(Node[Stepped]):
         if not self._network.reaches(self, source):
             self._break_off(fetch, source, 0)
             return
-        loan = source.lend(fetch.keys)
-        delay_s = self.engine.transfer_delay_s(sum(map(len, loan)))
-        self._clock.after(delay_s, self._copy, fetch, source, loan)
+        pinned = source.pin_blocks(fetch.hashes)
+        delay_s = self.engine.transfer_delay_s(sum(map(len, pinned)))
+        self._clock.after(delay_s, self._copy, fetch, source, pinned)
 
-    def _copy(self, fetch: Fetch, source: "VirtualInstance", loan: Loan) -> None:
+    def _copy(self, fetch: Fetch, source: "VirtualInstance", pinned: PinnedBlocks) -> None:
         is_whole = self._network.reaches(self, source)
-        count = sum(map(len, loan)) // (1 if is_whole else 2)
+        count = sum(map(len, pinned)) // (1 if is_whole else 2)
         if self._fetches.get(fetch.attempt) is fetch:
-            self._write(loan, fetch.blocks[:count], source)
-        source.call(source.role.pool.unpin, loan[0])
-        source.call(source.role.pool.host.unpin, loan[1])
+            self._write(pinned, fetch.blocks[:count], source)
+        source.call(source.role.pool.unpin, pinned[0])
+        source.call(source.role.pool.host.unpin, pinned[1])
         if is_whole:
             self._end_fetch(fetch, count, False)
         else:
             self._break_off(fetch, source, count)
 
-    def _write(self, loan: Loan, blocks: list[int], source: "VirtualInstance") -> None:
+    def _write(self, pinned: PinnedBlocks, blocks: list[int], source: "VirtualInstance") -> None:
         memories = source.engine.memory, source.engine.host_memory
-        data = (memory.read(b) for memory, lent in zip(memories, loan, strict=True) for b in lent)
+        data = (memory.read(b) for memory, lent in zip(memories, pinned, strict=True) for b in lent)
         for block in blocks:
             self.engine.memory.write(block, next(data))
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from kvferry.protocol.actions import TICK_S, Action, Role, Send
 from kvferry.protocol.messages import Closed, Hello, Message
-from kvferry.protocol.roles import TICK_S, Action, Role, Send
 from kvferry.simulator.clock import Clock
 
 R = TypeVar("R", bound=Role)

@@ -12,7 +12,7 @@ from typing import Any
 from kvferry.engines.cores import usable_cores
 from kvferry.protocol.errors import CommandError
 from kvferry.simulator.replay import Scenario, replay
-from kvferry.workloads.run import Run
+from kvferry.simulator.workloads.run import RunResult
 
 _CONTEXT = multiprocessing.get_context("spawn")
 _POLL_S = 0.2
@@ -38,7 +38,9 @@ def cores_for(jobs: int) -> int:
     return min(jobs, usable_cores())
 
 
-def replay_all(scenarios: list[Scenario], on_progress: Callable[[int], object]) -> Iterator[Run]:
+def replay_all(
+    scenarios: list[Scenario], on_progress: Callable[[int], object]
+) -> Iterator[RunResult]:
     """Yields the runs in order. `on_progress` is told how many requests have ended, in all."""
     counter = _CONTEXT.RawValue("q", 0)  # Without a lock it may miss a count, which a bar can bear.
     with workers(cores_for(len(scenarios)), counter) as pool:
@@ -62,7 +64,7 @@ def _follow_parent() -> None:
         os._exit(1)
 
 
-def _replay(scenario: Scenario) -> Run:
+def _replay(scenario: Scenario) -> RunResult:
     def count() -> None:
         _requests_done.value += 1
 

@@ -4,20 +4,20 @@ import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvferry.ledger.ledger import Ledger
-from kvferry.ledger.records import Ended, Request
+from kvferry.gateway.recorder import outcome_of
+from kvferry.gateway.state.attempts import Ended, Request
+from kvferry.gateway.state.request_state import RequestState
+from kvferry.observe.records import MIGRATION_REASONS, Arrival, Record
+from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import CommandError
-from kvferry.protocol.roles import Action
-from kvferry.protocol.terms import Sampling
+from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.instance import VirtualInstance
-from kvferry.simulator.script import Cue
-from kvferry.simulator.striding import StridingInstance
-from kvferry.simulator.supervised import SupervisedWorld, seat_of
+from kvferry.simulator.multi_step import MultiStepInstance
+from kvferry.simulator.script import ScriptedEvent
+from kvferry.simulator.supervised import SupervisedWorld, index_of
+from kvferry.simulator.workloads.run import MigrationMark, RunResult, Sample
 from kvferry.simulator.world import WorldSettings
-from kvferry.workloads.arrivals import Arrival
-from kvferry.workloads.records import MIGRATION_REASONS, Record, outcome_of
-from kvferry.workloads.run import Crossing, Run, Sample
 
 UNLIMITED = 10**9
 """For a limit on the queue's length or time that is never reached."""
@@ -32,15 +32,15 @@ class Scenario:
     instances: int
     settings: WorldSettings
     max_model_len: int | None = None
-    script: tuple[Cue, ...] = ()
+    script: tuple[ScriptedEvent, ...] = ()
     startup_s: float = 60.0
 
 
 def replay(
     scenario: Scenario,
     on_request_done: Callable[[], object] = lambda: None,
-    kind: type[VirtualInstance] = StridingInstance,
-) -> Run:
+    kind: type[VirtualInstance] = MultiStepInstance,
+) -> RunResult:
     # Looking for cycles among the live ledgers would take a good part of the time.
     gc.disable()
     try:
@@ -55,18 +55,18 @@ class _Replay(SupervisedWorld):
     ) -> None:
         self._scenario = scenario
         self._on_request_done = on_request_done
-        self._ledgers: dict[str, Ledger] = {}
+        self._states: dict[str, RequestState] = {}
         self._records: dict[int, Record] = {}
         self._samples: list[Sample] = []
         self._sample_interval_s = 0.05
         self._last_worked_at = 0.0
-        self._crossings: list[Crossing] = []
+        self._crossings: list[MigrationMark] = []
         settings = scenario.settings
         sizes = Sizes.of(scenario.instances, 0, settings.size, settings.scheduling)
         super().__init__(settings, sizes, lambda: scenario.startup_s, kind=kind)
         self._origin = self.clock.now
 
-    def play(self) -> Run:
+    def play(self) -> RunResult:
         arrivals = self._scenario.arrivals
         for number, arrival in enumerate(arrivals):
             self.clock.at(self._origin + arrival.arrival_s, self._arrive, number)
@@ -75,10 +75,12 @@ class _Replay(SupervisedWorld):
         self._sample()
         while len(self._records) < len(arrivals):
             self.clock.advance()
-            if not self._ledgers and len(self._records) < len(arrivals):
+            if not self._states and len(self._records) < len(arrivals):
                 self.network.idle_until = self._origin + arrivals[len(self._records)].arrival_s
         records = [self._records[number] for number in range(len(arrivals))]
-        return Run(records, self._samples, self._crossings, self.instance_seconds(), self.events)
+        return RunResult(
+            records, self._samples, self._crossings, self.instance_seconds(), self.events
+        )
 
     def _arrive(self, number: int) -> None:
         arrival, profile = self._scenario.arrivals[number], self.settings.profile
@@ -90,20 +92,20 @@ class _Replay(SupervisedWorld):
             )
             return
         # Only the instance is told when the request will end. The scheduler never hears of it.
-        sampling = Sampling(max_tokens=arrival.output_tokens, seed=number)
+        sampling = SamplingParams(max_tokens=arrival.output_tokens, seed=number)
         request = Request(str(number), arrival.prompt(number), sampling, arrival.priority)
-        self._ledgers[request.id] = self.open(request)
+        self._states[request.id] = self.open(request)
 
     def _act(self, action: Action) -> None:
         if not isinstance(action, Ended):
             super()._act(action)
             return
-        ledger = self._ledgers.pop(action.request)
-        for before, attempt in zip(ledger.attempts, ledger.attempts[1:], strict=False):
+        state = self._states.pop(action.request)
+        for before, attempt in zip(state.attempts, state.attempts[1:], strict=False):
             if attempt.reason in MIGRATION_REASONS:
-                ends = seat_of(before.instance), seat_of(attempt.instance)
-                self._crossings.append(Crossing(attempt.began_at - self._origin, *ends))
-        self._record(int(action.request), **outcome_of(ledger))
+                ends = index_of(before.instance), index_of(attempt.instance)
+                self._crossings.append(MigrationMark(attempt.began_at - self._origin, *ends))
+        self._record(int(action.request), **outcome_of(state))
 
     def _record(self, number: int, **outcome: object) -> None:
         arrival, instances = self._scenario.arrivals[number], self._scenario.instances
@@ -111,10 +113,10 @@ class _Replay(SupervisedWorld):
         self._on_request_done()
 
     def _sample(self) -> None:
-        roles = {seat_of(name): i.role for name, i in self.instances.items() if i.is_alive}
-        held = {seat: role.pool.held / role.pool.total for seat, role in roles.items()}
-        waiting = {seat: len(role.batcher.waiting) for seat, role in roles.items()}
-        queued = self.scheduler.role.fleet.queued
+        roles = {index_of(name): i.role for name, i in self.instances.items() if i.is_alive}
+        held = {index: role.pool.held / role.pool.total for index, role in roles.items()}
+        waiting = {index: len(role.batcher.waiting) for index, role in roles.items()}
+        queued = self.scheduler.role.state.queued
         if not queued or any(held.values()) or any(not unit.members for unit in self.units):
             self._last_worked_at = self.clock.now
         elif self.clock.now - self._last_worked_at > _STALL_S + 2 * self._sample_interval_s:

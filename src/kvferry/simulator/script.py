@@ -3,17 +3,17 @@
 import re
 from dataclasses import dataclass
 
-from kvferry.files.values import Value
-from kvferry.protocol.bounds import NonNegativeFloat
+from kvferry.config.bounds import NonNegativeFloat
+from kvferry.config.values import Value
 from kvferry.protocol.errors import UsageError
 from kvferry.scheduler.sizes import Sizes
-from kvferry.simulator.supervised import SupervisedWorld, seat_of
+from kvferry.simulator.supervised import SupervisedWorld, index_of
 
 _CUE = re.compile(r"(?:(kill|freeze|drain):i?(\d{1,6})|(scale):(\d{1,6})|(restart)())@(.*?)s?")
 
 
 @dataclass(frozen=True)
-class Cue:
+class ScriptedEvent:
     text: str
     verb: str
     number: int
@@ -35,10 +35,10 @@ class Cue:
 
     def _instance(self, world: SupervisedWorld) -> str | None:
         living = (name for name, instance in world.instances.items() if instance.is_alive)
-        return next((name for name in living if seat_of(name) == self.number), None)
+        return next((name for name in living if index_of(name) == self.number), None)
 
 
-def read_script(events: tuple[str, ...], sizes: Sizes) -> tuple[Cue, ...]:
+def read_script(events: tuple[str, ...], sizes: Sizes) -> tuple[ScriptedEvent, ...]:
     cues = [_read_cue(text) for event in events for text in event.split(",") if text]
     most = max([sizes.most, *(cue.number for cue in cues if cue.verb == "scale")])
     for cue in cues:
@@ -49,7 +49,7 @@ def read_script(events: tuple[str, ...], sizes: Sizes) -> tuple[Cue, ...]:
     return tuple(cues)
 
 
-def _read_cue(text: str) -> Cue:
+def _read_cue(text: str) -> ScriptedEvent:
     if not (found := _CUE.fullmatch(text.lower())):
         raise UsageError(
             f"Can't read --event {text}. It is kill:i0, freeze:i0, drain:i0, scale:8 or restart, "
@@ -57,4 +57,4 @@ def _read_cue(text: str) -> Cue:
         )
     verb, number, time = (group for group in found.groups() if group is not None)
     time_s = Value(time, f"The time in --event {text}").parse(NonNegativeFloat)
-    return Cue(text, verb, int(number or 0), time_s)
+    return ScriptedEvent(text, verb, int(number or 0), time_s)

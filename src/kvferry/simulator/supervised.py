@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
-from kvferry.links.settings import RELINK_S
 from kvferry.protocol.events import EventKind
-from kvferry.protocol.terms import Reason, Side, Unit
+from kvferry.protocol.types import PdRole, Reason, Unit
+from kvferry.rpc.settings import RELINK_S
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler, loads_of
 from kvferry.scheduler.settings import GRACE_S
-from kvferry.scheduler.sizes import Sizes, Standing, next_side, next_to_go
+from kvferry.scheduler.sizes import Sizes, UnitLoad, next_pd_role, next_to_go
 from kvferry.simulator.instance import VirtualInstance
+from kvferry.simulator.workloads.run import RunEvent
 from kvferry.simulator.world import World, WorldSettings
-from kvferry.workloads.run import Happening
 
 
-def seat_of(name: str) -> int:
+def index_of(name: str) -> int:
     """Every life of an instance has the same: i3-0 and i3-7 have 3."""
     return int(name[1:].partition("-")[0])
 
@@ -23,7 +23,7 @@ def seat_of(name: str) -> int:
 @dataclass(eq=False)
 class VirtualUnit:
     index: int
-    side: Side
+    pd_role: PdRole
     added_at: float
     members: list[VirtualInstance] = field(default_factory=list)
     """Those of its present life. There are none while it starts."""
@@ -47,7 +47,7 @@ class SupervisedWorld(World):
         """The first units are ready at once."""
         self.sizes = sizes
         self.units: list[VirtualUnit] = []
-        self.events: list[Happening] = []
+        self.events: list[RunEvent] = []
         self._startup_s = startup_s
         self._lives = count()
         self._emptied: set[str] = set()
@@ -109,9 +109,9 @@ class SupervisedWorld(World):
 
     def _add_unit(self) -> VirtualUnit:
         taken = {unit.index for unit in self.units}
-        sides = [unit.side for unit in self.units if not unit.is_retired]
+        pd_roles = [unit.pd_role for unit in self.units if not unit.is_retired]
         index = next(index for index in count() if index not in taken)
-        unit = VirtualUnit(index, next_side(sides, self.settings.scheduling), self.clock.now)
+        unit = VirtualUnit(index, next_pd_role(pd_roles, self.settings.scheduling), self.clock.now)
         self.units.append(unit)
         return unit
 
@@ -121,7 +121,7 @@ class SupervisedWorld(World):
         life, size = next(self._lives), self.sizes.unit
         names = [f"i{unit.index * size + rank}-{life}" for rank in range(size)]
         for name in names:
-            self.add_instance(name, Unit(names[0], size, unit.side))
+            self.add_instance(name, Unit(names[0], size, unit.pd_role))
         unit.members = [self.instances[name] for name in names]
         self._restart_next()
 
@@ -176,7 +176,7 @@ class SupervisedWorld(World):
             self.drain(self._to_restart.pop(0))
 
     def _autoscale(self, autoscaler: Autoscaler) -> None:
-        loads = loads_of(self.scheduler.role.fleet, self.settings.scheduling, self.clock.now)
+        loads = loads_of(self.scheduler.role.state, self.settings.scheduling, self.clock.now)
         instances = self.sizes.unit * sum(not unit.is_retired for unit in self.units)
         if scale := autoscaler.decide(loads, instances, self._startup_s(), self.clock.now):
             self.scale(*scale)
@@ -186,8 +186,8 @@ class SupervisedWorld(World):
         return next((unit for unit in self.units if self.instances[name] in unit.members), None)
 
     def record_event(self, kind: EventKind, reason: str) -> None:
-        self.events.append(Happening(round(self.clock.now, 1), kind, reason))
+        self.events.append(RunEvent(round(self.clock.now, 1), kind, reason))
 
 
-def _standing(unit: VirtualUnit) -> Standing:
-    return Standing(unit.side, unit.is_ready, sum(m.role.pool.held for m in unit.members))
+def _standing(unit: VirtualUnit) -> UnitLoad:
+    return UnitLoad(unit.pd_role, unit.is_ready, sum(m.role.pool.held for m in unit.members))

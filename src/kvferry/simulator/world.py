@@ -8,23 +8,23 @@ from typing import Any
 
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.engine import SimEngine
-from kvferry.ledger.ledger import Ledger
-from kvferry.ledger.ledgers import Ledgers
-from kvferry.ledger.records import Ended, Migrated, Request
-from kvferry.ledger.settings import LedgerSettings
-from kvferry.links.settings import LinkSettings
-from kvferry.policy.choose import make_policy
-from kvferry.protocol.engine import Chunk
+from kvferry.engines.sim.profile import Profile
+from kvferry.engines.step_engine import Chunk
+from kvferry.gateway.state.attempts import Ended, Migrated, Request
+from kvferry.gateway.state.request_manager import RequestManager
+from kvferry.gateway.state.request_state import RequestState
+from kvferry.gateway.state.settings import RequestSettings
+from kvferry.protocol.actions import Action
+from kvferry.protocol.block_hashes import blocks_for
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.keys import blocks_for
 from kvferry.protocol.messages import SCHEDULER, VERSION, Hello
-from kvferry.protocol.profiles import Profile
-from kvferry.protocol.roles import Action
-from kvferry.protocol.terms import Reason, Side, Unit
-from kvferry.scheduler.evacuation import Emptied
+from kvferry.protocol.types import PdRole, Reason, Unit
+from kvferry.rpc.settings import LinkSettings
+from kvferry.scheduler.drain import Emptied
+from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.scheduler import Scheduler
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
-from kvferry.scheduler.sizes import next_side
+from kvferry.scheduler.sizes import next_pd_role
 from kvferry.simulator.clock import Clock
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.network import Network, Node
@@ -41,7 +41,7 @@ class WorldSettings:
     profile: Profile
     policy: str = "ferry"
     scheduling: SchedulerSettings = field(default_factory=SchedulerSettings)
-    requests: LedgerSettings = field(default_factory=LedgerSettings)
+    requests: RequestSettings = field(default_factory=RequestSettings)
     delay_s: Callable[[], float] = _steady_delay_s
     """How long a message takes."""
     engine: EngineSettings = field(default_factory=EngineSettings)
@@ -50,7 +50,7 @@ class WorldSettings:
 
 
 class World:
-    ledgers_kind = Ledgers
+    manager_class = RequestManager
 
     def __init__(
         self,
@@ -64,17 +64,17 @@ class World:
         self.clock = Clock()
         self.network = Network(self.clock, settings.delay_s, LinkSettings.heartbeat_timeout_s)
         self.instances: dict[str, VirtualInstance] = {}
-        self.gateways: dict[str, Node[Ledgers]] = {}
+        self.gateways: dict[str, Node[RequestManager]] = {}
         self.endings = Counter[str]()
         self.migrations: dict[str, str | None] = {}
         """The answers to `migrate`, by request: None, or why it didn't move."""
-        self._gateway_of: dict[str, Node[Ledgers]] = {}
+        self._gateway_of: dict[str, Node[RequestManager]] = {}
         self._leaving: dict[str, Reason] = {}
         self._first_attempts = count(step=10**12)
         self.scheduler = self._start_scheduler()
         for name in gateways:
-            ledgers = self.ledgers_kind("", settings.requests)
-            self.gateways[name] = Node(self.network, Hello(VERSION, "", name), ledgers, self._act)
+            manager = self.manager_class("", settings.requests)
+            self.gateways[name] = Node(self.network, Hello(VERSION, "", name), manager, self._act)
             self.network.connect(self.gateways[name], self.scheduler)
         self._populate(instances)
         self.run_for(0.01)
@@ -98,20 +98,20 @@ class World:
         self.scheduler = self._start_scheduler()
         self._announce_leavers()
 
-    def open(self, request: Request, gateway: str = "g") -> Ledger:
+    def open(self, request: Request, gateway: str = "g") -> RequestState:
         node = self._gateway_of[request.id] = self.gateways[gateway]
-        ledger, actions = node.role.open(request, self.clock.now)
+        state, actions = node.role.open(request, self.clock.now)
         node.perform(actions)
-        return ledger
+        return state
 
-    def cancel(self, ledger: Ledger) -> None:
-        node = self._gateway_of[ledger.request.id]
-        node.perform(node.role.close(ledger.request.id, Failure("cancelled", "")))
+    def cancel(self, state: RequestState) -> None:
+        node = self._gateway_of[state.request.id]
+        node.perform(node.role.close(state.request.id, Failure("cancelled", "")))
 
-    def migrate(self, ledger: Ledger, to: str | None = None) -> None:
-        node = self._gateway_of[ledger.request.id]
-        self.migrations.pop(ledger.request.id, None)
-        node.perform(node.role.migrate(ledger.request.id, to))
+    def migrate(self, state: RequestState, to: str | None = None) -> None:
+        node = self._gateway_of[state.request.id]
+        self.migrations.pop(state.request.id, None)
+        node.perform(node.role.migrate(state.request.id, to))
 
     def drain(self, name: str) -> None:
         """The instance is killed once it is empty."""
@@ -149,11 +149,11 @@ class World:
     def leftovers(self) -> list[str]:
         """Whatever is still booked, held or queued. An idle cluster has nothing."""
         scheduler = self.scheduler.role
-        views = scheduler.fleet.instances.values()
+        views = scheduler.state.instances.values()
         living = [instance for instance in self.instances.values() if instance.is_alive]
         amounts = {
-            "requests queued": scheduler.fleet.queued,
-            "bookings": len(scheduler.bookings),
+            "requests queued": scheduler.state.queued,
+            "bookings": len(scheduler.reservations),
             **{f"blocks counted as taken on {v.id}": v.capacity.blocks - v.room for v in views},
             **{f"suspects that {v.id} waits for": bool(v.set_aside_for) for v in views},
             **{f"blocks held on {i.name}": i.role.pool.held for i in living},
@@ -163,14 +163,14 @@ class World:
         return [f"{amount:d} {what}" for what, amount in amounts.items() if amount]
 
     def _populate(self, names: Iterable[str]) -> None:
-        sides: list[Side] = []
+        pd_roles: list[PdRole] = []
         for name in names:
-            sides.append(next_side(sides, self.settings.scheduling))
-            self.add_instance(name, Unit(name, 1, sides[-1]))
+            pd_roles.append(next_pd_role(pd_roles, self.settings.scheduling))
+            self.add_instance(name, Unit(name, 1, pd_roles[-1]))
 
     def _announce_leavers(self) -> None:
         node, leaving = self.scheduler, dict(self._leaving)
-        node.after(0, lambda: node.perform(node.role.evacuate(leaving, self.clock.now)))
+        node.after(0, lambda: node.perform(node.role.drain(leaving, self.clock.now)))
 
     def _on_emptied(self, name: str) -> None:
         self.instances[name].kill()

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
-from kvferry.protocol.addresses import split_address
 from kvferry.protocol.errors import CommandError
+from kvferry.rpc.addresses import split_address
 
 MODEL_NAME = "m"
 

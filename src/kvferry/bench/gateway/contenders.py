@@ -14,8 +14,8 @@ import aiohttp
 
 from kvferry.bench.gateway.clients import MODEL_NAME, first_token_s
 from kvferry.bench.processes import serving
-from kvferry.protocol.addresses import LOOPBACK
 from kvferry.protocol.errors import CommandError
+from kvferry.rpc.addresses import LOOPBACK
 
 ROUTERS = {
     "vllm-router": ("vllm-router",),

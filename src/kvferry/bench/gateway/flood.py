@@ -13,7 +13,7 @@ import msgspec
 from kvferry.bench.gateway.clients import MODEL_NAME, first_token_s, request_head, worst_gap_s
 from kvferry.bench.gateway.contenders import Contender
 from kvferry.bench.processes import peak_resident_bytes
-from kvferry.protocol.addresses import split_address
+from kvferry.rpc.addresses import split_address
 
 _SENDERS = 32
 _MOST_OPEN = 400

@@ -17,7 +17,7 @@ _FAILURES = (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError)
 """The network's, and those of reading a reply that isn't what it should be."""
 
 
-class Client:
+class SoakClient:
     def __init__(self, http: aiohttp.ClientSession, url: str, stuck_s: float = STUCK_S) -> None:
         self._http = http
         self._url = url

@@ -11,7 +11,7 @@ from random import Random
 
 from kvferry.bench.processes import descendants_of
 from kvferry.bench.soak import plan
-from kvferry.bench.soak.client import Client
+from kvferry.bench.soak.client import SoakClient
 from kvferry.bench.soak.plan import Fault, Kind, Member
 from kvferry.bench.soak.verdict import Findings, unhealed
 
@@ -30,7 +30,7 @@ def signal_descendant(server: int, pid: int, number: signal.Signals) -> bool:
 
 
 class Faults:
-    def __init__(self, client: Client, server: int, unit_size: int, findings: Findings) -> None:
+    def __init__(self, client: SoakClient, server: int, unit_size: int, findings: Findings) -> None:
         self._client = client
         self._server = server
         self._unit_size = unit_size

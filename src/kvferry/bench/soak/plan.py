@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from kvferry.scheduler.settings import SchedulerSettings
-from kvferry.scheduler.sizes import Standing, next_to_go
+from kvferry.scheduler.sizes import UnitLoad, next_to_go
 
 T = TypeVar("T")
 Member = dict[str, Any]
@@ -80,7 +80,7 @@ def may_scale_in(status: dict[str, Any]) -> bool:
     that lost half of its load on the way."""
     units = {name: unit for name, unit in _units(status).items() if unit[0]["state"] != "draining"}
     standings = [
-        Standing(
+        UnitLoad(
             unit[0]["role"],
             _is_sound(unit, set()),
             sum(member["blocks_held"] for member in unit) // (2 if name == SPARED else 1),

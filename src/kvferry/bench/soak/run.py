@@ -14,9 +14,9 @@ import aiohttp
 
 from kvferry.bench.processes import Served, descendants_of, open_files, own_bytes
 from kvferry.bench.soak import mix, plan
-from kvferry.bench.soak.client import Client
+from kvferry.bench.soak.client import SoakClient
 from kvferry.bench.soak.faults import Faults
-from kvferry.bench.soak.servers import CALM_FLAGS, Site, sim_server, soaked_flags, stop
+from kvferry.bench.soak.servers import CALM_FLAGS, SoakSite, sim_server, soaked_flags, stop
 from kvferry.bench.soak.settings import ClusterSettings, LoadSettings
 from kvferry.bench.soak.verdict import (
     Findings,
@@ -27,7 +27,7 @@ from kvferry.bench.soak.verdict import (
     own_files,
 )
 from kvferry.protocol.errors import CommandError, first_of
-from kvferry.protocol.terms import Reason
+from kvferry.protocol.types import Reason
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ async def soak(
     """`advance` hears how many seconds of load have passed."""
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvferry-soak-")))
-        site = Site(folder)
+        site = SoakSite(folder)
         log.info("Starting the cluster, and a calm server to compare its answers with")
         flags = soaked_flags(cluster, site)
         served = await stack.enter_async_context(sim_server(model, site.temporary, *flags))
@@ -59,7 +59,7 @@ async def soak(
         # No connection outlives its request, so that open files can be counted at rest.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         http = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
-        clients = Client(http, served.url), Client(http, calm.url)
+        clients = SoakClient(http, served.url), SoakClient(http, calm.url)
         return await _Soak(load, cluster, site, served, *clients, advance).run()
 
 
@@ -68,10 +68,10 @@ class _Soak:
         self,
         load: LoadSettings,
         cluster: ClusterSettings,
-        site: Site,
+        site: SoakSite,
         served: Served,
-        client: Client,
-        calm: Client,
+        client: SoakClient,
+        calm: SoakClient,
         advance: Callable[[int], None],
     ) -> None:
         self._load = load

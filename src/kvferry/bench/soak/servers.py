@@ -24,7 +24,7 @@ _EXIT_WAIT_S = 60.0
 _SHM = Path("/dev/shm")
 
 
-class Site:
+class SoakSite:
     """The folder of the server that is soaked, and all that tells its traces from others'."""
 
     def __init__(self, folder: Path) -> None:
@@ -51,7 +51,7 @@ class Site:
         return [line for log in logs for line in error.findall(log)]
 
 
-def soaked_flags(cluster: ClusterSettings, site: Site) -> list[str]:
+def soaked_flags(cluster: ClusterSettings, site: SoakSite) -> list[str]:
     flags = {
         "profile": site.profile,
         "log-dir": site.logs,

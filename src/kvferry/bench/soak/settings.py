@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from kvferry.protocol.bounds import NonNegativeInt, Text
+from kvferry.config.bounds import NonNegativeInt, Text
 
 
 @dataclass(frozen=True)

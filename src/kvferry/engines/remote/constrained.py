@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from kvferry.engines.remote.dialects import Json
 from kvferry.engines.remote.upstream import Upstream
+from kvferry.engines.stream_engine import Job, JobEvent, OnJobEvent, Produced, Reused
 from kvferry.protocol.errors import RefusalError
-from kvferry.protocol.streams import Job, News, Produced, Reused, Tell
-from kvferry.protocol.terms import Finish, JsonBranch, JsonForm, Logprobs
+from kvferry.protocol.types import FinishReason, JsonBranch, JsonForm, Logprobs
 
 _SPARE_TOKENS = 4
 """For quotes and space, in a short request."""
@@ -36,11 +36,11 @@ class Constrained:
         upstream: Upstream,
         job: Job,
         form: JsonForm,
-        tell: Tell,
+        tell: OnJobEvent,
         tokenizer: Callable[[], LLTokenizer],
     ) -> None:
         self._upstream = upstream
-        self._speller = upstream.speller
+        self._codec = upstream.codec
         self._job = job
         self._form = form
         self._tell = tell
@@ -49,7 +49,7 @@ class Constrained:
         self._stops = job.sampling.stop_token_ids
         self._requests = 0
         self._known_tokens = job.known_tokens
-        self._closer = self._speller.markup(form.reasoning_closer)
+        self._closer = self._codec.markup(form.reasoning_closer)
 
     async def run(self) -> None:
         try:
@@ -57,8 +57,8 @@ class Constrained:
             branch = self._branch_at(start) or await self._choose()
             if len(self._output) == start:
                 self._write(branch.opener)
-            start += len(self._speller.markup(branch.opener))
-            if self._speller.text(self._output[start:]).strip():
+            start += len(self._codec.markup(branch.opener))
+            if self._codec.text(self._output[start:]).strip():
                 await self._continue_json(branch, start)
             else:
                 await self._start_json(branch, start)
@@ -68,7 +68,7 @@ class Constrained:
     async def _reason(self) -> int:
         """Returns where in the output the answer starts."""
         form, output = self._form, self._output
-        opener = self._speller.markup(form.reasoning_opener)
+        opener = self._codec.markup(form.reasoning_opener)
         if opener and not output and await self._would_say((form.reasoning_opener,)):
             self._write(form.reasoning_opener)
         if not self._closer or output[: len(opener)] != opener:
@@ -80,7 +80,7 @@ class Constrained:
         gap = "\n\n" if form.reasoning_closer.startswith("</") else ""  # as their templates have
         if end == len(output):
             self._write(gap)
-        return end + len(self._speller.markup(gap))
+        return end + len(self._codec.markup(gap))
 
     async def _think(self) -> None:
         window = len(self._form.reasoning_closer)
@@ -90,7 +90,7 @@ class Constrained:
                     break
                 tail = [*self._output[-window:], token]
                 if past := self._past_closer(tail, len(tail)):
-                    self._write(self._speller.text_of(token).removesuffix(past))
+                    self._write(self._codec.text_of(token).removesuffix(past))
                 else:
                     self._emit([token], logprobs)
                 if past is not None:
@@ -101,16 +101,16 @@ class Constrained:
         """If the reasoning is closed by `end`, the text that follows."""
         closer, first = self._form.reasoning_closer, self._closer[0]
         tail = tokens[max(0, end - len(closer)) : end]
-        if self._upstream.takes_ids and first in self._speller.markers and first not in tail:
+        if self._upstream.takes_ids and first in self._codec.markers and first not in tail:
             return None  # Spelt out, it is only text.
-        _, found, past = self._speller.text(tail).partition(closer)
+        _, found, past = self._codec.text(tail).partition(closer)
         return past if found else None
 
     def _branch_at(self, start: int) -> JsonBranch | None:
         if not (rest := self._output[start:]):
             return None
         for branch in sorted(self._form.branches, key=lambda one: -len(one.opener)):
-            if rest[: len(opener := self._speller.markup(branch.opener))] == opener:
+            if rest[: len(opener := self._codec.markup(branch.opener))] == opener:
                 return branch
         raise RefusalError(_LEFT)
 
@@ -122,7 +122,7 @@ class Constrained:
             return answer
         if len(calls) == 1:
             return next(iter(calls.values()))
-        lead = self._speller.markup(form.call_starts[0].removesuffix('"').rstrip(" "))
+        lead = self._codec.markup(form.call_starts[0].removesuffix('"').rstrip(" "))
         quoted = {json.dumps(name): branch for name, branch in calls.items()}
         schema = {"type": "string", "enum": list(calls)}
         fitting = list(quoted)
@@ -153,22 +153,22 @@ class Constrained:
         async with aclosing(self._request(schema, lead, characters + _SPARE_TOKENS)) as stream:
             async for produced in stream:
                 said += produced.tokens
-                yield "".join(self._speller.text(said).split())
+                yield "".join(self._codec.text(said).split())
 
     async def _start_json(self, branch: JsonBranch, start: int) -> None:
         end: list[int] = []
         async with aclosing(self._tokens(json.loads(branch.schema))) as tokens:
             async for token, logprobs in tokens:
                 # llama.cpp also ends on special tokens that aren't among the model's stop tokens.
-                if token in self._stops or token in self._speller.special:
+                if token in self._stops or token in self._codec.special:
                     end = [token] if token in self._stops else []
                     break
                 self._emit([token], logprobs)
         try:
-            json.loads(self._speller.text(self._output[start:]), strict=False)
+            json.loads(self._codec.text(self._output[start:]), strict=False)
         except (ValueError, RecursionError):
             raise RefusalError("The upstream's answer isn't the JSON that was asked for.") from None
-        self._emit(self._speller.markup(branch.closer) + end, finish="stop")
+        self._emit(self._codec.markup(branch.closer) + end, finish="stop")
 
     async def _continue_json(self, branch: JsonBranch, start: int) -> None:
         matcher = await asyncio.to_thread(self._replay, branch.schema, self._output[start:])
@@ -183,7 +183,7 @@ class Constrained:
                     self._emit([token], logprobs)
         if not matcher.is_accepting():
             raise RefusalError(_LEFT)
-        self._emit(self._speller.markup(branch.closer), finish="stop")
+        self._emit(self._codec.markup(branch.closer), finish="stop")
 
     def _replay(self, schema: str, tokens: list[int]) -> LLMatcher:
         grammar = LLMatcher.grammar_from_json_schema(
@@ -191,13 +191,13 @@ class Constrained:
         )
         matcher = LLMatcher(self._tokenizer(), grammar, log_level=0)
         # Upstreams allow space around the JSON, and llguidance only inside it.
-        text = self._speller.text(tokens)
+        text = self._codec.text(tokens)
         if text != text.lstrip():
-            tokens = self._speller.continuation(text.lstrip())
+            tokens = self._codec.continuation(text.lstrip())
         for token in tokens:
             if not matcher.try_consume_tokens([token]):
                 matcher.try_consume_tokens(
-                    self._speller.continuation(self._speller.text_of(token).rstrip())
+                    self._codec.continuation(self._codec.text_of(token).rstrip())
                 )
                 if not matcher.is_accepting():
                     raise RefusalError(_LEFT)
@@ -205,9 +205,7 @@ class Constrained:
 
     def _take_last_characters(self, matcher: LLMatcher, token: int) -> None:
         """One token may end the JSON and go beyond it."""
-        characters = [
-            t for c in self._speller.text_of(token) for t in self._speller.continuation(c)
-        ]
+        characters = [t for c in self._codec.text_of(token) for t in self._codec.continuation(c)]
         count = matcher.try_consume_tokens(characters)
         if matcher.is_accepting():
             self._emit(characters[:count])
@@ -237,7 +235,7 @@ class Constrained:
         part = replace(job, tokens=tokens, sampling=sampling, known_tokens=self._known_tokens)
         self._known_tokens = len(tokens)
 
-        def tell(news: News) -> None:
+        def tell(news: JobEvent) -> None:
             if is_first or not isinstance(news, Reused):  # The others reuse the job's own work.
                 self._tell(news)
 
@@ -246,13 +244,13 @@ class Constrained:
                 yield produced
 
     def _write(self, markup: str) -> None:
-        self._emit(self._speller.markup(markup))
+        self._emit(self._codec.markup(markup))
 
     def _emit(
         self,
         tokens: list[int],
         logprobs: list[Logprobs] | None = None,
-        finish: Finish | None = None,
+        finish: FinishReason | None = None,
     ) -> None:
         if (count := self._job.sampling.logprobs) is not None and not logprobs:
             logprobs = [

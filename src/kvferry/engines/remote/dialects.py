@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvferry.engines.http import Http, as_object
+from kvferry.engines.stream_engine import Job
 from kvferry.protocol.errors import RefusalError
-from kvferry.protocol.streams import Job
-from kvferry.protocol.terms import EVERY_ABILITY, Ability, Finish, Logprobs
+from kvferry.protocol.types import EVERY_ABILITY, Ability, FinishReason, Logprobs
 
 Json = dict[str, Any]
 
@@ -23,11 +23,11 @@ _MOST_BIAS = 100.0
 
 
 @dataclass(frozen=True)
-class Event:
+class StreamEvent:
     tokens: list[int] | None
     """None if the server gave only their text."""
     text: str
-    finish: Finish | None
+    finish: FinishReason | None
     logprobs: list[Logprobs] | None = None
     top_texts: list[tuple[str, float]] | None = None
     """The likeliest tokens, from a server that gives no ids for them."""
@@ -78,12 +78,12 @@ class OpenAi:
         knobs = {k: v for k, v in self._knobs().items() if v != NEUTRAL.get(k)}
         return {"prompt": prompt, "max_tokens": self.max_tokens, "seed": self.seed} | knobs
 
-    def read(self, event: Json) -> Event:
+    def read(self, event: Json) -> StreamEvent:
         choice: Json = next(iter(event.get("choices") or []), {})
         tokens = choice.get("token_ids") if "token_ids" in self.abilities else None
         details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
         text, finish = choice.get("text") or "", finish_of(choice.get("finish_reason"))
-        return Event(tokens, text, finish, cached_tokens=details.get("cached_tokens"))
+        return StreamEvent(tokens, text, finish, cached_tokens=details.get("cached_tokens"))
 
     def _knobs(self) -> Json:
         sampling = self.sampling
@@ -156,7 +156,7 @@ class Vllm(OpenAi):
             body["response_format"] = {"type": "json_schema", "json_schema": named}
         return body
 
-    def read(self, event: Json) -> Event:
+    def read(self, event: Json) -> StreamEvent:
         plain, count = super().read(event), self.sampling.logprobs
         if count is None or not plain.tokens:
             return plain
@@ -207,7 +207,7 @@ class SgLang(OpenAi):
         }
         return body if count is None else body | {"return_logprob": True, "top_logprobs_num": count}
 
-    def read(self, event: Json) -> Event:
+    def read(self, event: Json) -> StreamEvent:
         # Depending on a flag of the server's, each list has the new items or all so far.
         ids, meta = event["output_ids"], event["meta_info"]
         new, self._count = meta["completion_tokens"] - self._count, meta["completion_tokens"]
@@ -219,10 +219,10 @@ class SgLang(OpenAi):
                 for chosen, top in zip(meta["output_token_logprobs"][-new:], tops, strict=True)
             ]
         cached = meta.get("cached_tokens")
-        return Event(ids[len(ids) - new :], "", finish, logprobs, cached_tokens=cached)
+        return StreamEvent(ids[len(ids) - new :], "", finish, logprobs, cached_tokens=cached)
 
 
-def finish_of(reason: str | None) -> Finish | None:
+def finish_of(reason: str | None) -> FinishReason | None:
     """A request that the server aborted has no finish, and so counts as broken off."""
     if not reason or reason in ("abort", "error"):
         return None

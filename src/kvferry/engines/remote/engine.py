@@ -13,17 +13,18 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from kvferry.engines.http import Http, as_object
-from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.remote import identity
 from kvferry.engines.remote.constrained import Constrained
 from kvferry.engines.remote.dialects import Json, OpenAi
 from kvferry.engines.remote.salts import SaltGuard
-from kvferry.engines.remote.speller import Speller
+from kvferry.engines.remote.text_codec import TextCodec
 from kvferry.engines.remote.upstream import TRIAL_ROOT, Upstream
+from kvferry.engines.stream_engine import EngineStats, Job, OnJobEvent, Preloaded
+from kvferry.kv.blocks import Blocks
+from kvferry.protocol.block_hashes import BlockHash, blocks_for
 from kvferry.protocol.errors import BusyError, EngineError, RefusalError, UsageError
-from kvferry.protocol.keys import Key, blocks_for
-from kvferry.protocol.streams import Blocks, Gauge, Job, Preloaded, Tell
-from kvferry.protocol.terms import Ability, Capacity, Sampling
+from kvferry.protocol.types import Ability, Capacity, SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +43,14 @@ _TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
 
 
 class RemoteEngine:
-    def __init__(self, plan: Plan, seat: Seat, unsalted: Key) -> None:
+    def __init__(self, plan: Plan, assignment: DeviceAssignment, unsalted: BlockHash) -> None:
         assert plan.vocabulary
-        assert seat.upstream
+        assert assignment.upstream
         self._plan = plan
-        self._url = seat.upstream
-        self._peers = seat.peers
+        self._url = assignment.upstream
+        self._peers = assignment.peers
         self._unsalted = unsalted
-        self._speller = Speller(plan.vocabulary.file)
+        self._codec = TextCodec(plan.vocabulary.file)
         self._grammar_tokenizer = cache(self._load_grammar_tokenizer)
         self._has_metrics = False
         self._is_suspect = False
@@ -74,7 +75,7 @@ class RemoteEngine:
                     log.warning("Warning: Waiting for %s. %s", self._url, said)
             await asyncio.sleep(_REDIAL_S)
 
-    async def probe(self) -> Gauge:
+    async def probe(self) -> EngineStats:
         if self._is_suspect:  # Whose fault was that: the request's, or the server's?
             self._is_suspect = False
             with suppress(BusyError, TimeoutError):
@@ -82,9 +83,9 @@ class RemoteEngine:
                     await self._try_out()
         with suppress(BusyError):  # Not /health or /metrics, which on some servers wait for a step.
             await identity.list_models(self._http)
-        return (await self._gauge() if self._has_metrics else None) or Gauge()
+        return (await self._stats() if self._has_metrics else None) or EngineStats()
 
-    async def generate(self, job: Job, tell: Tell) -> None:
+    async def generate(self, job: Job, tell: OnJobEvent) -> None:
         form = job.sampling.json_form
         try:
             if form:
@@ -99,11 +100,11 @@ class RemoteEngine:
                 raise RefusalError(str(error)) from None
             raise
 
-    async def lend(self, keys: list[Key]) -> list[memoryview]:
+    async def pin_blocks(self, hashes: list[BlockHash]) -> list[memoryview]:
         return []
 
     async def preload(
-        self, root: Key, tokens: list[int], fetch: Callable[[list[Key]], Blocks]
+        self, root: BlockHash, tokens: list[int], fetch: Callable[[list[BlockHash]], Blocks]
     ) -> Preloaded:
         return Preloaded(0, 0)
 
@@ -119,12 +120,12 @@ class RemoteEngine:
 
     async def _try_out(self, text: str = _SAMPLE, max_tokens: int = 1, **knobs: Any) -> list[int]:
         # A tokenizer may know tokens that its model doesn't, and vLLM dies of those.
-        tokens = [min(token, self._plan.vocab_size - 1) for token in self._speller.tokens(text)]
+        tokens = [min(token, self._plan.vocab_size - 1) for token in self._codec.tokens(text)]
         return await self._try_tokens(tokens, max_tokens, **knobs)
 
     async def _try_tokens(self, tokens: list[int], max_tokens: int, **knobs: Any) -> list[int]:
         knobs.setdefault("temperature", 0)
-        sampling = Sampling(max_tokens, **knobs)
+        sampling = SamplingParams(max_tokens, **knobs)
         stream = self._upstream.stream(
             Job(TRIAL_ROOT, tokens, len(tokens), sampling), lambda _: None
         )
@@ -141,7 +142,7 @@ class RemoteEngine:
             else identity.SALT_GUARDS.get(kind, SaltGuard)
         )
         salts = guard(http, model, self._unsalted)
-        self._upstream = Upstream(http, dialect, model, self._speller, self._plan.vocab_size, salts)
+        self._upstream = Upstream(http, dialect, model, self._codec, self._plan.vocab_size, salts)
         await self._check_tokenizer()
         await self._first_trial(may_give_usage=kind in ("vllm", "openai"))
         if kind == "openai":
@@ -149,7 +150,7 @@ class RemoteEngine:
         if dialect.may_drop_special_tokens and await self._drops_special_tokens():
             log.info("It leaves special tokens out of its text")
             self._upstream.drops_special_tokens = True
-        self._has_metrics = await self._gauge() is not None
+        self._has_metrics = await self._stats() is not None
 
         limits = await dialect.limits(http, card)
         pool_tokens = limits.pool_tokens or max(_DEFAULT_POOL_TOKENS, limits.length or 0)
@@ -206,24 +207,24 @@ class RemoteEngine:
         if not (marker := self._usual_special_token()):
             return False
         self._upstream.asks_for_special_tokens = True
-        prompt = self._speller.markup(f" one{marker} two" * _REPEATS + " one")
+        prompt = self._codec.markup(f" one{marker} two" * _REPEATS + " one")
         try:
-            text = self._speller.text(await self._try_tokens(prompt, 2))
+            text = self._codec.text(await self._try_tokens(prompt, 2))
         except RefusalError:
             self._upstream.asks_for_special_tokens = False
-            return marker not in self._speller.text(await self._try_tokens(prompt, 2))
+            return marker not in self._codec.text(await self._try_tokens(prompt, 2))
         return not text or text.lstrip().startswith("two")
 
     def _usual_special_token(self) -> str | None:
         """The one that the chat template writes most, unless it would end the answer."""
         assert self._plan.vocabulary
-        vocabulary, speller = self._plan.vocabulary, self._speller
+        vocabulary, codec = self._plan.vocabulary, self._codec
         files = (Path(vocabulary.folder, name) for name in _TEMPLATE_FILES)
         template = "".join(file.read_text("utf-8") for file in files if file.exists())
         ends = self._plan.model.generation_config.get("eos_token_id")
         barred = {vocabulary.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        usable = (id for id in sorted(speller.special - barred) if id < self._plan.vocab_size)
-        return max((speller.text([id]) for id in usable), key=template.count, default=None)
+        usable = (id for id in sorted(codec.special - barred) if id < self._plan.vocab_size)
+        return max((codec.text([id]) for id in usable), key=template.count, default=None)
 
     async def _check_tokenizer(self) -> None:
         """With another tokenizer, the ids that we send would be nonsense to it."""
@@ -232,21 +233,21 @@ class RemoteEngine:
         ask: Json = {"prompt": _SAMPLE, "content": _SAMPLE, "add_special_tokens": False}
         ask["model"] = self._upstream.model
         reply = as_object(await self._http.optional("/tokenize", ask))
-        theirs, ours = reply.get("tokens"), self._speller.tokens(_SAMPLE)[1:]  # but for a space
+        theirs, ours = reply.get("tokens"), self._codec.tokens(_SAMPLE)[1:]  # but for a space
         if isinstance(theirs, list) and theirs[-len(ours) :] != ours:
             raise UsageError(
                 f"{self._url} has another tokenizer than {self._plan.model.name}. "
                 "MODEL must be the model that the upstreams serve."
             )
 
-    async def _gauge(self) -> Gauge | None:
+    async def _stats(self) -> EngineStats | None:
         dialect = self._upstream.dialect
         if not dialect.request_metrics:
             return None
         page = await self._http.optional("/metrics", wait_s=_METRICS_S)
         requests = [value for name in dialect.request_metrics for value in _samples(page, name)]
         usage = _samples(page, dialect.usage_metric) if dialect.usage_metric else []
-        return Gauge(max(usage, default=0.0), round(sum(requests))) if requests else None
+        return EngineStats(max(usage, default=0.0), round(sum(requests))) if requests else None
 
 
 def _samples(page: str, name: str) -> list[float]:

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from kvferry.engines.plan import Plan, Seat, upstream_seat
+from kvferry.engines.plan import DeviceAssignment, Plan, assign_upstream
 from kvferry.engines.remote.engine import RemoteEngine
 from kvferry.engines.settings import EngineSettings
+from kvferry.engines.step_engine import Rank
 from kvferry.models.model import Model, Vocabulary
-from kvferry.protocol import keys
-from kvferry.protocol.engine import Rank
+from kvferry.protocol import block_hashes
 from kvferry.protocol.errors import UsageError
 
 
@@ -18,17 +18,19 @@ def plan(
     vocabulary: Vocabulary,
     cluster_gpus: int | None = None,
 ) -> Plan:
-    seats: list[Seat] = []
+    assignments: list[DeviceAssignment] = []
     for url in filter(None, ",".join(settings.upstream).split(",")):
-        seats.append(upstream_seat(url, seats))
-    if not seats:
+        assignments.append(assign_upstream(url, assignments))
+    if not assignments:
         raise UsageError("--engine remote needs an --upstream URL for each server.")
-    urls = [seat.upstream for seat in seats if seat.upstream]
-    seats = [replace(s, peers=tuple(url for url in urls if url != s.upstream)) for s in seats]
-    if instances not in (None, len(seats)):
+    urls = [assignment.upstream for assignment in assignments if assignment.upstream]
+    assignments = [
+        replace(s, peers=tuple(url for url in urls if url != s.upstream)) for s in assignments
+    ]
+    if instances not in (None, len(assignments)):
         raise UsageError(
             f"--instances is {instances}, but --engine remote has one for each --upstream, "
-            f"which makes {len(seats)}."
+            f"which makes {len(assignments)}."
         )
     if not (key := settings.upstream_api_key or "").isascii() or not key.isprintable():
         raise UsageError("--upstream-api-key has characters that a header can't hold.")
@@ -38,12 +40,12 @@ def plan(
             "Name a copy of its tokenizer that has one, with --tokenizer."
         )
     size, length = model.vocab_size or vocabulary.size, settings.max_model_len or model.max_length
-    return Plan(model, settings, seats, size, length, vocabulary=vocabulary)
+    return Plan(model, settings, assignments, size, length, vocabulary=vocabulary)
 
 
 def fingerprint(plan: Plan) -> str:
-    return keys.fingerprint("remote", plan.model.name)
+    return block_hashes.fingerprint("remote", plan.model.name)
 
 
-def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> RemoteEngine:
-    return RemoteEngine(plan, seat, keys.root_key(fingerprint(plan), None, None))
+def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> RemoteEngine:
+    return RemoteEngine(plan, assignment, block_hashes.root_hash(fingerprint(plan), None, None))

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from kvferry.engines.http import Http, as_object
-from kvferry.engines.remote.dialects import Event, Json, Limits, OpenAi, Vllm
+from kvferry.engines.remote.dialects import Json, Limits, OpenAi, StreamEvent, Vllm
 from kvferry.engines.remote.salts import Reuse, SaltGuard
-from kvferry.protocol.streams import Job
-from kvferry.protocol.terms import Logprobs
+from kvferry.engines.stream_engine import Job
+from kvferry.protocol.types import Logprobs
 
 _LEAST_KNOWN_SHARE = 0.125
 """If a slot has under a tenth of a prompt, llama.cpp looks for more in the cache of all slots."""
@@ -51,11 +51,11 @@ class LlamaCpp(OpenAi):
             body["n_probs"] = max(1, sampling.logprobs)
         return body if self.schema is None else body | {"json_schema": self.schema}
 
-    def read(self, event: Json) -> Event:
+    def read(self, event: Json) -> StreamEvent:
         if event.get("stop"):
-            return Event([], "", "length" if event.get("stop_type") == "limit" else "stop")
+            return StreamEvent([], "", "length" if event.get("stop_type") == "limit" else "stop")
         if progress := event.get("prompt_progress"):
-            return Event([], "", None, cached_tokens=progress["cache"], is_prefill=True)
+            return StreamEvent([], "", None, cached_tokens=progress["cache"], is_prefill=True)
         new, self._count = event["tokens_predicted"] - self._count, event["tokens_predicted"]
         logprobs = [
             Logprobs(
@@ -66,7 +66,7 @@ class LlamaCpp(OpenAi):
         ]
         # It sends no event for a token that ends mid-character, so that id is lost.
         tokens = event.get("tokens", [])
-        return Event(tokens if len(tokens) == new else None, event["content"], None, logprobs)
+        return StreamEvent(tokens if len(tokens) == new else None, event["content"], None, logprobs)
 
     def _bias(self) -> dict[int, float]:
         """Its penalties count the prompt too. For frequency, a bias can give that back."""

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from kvferry.engines.http import Http, as_object
-from kvferry.engines.remote.dialects import Event, Json, Limits, OpenAi, finish_of
+from kvferry.engines.remote.dialects import Json, Limits, OpenAi, StreamEvent, finish_of
 from kvferry.engines.remote.salts import Reuse, SaltGuard
+from kvferry.engines.stream_engine import Job
+from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import BusyError
-from kvferry.protocol.keys import Key
-from kvferry.protocol.streams import Job
-from kvferry.protocol.terms import Ability, Logprobs
+from kvferry.protocol.types import Ability, Logprobs
 
 _POLL_S = 0.1
 _UNLOAD_POLLS = 300
@@ -41,13 +41,13 @@ class Ollama(OpenAi):
             body |= {"logprobs": True, "top_logprobs": self.sampling.logprobs}
         return body if self.schema is None else body | {"format": self.schema}
 
-    def read(self, event: Json) -> Event:
+    def read(self, event: Json) -> StreamEvent:
         finish = finish_of(event.get("done_reason"))
         if not (given := event.get("logprobs")):
-            return Event(None, event["response"], finish)
+            return StreamEvent(None, event["response"], finish)
         logprobs = [Logprobs(float(one["logprob"]), []) for one in given]
         top = [(str(t["token"]), float(t["logprob"])) for t in given[0].get("top_logprobs", ())]
-        return Event(None, event["response"], finish, logprobs, top)
+        return StreamEvent(None, event["response"], finish, logprobs, top)
 
     def _bias(self) -> dict[int, float]:
         return {}
@@ -56,9 +56,9 @@ class Ollama(OpenAi):
 class OllamaSalts(SaltGuard):
     """It has no switch for its cache. So salts take turns, and the cache is emptied between."""
 
-    def __init__(self, http: Http, model: str | None, unsalted: Key) -> None:
+    def __init__(self, http: Http, model: str | None, unsalted: BlockHash) -> None:
         super().__init__(http, model, unsalted)
-        self._root: Key | None = None
+        self._root: BlockHash | None = None
         self._entrance = asyncio.Lock()
         self._is_idle = asyncio.Event()
         self._is_idle.set()

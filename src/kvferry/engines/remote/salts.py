@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from kvferry.engines.http import Http
 from kvferry.engines.remote.dialects import Json
-from kvferry.protocol.keys import Key
-from kvferry.protocol.streams import Job
+from kvferry.engines.stream_engine import Job
+from kvferry.protocol.block_hashes import BlockHash
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Reuse:
 class SaltGuard:
     """This one leaves it all to the server."""
 
-    def __init__(self, http: Http, model: str | None, unsalted: Key) -> None:
+    def __init__(self, http: Http, model: str | None, unsalted: BlockHash) -> None:
         self._http = http
         self._model = model
         self._unsalted = unsalted

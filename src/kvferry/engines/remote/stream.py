@@ -6,7 +6,7 @@ from contextlib import aclosing
 import msgspec
 
 from kvferry.engines.http import Http
-from kvferry.engines.remote.dialects import Event, Json, OpenAi
+from kvferry.engines.remote.dialects import Json, OpenAi, StreamEvent
 from kvferry.protocol.errors import EngineError
 
 _UNREADABLE = (LookupError, TypeError, AttributeError, ValueError, msgspec.ValidationError)
@@ -14,7 +14,7 @@ _UNREADABLE = (LookupError, TypeError, AttributeError, ValueError, msgspec.Valid
 
 async def read_events(
     http: Http, dialect: OpenAi, body: Json, when_sent: Callable[[], None] | None = None
-) -> AsyncGenerator[Event, None]:
+) -> AsyncGenerator[StreamEvent, None]:
     """Up to the one that has a finish, or beyond it if the usage was asked for."""
     has_finished = False
     stream = http.events(dialect.path, body | {"stream": True}, when_sent, dialect.job.trace)
@@ -33,14 +33,14 @@ async def read_events(
 
 
 async def read_stream(
-    http: Http, dialect: OpenAi, body: Json, take: Callable[[Event], None]
+    http: Http, dialect: OpenAi, body: Json, take: Callable[[StreamEvent], None]
 ) -> None:
     async with aclosing(read_events(http, dialect, body)) as events:
         async for event in events:
             take(event)
 
 
-def _read(http: Http, dialect: OpenAi, raw: Json) -> Event:
+def _read(http: Http, dialect: OpenAi, raw: Json) -> StreamEvent:
     try:
         event = dialect.read(raw)
         fields = event.tokens, event.text, event.cached_tokens

@@ -5,13 +5,13 @@ from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field
 
 from kvferry.engines.http import Http
-from kvferry.engines.remote.dialects import WITH_USAGE, Event, Json, OpenAi
+from kvferry.engines.remote.dialects import WITH_USAGE, Json, OpenAi, StreamEvent
 from kvferry.engines.remote.salts import Reuse, SaltGuard
-from kvferry.engines.remote.speller import Speller
 from kvferry.engines.remote.stream import read_events
+from kvferry.engines.remote.text_codec import TextCodec
+from kvferry.engines.stream_engine import Computed, Job, JobStarted, OnJobEvent, Produced, Reused
 from kvferry.protocol.errors import BusyError, EngineError, RefusalError
-from kvferry.protocol.streams import Began, Computed, Job, Produced, Reused, Tell
-from kvferry.protocol.terms import Logprobs
+from kvferry.protocol.types import Logprobs
 
 TRIAL_ROOT = b"trial"
 
@@ -21,7 +21,7 @@ class Upstream:
     http: Http
     dialect: type[OpenAi]
     model: str | None
-    speller: Speller
+    codec: TextCodec
     vocab_size: int
     salts: SaltGuard
     gives_usage: bool = False
@@ -35,7 +35,7 @@ class Upstream:
         return "token_ids" in self.dialect.abilities
 
     async def stream(
-        self, job: Job, tell: Tell, schema: Json | None = None
+        self, job: Job, tell: OnJobEvent, schema: Json | None = None
     ) -> AsyncGenerator[Produced, None]:
         """It yields the tokens, and tells all other news."""
         dialect = self.dialect(job, schema)
@@ -43,7 +43,9 @@ class Upstream:
         guard = nullcontext(Reuse()) if job.root == TRIAL_ROOT else self.salts.guarding(job)
         left, last, has_figure = dialect.max_tokens, list[Produced](), False
         async with guard as reuse:
-            stream = read_events(self.http, dialect, body | reuse.fields, lambda: tell(Began()))
+            stream = read_events(
+                self.http, dialect, body | reuse.fields, lambda: tell(JobStarted())
+            )
             async with aclosing(stream) as events:
                 async for event in events:
                     if event.cached_tokens is not None and not has_figure:
@@ -69,17 +71,17 @@ class Upstream:
             yield produced
 
     def _body(self, dialect: OpenAi) -> Json:
-        job, speller = dialect.job, self.speller
+        job, codec = dialect.job, self.codec
         if self.drops_special_tokens and (
-            lost := (job.sampling.markers & speller.special) - job.sampling.stop_token_ids
+            lost := (job.sampling.markers & codec.special) - job.sampling.stop_token_ids
         ):
             raise RefusalError(
-                f"The upstream's text lacks markers such as {speller.text([min(lost)])}, so this "
+                f"The upstream's text lacks markers such as {codec.text([min(lost)])}, so this "
                 "model's reasoning and calls can't be told from its answer. It needs an upstream "
                 "of the kind vllm, sglang, llama.cpp or ollama."
             )
         body = dialect.body(
-            job.tokens if self.takes_ids else speller.prompt(job.tokens, job.prompt_tokens)
+            job.tokens if self.takes_ids else codec.prompt(job.tokens, job.prompt_tokens)
         )
         for name, default in self.lacked_knobs.items():
             if body.pop(name, default) != default:
@@ -90,8 +92,8 @@ class Upstream:
             body["model"] = self.model
         return body | WITH_USAGE if self.gives_usage else body
 
-    def _produced(self, event: Event, top_count: int | None) -> Produced:
-        tokens = self.speller.continuation(event.text) if event.tokens is None else event.tokens
+    def _produced(self, event: StreamEvent, top_count: int | None) -> Produced:
+        tokens = self.codec.continuation(event.text) if event.tokens is None else event.tokens
         logprobs = None
         if top_count is not None and tokens:
             logprobs = self._logprobs(event, len(tokens), top_count)
@@ -100,7 +102,7 @@ class Upstream:
             raise EngineError("The upstream sent a token that this model doesn't have.")
         return Produced(tokens, event.finish, logprobs)
 
-    def _logprobs(self, event: Event, tokens: int, top_count: int) -> list[Logprobs]:
+    def _logprobs(self, event: StreamEvent, tokens: int, top_count: int) -> list[Logprobs]:
         """One for each of our tokens. If those aren't the upstream's, the first has the sum."""
         if not (given := event.logprobs):
             raise RefusalError("The upstream gives no logprobs. It may be too old for them.")
@@ -108,7 +110,7 @@ class Upstream:
             total = Logprobs(sum(one.chosen for one in given), [])
             given = [total, *[Logprobs(0.0, [])] * (tokens - 1)]
         if event.top_texts:
-            spelt = ((self.speller.markup(text), value) for text, value in event.top_texts)
+            spelt = ((self.codec.markup(text), value) for text, value in event.top_texts)
             top = [(ids[0], value) for ids, value in spelt if len(ids) == 1]
             given = [Logprobs(given[0].chosen, top), *given[1:]]
         return [Logprobs(one.chosen, one.top[:top_count]) for one in given]

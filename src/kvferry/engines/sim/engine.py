@@ -6,9 +6,9 @@ from hashlib import blake2b
 from zlib import crc32
 
 from kvferry.engines.settings import EngineSettings
-from kvferry.protocol.engine import Chunk, Draw, Drawn, Swap
-from kvferry.protocol.profiles import Profile
-from kvferry.protocol.terms import EVERY_ABILITY, Capacity
+from kvferry.engines.sim.profile import Profile
+from kvferry.engines.step_engine import Chunk, SamplerInput, StepOutput, Swap
+from kvferry.protocol.types import EVERY_ABILITY, Capacity
 
 _SLOT = struct.Struct("<I")
 
@@ -31,7 +31,7 @@ class SimMemory:
 
 class SimEngine:
     lockstep = None
-    make_guide = None
+    compile_grammar = None
 
     def __init__(self, profile: Profile, vocab_size: int, settings: EngineSettings) -> None:
         self.memory = SimMemory(profile.kv_blocks, profile.block_size)
@@ -49,19 +49,19 @@ class SimEngine:
         self.profile = profile
         self._vocab_size = vocab_size
 
-    def step(self, batch: list[Chunk]) -> list[Drawn]:
+    def step(self, batch: list[Chunk]) -> list[StepOutput]:
         done_at = time.monotonic() + self.profile.step_s(batch)
         drawn = self.compute(batch)
         if (left_s := done_at - time.monotonic()) > 0:
             time.sleep(left_s)
         return drawn
 
-    def compute(self, batch: list[Chunk]) -> list[Drawn]:
+    def compute(self, batch: list[Chunk]) -> list[StepOutput]:
         """A step without its delay, for a host that keeps virtual time."""
         for chunk in batch:
             self._write_kv(chunk)
         return [
-            Drawn(chunk.accepted([self._sample(draw, chunk.blocks) for draw in chunk.draws()]))
+            StepOutput(chunk.accepted([self._sample(draw, chunk.blocks) for draw in chunk.draws()]))
             for chunk in batch
         ]
 
@@ -91,7 +91,7 @@ class SimEngine:
             value = crc32(_SLOT.pack(token), value)
             _SLOT.pack_into(*self._slot(chunk, position), value)
 
-    def _sample(self, draw: Draw, blocks: list[int]) -> int:
+    def _sample(self, draw: SamplerInput, blocks: list[int]) -> int:
         kv = b"".join(map(self.memory.read, blocks))[: len(draw.tokens) * _SLOT.size]
         seed = draw.sampling.seed if draw.sampling.temperature else 0
         number = int.from_bytes(blake2b(kv, digest_size=8, salt=seed.to_bytes(8)).digest())

@@ -1,12 +1,12 @@
 """Planning and loading the sim engine."""
 
-from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.sim.profile import choose_profile
+from kvferry.engines.step_engine import Rank
 from kvferry.models.model import Model, Vocabulary
-from kvferry.protocol import keys
-from kvferry.protocol.engine import Rank
+from kvferry.protocol import block_hashes
 
 _DEFAULT_MAX_TOKENS = 256
 """Made-up text has no natural end."""
@@ -21,11 +21,11 @@ def plan(
 ) -> Plan:
     profile = choose_profile(settings)
     max_model_len = settings.max_model_len or profile.kv_blocks * profile.block_size
-    seats = [Seat()] * (instances or 2)
+    assignments = [DeviceAssignment()] * (instances or 2)
     return Plan(
         model,
         settings,
-        seats,
+        assignments,
         vocabulary.size,
         max_model_len,
         _DEFAULT_MAX_TOKENS,
@@ -36,9 +36,11 @@ def plan(
 
 def fingerprint(plan: Plan) -> str:
     assert plan.profile
-    return keys.fingerprint("sim", plan.model.name, plan.vocab_size, plan.profile.block_size)
+    return block_hashes.fingerprint(
+        "sim", plan.model.name, plan.vocab_size, plan.profile.block_size
+    )
 
 
-def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> SimEngine:
+def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> SimEngine:
     assert plan.profile
     return SimEngine(plan.profile, plan.vocab_size, plan.settings)

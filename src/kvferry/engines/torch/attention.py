@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from kvferry.engines.step_engine import Chunk
 from kvferry.engines.torch.inplace import InPlace
-from kvferry.protocol.engine import Chunk
-from kvferry.protocol.keys import blocks_for
+from kvferry.protocol.block_hashes import blocks_for
 
 ATTENTION = "kvferry_paged"
 

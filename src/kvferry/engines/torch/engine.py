@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvferry.engines.step_engine import Chunk, CompileGrammar, SamplerInput, StepOutput, Swap
 from kvferry.engines.torch.attention import PagedBatch
 from kvferry.engines.torch.exchange import Exchange
 from kvferry.engines.torch.experts import step_along
-from kvferry.engines.torch.guides import Guide
+from kvferry.engines.torch.grammars import GrammarState
 from kvferry.engines.torch.memory import KvMemory
 from kvferry.engines.torch.sampling import logprobs, scores
-from kvferry.protocol.engine import Chunk, Draw, Drawn, MakeGuide, Swap
 from kvferry.protocol.errors import RefusalError
-from kvferry.protocol.terms import Capacity, Logprobs
+from kvferry.protocol.types import Capacity, Logprobs
 
 
 class TorchEngine:
@@ -23,19 +23,19 @@ class TorchEngine:
         network: Any,
         memory: KvMemory,
         host_memory: KvMemory,
-        make_guide: MakeGuide | None,
+        compile_grammar: CompileGrammar | None,
         capacity: Capacity,
         lockstep: Exchange | None,
     ) -> None:
         self.lockstep = lockstep
         self._network = network
-        self.make_guide = make_guide
+        self.compile_grammar = compile_grammar
         self.memory = memory
         self.host_memory = host_memory
         self.capacity = capacity
 
     @torch.inference_mode()
-    def step(self, batch: list[Chunk]) -> list[Drawn]:
+    def step(self, batch: list[Chunk]) -> list[StepOutput]:
         if self.lockstep:
             self.lockstep.begin_step(has_work=bool(batch))
         if not batch:
@@ -67,7 +67,7 @@ class TorchEngine:
     def transfer_delay_s(self, blocks: int) -> float:
         return 0.0
 
-    def _draw(self, batch: list[Chunk], logits: Tensor) -> list[Drawn]:
+    def _draw(self, batch: list[Chunk], logits: Tensor) -> list[StepOutput]:
         by_chunk = [chunk.draws() for chunk in batch]
         draws = [draw for some in by_chunk for draw in some]
         firsts = list(accumulate(map(len, by_chunk), initial=0))
@@ -81,22 +81,22 @@ class TorchEngine:
         for chunk, error, first, end in zip(batch, errors, firsts, firsts[1:], strict=False):
             new = [] if error else chunk.accepted(tokens[first:end])
             own = [found[row] for row in range(first, first + len(new)) if row in found]
-            drawn.append(Drawn(new, own or None, error))
+            drawn.append(StepOutput(new, own or None, error))
         return drawn
 
     def _constrain(self, logits: Tensor, chunk: Chunk) -> str | None:
         """Returns why the sequence can't go on, if it can't."""
         if chunk.samples and chunk.sampling.grammar:
-            assert isinstance(chunk.guide, Guide)
+            assert isinstance(chunk.grammar_state, GrammarState)
             try:
-                chunk.guide.constrain(logits, chunk)
+                chunk.grammar_state.constrain(logits, chunk)
             except RefusalError as error:
                 return str(error)
         return None
 
 
 def _logprobs_by_row(
-    distribution: Tensor, rows: list[int], tokens: list[int], draws: list[Draw]
+    distribution: Tensor, rows: list[int], tokens: list[int], draws: list[SamplerInput]
 ) -> dict[int, Logprobs]:
     if not rows:
         return {}

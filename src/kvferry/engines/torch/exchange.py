@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvferry.protocol.engine import Rank
+from kvferry.engines.step_engine import Rank
+from kvferry.kv.transfer.collective import KeyStore, dist, gloo_group
 from kvferry.protocol.errors import StrandedError
-from kvferry.transfer.collective import KeyStore, dist, gloo_group
 
 _FOREVER = timedelta(days=36500)
 """Deadlines are the instance's and the supervisor's business."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from kvferry.engines.step_engine import Rank
 from kvferry.engines.torch.exchange import Exchange
-from kvferry.protocol.engine import Rank
 from kvferry.protocol.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -6,20 +6,20 @@ from dataclasses import replace
 
 import torch
 
-from kvferry.engines.plan import Plan, Seat
+from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.settings import EngineSettings
+from kvferry.engines.step_engine import Chunk, Rank
+from kvferry.engines.torch.devices import assign_devices, spare_assignments
 from kvferry.engines.torch.engine import TorchEngine
 from kvferry.engines.torch.experts import check_experts, share_experts
-from kvferry.engines.torch.guides import guide_maker
+from kvferry.engines.torch.grammars import grammar_compiler
 from kvferry.engines.torch.memory import KvMemory, block_bytes, block_shape
-from kvferry.engines.torch.seats import choose_seats, spare_seats
 from kvferry.engines.torch.support import supported_config
 from kvferry.engines.torch.weights import load_network, map_network, move_network
 from kvferry.models.model import Model, Vocabulary
-from kvferry.protocol import keys
-from kvferry.protocol.engine import Chunk, Rank
+from kvferry.protocol import block_hashes
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.terms import EVERY_ABILITY, Capacity, Sampling
+from kvferry.protocol.types import EVERY_ABILITY, Capacity, SamplingParams
 
 _KV_LAYOUT = "block, layer, k/v, head, token, dimension"
 _DEFAULT_BLOCK_SIZE = 16
@@ -43,36 +43,36 @@ def plan(
         )
     if settings.enable_expert_parallel:
         check_experts(model.name, config)
-    seats = choose_seats(settings.device, instances, cluster_gpus)
+    assignments = assign_devices(settings.device, instances, cluster_gpus)
     if settings.dtype == "auto":
         own = {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype)
-        dtype = own if own and seats[0].devices != ("cpu",) else "float32"
+        dtype = own if own and assignments[0].devices != ("cpu",) else "float32"
         settings = replace(settings, dtype=dtype)  # type: ignore[arg-type]
     model.fetch_weights()
     length = settings.max_model_len or limit
     return Plan(
         model,
         settings,
-        seats,
+        assignments,
         config.vocab_size,
         length,
         vocabulary=vocabulary,
         has_weights=True,
-        spare_seats=spare_seats(settings.device, seats, cluster_gpus),
+        spare_assignments=spare_assignments(settings.device, assignments, cluster_gpus),
     )
 
 
 def fingerprint(plan: Plan) -> str:
     model, settings = plan.model, plan.settings
     block_size = settings.block_size or _DEFAULT_BLOCK_SIZE
-    return keys.fingerprint(
+    return block_hashes.fingerprint(
         "torch", model.weights_digest(), model.config, settings.dtype, _KV_LAYOUT, block_size
     )
 
 
-def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> TorchEngine:
+def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> TorchEngine:
     settings, config = plan.settings, supported_config(plan.model)
-    device, dtype = torch.device(seat.devices[0]), getattr(torch, settings.dtype)
+    device, dtype = torch.device(assignment.devices[0]), getattr(torch, settings.dtype)
     on_cpu = device.type == "cpu"
     exchange = None
     if rank:
@@ -85,10 +85,10 @@ def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> TorchEngine:
     block_size = settings.block_size or _DEFAULT_BLOCK_SIZE
     shape = block_shape(config, block_size)
     size = block_bytes(shape, dtype)
-    blocks = settings.kv_blocks or (_CPU_KV_BYTES if on_cpu else _gpu_kv_bytes(seat)) // size
+    blocks = settings.kv_blocks or (_CPU_KV_BYTES if on_cpu else _gpu_kv_bytes(assignment)) // size
     if blocks < 1:
-        raise UsageError(f"{seat} has no room for a block. Try fewer --instances.")
-    with _allocating(blocks * size, str(seat), "--kv-blocks"):
+        raise UsageError(f"{assignment} has no room for a block. Try fewer --instances.")
+    with _allocating(blocks * size, str(assignment), "--kv-blocks"):
         memory = KvMemory(blocks, shape, dtype, device, shared=True)
     memory.kv.zero_()  # Paging it in during a migration would cost the neighbours several steps.
 
@@ -96,16 +96,16 @@ def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> TorchEngine:
     step_tokens = settings.max_num_batched_tokens or (256 if on_cpu else 2048)
     sequences = min(settings.max_num_seqs or (64 if on_cpu else 256), step_tokens)
     assert plan.vocabulary
-    make_guide = guide_maker(plan.vocabulary, plan.vocab_size)
-    abilities = EVERY_ABILITY if make_guide else EVERY_ABILITY - {"grammar"}
+    compile_grammar = grammar_compiler(plan.vocabulary, plan.vocab_size)
+    abilities = EVERY_ABILITY if compile_grammar else EVERY_ABILITY - {"grammar"}
     capacity = settings.with_batching(
         Capacity(blocks, block_size, size, sequences, step_tokens, abilities=abilities), size
     )
     with _allocating(capacity.host_blocks * size, "this machine", "--swap-blocks"):
         host = KvMemory(capacity.host_blocks, shape, dtype, torch.device("cpu"), pinned=not on_cpu)
-    engine = TorchEngine(network, memory, host, make_guide, capacity, exchange)
+    engine = TorchEngine(network, memory, host, compile_grammar, capacity, exchange)
     # The first step pages the weights in. Let no request wait for that.
-    engine.step([Chunk([0], 0, 1, [0], 1, Sampling(max_tokens=1))])
+    engine.step([Chunk([0], 0, 1, [0], 1, SamplingParams(max_tokens=1))])
     return engine
 
 
@@ -119,7 +119,9 @@ def _allocating(size: int, place: str, flag: str) -> Iterator[None]:
         ) from None
 
 
-def _gpu_kv_bytes(seat: Seat) -> int:
-    free, total = torch.cuda.mem_get_info(seat.devices[0])
-    own_share = total * _GPU_SHARE / seat.sharers - torch.cuda.memory_reserved(seat.devices[0])
+def _gpu_kv_bytes(assignment: DeviceAssignment) -> int:
+    free, total = torch.cuda.mem_get_info(assignment.devices[0])
+    own_share = total * _GPU_SHARE / assignment.sharers - torch.cuda.memory_reserved(
+        assignment.devices[0]
+    )
     return int(min(own_share, free - total * (1 - _GPU_SHARE)))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from kvferry.protocol.engine import Swap
-from kvferry.transfer.shared import allocate
+from kvferry.engines.step_engine import Swap
+from kvferry.kv.transfer.shared_memory import allocate
 
 
 def block_shape(config: Any, block_size: int) -> tuple[int, ...]:

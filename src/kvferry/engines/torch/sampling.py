@@ -11,8 +11,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from kvferry.protocol.engine import Draw
-from kvferry.protocol.terms import Logprobs, Sampling
+from kvferry.engines.step_engine import SamplerInput
+from kvferry.protocol.types import Logprobs, SamplingParams
 
 _LEAST_LOGPROB = -9999.0
 """JSON has no minus infinity."""
@@ -25,7 +25,7 @@ _NOISY_ROWS = {"cpu": 4, "cuda": 256}
 _GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-def scores(logits: Tensor, draws: list[Draw]) -> Tensor:
+def scores(logits: Tensor, draws: list[SamplerInput]) -> Tensor:
     """In each row, the token with the highest score is the sample. Overwrites `logits`."""
     for row, draw in zip(logits, draws, strict=True):
         _adjust(row, draw)
@@ -48,7 +48,7 @@ def logprobs(distribution: Tensor, tokens: list[int], counts: list[int]) -> list
     ]
 
 
-def _adjust(logits: Tensor, draw: Draw) -> None:
+def _adjust(logits: Tensor, draw: SamplerInput) -> None:
     """What concerns only a few tokens, in vLLM's order. Most draws have none of it."""
     sampling = draw.sampling
     if sampling.logit_bias:
@@ -68,7 +68,7 @@ def _add(logits: Tensor, amounts: dict[int, float]) -> None:
     logits[list(amounts)] += logits.new_tensor(list(amounts.values()))
 
 
-def _perturbed(logits: Tensor, draws: list[Draw]) -> Tensor:
+def _perturbed(logits: Tensor, draws: list[SamplerInput]) -> Tensor:
     samplings = [draw.sampling for draw in draws]
     logits -= logits.amax(1, keepdim=True)
     logits /= _column(logits, (s.temperature for s in samplings))
@@ -79,7 +79,7 @@ def _perturbed(logits: Tensor, draws: list[Draw]) -> Tensor:
     return logits.add_(_gumbel(draws, logits.shape[1], logits.device))
 
 
-def _nucleus_floors(logits: Tensor, samplings: list[Sampling], width: int) -> Tensor:
+def _nucleus_floors(logits: Tensor, samplings: list[SamplingParams], width: int) -> Tensor:
     """In each row, the lowest logit that `top_k` and then `top_p` keep. Its best logit is 0."""
     size = logits.shape[1]
     top_k = _column(logits, (s.top_k if 0 < s.top_k < size else math.inf for s in samplings))
@@ -100,7 +100,7 @@ def _column(like: Tensor, values: Iterable[float]) -> Tensor:
     return like.new_tensor(list(values))[:, None]
 
 
-def _gumbel(draws: list[Draw], size: int, device: torch.device) -> Tensor:
+def _gumbel(draws: list[SamplerInput], size: int, device: torch.device) -> Tensor:
     # Not torch's generator, which ignores a seed's upper 32 bits and differs between devices.
     seeds = torch.tensor([_signed(draw.sampling.seed) for draw in draws])
     starts = _mix(_mix(seeds) + torch.tensor([len(draw.tokens) for draw in draws])).to(device)

@@ -13,11 +13,11 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
+from kvferry.config.files import cache_folder
 from kvferry.engines.torch import linear, weight_cache
 from kvferry.engines.torch.attention import ATTENTION
-from kvferry.files.text import cache_folder
 from kvferry.models.model import Model
-from kvferry.protocol import keys
+from kvferry.protocol import block_hashes
 from kvferry.protocol.errors import UsageError, blaming_input
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def _mapped(path: Path, config: Any, dtype: torch.dtype) -> Any:
 
 
 def _converted(model: Model, dtype: torch.dtype) -> Path:
-    name = keys.fingerprint(
+    name = block_hashes.fingerprint(
         model.weights_digest(), model.config, str(dtype), transformers.__version__, linear.LAYOUT
     )
     folder = cache_folder("weights")

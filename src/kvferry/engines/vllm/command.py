@@ -7,9 +7,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvferry.engines.plan import Plan, Seat
-from kvferry.protocol.addresses import LOOPBACK, is_loopback
+from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.protocol.errors import UsageError
+from kvferry.rpc.addresses import LOOPBACK, is_loopback
 
 MODEL_NAME = "kvferry"
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
@@ -90,7 +90,7 @@ def checked_args(given: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def make_command(
-    plan: Plan, seat: Seat, folder: Path, ranks: DataParallel | None = None
+    plan: Plan, assignment: DeviceAssignment, folder: Path, ranks: DataParallel | None = None
 ) -> Command:
     settings, given = plan.settings, _flags(plan.settings.engine_args)
     socket = folder / "connector"
@@ -126,15 +126,15 @@ def make_command(
         }
     environment = _environment(folder, ranks.host if ranks else LOOPBACK)
     is_0_32 = str(plan.version).startswith("0.32.")
-    if seat.devices == ("cpu",):
+    if assignment.devices == ("cpu",):
         flags["dtype"] = "float32" if settings.dtype == "auto" else settings.dtype
         flags["block-size"] = settings.block_size or _CPU_BLOCK_SIZE
         flags["kv-cache-memory-bytes"] = _CPU_KV_BYTES
         environment.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # one process fewer
         if is_0_32:
             environment.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
-    elif seat.sharers > 1:
-        flags["gpu-memory-utilization"] = round(_GPU_SHARE / seat.sharers, 3)
+    elif assignment.sharers > 1:
+        flags["gpu-memory-utilization"] = round(_GPU_SHARE / assignment.sharers, 3)
     # The V1 runner draws from a generator, which can't be continued; V2 needs no help.
     has_our_sampler = environment.get("VLLM_USE_V2_MODEL_RUNNER") == "0" and not any(
         flag.startswith(("spec", "logits-processors")) for flag in given

@@ -16,12 +16,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
+from kvferry.engines.stream_engine import EngineStats
 from kvferry.engines.vllm import wire
-from kvferry.engines.vllm.directory import Directory
-from kvferry.engines.vllm.line import Line
-from kvferry.engines.vllm.shares import Shares
-from kvferry.protocol.keys import KeyChain
-from kvferry.protocol.streams import Gauge
+from kvferry.engines.vllm.block_index import BlockIndex
+from kvferry.engines.vllm.connector_socket import Line
+from kvferry.engines.vllm.shards import BlockShards
+from kvferry.protocol.block_hashes import HashChain
 
 
 class NoMetadata(KVConnectorMetadata):
@@ -32,7 +32,7 @@ class NoMetadata(KVConnectorMetadata):
 class _Tracked:
     request: Any
     note: wire.Note
-    keys: KeyChain
+    hashes: HashChain
     began_at: int | None = None
     """How many tokens it reused when it was last admitted, once it is in a step."""
     listed_blocks: int = 0
@@ -44,7 +44,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._path = self._kv_transfer_config.kv_connector_extra_config["socket"]
         self._tracked: dict[str, _Tracked] = {}
-        self._directory = Directory()
+        self._index = BlockIndex()
         self._steps = 0
         self._loaded = SimpleQueue[wire.Loaded]()
         self._missing: set[int] = set()
@@ -55,12 +55,12 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     def _answer(self, call: wire.Frame) -> wire.Frame | None:
         match call:
-            case wire.Locate(keys):
-                return wire.Located(self._directory.locate(keys))
+            case wire.Locate(hashes):
+                return wire.Located(self._index.locate(hashes))
             case wire.Measure():
-                return wire.Measured(Gauge(self._kv_cache_manager.usage, steps=self._steps))
+                return wire.Measured(EngineStats(self._kv_cache_manager.usage, steps=self._steps))
             case wire.Read(blocks):
-                return wire.Shares(self._shares.read(blocks))
+                return wire.ReadResult(self._shares.read(blocks))
             case wire.Write(blocks, data):
                 self._shares.write(blocks, data)
             case wire.Loaded():
@@ -95,8 +95,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             if note.output:
                 request.append_output_token_ids(note.output)
                 request.take_prefill_stats()  # They would count those tokens as prompt.
-            keys = KeyChain(note.root, request.all_token_ids, self._block_size)
-            self._tracked[request.request_id] = _Tracked(request, note, keys)
+            hashes = HashChain(note.root, request.all_token_ids, self._block_size)
+            self._tracked[request.request_id] = _Tracked(request, note, hashes)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -152,7 +152,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             for block in blocks[tracked.listed_blocks : end]:
                 if block.block_hash is None:
                     break
-                self._directory.add(tracked.keys.full(tracked.listed_blocks), block)
+                self._index.add(tracked.hashes.full(tracked.listed_blocks), block)
                 tracked.listed_blocks += 1
             if computed < request.num_prompt_tokens and not tracked.note.preloads:
                 tokens = tracked.listed_blocks * self._block_size
@@ -164,8 +164,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         _unname_ranks_memory()
         share_bytes, layout = 0, ""
         caches, blocks = list(kv_caches.values()), self._kv_cache_config.num_blocks
-        if len(self._kv_cache_config.kv_cache_groups) == 1 and Shares.can_copy(caches, blocks):
-            self._shares = Shares(caches, blocks)
+        if len(self._kv_cache_config.kv_cache_groups) == 1 and BlockShards.can_copy(caches, blocks):
+            self._shares = BlockShards(caches, blocks)
             share_bytes, layout = self._shares.share_bytes, self._shares.layout
         hello = wire.WorkerHello(get_tensor_model_parallel_rank(), share_bytes, layout)
         self._line = Line(self._path, hello, self._answer)

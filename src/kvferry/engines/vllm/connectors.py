@@ -7,10 +7,11 @@ from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
+from kvferry.engines.stream_engine import EngineStats
 from kvferry.engines.vllm import wire
+from kvferry.kv.blocks import Blocks
+from kvferry.protocol.block_hashes import BlockHash, fingerprint
 from kvferry.protocol.errors import EngineError
-from kvferry.protocol.keys import Key, fingerprint
-from kvferry.protocol.streams import Blocks, Gauge
 
 Answer = TypeVar("Answer", bound=wire.Frame)
 
@@ -41,7 +42,7 @@ class _Line:
 
 
 class Connectors:
-    def __init__(self, on_news: Callable[[wire.News], None]) -> None:
+    def __init__(self, on_news: Callable[[wire.JobEvent], None]) -> None:
         self._on_news = on_news
         self._lines: dict[wire.Frame, _Line] = {}
 
@@ -73,18 +74,18 @@ class Connectors:
         self._batch = max(1, _BATCH_BYTES // max(1, self.block_bytes))
         return hello
 
-    async def gauge(self) -> Gauge:
+    async def stats(self) -> EngineStats:
         if any(worker.writer.is_closing() for worker in self._workers):
             raise EngineError(_GONE)
-        return (await self._scheduler.call(wire.Measure(), wire.Measured)).gauge
+        return (await self._scheduler.call(wire.Measure(), wire.Measured)).stats
 
-    async def read(self, keys: list[Key]) -> list[memoryview]:
+    async def read(self, hashes: list[BlockHash]) -> list[memoryview]:
         """Those whose blocks weren't reused while they were read."""
-        locate = wire.Locate(keys)
+        locate = wire.Locate(hashes)
         if not (places := (await self._scheduler.call(locate, wire.Located)).places):
             return []
         read = wire.Read([block for block, _ in places])
-        shares = await asyncio.gather(*(w.call(read, wire.Shares) for w in self._workers))
+        shares = await asyncio.gather(*(w.call(read, wire.ReadResult) for w in self._workers))
         now = (await self._scheduler.call(locate, wire.Located)).places
         blocks = []
         for before, after, *parts in zip(places, now, *(s.data for s in shares), strict=False):

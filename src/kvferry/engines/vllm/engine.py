@@ -10,25 +10,34 @@ from pathlib import Path
 import msgspec
 
 from kvferry.engines.http import Http
-from kvferry.engines.plan import Plan, Seat
-from kvferry.engines.remote.dialects import Event, Json, Vllm
+from kvferry.engines.plan import DeviceAssignment, Plan
+from kvferry.engines.remote.dialects import Json, StreamEvent, Vllm
 from kvferry.engines.remote.stream import read_stream
+from kvferry.engines.stream_engine import (
+    Computed,
+    EngineStats,
+    Job,
+    JobStarted,
+    OnJobEvent,
+    Preloaded,
+    Produced,
+)
 from kvferry.engines.vllm import wire
 from kvferry.engines.vllm.command import DataParallel, make_command
 from kvferry.engines.vllm.connectors import Connectors
-from kvferry.engines.vllm.process import Process
+from kvferry.engines.vllm.process import VllmProcess
+from kvferry.kv.blocks import Blocks
+from kvferry.protocol.block_hashes import BlockHash, HashChain, engine_root
 from kvferry.protocol.errors import EngineError
-from kvferry.protocol.keys import Key, KeyChain, engine_root
-from kvferry.protocol.streams import Began, Blocks, Computed, Gauge, Job, Preloaded, Produced, Tell
-from kvferry.protocol.terms import EVERY_ABILITY, Ability, Capacity, Sampling
+from kvferry.protocol.types import EVERY_ABILITY, Ability, Capacity, SamplingParams
 
 log = logging.getLogger(__name__)
 
-Listener = Callable[[wire.News], None]
+Listener = Callable[[wire.JobEvent], None]
 
 _POLL_S = 0.1
 _READ_AHEAD_BYTES = 16 << 20
-_ONE_TOKEN = Sampling(max_tokens=1, temperature=0)
+_ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)
 _LEFT_TO_OUR_SAMPLER: Json = {
     "temperature": 0,
     "repetition_penalty": 1,
@@ -39,10 +48,12 @@ _LEFT_TO_OUR_SAMPLER: Json = {
 
 
 class VllmEngine:
-    def __init__(self, plan: Plan, seat: Seat, ranks: DataParallel | None = None) -> None:
+    def __init__(
+        self, plan: Plan, assignment: DeviceAssignment, ranks: DataParallel | None = None
+    ) -> None:
         self._ranks = ranks
         self._plan = plan
-        self._seat = seat
+        self._assignment = assignment
         self._connectors = Connectors(self._on_news)
         self._listeners: dict[int, Listener] = {}
         self._tags = count()
@@ -52,8 +63,8 @@ class VllmEngine:
         self._server = await asyncio.start_unix_server(
             self._connectors.accept, home / "connector", limit=_READ_AHEAD_BYTES
         )
-        self._command = make_command(self._plan, self._seat, home, self._ranks)
-        self._process = Process(self._command)
+        self._command = make_command(self._plan, self._assignment, home, self._ranks)
+        self._process = VllmProcess(self._command)
         self._http = Http("vLLM", "http://localhost", None, str(home / "http"))
         while not await self._is_serving():
             await self._process.check()
@@ -73,18 +84,18 @@ class VllmEngine:
             layout=self._connectors.layout,
         )
 
-    async def probe(self) -> Gauge:
+    async def probe(self) -> EngineStats:
         await self._process.check()
         try:
             await self._http.text("/health")
-            return await self._connectors.gauge()
+            return await self._connectors.stats()
         except EngineError as error:
             raise EngineError(f"{error} {self._process.cause}") from None
 
-    async def generate(self, job: Job, tell: Tell) -> None:
-        def listen(news: wire.News) -> None:
+    async def generate(self, job: Job, tell: OnJobEvent) -> None:
+        def listen(news: wire.JobEvent) -> None:
             if isinstance(news, wire.Scheduled):
-                tell(Began(news.reused_tokens))
+                tell(JobStarted(news.reused_tokens))
             elif isinstance(news, wire.Listed):
                 tell(Computed(news.tokens))
 
@@ -93,16 +104,16 @@ class VllmEngine:
                 job, tag, lambda e: tell(Produced(e.tokens or [], e.finish, e.logprobs))
             )
 
-    async def lend(self, keys: list[Key]) -> list[memoryview]:
+    async def pin_blocks(self, hashes: list[BlockHash]) -> list[memoryview]:
         with suppress(EngineError):  # The next probe deals with that.
-            return await self._connectors.read(keys)
+            return await self._connectors.read(hashes)
         return []
 
     async def preload(
-        self, root: Key, tokens: list[int], fetch: Callable[[list[Key]], Blocks]
+        self, root: BlockHash, tokens: list[int], fetch: Callable[[list[BlockHash]], Blocks]
     ) -> Preloaded:
         """A request for one token, whose prompt's KV we supply. It leaves that in the cache."""
-        inbox = asyncio.Queue[wire.News | None]()
+        inbox = asyncio.Queue[wire.JobEvent | None]()
         job, copied = Job(root, tokens, len(tokens), _ONE_TOKEN), 0
         with self._listening(inbox.put_nowait) as tag:
             request = asyncio.create_task(self._run(job, tag, lambda _: None, preloads=True))
@@ -123,18 +134,20 @@ class VllmEngine:
                 while not inbox.empty():
                     self._decline(inbox.get_nowait())
 
-    async def _fill(self, job: Job, offer: wire.Offer, fetch: Callable[[list[Key]], Blocks]) -> int:
-        chain, written = KeyChain(self._root(job), job.tokens, self._block_size), 0
-        keys = [chain.full(offer.first + index) for index in range(len(offer.blocks))]
+    async def _fill(
+        self, job: Job, offer: wire.Offer, fetch: Callable[[list[BlockHash]], Blocks]
+    ) -> int:
+        chain, written = HashChain(self._root(job), job.tokens, self._block_size), 0
+        hashes = [chain.full(offer.first + index) for index in range(len(offer.blocks))]
         try:
-            async with aclosing(fetch(keys)) as arriving:
+            async with aclosing(fetch(hashes)) as arriving:
                 written = await self._connectors.fill(offer.blocks, arriving)
         finally:
             self._connectors.finish(offer, written)
         return written
 
     async def _run(
-        self, job: Job, tag: int, take: Callable[[Event], None], *, preloads: bool = False
+        self, job: Job, tag: int, take: Callable[[StreamEvent], None], *, preloads: bool = False
     ) -> None:
         sampling, has_our_sampler = job.sampling, self._command.has_our_sampler
         # It draws by seed and position. Its seeds are signed, and -1 means none.
@@ -159,7 +172,7 @@ class VllmEngine:
         dialect = Vllm(Job(job.root, job.tokens[:cut], job.prompt_tokens, sampling, job.trace))
         await read_stream(self._http, dialect, dialect.body(dialect.job.tokens) | own, take)
 
-    def _root(self, job: Job) -> Key:
+    def _root(self, job: Job) -> BlockHash:
         return engine_root(job.root, self._connectors.layout)
 
     @contextmanager
@@ -170,7 +183,7 @@ class VllmEngine:
         finally:
             del self._listeners[tag]
 
-    def _on_news(self, news: wire.News) -> None:
+    def _on_news(self, news: wire.JobEvent) -> None:
         self._listeners.get(news.tag, self._decline)(news)
 
     def _decline(self, news: wire.Frame | None) -> None:

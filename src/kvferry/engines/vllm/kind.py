@@ -8,17 +8,17 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from kvferry.engines.plan import Plan, Seat
+from kvferry.config.files import user_program
+from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.settings import EngineSettings
+from kvferry.engines.step_engine import Rank
 from kvferry.engines.vllm.command import OFFLINE, TESTED_VERSIONS, DataParallel, checked_args
+from kvferry.engines.vllm.devices import assign_devices, visible_gpus
 from kvferry.engines.vllm.engine import VllmEngine
-from kvferry.engines.vllm.seats import choose_seats, visible_gpus
-from kvferry.files.text import user_program
 from kvferry.models.model import Model, Vocabulary
-from kvferry.protocol import keys
-from kvferry.protocol.addresses import family_of, join_address, split_address
-from kvferry.protocol.engine import Rank
+from kvferry.protocol import block_hashes
 from kvferry.protocol.errors import UsageError
+from kvferry.rpc.addresses import family_of, join_address, split_address
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def plan(
     program = _find_program(settings.vllm_command)
     version = _tested_version(program)
     gpus = visible_gpus() if cluster_gpus is None else list(map(str, range(cluster_gpus)))
-    seats, one_each = (
-        choose_seats(settings, count, gpus, has_cpu_build=version.endswith("cpu"))
+    assignments, one_each = (
+        assign_devices(settings, count, gpus, has_cpu_build=version.endswith("cpu"))
         for count in (instances, None)
     )
     settings = replace(settings, vllm_command=program, engine_args=engine_args)
@@ -44,20 +44,20 @@ def plan(
     return Plan(
         model,
         settings,
-        seats,
+        assignments,
         size,
         length,
         vocabulary=vocabulary,
         version=version,
         has_weights=True,
-        spare_seats=one_each[len(seats) :] if seats[0].gpus else [],
+        spare_assignments=one_each[len(assignments) :] if assignments[0].gpus else [],
     )
 
 
 def fingerprint(plan: Plan) -> str:
     """The layout of a block is known only once vLLM runs, and goes into its key then."""
     model, settings = plan.model, plan.settings
-    return keys.fingerprint(
+    return block_hashes.fingerprint(
         "vllm",
         plan.version,
         model.weights_digest(),
@@ -68,8 +68,8 @@ def fingerprint(plan: Plan) -> str:
     )
 
 
-def load(plan: Plan, seat: Seat, rank: Rank | None = None) -> VllmEngine:
-    return VllmEngine(plan, seat, _meet(rank) if rank else None)
+def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> VllmEngine:
+    return VllmEngine(plan, assignment, _meet(rank) if rank else None)
 
 
 def _meet(rank: Rank) -> DataParallel:

@@ -1,4 +1,4 @@
-"""The `vllm serve` process, under its keeper."""
+"""The `vllm serve` process, under its watchdog."""
 
 import asyncio
 import re
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 
-from kvferry.engines.vllm import keeper
+from kvferry.engines.vllm import watchdog
 from kvferry.engines.vllm.command import Command
 from kvferry.protocol.errors import EngineError, UsageError
 
@@ -15,10 +15,10 @@ _ECHO = re.compile("root cause above|EngineDeadError")
 _LAST_WORDS_WAIT_S = 1.0
 
 
-class Process:
+class VllmProcess:
     def __init__(self, command: Command) -> None:
         self._popen = subprocess.Popen(
-            [sys.executable, "-I", keeper.__file__, *command.argv],
+            [sys.executable, "-I", watchdog.__file__, *command.argv],
             env=command.environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

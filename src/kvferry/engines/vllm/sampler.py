@@ -10,9 +10,9 @@ import msgspec
 from torch import Tensor
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
+from kvferry.engines.step_engine import SamplerInput
 from kvferry.engines.torch.sampling import scores
 from kvferry.engines.vllm.wire import Note
-from kvferry.protocol.engine import Draw
 
 
 class Sampler(AdapterLogitsProcessor):
@@ -27,6 +27,8 @@ class Sampler(AdapterLogitsProcessor):
             return None
 
         def process(context: list[int], output: list[int], logits: Tensor) -> Tensor:
-            return scores(logits[None], [Draw(context + output, note.prompt_tokens, sampling)])[0]
+            return scores(
+                logits[None], [SamplerInput(context + output, note.prompt_tokens, sampling)]
+            )[0]
 
         return process

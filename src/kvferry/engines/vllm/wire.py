@@ -7,18 +7,18 @@ a thread of its own, so none waits for a step.
 import msgspec
 from msgspec import Struct
 
-from kvferry.protocol.keys import Key
-from kvferry.protocol.streams import Gauge
-from kvferry.protocol.terms import Sampling
+from kvferry.engines.stream_engine import EngineStats
+from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.types import SamplingParams
 
 
 class Note(Struct, frozen=True):
     """It travels with a request over HTTP, as its `kv_transfer_params`."""
 
     tag: int
-    root: Key
+    root: BlockHash
     preloads: bool = False
-    sampling: Sampling | None = None
+    sampling: SamplingParams | None = None
     """If it is here, our sampler draws the tokens."""
     prompt_tokens: int = 0
     output: list[int] = []
@@ -72,14 +72,14 @@ class Listed(Frame, frozen=True):
     tokens: int
 
 
-News = Offer | Scheduled | Listed
+JobEvent = Offer | Scheduled | Listed
 
 
 # Calls, each followed by its answer.
 
 
 class Locate(Frame, frozen=True):
-    keys: list[Key]
+    hashes: list[BlockHash]
 
 
 class Located(Frame, frozen=True):
@@ -92,14 +92,14 @@ class Measure(Frame, frozen=True):
 
 
 class Measured(Frame, frozen=True):
-    gauge: Gauge
+    stats: EngineStats
 
 
 class Read(Frame, frozen=True):
     blocks: list[int]
 
 
-class Shares(Frame, frozen=True):
+class ReadResult(Frame, frozen=True):
     data: list[memoryview]
 
 
@@ -117,8 +117,8 @@ class Loaded(Frame, frozen=True):
 
 
 _Any = (
-    SchedulerHello | WorkerHello | News | Locate | Located | Measure | Measured
-    | Read | Shares | Write | Loaded
+    SchedulerHello | WorkerHello | JobEvent | Locate | Located | Measure | Measured
+    | Read | ReadResult | Write | Loaded
 )  # fmt: skip
 decode = msgspec.msgpack.Decoder(_Any).decode
 

@@ -1,0 +1,166 @@
+"""What each backend's own library can do: one unbroken range of bytes, from pool to pool.
+
+The lender's process runs `offer`, and the reader's `copier`, with the address that `offer` gave.
+"""
+
+import socket
+import struct
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from kvferry.rpc.addresses import LOOPBACK, join_address
+
+Copy = Callable[[int, int], Awaitable[None]]
+"""From a start to an end, which are the same in both pools."""
+
+_RANGE = struct.Struct("QQ")
+_GRPC_MESSAGE_BYTES = 1 << 20
+
+
+class Limit:
+    name = "memcpy"
+
+    def __init__(self, pool: np.ndarray) -> None:
+        self.pool = pool
+
+    async def offer(self) -> Any:
+        return None
+
+    async def copier(self, address: Any) -> Copy:
+        source = np.ones_like(self.pool)
+
+        async def copy(start: int, end: int) -> None:
+            self.pool[start:end] = source[start:end]
+
+        return copy
+
+
+class RawSocket(Limit):
+    name = "a raw socket"
+
+    async def offer(self) -> Any:
+        listener, meeting = socket.create_server((LOOPBACK, 0)), tempfile.mktemp()
+
+        def answer() -> None:
+            with listener, listener.accept()[0] as sock:
+                send = self._sender(sock, meeting)
+                while asked := sock.recv(_RANGE.size, socket.MSG_WAITALL):
+                    send(self.pool[slice(*_RANGE.unpack(asked))])
+
+        threading.Thread(target=answer, daemon=True).start()
+        return listener.getsockname()[1], meeting
+
+    async def copier(self, address: Any) -> Copy:
+        port, meeting = address
+        sock = socket.create_connection((LOOPBACK, port))
+        receive = self._receiver(sock, meeting)
+
+        async def copy(start: int, end: int) -> None:
+            sock.sendall(_RANGE.pack(start, end))
+            receive(self.pool[start:end])
+
+        return copy
+
+    def _sender(self, sock: socket.socket, meeting: str) -> Callable[[Any], object]:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock.sendall
+
+    def _receiver(self, sock: socket.socket, meeting: str) -> Callable[[Any], object]:
+        return lambda part: sock.recv_into(part, len(part), socket.MSG_WAITALL)
+
+
+class OneTensor(RawSocket):
+    name = "gloo, one tensor"
+
+    def _sender(self, sock: socket.socket, meeting: str) -> Callable[[Any], object]:
+        return self._end(meeting, 0)
+
+    def _receiver(self, sock: socket.socket, meeting: str) -> Callable[[Any], object]:
+        return self._end(meeting, 1)
+
+    def _end(self, meeting: str, rank: int) -> Callable[[Any], object]:
+        import torch
+
+        from kvferry.kv.transfer.collective import dist, gloo_group
+
+        group = gloo_group(dist.FileStore(meeting, 2), rank, 2, LOOPBACK, timedelta(minutes=1))
+        post = group.recv if rank else group.send
+        return lambda part: post([torch.from_numpy(part)], 1 - rank, 0).wait()
+
+
+class GrpcStream(Limit):
+    name = "a gRPC stream"
+
+    async def offer(self) -> Any:
+        import grpc
+
+        async def answer(asked: bytes, context: Any) -> AsyncIterator[bytes]:
+            start, end = _RANGE.unpack(asked)
+            for at in range(start, end, _GRPC_MESSAGE_BYTES):
+                yield self.pool[at : min(end, at + _GRPC_MESSAGE_BYTES)].tobytes()
+
+        methods = {"Read": grpc.unary_stream_rpc_method_handler(answer)}
+        self._server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler("B", methods)]
+        )
+        port = self._server.add_insecure_port(join_address(LOOPBACK, 0))
+        await self._server.start()
+        return port
+
+    async def copier(self, address: Any) -> Copy:
+        import grpc
+
+        from kvferry.kv.transfer.grpc import OPTIONS
+
+        channel = grpc.aio.insecure_channel(join_address(LOOPBACK, address), OPTIONS)
+
+        async def copy(start: int, end: int) -> None:
+            async for data in channel.unary_stream("/B/Read")(_RANGE.pack(start, end)):
+                self.pool[start : (start := start + len(data))] = np.frombuffer(data, np.uint8)
+
+        return copy
+
+
+class ActorCall(Limit):
+    name = "one actor call"
+
+    async def offer(self) -> Any:
+        import ray
+
+        return ray.get_runtime_context().current_actor
+
+    async def copier(self, address: Any) -> Copy:
+        async def copy(start: int, end: int) -> None:
+            self.pool[start:end] = await address.part.remote(start, end)
+
+        return copy
+
+
+class NixlRead(Limit):
+    name = "one NIXL read"
+
+    async def offer(self) -> Any:
+        from kvferry.kv.transfer.nixl import Agent
+
+        self._agent = Agent(self.pool)
+        return self._agent.card
+
+    async def copier(self, address: Any) -> Copy:
+        await self.offer()
+        self._agent.meet(address)
+        return self._agent.read
+
+
+LIMITS: dict[str, type[Limit]] = {
+    "shm": Limit,
+    "tcp": RawSocket,
+    "gloo": OneTensor,
+    "grpc": GrpcStream,
+    "kvtransfer": NixlRead,
+    "rayrpc": ActorCall,
+}

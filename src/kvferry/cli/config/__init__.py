@@ -1,0 +1,1 @@
+"""From flags, the environment and a config file to settings."""

@@ -1,0 +1,1 @@
+"""Reading what users write: files, typed values and plug-in classes."""

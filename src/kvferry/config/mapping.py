@@ -1,0 +1,101 @@
+"""Configs and profiles: mappings in YAML or JSON."""
+
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+
+import yaml
+
+from kvferry.config.files import read_text
+from kvferry.config.values import Value, closest
+from kvferry.protocol.errors import UsageError
+
+_NULLS = ("null", "~")
+
+_Pairs = list[tuple[yaml.Node, yaml.Node]]
+
+
+def read_mapping(path: Path, known: Collection[str]) -> dict[str, Value]:
+    """Read the keys, which may be spelt with `-` or `_`. A `null` is as good as no key.
+
+    Values stay text until their type is known, so YAML can't take the key `0123` for 83.
+    """
+    return _values(path, _top_level(path), known, _NULLS)
+
+
+def read_with_sections(
+    path: Path, known: Collection[str], sections: Collection[str], known_within: Collection[str]
+) -> tuple[dict[str, Value], list[dict[str, Value]]]:
+    """The keys at the top, and those of each section. Within one, Python's `None` is a `null`."""
+    flat: _Pairs = []
+    within = []
+    for key, node in _top_level(path):
+        is_section = _name(key) in sections
+        if is_section and isinstance(node, yaml.MappingNode):
+            within.append(_values(path, node.value, known_within, (*_NULLS, "none")))
+        elif is_section and node.value in ("", *_NULLS):
+            within.append({})
+        elif isinstance(node, yaml.MappingNode) and _name(key) not in known:
+            names = ", ".join(section.upper() for section in sections)
+            raise UsageError(
+                f"{_where(path, key)} isn't a known key, or one of the sections {names}."
+            )
+        else:
+            flat.append((key, node))
+    return _values(path, flat, known, _NULLS), within
+
+
+def _top_level(path: Path) -> _Pairs:
+    root = _compose(path)
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"{path} must hold `key: value` lines.")
+    return list(root.value)
+
+
+def _values(
+    path: Path, pairs: _Pairs, known: Collection[str], nulls: Collection[str]
+) -> dict[str, Value]:
+    values: dict[str, Value] = {}
+    for key, node in pairs:
+        where, name = _where(path, key), _name(key)
+        if name not in known:
+            near = closest(name, known) or ""
+            hint = near and f" Did you mean {near.upper() if str(key.value).isupper() else near}?"
+            raise UsageError(f"{where} isn't a known key.{hint}")
+        if name in values:
+            raise UsageError(f"{where} is given twice.")
+        if isinstance(node, yaml.SequenceNode) and all(map(_is_scalar, node.value)):
+            values[name] = Value(shlex.join(item.value for item in node.value), where, is_list=True)
+        elif not isinstance(node, yaml.ScalarNode):
+            raise UsageError(f"{where} takes a single value, or at most a plain list.")
+        elif node.style or node.value.lower() not in nulls:
+            values[name] = Value(node.value, where)
+    return values
+
+
+def _name(key: yaml.Node) -> str:
+    return str(key.value).strip().lower().replace("-", "_")
+
+
+def _where(path: Path, key: yaml.Node) -> str:
+    return f"{path}, line {key.start_mark.line + 1}: {key.value}"
+
+
+def _is_scalar(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode)
+
+
+def _compose(path: Path) -> yaml.Node | None:
+    text = read_text(path)
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # JSON allows tabs where YAML doesn't.
+    try:
+        root: yaml.Node | None = yaml.compose(text, Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line} isn't valid YAML: {error.problem}.") from None
+    except yaml.reader.ReaderError:
+        raise UsageError(f"{path} isn't a text file.") from None
+    return root

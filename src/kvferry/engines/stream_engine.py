@@ -1,0 +1,100 @@
+"""What an instance asks of an engine that batches by itself, and streams each request's tokens."""
+
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+from msgspec import Struct
+
+from kvferry.kv.blocks import Blocks
+from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.types import Capacity, FinishReason, Logprobs, SamplingParams
+
+
+class Job(Struct, frozen=True, eq=False):
+    """Continue `tokens`, of which all after the first `prompt_tokens` are earlier output."""
+
+    root: BlockHash
+    tokens: list[int]
+    prompt_tokens: int
+    sampling: SamplingParams
+    trace: dict[str, str] = {}
+    known_tokens: int = 0
+    """The engine has had this many of them before, under the same root."""
+    is_repeat: bool = False
+    """Whether an earlier job of its attempt got as far as the engine."""
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+
+class JobStarted(Struct, frozen=True):
+    """The engine has taken the job up."""
+
+    reused_tokens: int = 0
+
+
+class Reused(Struct, frozen=True):
+    """From an engine that says only after `JobStarted` how many tokens it had in its cache."""
+
+    tokens: int
+
+
+class Computed(Struct, frozen=True):
+    """It is still prefilling, and can lend the blocks of this many tokens."""
+
+    tokens: int
+
+
+class Produced(Struct, frozen=True):
+    tokens: list[int]
+    finish: FinishReason | None = None
+    logprobs: list[Logprobs] | None = None
+
+
+class JobFailed(Struct, frozen=True):
+    """The job ended early, though the engine lives. It is `hopeless` if the engine refused it."""
+
+    why: str
+    hopeless: bool
+
+
+JobEvent = JobStarted | Reused | Computed | Produced | JobFailed
+OnJobEvent = Callable[[JobEvent], None]
+
+
+class Preloaded(Struct, frozen=True):
+    tokens: int
+    """How many tokens' KV the engine has now."""
+    copied_blocks: int
+
+
+class EngineStats(Struct, frozen=True):
+    """The engine's own word on its load, which may include the work of other clients."""
+
+    usage: float = 0.0
+    """The share of its blocks that can't be evicted."""
+    requests: int = 0
+    steps: int = 0
+
+
+@runtime_checkable
+class StreamEngine(Protocol):
+    """Any of these may raise `EngineError`, and may be cancelled."""
+
+    async def open(self, folder: str) -> Capacity:
+        """Return once it can serve. `folder` is private, and is removed with the instance."""
+
+    async def probe(self) -> EngineStats:
+        """Raises if the engine is gone, or if a job has just failed and any other would too."""
+
+    async def generate(self, job: Job, tell: OnJobEvent) -> None:
+        """Return after telling of a finish."""
+
+    async def pin_blocks(self, hashes: list[BlockHash]) -> list[memoryview]:
+        """A copy of the longest prefix of `hashes` that it holds. This must not wait for a step."""
+
+    async def preload(
+        self, root: BlockHash, tokens: list[int], fetch: Callable[[list[BlockHash]], Blocks]
+    ) -> Preloaded:
+        """Put the full blocks of `tokens` in its cache, as far as another engine lends them."""

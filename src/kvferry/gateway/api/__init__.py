@@ -1,0 +1,1 @@
+"""The routes, their request bodies and their replies."""

@@ -1,0 +1,62 @@
+"""The web application, in which every error has OpenAI's shape."""
+
+from functools import cache
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from kvferry.gateway.api.admin import AdminRoutes, AskSupervisor
+from kvferry.gateway.api.inference import InferenceRoutes
+from kvferry.gateway.api.openapi import document
+from kvferry.gateway.api.status import StatusRoutes
+from kvferry.gateway.gateway import Gateway
+from kvferry.gateway.http.body_reader import BodyReader
+from kvferry.gateway.http.endpoint import Endpoint
+from kvferry.gateway.http.errors import ApiError, JsonResponse
+from kvferry.gateway.input_processor import InputProcessor
+from kvferry.gateway.settings import GatewaySettings
+
+
+def make_app(
+    gateway: Gateway, input_processor: InputProcessor, ask: AskSupervisor, settings: GatewaySettings
+) -> Starlette:
+    bodies = BodyReader(settings)
+    describe = cache(lambda: document(endpoints, settings, input_processor.served_name))
+
+    async def openapi(http: Request) -> Response:
+        return JsonResponse(describe())
+
+    endpoints: list[Endpoint] = [
+        *InferenceRoutes(gateway, input_processor, bodies, settings).endpoints(),
+        *StatusRoutes(gateway, input_processor).endpoints(),
+        *AdminRoutes(ask, bodies).endpoints(),
+        Endpoint("GET /openapi.json", openapi, "anyone"),
+    ]
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+    )
+    return Starlette(
+        routes=[endpoint.route(settings) for endpoint in endpoints],
+        middleware=[cors] if settings.allowed_origins else [],
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _on_error),
+    )
+
+
+async def _on_error(http: Request, error: Exception) -> Response:
+    match error:
+        case ApiError():
+            return error.response()
+        case HTTPException():
+            message = f"{error.detail}: {http.method} {http.scope['path']}"
+            response = ApiError(error.status_code, message).response()
+            response.headers.update(error.headers or {})
+            return response
+        case _:  # Starlette raises it again afterwards, and the server logs it.
+            return ApiError(500, "The server failed. Its log has the cause.").response()

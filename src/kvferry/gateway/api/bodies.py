@@ -1,0 +1,283 @@
+"""The bodies of completion requests."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvferry.config.bounds import NonNegativeInt, PositiveInt
+from kvferry.gateway.chat.detection import Effort
+from kvferry.gateway.http.errors import ApiError
+
+Probability = Annotated[float, Meta(ge=0, le=1)]
+ShortText = Annotated[str, Meta(max_length=1024)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+TopCount = Annotated[int, Meta(ge=0, le=20)]
+Json = dict[str, Any]
+ToolName = Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
+
+_BYTES_AS_OBJECTS = 10
+"""For each byte of JSON."""
+
+
+class SamplingFields(Struct, kw_only=True):
+    """The sampling fields that a model's generation_config may give defaults for."""
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Probability | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**53)] | None = None
+    min_p: Probability | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(Struct):
+    schema: Json | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Body(SamplingFields, kw_only=True):
+    model: str | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[str, Bias], Meta(max_length=1024)] = {}
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    seed: int | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    min_tokens: NonNegativeInt = 0
+    stop: ShortText | Annotated[list[ShortText], Meta(max_length=64)] = []
+    stop_token_ids: Annotated[list[NonNegativeInt], Meta(max_length=1024)] = []
+    ignore_eos: bool = False
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
+    cache_salt: ShortText | None = None
+    return_token_ids: bool = False
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+    @property
+    def must_call(self) -> bool:
+        return False
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.must_call or bool(self.response_format and self.response_format.type != "text")
+
+    @property
+    def has_grammar(self) -> bool:
+        """Perhaps one that it can do without."""
+        return self.needs_grammar
+
+    @property
+    def has_variables(self) -> bool:
+        """A template may count up to one, however small the body is."""
+        return False
+
+    @property
+    def hides_reasoning(self) -> bool:
+        return False
+
+    def drop_input(self) -> int:
+        """Once it is tokenized. Returns about how many bytes its reply still holds of it."""
+        self.response_format = None
+        return _BYTES_AS_OBJECTS * len(msgspec.json.encode(self))
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    @property
+    def wants_running_usage(self) -> bool:
+        options = self.stream_options
+        return bool(options and options.include_usage and options.continuous_usage_stats)
+
+
+class TextBody(Body, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    add_special_tokens: bool = True
+    logprobs: TopCount | bool | None = None
+
+    def drop_input(self) -> int:
+        self.prompt = ""
+        return super().drop_input()
+
+    @property
+    def top_count(self) -> int | None:
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Function(Struct, omit_defaults=True):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class CustomGrammar(Struct):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: CustomGrammar | None = None
+
+
+class Custom(Struct):
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class FunctionTool(Struct, tag="function"):
+    function: Function
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.function.strict)
+
+
+class CustomTool(Struct, tag="custom"):
+    custom: Custom
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
+
+    @property
+    def is_strict(self) -> bool:
+        grammar = self.custom.format and self.custom.format.grammar
+        return bool(grammar and grammar.syntax == "regex")
+
+
+Tool = FunctionTool | CustomTool
+
+
+class Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool], Meta(max_length=512)]
+
+
+class AllowedTools(Struct, tag="allowed_tools"):
+    allowed_tools: Allowed
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+    def parsed(self) -> Any:
+        """Templates want an object. A call that `max_tokens` cut short stays as it was written."""
+        if not (isinstance(self.arguments, str) and self.arguments):
+            return self.arguments or {}
+        try:
+            return msgspec.json.decode(self.arguments)
+        except msgspec.DecodeError:
+            return self.arguments
+
+
+class CalledCustom(Struct):
+    name: str
+    input: str
+
+
+class ToolCall(Struct):
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
+    id: str | None = None
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[Part | str] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    function_call: CalledFunction | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
+    prefix: bool | None = None
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """A conversation may have begun under OpenAI's older API, with a `function_call`."""
+        return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    add_special_tokens: bool = False
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: Annotated[list[Tool], Meta(max_length=512)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    reasoning_effort: Effort | None = None
+
+    @property
+    def must_call(self) -> bool:
+        choice = self.tool_choice
+        mode = choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice
+        return mode not in ("auto", "none")
+
+    @property
+    def names_one_tool(self) -> bool:
+        return isinstance(self.tool_choice, Tool)
+
+    @property
+    def has_grammar(self) -> bool:
+        if isinstance(choice := self.tool_choice, AllowedTools):
+            return self.needs_grammar or bool(choice.allowed_tools.tools)
+        return self.needs_grammar or (choice == "auto" and any(t.is_strict for t in self.tools))
+
+    @property
+    def hides_reasoning(self) -> bool:
+        return not self.include_reasoning
+
+    @property
+    def has_variables(self) -> bool:
+        return bool(self.chat_template_kwargs)
+
+    def drop_input(self) -> int:
+        self.messages, self.chat_template_kwargs = [], {}
+        return super().drop_input()
+
+    @property
+    def continues(self) -> bool:
+        """`prefix` is LiteLLM's word for it, and Mistral's and DeepSeek's."""
+        return self.continue_final_message or bool(self.messages[-1].prefix)
+
+    @property
+    def top_count(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        return self.top_logprobs if self.logprobs else None

@@ -1,0 +1,175 @@
+"""From a chat's messages to its prompt, in which only the template makes control tokens."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from kvferry.gateway.api.bodies import ChatBody, ChatMessage, Part
+from kvferry.gateway.chat.detection import Turn, effort_variables
+from kvferry.gateway.chat.formats import ChatFormats
+from kvferry.gateway.chat.tools import CUSTOM_ARGUMENT, for_template
+from kvferry.gateway.chat.turns import fit_to_template
+from kvferry.gateway.http.body_reader import check_structure
+from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.parsers.expected import Position, position_after
+from kvferry.gateway.parsers.formats import ReasoningFormat, words
+from kvferry.models.control_tokens import MOST_SPELLINGS, ControlTokens, Escaper
+from kvferry.models.tokenizer import ChatTemplateError, Tokenizer
+
+_ROLES = {"developer": "system", "function": "tool"}
+_NO_CONTROL = ControlTokens(())
+
+
+@dataclass(frozen=True)
+class Prompt:
+    pieces: list[str]
+    """No token may span two. There are several only if the client has spelt a control token."""
+    position: Position
+    prefill: str
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+def render_prompt(body: ChatBody, tokenizer: Tokenizer, formats: ChatFormats) -> Prompt:
+    calls = (call for message in body.messages for call in message.calls)
+    called = (call.function.arguments for call in calls if call.function)
+    check_structure("The JSON in tool calls", (a.encode() for a in called if isinstance(a, str)))
+    escaper = Escaper(formats.control)
+    try:
+        prompt = _Renderer(body, tokenizer, formats, escaper).render()
+    except OverflowError:
+        message = f"The chat spells out over {MOST_SPELLINGS} control tokens."
+        raise ApiError(400, message, param="messages") from None
+    if escaper.has_breaks and not escaper.spellings and len(prompt.pieces) == 1:
+        # None was needed, and a template may have sorted or compared the strings that had them.
+        return _Renderer(body, tokenizer, formats, Escaper(_NO_CONTROL)).render()
+    return prompt
+
+
+class _Renderer:
+    def __init__(
+        self, body: ChatBody, tokenizer: Tokenizer, formats: ChatFormats, escaper: Escaper
+    ) -> None:
+        self._body = body
+        self._tokenizer = tokenizer
+        self._formats = formats
+        self._escaper = escaper
+        self._escape = escaper.escape
+        reasoning = formats.reasoning
+        # Markers that also delimit turns are never a client's to use.
+        self._inline = reasoning if reasoning and not reasoning.answer_opener else None
+
+    def render(self) -> Prompt:
+        body, inline = self._body, self._inline
+        turns = [self._turn(message) for message in body.messages]
+        prefill = ""
+        if body.continues and turns[-1]["role"] == "assistant":
+            turns[-1]["content"] = prefill = self._prefill(_text(body.messages[-1]))
+        if inline and len(turns) > 1 and _has_own_reasoning(prefill, inline):
+            # Templates move an earlier turn's reasoning about, or drop it.
+            start = _before_reasoning(self._apply(turns[:-1], add_generation_prompt=True), inline)
+            text = start + prefill
+            is_open = inline.closer not in prefill
+            has_text = prefill.partition(inline.closer)[2].strip()
+            position = Position.IN_ANSWER if has_text else Position.AFTER_REASONING
+            position = Position.IN_REASONING if is_open else position
+        else:
+            text = self._apply(
+                turns,
+                add_generation_prompt=body.add_generation_prompt and not body.continues,
+                continue_final_message=body.continues,
+            )
+            position = position_after(text, self._formats.reasoning)
+            if body.continues and turns[-1]["content"].strip():
+                position = Position.IN_ANSWER
+        return Prompt(self._escaper.split(text), position, self._escaper.unescape(prefill))
+
+    def _apply(self, turns: list[Turn], **options: bool) -> str:
+        body, formats = self._body, self._formats
+        tools = [
+            {"type": "function", "function": {k: self._escape(v) for k, v in function.items()}}
+            for function in for_template(body)
+        ]
+        turns, tools = fit_to_template(turns, tools, formats.traits, formats.calls)
+        variables = {k: self._escape(v) for k, v in body.chat_template_kwargs.items()}
+        if effort := body.reasoning_effort:
+            variables = effort_variables(effort, formats.traits.efforts) | variables
+        try:
+            return self._tokenizer.render_chat(turns, variables, tools=tools or None, **options)
+        except ChatTemplateError as error:
+            raise ApiError(400, self._escaper.unescape(str(error)), param="messages") from None
+
+    def _turn(self, message: ChatMessage) -> Turn:
+        """A message as chat templates expect it."""
+        escape, text = self._escape, _text(message)
+        role = _ROLES.get(message.role, message.role)
+        turn = {"role": role, "content": self._reply(text) if role == "assistant" else escape(text)}
+        calls = []
+        for call in message.calls:
+            if call.custom:
+                name, arguments = call.custom.name, {CUSTOM_ARGUMENT: call.custom.input}
+            elif call.function:
+                name, arguments = call.function.name, call.function.parsed()
+            else:
+                raise ApiError(400, "A tool call needs `function` or `custom`.", param="messages")
+            function: dict[str, Any] = {"name": escape(name), "arguments": escape(arguments)}
+            calls.append({"id": escape(call.id or ""), "type": "function", "function": function})
+        reasoning = escape(message.reasoning or message.reasoning_content)
+        optional = {
+            "name": escape(message.name),
+            "tool_calls": calls,
+            "tool_call_id": escape(message.tool_call_id),
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+        }
+        return turn | {key: value for key, value in optional.items() if value}
+
+    def _reply(self, text: str) -> str:
+        """It may start with its reasoning, between the model's markers."""
+        if not (self._inline and _has_own_reasoning(text, self._inline)):
+            return str(self._escape(text))
+        space, opener, rest = text.partition(self._inline.opener)
+        reasoning, closer, answer = rest.partition(self._inline.closer)
+        return f"{space}{opener}{self._escape(reasoning)}{closer}{self._escape(answer)}"
+
+    def _prefill(self, text: str) -> str:
+        """It speaks for the model, so it may use the markers of reasoning and of calls."""
+        calls, inline = self._formats.calls, self._inline
+        if inline and inline.closer in text and inline.opener not in text:
+            text = inline.opener + text  # as a model writes it whose prompt has the opener
+        allowed = [inline.opener, inline.closer] if inline else []
+        if calls and calls.all_openers:
+            allowed += [word for markup in calls.markup for word in words(markup) if len(word) > 3]
+        allowed.sort(key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, allowed)) or '(?!)'})", text)
+        parts[::2] = map(self._escape, parts[::2])
+        return "".join(parts)
+
+
+def _has_own_reasoning(text: str, format: ReasoningFormat) -> bool:
+    return text.lstrip().startswith(format.opener)
+
+
+def _before_reasoning(prompt: str, format: ReasoningFormat) -> str:
+    """Without the empty reasoning that the template may have opened, or closed."""
+    for marker in (format.closer, format.opener):
+        if prompt.rstrip().endswith(marker):
+            prompt = prompt.rstrip().removesuffix(marker)
+    return prompt
+
+
+def _text(message: ChatMessage) -> str:
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise ApiError(400, f"A {message.role} message needs content.", param="messages")
+    if not isinstance(content, list):
+        return content or message.refusal or ""
+    texts = []
+    for part in (Part("text", one) if isinstance(one, str) else one for one in content):
+        if (text := {"text": part.text, "refusal": part.refusal}.get(part.type)) is None:
+            why = f"Content parts must be text with a `text` field; one is {part.type!r}."
+            raise ApiError(400, why, param="messages")
+        texts.append(text)
+    return "\n".join(texts)

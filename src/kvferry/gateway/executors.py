@@ -1,0 +1,94 @@
+"""Where a request is prepared. Each kind has its own threads, so none waits for a slower kind."""
+
+import asyncio
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import TypeVar, cast
+
+from kvferry.gateway.api.bodies import Body
+from kvferry.gateway.http.body_reader import LARGE_BYTES
+from kvferry.gateway.http.errors import ApiError
+
+T = TypeVar("T")
+B = TypeVar("B", bound=Body)
+
+_TINY_BYTES = 1 << 10
+"""Tokenizing so little costs less than handing it to a thread."""
+_HUGE_BYTES = 1 << 20
+"""Steps on such a body hold the GIL for tens of milliseconds, and those of two would add up."""
+_LONG_CALL_S = 0.002
+_WAIT_S = 60
+
+
+class Executors:
+    def __init__(self, wait_s: float = _WAIT_S) -> None:
+        self._wait_s = wait_s
+        self._small = ThreadPoolExecutor(4, "intake")
+        self._large = ThreadPoolExecutor(2, "large-intake")
+        self._huge = ThreadPoolExecutor(1, "huge-intake")
+        self._grammars = ThreadPoolExecutor(4, "grammar-intake")
+        self._checks = ThreadPoolExecutor(4, "call-check")
+
+    async def prepare(self, parse: Callable[[], B], finish: Callable[[B], T], size: int) -> T:
+        """A large body never waits in its parsed form, which may be ten times its size."""
+        if size < LARGE_BYTES:
+            body = parse()
+            if body.has_grammar:  # Even a tiny schema may take long to compile.
+                return await self._on(self._grammars, partial(finish, body))
+            if size < _TINY_BYTES and not body.has_variables:
+                return finish(body)
+            return await self._on(self._small, partial(finish, body))
+        threads = self._large
+        around: Callable[[], AbstractContextManager[None]] = nullcontext
+        if size > _HUGE_BYTES:
+            threads, around = self._huge, partial(_giving_way, asyncio.get_running_loop())
+
+        def work(unless_grammar: bool) -> T | None:
+            with around():
+                body = parse()
+                return None if unless_grammar and body.has_grammar else finish(body)
+
+        done = await self._on(threads, partial(work, True))
+        return done or cast(T, await self._on(self._grammars, partial(work, False)))
+
+    async def check(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._checks.submit(work))
+
+    async def _on(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        result = asyncio.wrap_future(job := threads.submit(work))
+        try:
+            await asyncio.wait([result], timeout=self._wait_s)
+            if job.cancel():  # It can't once it has begun.
+                message = f"This request has waited {self._wait_s:g} s for others to be prepared."
+                raise ApiError(503, message, code="intake_full")
+            return await result
+        finally:
+            result.cancel()
+
+
+@contextmanager
+def _giving_way(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """After each long call, wait for a whole turn of the loop.
+
+    The loop takes the GIL anew for each of its callbacks, so each would wait for one such call.
+    """
+    last = time.monotonic()
+
+    def on_event(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > _LONG_CALL_S and not loop.is_closed():
+            turned = threading.Event()
+            loop.call_soon_threadsafe(loop.call_soon, turned.set)
+            turned.wait(1)
+        last = time.monotonic()
+
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)

@@ -1,0 +1,1 @@
+"""The HTTP server, with its limits and access checks."""

@@ -1,0 +1,185 @@
+"""A ledger's tokens, read as events."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from kvferry.gateway.chat.conversation import Parsing
+from kvferry.gateway.detokenizer import Detokenizer, StopStrings
+from kvferry.gateway.parsers.builder import StrictCall
+from kvferry.gateway.parsers.events import End, Event, Reasoning, Text
+from kvferry.gateway.parsers.parser import Parser
+from kvferry.gateway.parsers.scanner import TOKEN
+from kvferry.gateway.state.hops import pair
+from kvferry.gateway.state.request_state import RequestState
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.types import FinishReason, Logprobs
+
+_TOKENS_PER_READ = 256
+"""So that a reader that has fallen behind doesn't hold up the event loop."""
+_JOINED_CHARACTERS = 1024
+"""An event for each token would take many times the memory of its text."""
+
+
+class OutputDelta(Struct, gc=False):
+    """A stretch of one choice."""
+
+    index: int
+    events: list[Event]
+    tokens: list[int]
+    logprobs: list[Logprobs]
+    offsets: list[int]
+    """Where each token's text begins."""
+
+    @property
+    def end(self) -> End | None:
+        return last if self.events and type(last := self.events[-1]) is End else None
+
+    def add(self, more: "OutputDelta") -> None:
+        for event in more.events:
+            match self.events[-1:], event:
+                case ([Text() as last], Text(text)) | ([Reasoning() as last], Reasoning(text)) if (
+                    len(last.text) < _JOINED_CHARACTERS
+                ):
+                    last.text += text
+                case _:
+                    self.events.append(event)
+        self.tokens += more.tokens
+        self.logprobs += more.logprobs
+        self.offsets += more.offsets
+
+
+@dataclass(frozen=True)
+class OutputRules:
+    parsing: Parsing
+    stops: list[str]
+    hides_reasoning: bool
+    check_calls: Callable[[list[StrictCall]], "asyncio.Future[str]"]
+    """It gives the reason why one doesn't match its schema, or nothing."""
+
+
+class OutputProcessor:
+    """Streamed and whole replies both read through this, so their text is the same."""
+
+    def __init__(
+        self, index: int, state: RequestState, detokenizer: Detokenizer, rules: OutputRules
+    ) -> None:
+        self.index = index
+        self.state = state
+        self.finish: FinishReason | None = None
+        self.failure: Failure | None = None
+        """Of its own. Its ledger may have another."""
+        self.check: asyncio.Future[str] | None = None
+        """While this lasts, the last piece is held back."""
+        self.tokens_read = 0
+        self.read_token_at: float | None = None
+        """When the newest of them had come."""
+        self._detokenizer = detokenizer
+        self._rules = rules
+        self._markers = rules.parsing.markers
+        self._stops = StopStrings(rules.stops) if rules.stops else None
+        self._stop_tokens = state.request.sampling.stop_token_ids
+        self._no_text = self._stop_tokens.union(self._markers)
+        self._parser: Parser | None = None
+        self._characters = 0
+        self.hops = state.tracer.hops if state.tracer else None
+        self._writes = self.hops.writes if self.hops else None
+        self.may_be_plain = not rules.stops and state.request.sampling.logprobs is None
+        self._is_plain = False
+
+    def read_text(self) -> str | None:
+        """A short cut for nearly all of a plain answer: one new token, which isn't the last."""
+        state = self.state
+        output = state.output
+        if (
+            state.end
+            or not self._is_plain
+            or len(output) != self.tokens_read + 1
+            or output[-1] in self._no_text
+        ):
+            return None
+        self.tokens_read += 1
+        self.read_token_at = state.last_token_at
+        return self._detokenizer.add(output[-1])
+
+    def read(self, pieces: list[OutputDelta]) -> bool:
+        """Add a piece for each new token. Returns whether it left some for later."""
+        state = self.state
+        self.read_token_at, enough = state.last_token_at, self.tokens_read + _TOKENS_PER_READ
+        if self.check and self.check.done():
+            if why := self.check.result():
+                self.failure = Failure("invalid_tool_call", why)
+            else:
+                pieces.append(self._last_piece)
+            self.check = None
+        while not (self.finish or self.failure) and (
+            self.tokens_read < len(state.output) or type(state.end) is str
+        ):
+            if self.tokens_read == enough:
+                return True
+            self._read_token(pieces)
+        return False
+
+    def note_written(self, began: float, ended: float) -> None:
+        if self._writes is not None:
+            self._writes += pair(began - (self.read_token_at or began), ended - began)
+
+    def _read_token(self, pieces: list[OutputDelta]) -> None:
+        state, start = self.state, self.tokens_read
+        if not (parser := self._parser):
+            self._parser = parser = self._rules.parsing.make_parser(state.has_exact_tokens)
+        tokens = state.output[start : start + 1]  # none, if the end came by itself
+        self.tokens_read = end = start + len(tokens)
+        out, text = parser.out, self._text_of(tokens[0]) if tokens else ""
+        if type(state.end) is str and end == len(state.output):
+            self.finish = "stop" if state.end == "stop" else "length"
+            text += self._detokenizer.rest()
+        offsets = [self._characters] if tokens else []
+        self._characters += len(text)
+        was_reasoning, events = out.is_reasoning, parser.add(text)
+        is_hidden = self._rules.hides_reasoning and (was_reasoning or out.is_reasoning)
+        if self.finish:
+            marker = self._markers.get(tokens[0], "") if self._stop_tokens & {*tokens} else ""
+            events += parser.end(is_cut=self.finish == "length", stop_marker=marker)
+        self._is_plain = parser.is_plain
+        if out.violation:
+            self.failure = Failure("invalid_tool_call", out.violation)
+            return
+        if self._stops:
+            events = self._cut(events, self._stops, end >= state.request.sampling.min_tokens)
+        if self.finish:
+            matched = self._stops.matched if self._stops else None
+            events.append(End(self.finish, matched, out.has_whole_call))
+        piece = OutputDelta(self.index, events, tokens, state.logprobs[start:end], offsets)
+        if is_hidden:  # Its id and its log-probabilities would spell it.
+            piece = OutputDelta(self.index, events, [], [], [])
+        if self.finish and out.strict_calls:
+            self._last_piece, self.check = piece, self._rules.check_calls(out.strict_calls)
+        else:
+            pieces.append(piece)
+
+    def _text_of(self, token: int) -> str:
+        if token not in self._no_text:
+            return self._detokenizer.add(token)
+        if token in self._stop_tokens:  # It ends the text, and is no part of it.
+            return ""
+        return self._detokenizer.flush() + TOKEN + self._markers[token]
+
+    def _cut(self, events: list[Event], stops: StopStrings, is_armed: bool) -> list[Event]:
+        """Stop strings are for the answer's text, and not for its reasoning or its calls."""
+        kept: list[Event] = []
+        for event in events:
+            if isinstance(event, Text):
+                text = stops.add(event.text, armed=is_armed)
+                others: list[Event] = []
+            else:
+                text, others = stops.flush(), [event]
+            kept += [Text(text), *others] if text else others
+            if stops.found:
+                self.finish = "stop"
+                return kept
+        if self.finish and (text := stops.flush()):
+            kept.append(Text(text))
+        return kept

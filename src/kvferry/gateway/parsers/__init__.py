@@ -1,0 +1,1 @@
+"""Parsing a model's output into reasoning, text and tool calls."""

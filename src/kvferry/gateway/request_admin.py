@@ -1,0 +1,35 @@
+"""What an operator asks about this gateway's requests. Of another's, the answer is None."""
+
+import asyncio
+from typing import Any
+
+from kvferry.gateway.gateway import Gateway
+from kvferry.protocol import control
+from kvferry.protocol.errors import CallError, Failure
+
+_CANCELLED = Failure("cancelled", "An operator cancelled this request.")
+
+
+async def answer_about_requests(gateway: Gateway, call: control.Call) -> Any:
+    match call:
+        case control.ListRequests():
+            return [gateway.summary(id, with_hops=False) for id in gateway.manager.live]
+        case control.ShowRequest(id):
+            return gateway.summary(id)
+        case control.MigrateRequest(id, to) if gateway.summary(id):
+            await _migrate(gateway, id, to)
+            return gateway.summary(id)
+        case control.CancelRequest(id) if choices := gateway.live_choices(id):
+            for choice in choices:
+                gateway.close(choice, _CANCELLED)
+            return gateway.summary(id)
+    return None
+
+
+async def _migrate(gateway: Gateway, id: str, to: str | None) -> None:
+    choices = gateway.live_choices(id) or [id]
+    why_not = await asyncio.gather(*(gateway.migrate(choice, to) for choice in choices))
+    for choice, why in zip(choices, why_not, strict=True):
+        if why and (all(why_not) or choice in gateway.manager.live):
+            others = f" {moved} other choices moved." if (moved := why_not.count(None)) else ""
+            raise CallError(409, f"Can't migrate {choice}: {why}.{others}", "cannot_migrate")

@@ -1,0 +1,87 @@
+"""What a ledger starts from, what it writes down, and what it tells its host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvferry.protocol.actions import Action
+from kvferry.protocol.types import Reason, SamplingParams, Tier
+
+_TRACE_CHARACTERS = 512
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Sequence[int]
+    sampling: SamplingParams
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The HTTP request that a request came in, and the time that it took to become one."""
+
+    arrived_at: float
+    """In seconds since 1970."""
+    began_at: float
+    """The same moment, on the ledger's clock."""
+    http_s: float
+    tokenize_s: float
+    traceparent: str | None
+    tracestate: str | None
+
+    @property
+    def trace(self) -> dict[str, str]:
+        """Those of the two headers that are fit to be sent on."""
+        given = {"traceparent": self.traceparent, "tracestate": self.tracestate}
+        return {
+            name: value
+            for name, value in given.items()
+            if value and value.isascii() and value.isprintable() and len(value) <= _TRACE_CHARACTERS
+        }
+
+
+@dataclass(slots=True)
+class Attempt:
+    id: int
+    instance: str
+    reason: Reason
+    first_index: int
+    began_at: float
+    reused_tokens: int = 0
+    computed_tokens: int = 0
+    fetched_bytes: int = 0
+    backend: str | None = None
+    tiers: dict[Tier, int] = field(default_factory=dict)
+    pause_s: float | None = None
+    last_token_at: float | None = None
+    is_alone: bool = False
+
+    @property
+    def delivered(self) -> bool:
+        return self.last_token_at is not None
+
+    @property
+    def started(self) -> bool:
+        """Whether it got as far as the engine."""
+        return self.computed_tokens > 0
+
+
+class Advanced(Action, frozen=True):
+    """The request's ledger has new tokens."""
+
+    request: str
+
+
+class Ended(Action, frozen=True):
+    """The request has finished or failed. It is said exactly once."""
+
+    request: str
+
+
+class Migrated(Action, frozen=True):
+    """The answer to `RequestManager.migrate`: it runs on its new instance, or `why_not`."""
+
+    request: str
+    why_not: str | None

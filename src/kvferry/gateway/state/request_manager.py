@@ -1,0 +1,157 @@
+"""The gateway's role: the ledgers of its live requests, and the instances that it can reach."""
+
+from kvferry.gateway.state.attempts import Migrated, Request
+from kvferry.gateway.state.request_state import RequestState
+from kvferry.gateway.state.settings import RequestSettings
+from kvferry.protocol.actions import Action, Send
+from kvferry.protocol.block_hashes import root_hash
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.messages import (
+    SCHEDULER,
+    CannotMigrate,
+    Closed,
+    ConnectedTo,
+    Failed,
+    Hello,
+    Message,
+    Output,
+    Place,
+    PlaceAck,
+    Preempted,
+    Prefetched,
+    Prefilled,
+    Recall,
+    Refused,
+    Reject,
+    Revoke,
+    Started,
+    Stopped,
+)
+from kvferry.protocol.types import FinishReason, InstanceInfo
+
+_NO_SCHEDULER = "the scheduler can't be reached"
+
+
+class RequestManager:
+    def __init__(self, fingerprint: str, settings: RequestSettings) -> None:
+        self.live: dict[str, RequestState] = {}
+        self.instances: dict[str, InstanceInfo] = {}
+        self._fingerprint = fingerprint
+        self._settings = settings
+        self._has_scheduler = False
+
+    def open(
+        self,
+        request: Request,
+        now: float,
+        leader: RequestState | None = None,
+        is_accepted: bool = False,
+    ) -> tuple[RequestState, list[Action]]:
+        """`leader` has computed the same prompt. A full queue refuses none that `is_accepted`."""
+        # Without prefix caching a request still needs keys, to migrate. They just match no other's.
+        own_salt = None if self._settings.enable_prefix_caching else request.id
+        root = root_hash(self._fingerprint, request.cache_salt, own_salt)
+        state = RequestState(request, root, self.instances, self._settings, now)
+        if leader:
+            state.follow(leader)
+        self.live[request.id] = state
+        return state, state.submit(now, returning=is_accepted)
+
+    def close(self, request: str, end: FinishReason | Failure) -> list[Action]:
+        state = self.live.pop(request, None)
+        return state.close(end) if state else []
+
+    def migrate(self, request: str, to: str | None) -> list[Action]:
+        if not self._has_scheduler:
+            return [Migrated(request, _NO_SCHEDULER)]
+        return self.live[request].migrate(to)
+
+    def handle(self, sender: str, message: Message, now: float) -> list[Action]:
+        match message:
+            case Output(deltas):
+                actions: list[Action] = []
+                for delta in deltas:
+                    if state := self.live.get(delta.request):
+                        actions += state.on_delta(delta, now)
+                        if state.end:
+                            del self.live[delta.request]
+                return actions
+            case Hello():
+                return self._on_hello(sender, message, now)
+            case Closed():
+                return self._on_closed(sender, now)
+            case Reject(request, failure) if state := self.live.get(request):
+                actions = state.on_rejected(failure)
+                self._forget_ended([state])
+                return actions
+            case Failed(request, attempt, failure) if state := self.live.get(request):
+                actions = state.on_failed(attempt, failure)
+                self._forget_ended([state])
+                return actions
+            case Place(request, attempt) if request not in self.live:
+                return [Send(SCHEDULER, PlaceAck(attempt, started=False))]
+        return self._route(message, now)
+
+    def tick(self, now: float) -> list[Action]:
+        unsettled = [
+            state
+            for state in self.live.values()
+            if state.migration or not (state.current and state.output)
+        ]
+        actions = [action for state in unsettled for action in state.tick(now)]
+        self._forget_ended(unsettled)
+        return actions
+
+    def _route(self, message: Message, now: float) -> list[Action]:
+        live = self.live
+        match message:
+            case Place(request):
+                return live[request].on_place(message, now)
+            case Recall(request) if request in live:
+                return live[request].on_recall(message, now)
+            case Revoke(request, attempt) if request in live:
+                return live[request].on_revoke(attempt)
+            case CannotMigrate(request, why) if request in live:
+                return live[request].on_cannot_migrate(why)
+            case Prefetched(request) if request in live:
+                return live[request].on_prefetched(message, now)
+            case Prefilled(request, attempt, tokens) if request in live:
+                return live[request].on_prefilled(attempt, tokens)
+            case Refused(request, attempt) if request in live:
+                return live[request].on_refused(attempt, now)
+            case Started(request) if request in live:
+                return live[request].on_started(message)
+            case Stopped(request, attempt) if request in live:
+                return live[request].on_stopped(attempt, now)
+            case Preempted(request) if request in live:
+                return live[request].on_preempted(message, now)
+        return []
+
+    def _on_hello(self, peer: str, hello: Hello, now: float) -> list[Action]:
+        if hello.instance:
+            self.instances[peer] = hello.instance
+            return self._reach()
+        # The scheduler's state is soft: tell it again who is waiting.
+        self._has_scheduler = True
+        queued = [state for state in self.live.values() if not state.current]
+        # It decides afresh on those that never ran, since some came while it was away.
+        submits = (state.submit(now, returning=bool(state.attempts)) for state in queued)
+        return self._reach() + [action for submit in submits for action in submit]
+
+    def _on_closed(self, peer: str, now: float) -> list[Action]:
+        states = list(self.live.values())
+        if peer == SCHEDULER:
+            self._has_scheduler = False
+            return [a for state in states for a in state.on_cannot_migrate(_NO_SCHEDULER)]
+        del self.instances[peer]
+        actions = self._reach() + [a for led in states for a in led.on_instance_lost(peer, now)]
+        self._forget_ended(states)
+        return actions
+
+    def _reach(self) -> list[Action]:
+        return [Send(SCHEDULER, ConnectedTo(frozenset(self.instances)))]
+
+    def _forget_ended(self, states: list[RequestState]) -> None:
+        for state in states:
+            if state.end:
+                del self.live[state.request.id]

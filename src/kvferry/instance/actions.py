@@ -1,0 +1,60 @@
+"""What an instance asks of its host, besides sending messages."""
+
+from kvferry.engines.step_engine import Chunk, Swap
+from kvferry.protocol.actions import Action
+from kvferry.protocol.block_hashes import BlockHash
+
+STORE = "store"
+"""The source that isn't a peer."""
+
+
+class Step(Action, frozen=True):
+    """Run the engine, then call `StepCore.stepped`."""
+
+    batch: list[Chunk]
+
+
+class Swaps(Action, frozen=True):
+    """Make these copies before any later step, fetch or read of a block."""
+
+    swaps: list[Swap]
+
+
+class Compile(Action, frozen=True):
+    """Make a guide while steps go on, then call `StepCore.compiled`."""
+
+    attempt: int
+    grammar: str
+    output: list[int]
+
+
+class Fetch(Action, frozen=True):
+    """Copy `hashes` from `source` into `blocks`, in order, then call `StepCore.fetched`."""
+
+    attempt: int
+    source: str
+    hashes: list[BlockHash]
+    blocks: list[int]
+
+
+class Preload(Action, frozen=True):
+    """Have the engine cache `tokens`' blocks from `source`, then call `StreamCore.preloaded`."""
+
+    attempt: int
+    source: str
+    root: BlockHash
+    tokens: list[int]
+    hashes: list[BlockHash]
+    """One for each block at the end that the engine is thought to lack."""
+
+
+class AbortFetch(Action, frozen=True):
+    """Cut a fetch short. Its blocks stay pinned until the host says that it is over."""
+
+    attempt: int
+
+
+class SaveToStore(Action, frozen=True):
+    """See that the store has these blocks, if that is convenient."""
+
+    hashes: list[BlockHash]

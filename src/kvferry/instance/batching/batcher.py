@@ -1,0 +1,112 @@
+"""The batcher. A step is `preempt`, `schedule`, the engine's work, and `complete`."""
+
+from msgspec.structs import replace
+
+from kvferry.engines.step_engine import Chunk, StepOutput
+from kvferry.instance.batching.local_queue import LocalQueue
+from kvferry.instance.batching.sequence import Sequence
+from kvferry.instance.blocks.device_pool import DevicePool
+from kvferry.protocol.types import Capacity, Phase
+
+
+class Batcher(LocalQueue):
+    def __init__(self, pool: DevicePool, capacity: Capacity) -> None:
+        super().__init__(pool, capacity)
+        self._in_step: dict[Sequence, Chunk] = {}
+        self._pinned_for_step: list[int] = []
+        self.is_prefilling = False
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._in_step)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Its share of a step in flight is discarded."""
+        super().remove(sequence)
+        if chunk := self._in_step.get(sequence):
+            # The engine is still writing to these, so nobody else may be given them yet.
+            self._pool.pin(chunk.blocks)
+            self._pinned_for_step += chunk.blocks
+
+    def schedule(self) -> dict[Sequence, Chunk]:
+        """Begin a step. Its budget goes to decoding, then to prefill, and then to drafts."""
+        self.admit_waiting()
+        step = self._in_step
+        prefilling = []
+        for sequence in self.running[: self._capacity.max_sequences]:
+            table = sequence.table
+            if table.computed + 1 < len(table.tokens):
+                prefilling.append(sequence)
+            elif sequence not in self._outgrown:
+                step[sequence] = _chunk(sequence, 1)
+        self.is_prefilling = bool(prefilling)
+        budget = self._capacity.max_step_tokens - len(step)
+        for sequence in prefilling:
+            if budget <= 0:
+                break
+            table = sequence.table
+            if not sequence.started:
+                # A neighbour may have computed the same prefix since the room was reserved.
+                table.reuse_cached()
+            count = min(budget, len(table.tokens) - table.computed)
+            step[sequence] = _chunk(sequence, count)
+            budget -= count
+        if lookahead := self._capacity.lookahead_tokens:
+            for sequence, chunk in step.items():
+                if chunk.samples and (draft := sequence.draft(min(lookahead, budget))):
+                    step[sequence] = replace(chunk, draft=draft)
+                    budget -= len(draft)
+        return step
+
+    def complete(self, drawn: list[StepOutput]) -> list[tuple[Sequence, StepOutput]]:
+        """End the step, and return who drew what. The caller removes what has ended."""
+        step, self._in_step = self._in_step, {}
+        self._pool.unpin(self._pinned_for_step)
+        self._pinned_for_step = []
+        results = []
+        for (sequence, chunk), new in zip(step.items(), drawn, strict=True):
+            if sequence.phase is not Phase.RUNNING:
+                continue
+            table = sequence.table
+            results.append((sequence, new))
+            if not new.tokens:
+                table.advance(chunk.end)
+                continue
+            table.append(new.tokens)
+            if chunk.draft:
+                table.trim()
+            if table.missing_blocks:
+                self._outgrown.append(sequence)
+        return results
+
+    def plain_steps(self, limit: int) -> int:
+        """How many steps, the one in flight included, are sure to decode this very batch.
+
+        A simulation may `complete` that many at once, if nothing else happens meanwhile.
+        """
+        if len(self._in_step) != len(self.running):
+            return 1
+        slots_left = []
+        for sequence, chunk in self._in_step.items():
+            is_prefill = chunk.end <= sequence.prompt_tokens or chunk.end - chunk.start > 1
+            if is_prefill or sequence.hold_s:
+                return 1
+            limit = min(limit, sequence.prompt_tokens + chunk.sampling.max_tokens - chunk.end)
+            slots_left.append(len(chunk.blocks) * self._capacity.block_size - chunk.end)
+        limit = min(limit, self._capacity.block_size)  # so that none needs two more blocks
+        if self._pool.free < len(slots_left):
+            limit = min(limit, sorted(slots_left)[self._pool.free] + 1)
+        return limit
+
+
+def _chunk(sequence: Sequence, count: int) -> Chunk:
+    table = sequence.table
+    return Chunk(
+        table.tokens,
+        table.computed,
+        table.computed + count,
+        table.blocks,
+        sequence.prompt_tokens,
+        sequence.sampling,
+        sequence.grammar_state,
+    )

@@ -1,0 +1,79 @@
+"""The roster of an engine that batches by itself: a running sequence is a job there.
+
+The blocks are a model of the engine's own. They decide admission and preemption by the same rules
+as for any engine, and tell the scheduler which prefixes it is likely to hold.
+"""
+
+from collections.abc import Callable
+
+from kvferry.engines.stream_engine import Job, Produced
+from kvferry.instance.batching.local_queue import LocalQueue
+from kvferry.instance.batching.sequence import Sequence
+from kvferry.instance.blocks.device_pool import DevicePool
+from kvferry.protocol.actions import Action
+from kvferry.protocol.types import Capacity, Delta, FinishReason, Phase
+
+
+class StartJob(Action, frozen=True):
+    """Have the engine generate, and pass its news to `StreamCore.heard`."""
+
+    job: Job
+
+
+class AbortJob(Action, frozen=True):
+    job: Job
+
+
+class JobQueue(LocalQueue):
+    def __init__(self, pool: DevicePool, capacity: Capacity, act: Callable[[Action], None]) -> None:
+        super().__init__(pool, capacity)
+        self.sequence_of: dict[Job, Sequence] = {}
+        self._job_of: dict[Sequence, Job] = {}
+        self._act = act
+
+    def add(self, sequence: Sequence) -> None:
+        super().add(sequence)
+        if sequence.phase is Phase.RUNNING:
+            self.begin(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        super().remove(sequence)
+        self._abort(sequence)
+
+    def begin(self, sequence: Sequence) -> None:
+        """Start a job from the tokens so far, in place of any earlier one."""
+        self._abort(sequence)
+        table = sequence.table
+        job = Job(
+            table.root,
+            list(table.tokens),
+            sequence.prompt_tokens,
+            sequence.sampling,
+            sequence.trace,
+            known_tokens=table.computed,
+            is_repeat=sequence.started,
+        )
+        self._job_of[sequence], self.sequence_of[job] = job, sequence
+        self._act(StartJob(job))
+
+    def take(self, sequence: Sequence, produced: Produced, now: float) -> Delta:
+        """Accept tokens up to the sequence's end, which the engine may not have noticed."""
+        table = sequence.table
+        before = len(table.tokens)
+        finish: FinishReason | None = None
+        for token in produced.tokens:
+            table.tokens.append(token)
+            if finish := sequence.finish():
+                break
+        slots = len(table.blocks) * self._capacity.block_size
+        table.advance(min(len(table.tokens) - 1, slots))
+        if table.missing_blocks and sequence not in self._outgrown:
+            self._outgrown.append(sequence)
+        tokens = table.tokens[before:]
+        logprobs = produced.logprobs and produced.logprobs[: len(tokens)]
+        return sequence.delta(tokens, finish or produced.finish, logprobs, now)
+
+    def _abort(self, sequence: Sequence) -> None:
+        if job := self._job_of.pop(sequence, None):
+            del self.sequence_of[job]
+            self._act(AbortJob(job))

@@ -1,0 +1,61 @@
+"""An instance's pool, with host memory behind it as one more holder of keyed blocks.
+
+Nothing here touches a byte. The copies that its decisions imply are listed in `swaps`, and must be
+made, in that order, before any of their blocks is next read or written.
+"""
+
+from collections.abc import Iterable
+
+from kvferry.engines.step_engine import Swap
+from kvferry.instance.blocks.block_pool import BlockPool
+from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.types import Presence
+
+
+class DevicePool(BlockPool):
+    def __init__(self, total: int, block_size: int, host_blocks: int = 0) -> None:
+        super().__init__(total, block_size, self._spill)
+        self.host = BlockPool(
+            host_blocks, block_size, lambda _, block_hash: self._note_if_gone(block_hash)
+        )
+        self.swaps: list[Swap] = []
+
+    def pin_anywhere(self, hashes: list[BlockHash]) -> tuple[list[int], list[int]]:
+        """The longest prefix of `hashes`: its blocks on the device, and then those on the host."""
+        on_device = self.pin_prefix(hashes)
+        return on_device, self.host.pin_prefix(hashes[len(on_device) :])
+
+    def swap_out(self, blocks: list[tuple[BlockHash, int]]) -> list[int] | None:
+        """Pin a copy of each on the host, or of none if they don't all fit. Returns the copies."""
+        host = self.host
+        # What is there already comes first, so that making room for the rest can't evict it.
+        kept = [twin for block_hash, _ in blocks for twin in host.pin_prefix([block_hash])]
+        new = [(block_hash, block) for block_hash, block in blocks if block_hash not in host]
+        if len(new) > host.free:
+            host.unpin(kept)
+            return None
+        return kept + [self._copy_out(block, block_hash) for block_hash, block in new]
+
+    def swap_in(self, host_blocks: Iterable[int], blocks: Iterable[int]) -> None:
+        pairs = zip(blocks, host_blocks, strict=False)
+        self.swaps += [Swap(False, block, host_block) for block, host_block in pairs]
+
+    def _spill(self, block: int, block_hash: BlockHash) -> None:
+        if self.host.total:
+            kept = self.host.pin_prefix([block_hash])
+            self.host.unpin(kept or ([self._copy_out(block, block_hash)] if self.host.free else []))
+        self._note_if_gone(block_hash)
+
+    def _copy_out(self, block: int, block_hash: BlockHash) -> int:
+        host_block = self.host.seal(self.host.allocate(), block_hash)
+        self.swaps.append(Swap(True, block, host_block))
+        return host_block
+
+    def _note_if_gone(self, block_hash: BlockHash) -> None:
+        if (
+            block_hash in self.prefix_checkpoints
+            and block_hash not in self
+            and block_hash not in self.host
+        ):
+            del self.prefix_checkpoints[block_hash]
+            self.checkpoint_changes[block_hash] = Presence.EVICTED

@@ -1,0 +1,277 @@
+"""The instance's role: all attempts that live on it.
+
+It warms, runs, stops and releases them as gateways say, and has the last word on room. It doesn't
+know what a migration is.
+"""
+
+from abc import ABC, abstractmethod
+
+from msgspec.structs import replace
+
+from kvferry.instance.actions import STORE, AbortFetch
+from kvferry.instance.batching.local_queue import LocalQueue
+from kvferry.instance.batching.sequence import Sequence
+from kvferry.instance.blocks.block_table import Admission, BlockTable, Wanted
+from kvferry.instance.blocks.device_pool import DevicePool
+from kvferry.instance.kv_fetch import Fetching, account_of
+from kvferry.instance.leases import Leases
+from kvferry.instance.load_reporter import LoadReporter
+from kvferry.instance.store_policy import StorePolicy
+from kvferry.protocol.actions import Action, Send
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.messages import (
+    SCHEDULER,
+    Closed,
+    Failed,
+    Hello,
+    Message,
+    Output,
+    Preempted,
+    Prefetch,
+    Prefetched,
+    Prefilled,
+    Refused,
+    Release,
+    Run,
+    Stop,
+    Stopped,
+)
+from kvferry.protocol.types import Capacity, Context, Delta, Phase, in_the_api
+
+
+class InstanceCore(ABC):
+    def __init__(self, capacity: Capacity, pool: DevicePool, queue: LocalQueue) -> None:
+        self.store_policy: StorePolicy | None = None
+        self.capacity = capacity
+        self.pool = pool
+        self._queue = queue
+        queue.on_admitted = self._on_admitted
+        self.sequences: dict[int, Sequence] = {}
+        self._leases = Leases()
+        self._fetches: dict[int, Fetching] = {}
+        self.reporter = LoadReporter(self.pool)
+        self._actions: list[Action] = []
+        self._now = 0.0
+
+    def handle(self, sender: str, message: Message, now: float) -> list[Action]:
+        self._now = now
+        match message:
+            case Prefetch():
+                self._prefetch(sender, message, now)
+            case Run():
+                self._run(sender, message, now)
+            case Stop(attempt, lease_s) if attempt in self.sequences:
+                self._stop(self.sequences[attempt], now + lease_s)
+            case Release(attempt) if attempt in self.sequences:
+                self._drop(self.sequences[attempt])
+            case Hello() if sender == SCHEDULER:
+                self.reporter.start_over()
+            case Closed():
+                for sequence in [s for s in self.sequences.values() if s.gateway == sender]:
+                    self._drop(sequence)
+        return self._proceed(now)
+
+    def tick(self, now: float) -> list[Action]:
+        for sequence in self._leases.expired(now):
+            self._refuse(sequence)
+        return self._proceed(now)
+
+    def note_backend(self, attempt: int, backend: str | None) -> None:
+        if sequence := self.sequences.get(attempt):
+            sequence.backend = backend
+
+    @abstractmethod
+    def _wanted(self, sequence: Sequence) -> list[Wanted]:
+        """The blocks that are worth fetching."""
+
+    @abstractmethod
+    def _ask(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
+        """The action that fetches them."""
+
+    @abstractmethod
+    def _advance(self) -> None:
+        """Keep the engine at work, after any event."""
+
+    def _deliver(self, results: list[tuple[Sequence, Delta]], now: float) -> None:
+        deltas: dict[str, list[Delta]] = {}
+        for sequence, delta in results:
+            deltas.setdefault(sequence.gateway, []).append(delta)
+            if self.store_policy:
+                self._actions += self.store_policy.on_token(sequence, delta)
+            if delta.finish:
+                self._drop(sequence)
+        self._actions += [Send(gateway, Output(share)) for gateway, share in deltas.items()]
+        for sequence, _ in results:
+            if sequence.hold_s and sequence.phase is Phase.RUNNING:
+                self._stop(sequence, now + sequence.hold_s)
+
+    def _note_prefill(self, sequence: Sequence, tokens: int) -> None:
+        if self.store_policy:
+            self._actions += self.store_policy.on_computed(sequence, tokens)
+        if sequence.hold_s:
+            prefilled = Prefilled(sequence.request, sequence.attempt, tokens)
+            self._actions.append(Send(sequence.gateway, prefilled))
+
+    def _end_fetch(
+        self, attempt: int, computed: int, copied_blocks: int, failed: bool, now: float
+    ) -> list[Action]:
+        fetch, sequence, self._now = self._fetches.pop(attempt), self.sequences.get(attempt), now
+        if sequence and sequence.phase is Phase.ARRIVING:
+            if not sequence.table.awaits(fetch.wanted):
+                computed = copied_blocks = 0
+            fetch.credit(sequence, computed, copied_blocks, self.capacity, now)
+            if self.store_policy and fetch.source == STORE:
+                self.store_policy.on_loaded(
+                    fetch.wanted, copied_blocks, failed, fetch.began_at, now
+                )
+            if fetch.next and not failed:
+                self._fetch(sequence, *fetch.next)
+            else:
+                self._arrived(sequence, failed)
+        self.pool.unpin([block for _, block, _ in fetch.wanted])
+        return self._proceed(now)
+
+    def _prefetch(self, gateway: str, prefetch: Prefetch, now: float) -> None:
+        sequence = self._sequence_for(gateway, prefetch.context)
+        if self._admit(sequence) is Admission.NOW:
+            self._leases.grant(sequence, now + prefetch.lease_s)
+            self._fetch(sequence, prefetch.context.source, prefetch.computed)
+        else:
+            self._refuse(sequence)
+
+    def _run(self, gateway: str, run: Run, now: float) -> None:
+        sequence = self._sequence_for(gateway, run.context)
+        takes_any_grammar = self.capacity.abilities >= {"grammar", "resumes"}
+        if run.sampling.grammar_is_optional and not takes_any_grammar:
+            run = replace(run, sampling=replace(run.sampling, grammar=None))
+        if lacking := run.sampling.needs() - self.capacity.abilities:
+            why = f"This server's engine doesn't support {in_the_api(lacking)}."
+            self._fail(sequence, Failure("engine_refused", why))
+            return
+        sequence.prepare(run, now)
+        self._leases.end(sequence)
+        would_jump_the_queue = run.stays and self._queue.waiting and not sequence.table.blocks
+        is_held_back = would_jump_the_queue and sequence.table.can_ever_fit
+        admission = Admission.LATER if is_held_back else self._admit(sequence)
+        if admission is Admission.NOW:
+            self._fetch(sequence, sequence.source)
+        elif admission is Admission.LATER and run.stays:
+            self._queue.add(sequence)
+        else:
+            self._refuse(sequence)
+
+    def _on_admitted(self, sequence: Sequence) -> None:
+        if sequence.started:
+            self._queue.add(sequence)
+        else:
+            sequence.phase = Phase.ARRIVING
+            self._fetch(sequence, sequence.source)
+
+    def _stop(self, sequence: Sequence, deadline: float) -> None:
+        self._queue.remove(sequence)
+        sequence.phase = Phase.STOPPED
+        sequence.table.seal_tail()
+        self._leases.grant(sequence, deadline)
+        self._tell(sequence, Stopped(sequence.request, sequence.attempt))
+
+    def _sequence_for(self, gateway: str, context: Context) -> Sequence:
+        self.reporter.count(context.attempt)
+        if sequence := self.sequences.get(context.attempt):
+            tokens = sequence.table.tokens
+            tokens += context.tokens[len(tokens) :]
+            return sequence
+        table = BlockTable(self.pool, context.root, context.tokens)
+        sequence = Sequence(context.request, context.attempt, gateway, context.priority, table)
+        self.sequences[context.attempt] = sequence
+        return sequence
+
+    def _admit(self, sequence: Sequence) -> Admission:
+        if not sequence.table.blocks and sequence.table.can_ever_fit:
+            admitted = sum(s.phase in _ADMITTED for s in self.sequences.values())
+            if admitted > self.capacity.max_sequences:
+                return Admission.LATER
+        return self._queue.admit(sequence)
+
+    def _fetch(self, sequence: Sequence, source: str | None, computed: int | None = None) -> None:
+        if sequence.attempt in self._fetches:
+            self._fetches[sequence.attempt].next = source, computed
+            return
+        wanted = self._wanted(sequence) if source else []
+        if computed is not None:
+            wanted = [block for block in wanted if block.computed <= computed]
+        if source and wanted:
+            self._begin_fetch(sequence, source, wanted)
+        else:
+            self._arrived(sequence, failed=False)
+
+    def _begin_fetch(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> None:
+        self.pool.pin(block for _, block, _ in wanted)
+        self._fetches[sequence.attempt] = Fetching(source, wanted, self._now)
+        self._actions.append(self._ask(sequence, source, wanted))
+
+    def _arrived(self, sequence: Sequence, failed: bool) -> None:
+        if sequence in self._leases:
+            tokens = sequence.table.computed
+            self._tell(sequence, Prefetched(sequence.request, sequence.attempt, tokens, failed))
+        elif self.store_policy and (
+            wanted := self.store_policy.to_load(sequence, self._wanted, self._now)
+        ):
+            self._begin_fetch(sequence, STORE, wanted)
+        else:
+            self._join(sequence)
+
+    def _join(self, sequence: Sequence) -> None:
+        self._queue.add(sequence)
+        self.reporter.hurry()
+
+    def _refuse(self, sequence: Sequence) -> None:
+        self._tell(sequence, Refused(sequence.request, sequence.attempt))
+        self._drop(sequence)
+
+    def _fail(self, sequence: Sequence, failure: Failure) -> None:
+        self._tell(sequence, Failed(sequence.request, sequence.attempt, failure))
+        self._drop(sequence)
+
+    def _drop(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.attempt]
+        if self.store_policy:
+            self._actions += self.store_policy.on_end(sequence)
+        self._queue.remove(sequence)
+        self._leases.end(sequence)
+        sequence.phase = Phase.STOPPED
+        sequence.table.release()
+        if sequence.attempt in self._fetches:
+            self._actions.append(AbortFetch(sequence.attempt))
+        self.reporter.hurry()
+
+    def _tell(self, sequence: Sequence, message: Message) -> None:
+        self._actions.append(Send(sequence.gateway, message))
+        self.reporter.hurry()
+
+    def _proceed(self, now: float) -> list[Action]:
+        self._now = now
+        self._advance()
+        actions, self._actions = self._actions, []
+        # The load goes first, so that whoever sees a request end also sees its blocks free.
+        return self.reporter.report(self.sequences.values(), now) + actions
+
+    def _preempt(self) -> None:
+        """Take leased blocks back, and preempt only if that isn't enough."""
+        while self._queue.shortfall > 0 and (leased := self._leases.cheapest()):
+            self._refuse(leased)
+        if not self._fetches.keys() <= self.sequences.keys():
+            return  # An aborted fetch is about to give blocks back. Who needs one skips a step.
+        for victim in self._queue.preempt():
+            stays = victim.phase is Phase.PREEMPTED
+            swapped = stays and victim.table.swapped > 0
+            self._tell(victim, Preempted(victim.request, victim.attempt, stays, swapped))
+            if not stays:
+                self._drop(victim)
+
+    def _start(self, sequence: Sequence, reused_tokens: int) -> None:
+        sequence.started, sequence.progress_at = True, self._now
+        sequence.prefill_tokens = len(sequence.table.tokens) - reused_tokens
+        self._tell(sequence, account_of(sequence, reused_tokens, self._now))
+
+
+_ADMITTED = (Phase.ARRIVING, Phase.RUNNING)

@@ -1,0 +1,147 @@
+"""Hosts `InstanceCore` on an event loop that never waits for the engine.
+
+So heartbeats, `Stop` and reads of blocks are all answered while the engine is mid-step.
+"""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from kvferry.instance.actions import AbortFetch, SaveToStore
+from kvferry.instance.core import InstanceCore
+from kvferry.instance.settings import InstanceConfig
+from kvferry.instance.store_policy import StorePolicy
+from kvferry.kv.blocks import Blocks
+from kvferry.kv.store.client import StoreClient
+from kvferry.kv.transfer.backend import TransferContext
+from kvferry.kv.transfer.kv_transfer import KVTransfer
+from kvferry.protocol.actions import Action
+from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.errors import EngineError
+from kvferry.protocol.messages import VERSION, Hello
+from kvferry.protocol.types import InstanceInfo
+from kvferry.rpc.transport import Transport
+
+log = logging.getLogger(__name__)
+
+_STORE_WAIT_S = 10.0
+
+
+class Instance(ABC):
+    def __init__(self, config: InstanceConfig, core: InstanceCore) -> None:
+        self._config = config
+        self._role = core
+        self.capacity = core.capacity
+        self.stranded = asyncio.Event()
+        """It can take no more steps, for `lack` of the rest of its unit."""
+        self.lack = ""
+        size = self.capacity.block_bytes
+        self._transfer = KVTransfer(
+            TransferContext(
+                config.host, config.secret, config.transfer, size, self._pin_blocks, config.device
+            )
+        )
+        self.store: StoreClient | None = None
+        if config.store.kv_store and self.capacity.moves_blocks:
+            self.store = StoreClient(config.store, config.id, size, self._pin_bytes, config.report)
+            core.store_policy = StorePolicy(config.id, self.capacity, config.report)
+        elif config.store.kv_store:
+            log.warning("The KV store isn't used, as this model's KV can't move.")
+        hello = Hello(VERSION, config.fingerprint, config.id)
+        self.transport = Transport(hello, core, self._on_action, config.links, config.secret)
+        self._tasks = asyncio.TaskGroup()
+        self._aborts: dict[int, asyncio.Event] = {}
+        self._broken: set[int] = set()
+
+    @asynccontextmanager
+    async def serving(self, where: str) -> AsyncIterator[None]:
+        """Until something fails. An instance doesn't recover; it is replaced."""
+        async with self._tasks, self._transfer.listen() as source:
+            info = InstanceInfo(self.capacity, source, self._config.unit)
+            self.transport.hello = replace(self.transport.hello, instance=info)
+            if self.store:
+                self._tasks.create_task(self.store.session.run())
+                self._tasks.create_task(self.store.write_behind())
+                with suppress(TimeoutError):  # The first requests should find it.
+                    await asyncio.wait_for(self.store.session.has_tried.wait(), _STORE_WAIT_S)
+            async with self.transport.listen(where):
+                self._tasks.create_task(self._watch_engine())
+                self._tasks.create_task(self.transport.keep_time())
+                yield
+
+    @abstractmethod
+    def _pin_blocks(
+        self, hashes: list[BlockHash]
+    ) -> AbstractAsyncContextManager[list[memoryview]]: ...
+
+    def _pin_bytes(self, hashes: list[BlockHash]) -> AbstractAsyncContextManager[list[memoryview]]:
+        """In host memory, whatever the backend could take."""
+        return self._pin_blocks(hashes)
+
+    @abstractmethod
+    def _perform(self, action: Action) -> None: ...
+
+    @abstractmethod
+    async def _watch_engine(self) -> None:
+        """Raise when the engine is gone or stuck."""
+
+    def _on_action(self, action: Action) -> None:
+        if isinstance(action, AbortFetch):
+            self._aborts.setdefault(action.attempt, asyncio.Event()).set()
+        elif isinstance(action, SaveToStore) and self.store:
+            self.store.keep(action.hashes)
+        else:
+            self._perform(action)
+
+    async def _copy(self, attempt: int, work: Coroutine[Any, Any, None]) -> bool:
+        """Run a fetch's work unless it is aborted. Returns whether it failed."""
+        copy = asyncio.create_task(work)
+        abort = asyncio.create_task(self._aborts.setdefault(attempt, asyncio.Event()).wait())
+        await asyncio.wait([copy, abort], return_when=asyncio.FIRST_COMPLETED)
+        copy.cancel()
+        abort.cancel()
+        await asyncio.wait([copy])  # Only now can it write no more.
+        del self._aborts[attempt]
+        broke = attempt in self._broken
+        self._broken.discard(attempt)
+        return copy.cancelled() or copy.result() or broke
+
+    async def _find(
+        self, attempt: int, hashes: list[BlockHash]
+    ) -> tuple[int, Callable[[list[BlockHash]], Blocks]]:
+        """How many of them the store has, and how to read them. If it is down, the fetch fails."""
+        store, store_policy = self.store, self._role.store_policy
+        assert store
+        assert store_policy
+        deadline = store.deadline(store_policy.compute_s(len(hashes)))
+        count = await store.find(hashes, deadline)
+        if not store.session.is_up:
+            self._broken.add(attempt)
+        return count, partial(store.load, deadline=deadline)
+
+    async def _read(
+        self,
+        attempt: int,
+        source: str,
+        hashes: list[BlockHash],
+        into: list[memoryview] | None = None,
+    ) -> Blocks:
+        """What `source` lends. If the copy breaks, this just ends, and the fetch has failed."""
+        self._role.note_backend(attempt, backend := self._transfer.backend_for(source))
+        try:
+            async with aclosing(self._transfer.fetch(source, hashes, into)) as blocks:
+                async for data in blocks:
+                    yield data
+        except OSError as error:
+            log.warning("A copy through %s broke: %r", backend or "no backend", error)
+            self._broken.add(attempt)
+
+    def _stuck(self) -> EngineError:
+        limit_s = self._config.instance.step_timeout_s
+        return EngineError(f"The engine finished no step in {limit_s:g} s (--step-timeout-s).")

@@ -1,0 +1,56 @@
+"""When an instance tells the scheduler its load, and what it says."""
+
+from collections.abc import Iterable
+
+from kvferry.instance.batching.sequence import Sequence
+from kvferry.instance.blocks.device_pool import DevicePool
+from kvferry.protocol.actions import Action, Send
+from kvferry.protocol.messages import SCHEDULER, Load
+
+_STEPS_PER_REPORT = 8
+
+
+class LoadReporter:
+    """Comings and goings are reported at once, and mere growth every few steps."""
+
+    def __init__(self, pool: DevicePool) -> None:
+        self.steps_left = _STEPS_PER_REPORT
+        self._pool = pool
+        self._counted: list[int] = []
+        self._reported_held = 0
+        self._external = (0, 0)
+
+    def count(self, attempt: int) -> None:
+        """Let the scheduler end its booking for `attempt`: the next report allows for it."""
+        self._counted.append(attempt)
+        self.hurry()
+
+    def count_steps(self, steps: int) -> None:
+        self.steps_left -= steps
+
+    def hurry(self) -> None:
+        self.steps_left = 0
+
+    def note_external_load(self, blocks: int, requests: int) -> None:
+        if (blocks, requests) != self._external:
+            self._external = blocks, requests
+            self.hurry()
+
+    def start_over(self) -> None:
+        """The scheduler is new, or has forgotten this instance."""
+        self._pool.checkpoint_changes = dict(self._pool.prefix_checkpoints)
+        self.hurry()
+
+    def report(self, sequences: Iterable[Sequence], now: float) -> list[Action]:
+        pool = self._pool
+        if self.steps_left > 0 and pool.held >= self._reported_held:
+            return []
+        residents = [sequence.resident(now) for sequence in sequences]
+        blocks, external_requests = self._external
+        held = min(pool.total, pool.held + blocks)
+        cached = min(pool.cached, pool.total - held)
+        changes, swapped = pool.checkpoint_changes, pool.host.held
+        load = Load(held, cached, residents, self._counted, changes, external_requests, swapped)
+        self._counted, pool.checkpoint_changes = [], {}
+        self.steps_left, self._reported_held = _STEPS_PER_REPORT, pool.held
+        return [Send(SCHEDULER, load)]

@@ -1,0 +1,82 @@
+"""Residents of an engine that computes the batches that it is given, in blocks that we assign."""
+
+from kvferry.engines.step_engine import GrammarState, StepOutput
+from kvferry.instance.actions import Compile, Fetch, Step, Swaps
+from kvferry.instance.batching.batcher import Batcher
+from kvferry.instance.batching.sequence import Sequence
+from kvferry.instance.blocks.block_table import Wanted
+from kvferry.instance.blocks.device_pool import DevicePool
+from kvferry.instance.core import InstanceCore
+from kvferry.protocol.actions import Action
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.types import Capacity, Phase
+
+
+class StepCore(InstanceCore):
+    def __init__(self, capacity: Capacity) -> None:
+        pool = DevicePool(capacity.blocks, capacity.block_size, capacity.host_blocks)
+        self.batcher = Batcher(pool, capacity)
+        super().__init__(capacity, pool, self.batcher)
+
+    def stepped(self, drawn: list[StepOutput], now: float, steps: int = 1) -> list[Action]:
+        self.reporter.count_steps(max(len(new.tokens) for new in drawn) or 1)
+        if self.batcher.is_prefilling:
+            self.reporter.hurry()
+        deltas = []
+        for sequence, new in self.batcher.complete(drawn):
+            if new.error:
+                self._fail(sequence, Failure("engine_refused", new.error))
+            elif new.tokens:
+                delta = sequence.delta(new.tokens, sequence.finish(), new.logprobs, now, steps)
+                deltas.append((sequence, delta))
+            else:
+                self._note_prefill(sequence, sequence.table.computed)
+        self._deliver(deltas, now)
+        return self._proceed(now)
+
+    def fetched(self, attempt: int, count: int, failed: bool, now: float) -> list[Action]:
+        """A fetch is over, and the first `count` of its blocks have arrived."""
+        computed = self._fetches[attempt].wanted[count - 1].computed if count else 0
+        return self._end_fetch(attempt, computed, count, failed, now)
+
+    def awaits_grammar(self, attempt: int) -> bool:
+        """It may have been stopped or released since it asked for one."""
+        return attempt in self.sequences and self.sequences[attempt].phase is Phase.ARRIVING
+
+    def compiled(self, attempt: int, grammar_state: GrammarState, now: float) -> list[Action]:
+        if self.awaits_grammar(attempt):
+            self.sequences[attempt].grammar_state = grammar_state
+            self._join(self.sequences[attempt])
+        return self._proceed(now)
+
+    def _join(self, sequence: Sequence) -> None:
+        if (grammar := sequence.sampling.grammar) and sequence.grammar_state is None:
+            output = sequence.table.tokens[sequence.prompt_tokens :]
+            self._actions.append(Compile(sequence.attempt, grammar, output))
+        else:
+            super()._join(sequence)
+
+    def _wanted(self, sequence: Sequence) -> list[Wanted]:
+        # Only a stopped source has keyed its last, partly filled block.
+        return sequence.table.wanted(tail=sequence not in self._leases)
+
+    def _ask(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
+        return Fetch(
+            sequence.attempt, source, [w.block_hash for w in wanted], [w.block for w in wanted]
+        )
+
+    def _advance(self) -> None:
+        if not self.batcher.is_stepping:
+            self._begin_step()
+        if self.pool.swaps:
+            self._actions.insert(0, Swaps(self.pool.swaps))
+            self.pool.swaps = []
+
+    def _begin_step(self) -> None:
+        self._preempt()
+        step = self.batcher.schedule()
+        for sequence, chunk in step.items():
+            if not sequence.started:
+                self._start(sequence, chunk.start)
+        if step:
+            self._actions.append(Step(list(step.values())))

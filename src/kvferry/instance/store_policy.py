@@ -1,0 +1,117 @@
+"""What an instance asks of the KV store: which blocks to load, and which to keep there."""
+
+import math
+from collections.abc import Callable
+
+from kvferry.instance.actions import SaveToStore
+from kvferry.instance.batching.sequence import Sequence
+from kvferry.instance.blocks.block_table import Wanted
+from kvferry.protocol.actions import Action
+from kvferry.protocol.block_hashes import HashChain, engine_root
+from kvferry.protocol.events import Report, StoreLookup
+from kvferry.protocol.types import Capacity, Delta
+
+_WEIGHT = 0.3
+_LEAST_PREFILL = 32
+"""A shorter prompt says more about a step's fixed cost than about a token's."""
+_TRUSTED_S = 10.0
+"""A store that seemed slow gets another try after this."""
+
+
+class StoreCostModel:
+    """Until it has seen both, it says to load."""
+
+    def __init__(self) -> None:
+        self._compute_token_s: float | None = None
+        self._load_token_s: float | None = None
+        self._fixed_s = math.inf
+        self._asked_at = -math.inf
+
+    def note_prefill(self, tokens: int, duration_s: float) -> None:
+        if tokens >= _LEAST_PREFILL:
+            self._compute_token_s = _blend(self._compute_token_s, duration_s / tokens)
+
+    def note_load(self, tokens: int, duration_s: float, now: float) -> None:
+        """The quickest is taken for the fixed cost of any."""
+        if now - self._asked_at > _TRUSTED_S:
+            self._fixed_s, self._load_token_s = math.inf, None
+        self._asked_at, self._fixed_s = now, min(self._fixed_s, duration_s)
+        if tokens:
+            self._load_token_s = _blend(self._load_token_s, (duration_s - self._fixed_s) / tokens)
+
+    def compute_s(self, tokens: int) -> float | None:
+        return None if self._compute_token_s is None else tokens * self._compute_token_s
+
+    def favours_loading(self, tokens: int, now: float) -> bool:
+        if (compute_s := self.compute_s(tokens)) is None or now - self._asked_at > _TRUSTED_S:
+            return True
+        return self._fixed_s + tokens * (self._load_token_s or 0.0) < compute_s
+
+
+def _blend(old: float | None, new: float) -> float:
+    return new if old is None else old + (new - old) * _WEIGHT
+
+
+_WHOLE_EVERY = 16
+"""After so many blocks, and at its end, all of a sequence is offered again. That mends any gap, and
+has the store evict it from its end."""
+
+
+class StorePolicy:
+    def __init__(self, instance: str, capacity: Capacity, report: Report) -> None:
+        self._instance = instance
+        self._size = capacity.block_size
+        self._layout = capacity.layout
+        self._report = report
+        self._cost_model = StoreCostModel()
+
+    def to_load(
+        self, sequence: Sequence, lacking: Callable[[Sequence], list[Wanted]], now: float
+    ) -> list[Wanted]:
+        """Once for an attempt, when it has what the instance and any peer could give it."""
+        if sequence.store_hashes:
+            return []
+        hashes, size = self._hashes(sequence), self._size
+        full = (block for block in lacking(sequence) if not block.computed % size)
+        wanted = [block._replace(block_hash=hashes.ending_at(block.computed)) for block in full]
+        if wanted and not self._cost_model.favours_loading(len(wanted) * size, now):
+            self._report(StoreLookup(self._instance, len(wanted), 0, size, skipped=True))
+            return []
+        return wanted
+
+    def on_loaded(
+        self, wanted: list[Wanted], hits: int, failed: bool, began_at: float, now: float
+    ) -> None:
+        hits = min(hits, len(wanted))  # An engine with its own cache may have lacked more.
+        self._report(StoreLookup(self._instance, len(wanted), hits, self._size))
+        if not failed:
+            self._cost_model.note_load(hits * self._size, now - began_at, now)
+
+    def on_computed(self, sequence: Sequence, tokens: int) -> list[Action]:
+        """A block goes as soon as it is full, so that a crash loses little."""
+        first, end = sequence.stored_blocks, tokens // self._size
+        if end <= first:
+            return []
+        if end // _WHOLE_EVERY > first // _WHOLE_EVERY:
+            first = 0
+        sequence.stored_blocks = end
+        return [SaveToStore(list(map(self._hashes(sequence).full, range(first, end))))]
+
+    def on_token(self, sequence: Sequence, delta: Delta) -> list[Action]:
+        if sequence.prefill_tokens:
+            self._cost_model.note_prefill(sequence.prefill_tokens, delta.step_s)
+            sequence.prefill_tokens = 0
+        return self.on_computed(sequence, sequence.table.computed)
+
+    def on_end(self, sequence: Sequence) -> list[Action]:
+        blocks, sequence.stored_blocks = sequence.stored_blocks, 0
+        return self.on_computed(sequence, blocks * self._size)
+
+    def compute_s(self, blocks: int) -> float | None:
+        return self._cost_model.compute_s(blocks * self._size)
+
+    def _hashes(self, sequence: Sequence) -> HashChain:
+        if not sequence.store_hashes:
+            root = engine_root(sequence.table.root, self._layout)
+            sequence.store_hashes = HashChain(root, sequence.table.tokens, self._size)
+        return sequence.store_hashes

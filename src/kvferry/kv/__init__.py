@@ -1,0 +1,1 @@
+"""KV blocks outside an engine: copies between instances, and the shared store."""

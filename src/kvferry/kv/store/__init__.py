@@ -1,0 +1,1 @@
+"""The KV store that instances share: Redis or Vineyard."""

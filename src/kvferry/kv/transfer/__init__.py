@@ -1,0 +1,1 @@
+"""Copying KV blocks between instances, with one module for each backend."""

@@ -1,0 +1,90 @@
+"""A stream socket that sends and receives in place, with no buffer of its own."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+_MAX_VALUE_BYTES = 16 << 20
+
+
+class PeerSocket:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = sock
+        self.belongings = ExitStack()
+        """What ends with it."""
+        self.belongings.enter_context(sock)
+
+    def close(self) -> None:
+        self.belongings.close()
+
+    async def send(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[await self._when_writable(partial(self.socket.send, rest)) :]
+
+    async def receive_into(self, buffer: memoryview) -> None:
+        while buffer:
+            if not (size := await self._when_readable(partial(self.socket.recv_into, buffer))):
+                raise ConnectionResetError("the peer closed the connection")
+            buffer = buffer[size:]
+
+    async def receive(self, size: int) -> bytes:
+        await self.receive_into(memoryview(buffer := bytearray(size)))
+        return bytes(buffer)
+
+    async def send_value(self, value: Any) -> None:
+        payload = msgspec.msgpack.encode(value)
+        await self.send(len(payload).to_bytes(4) + payload)
+
+    async def receive_value(self, shape: type[T]) -> T:
+        if (size := int.from_bytes(await self.receive(4))) > _MAX_VALUE_BYTES:
+            raise ConnectionError(f"the peer sent a message of {size} bytes")
+        try:
+            return msgspec.msgpack.decode(await self.receive(size), type=shape)
+        except msgspec.DecodeError as error:
+            raise ConnectionError(f"the peer sent a bad message: {error}") from None
+
+    async def send_files(self, files: list[int]) -> None:
+        await self._when_writable(partial(socket.send_fds, self.socket, [b"f"], files))
+
+    async def receive_files(self, most: int) -> list[int]:
+        """They are closed with the connection."""
+        _, files, *_ = await self._when_readable(partial(socket.recv_fds, self.socket, 1, most))
+        for file in files:
+            self.belongings.callback(os.close, file)
+        if not files:
+            raise ConnectionResetError("the peer sent no file")
+        return files
+
+    async def _when_readable(self, call: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
+        return await self._when_able(call, loop.add_reader, loop.remove_reader)
+
+    async def _when_writable(self, call: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
+        return await self._when_able(call, loop.add_writer, loop.remove_writer)
+
+    async def _when_able(
+        self, call: Callable[[], T], watch: Callable[..., None], unwatch: Callable[[int], object]
+    ) -> T:
+        while True:
+            try:
+                return call()
+            except BlockingIOError:
+                able, file = asyncio.Event(), self.socket.fileno()
+                watch(file, able.set)
+                try:
+                    await able.wait()
+                finally:
+                    unwatch(file)

@@ -1,0 +1,27 @@
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from kvferry.config.bounds import PositiveFloat, PositiveInt
+
+BackendName = Literal["shm", "tcp", "gloo", "nccl", "rayrpc", "grpc", "kvtransfer"]
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    migration_backend: Literal["auto", BackendName] = "auto"
+    """How blocks move between instances. auto takes shm within a machine, and between machines
+    tcp, or kvtransfer if its protocol is rdma."""
+
+    kvtransfer_protocol: Literal["tcp", "rdma"] = "tcp"
+    """What the kvtransfer backend runs on."""
+
+    transfer_timeout_s: PositiveFloat = 2.0
+    """How long connecting, or one batch, may take before a copy is given up."""
+
+    migration_batch_mb: Annotated[int, Meta(gt=0, le=1024)] | None = None
+    """The most in a batch of a copy. By default what suits the backend, from 2 to 32."""
+
+    max_migration_concurrency: PositiveInt = 4
+    """How many migrations may copy into an instance at once. The others wait their turn."""

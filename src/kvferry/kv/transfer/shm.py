@@ -1,0 +1,97 @@
+"""Blocks through shared memory: the reader copies them out of the lender's pool, once.
+
+A block that lies elsewhere, such as on a GPU or in vLLM, passes through a buffer of the pair's.
+"""
+
+import mmap
+import os
+import secrets
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from kvferry.kv.transfer import shared_memory
+from kvferry.kv.transfer.backend import TransferContext
+from kvferry.kv.transfer.paired import PairedBackend
+from kvferry.kv.transfer.peer_socket import PeerSocket
+
+Place = tuple[int, int]
+"""Which of the pair's files, and the offset in it. The first file is the buffer."""
+
+_MOST_FILES = 16
+
+_second_core = ThreadPoolExecutor(1, "shm")
+
+
+class Shm(PairedBackend[list[np.ndarray]]):
+    batch_mb = 16
+
+    def __init__(self, context: TransferContext) -> None:
+        super().__init__(context)
+        self._regions = shared_memory.regions[: _MOST_FILES - 1]
+        # A socket with an abstract name leaves no file, and is seen in one network namespace.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._machine = f"{boot}.{Path('/proc/self/ns/net').stat().st_ino}/"
+
+    def reaches(self, address: str) -> bool:
+        return address.startswith(self._machine)
+
+    def _bind(self) -> tuple[socket.socket, str]:
+        address = f"{self._machine}kvferry-{secrets.token_hex(8)}"
+        family, name = self._target(address)
+        listener = socket.socket(family)
+        listener.bind(name)
+        listener.listen()
+        return listener, address
+
+    def _target(self, address: str) -> tuple[socket.AddressFamily, str]:
+        return socket.AF_UNIX, "\0" + address.removeprefix(self._machine)
+
+    async def _pair(self, connection: PeerSocket, *, is_reader: bool) -> list[np.ndarray]:
+        if is_reader:
+            return [
+                shared_memory.look_into(file)
+                for file in await connection.receive_files(_MOST_FILES)
+            ]
+        size = self.batch_blocks * self.context.block_bytes
+        connection.belongings.callback(os.close, buffer := os.memfd_create("kvferry-buffer"))
+        os.ftruncate(buffer, size)
+        await connection.send_files([buffer, *(region.file for region in self._regions)])
+        return [np.frombuffer(mmap.mmap(buffer, size), np.uint8)]
+
+    async def _give(
+        self, connection: PeerSocket, pair: list[np.ndarray], blocks: list[memoryview]
+    ) -> None:
+        size = self.context.block_bytes
+        places = [self._place(block) or (0, index * size) for index, block in enumerate(blocks)]
+        for block, (file, offset) in zip(blocks, places, strict=True):
+            if not file:
+                pair[0][offset : offset + size] = block
+        await connection.send_value(places)
+        await connection.receive(1)
+
+    async def _take(
+        self, connection: PeerSocket, pair: list[np.ndarray], into: list[memoryview]
+    ) -> None:
+        places = await connection.receive_value(list[Place])
+        work = zip(places, into, strict=True)
+
+        def copy() -> None:
+            for (file, offset), block in work:
+                np.asarray(block)[:] = pair[file][offset : offset + len(block)]
+
+        # One core can't use all of the memory's bandwidth. Each takes the next block that is left.
+        helper = _second_core.submit(copy) if len(into) > 1 else None
+        copy()
+        if helper and not helper.cancel():
+            helper.result()
+        await connection.send(b"!")
+
+    def _place(self, block: memoryview) -> Place | None:
+        address = shared_memory.address_of(block)
+        for file, region in enumerate(self._regions, 1):
+            if 0 <= (offset := address - region.start) < region.size:
+                return file, offset
+        return None

@@ -1,0 +1,1 @@
+"""`serve`: starts the roles as processes or Ray actors, and restarts them."""

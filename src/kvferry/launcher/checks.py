@@ -1,0 +1,98 @@
+"""Settings that can't go together, refused before any process starts."""
+
+import re
+
+from kvferry.config.plugins import require_extra
+from kvferry.engines.plan import Plan
+from kvferry.gateway.http.tls import tls_context
+from kvferry.kv.transfer.registry import backend_names, check_backend
+from kvferry.launcher.settings import ServeSettings
+from kvferry.observe.settings import ObserveSettings
+from kvferry.protocol.errors import UsageError
+
+
+def check_settings(settings: ServeSettings) -> None:
+    settings.engine.check()
+    _check_observers(settings.observing)
+    tls_context(settings.server)
+    cluster, transfer = settings.cluster, settings.transfer
+    is_remote = settings.engine.engine == "remote"
+    for_own_engines = {
+        "--unit-size": settings.size.unit_size > 1,
+        "--min-instances": settings.size.min_instances,
+        "--max-instances": settings.size.max_instances,
+        "--kv-store": settings.store.kv_store,
+        "--disaggregate": settings.scheduling.disaggregate != "off",
+    }
+    if is_remote and (flag := next((f for f, given in for_own_engines.items() if given), None)):
+        raise UsageError(
+            f"{flag} isn't for --engine remote: each upstream stands alone, and keeps its KV."
+        )
+    settings.sizes(2 * settings.size.unit_size)
+    for_ray = {
+        "--ray-address": cluster.ray_address,
+        "--cpus-per-instance": cluster.cpus_per_instance,
+        "--gpus-per-instance": cluster.gpus_per_instance,
+        "--output-queue rayqueue": settings.links.output_queue == "rayqueue",
+        "--migration-backend rayrpc": transfer.migration_backend == "rayrpc",
+    }
+    if cluster.runtime == "ray":
+        require_extra("--runtime ray", "ray", "ray")
+        if settings.engine.device.startswith("cuda:"):
+            raise UsageError("On Ray, --device can't name a GPU. Use cuda, and cordon the others.")
+    elif flag := next((flag for flag, is_given in for_ray.items() if is_given), None):
+        raise UsageError(f"{flag} needs --runtime ray.")
+    if (gpus := cluster.gpus_per_instance or 0) > 1 and gpus % 1:
+        raise UsageError(f"--gpus-per-instance is {gpus:g}. Above 1 it must be a whole number.")
+    if transfer.kvtransfer_protocol == "rdma" and "kvtransfer" not in backend_names(transfer):
+        raise UsageError("--kvtransfer-protocol rdma needs --migration-backend kvtransfer or auto.")
+
+
+def check_plan(settings: ServeSettings, plan: Plan, machines: int) -> None:
+    """Each instance checks its own machine again."""
+    transfer, assignment = settings.transfer, plan.assignments[0]
+    sizes, room = (
+        settings.sizes(len(plan.assignments)),
+        len(plan.assignments) + len(plan.spare_assignments),
+    )
+    if assignment.gpus and sizes.most > room and settings.cluster.runtime == "local":
+        raise UsageError(f"--max-instances is {sizes.most}, and this machine's GPUs hold {room}.")
+    has_ranks = settings.engine.enable_expert_parallel and sizes.unit > 1
+    if (
+        has_ranks
+        and settings.engine.engine == "vllm"
+        and assignment.gpus
+        and assignment.sharers > 1
+    ):
+        raise UsageError("vLLM's ranks can't share a GPU. Use fewer --instances.")
+    if transfer.migration_backend == "shm" and machines > 1:
+        raise UsageError(
+            f"--migration-backend shm works within a machine, and the cluster has {machines}. "
+            "Use auto, which takes shm where it can."
+        )
+    if transfer.migration_backend == "nccl" and assignment.gpus:
+        if plan.settings.engine != "torch":
+            raise UsageError(
+                f"--migration-backend nccl is for --engine torch. The blocks of "
+                f"{plan.settings.engine} pass through host memory, so use shm or tcp."
+            )
+        if assignment.sharers > 1:
+            raise UsageError(
+                "--migration-backend nccl needs a GPU for each instance. Use fewer --instances."
+            )
+    for name in backend_names(transfer):
+        check_backend(name, transfer, next(iter(assignment.devices), "cpu"), is_here=machines == 1)
+
+
+def _check_observers(settings: ObserveSettings) -> None:
+    url = settings.otlp_traces_endpoint
+    if (url or settings.observer) and not settings.observe:
+        raise UsageError("With --no-observe, there would be no events to trace or observe.")
+    if url:
+        if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+])(:\d{1,5})?(/\S*)?", url):
+            raise UsageError(
+                "--otlp-traces-endpoint must be a collector's HTTP URL, such as "
+                "http://127.0.0.1:4318. Credentials go in OTEL_EXPORTER_OTLP_HEADERS, and "
+                "OTLP over gRPC isn't supported."
+            )
+        require_extra("--otlp-traces-endpoint", "opentelemetry.exporter.otlp.proto.http", "otel")

@@ -1,0 +1,73 @@
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from kvferry.config.bounds import NonNegativeFloat, PositiveFloat, PositiveInt, Text
+from kvferry.engines.settings import EngineSettings
+from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.state.settings import RequestSettings
+from kvferry.instance.settings import InstanceSettings
+from kvferry.kv.store.settings import StoreSettings
+from kvferry.kv.transfer.settings import TransferSettings
+from kvferry.models.settings import ModelSettings
+from kvferry.observe.settings import LogSettings, ObserveSettings
+from kvferry.rpc.settings import LinkSettings
+from kvferry.scheduler.settings import PolicySettings, SchedulerSettings, SizeSettings
+from kvferry.scheduler.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class RuntimeSettings:
+    instances: PositiveInt | None = None
+    """How many instances to run. By default as many as the GPUs hold, one for each upstream, or 2
+    on a CPU; with autoscaling, the fewest."""
+
+    gateways: Annotated[int, Meta(gt=0, le=1024)] = 1
+    """How many processes serve HTTP. They share the port, and on Ray are spread over the nodes."""
+
+    runtime: Literal["local", "ray"] = "local"
+    """Where instances run: in child processes on this machine, or in Ray actors."""
+
+    ray_address: Text | None = None
+    """[ray] HOST:PORT of a cluster that this machine is a node of, or auto. By default, kvferry
+    starts a Ray of its own."""
+
+    cpus_per_instance: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
+    """[ray] The CPUs that an instance reserves, and computes on. By default 1, or on kvferry's own
+    Ray a share of the machine."""
+
+    gpus_per_instance: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
+    """[ray] The GPUs that an instance reserves. By default, what its engine uses."""
+
+    startup_timeout_s: PositiveFloat = 1800.0
+    """How long an instance may take to load."""
+
+    shutdown_timeout_s: NonNegativeFloat | None = None
+    """How long streams get to finish after Ctrl-C or SIGTERM. By default, as long as they take. A
+    second signal ends the wait."""
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    model: ModelSettings
+    server: GatewaySettings
+    cluster: RuntimeSettings
+    size: SizeSettings
+    engine: EngineSettings
+    policy: PolicySettings
+    scheduling: SchedulerSettings
+    requests: RequestSettings
+    transfer: TransferSettings
+    store: StoreSettings
+    links: LinkSettings
+    instance: InstanceSettings
+    logging: LogSettings
+    observing: ObserveSettings
+
+    @property
+    def served_name(self) -> str:
+        return self.server.served_model_name or self.model.model
+
+    def sizes(self, default: int) -> Sizes:
+        return Sizes.of(self.cluster.instances, default, self.size, self.scheduling)

@@ -1,1 +1,0 @@
-"""An instance's decisions: what it holds, for whom, and until when."""

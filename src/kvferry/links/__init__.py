@@ -1,1 +1,0 @@
-"""Links between roles: they deliver in order, or break."""

@@ -1,0 +1,77 @@
+"""Hands the whole cluster's events to every observer, and answers for the built-in ones."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from kvferry.observe import logs
+from kvferry.observe.buffer import decode, encode
+from kvferry.observe.observer import Guarded, Observer
+from kvferry.observe.observer_process import ObserverProcess
+from kvferry.observe.prometheus import Prometheus
+from kvferry.observe.recent import LogLine, Recent
+from kvferry.observe.records_file import RecordsFile
+from kvferry.observe.settings import ObserveSettings
+from kvferry.protocol.events import Event, EventsDropped, InstanceLoad, LinesDropped, Snapshot
+
+_SNAPSHOT_S = 1.0
+
+
+class EventBus:
+    """Ours only count, so they run here. One that might block or fail gets a process."""
+
+    def __init__(self, settings: ObserveSettings, records: RecordsFile | None = None) -> None:
+        self._writers = logs.writers | ({"records": records.writer} if records else {})
+        self._dropped_lines = Counter[str]()
+        self.prometheus, self.recent = Prometheus(), Recent()
+        own: list[Observer] = [self.prometheus, self.recent]
+        if settings.log_stats_s:
+            own.append(LogLine(settings.log_stats_s))
+        self._is_on = settings.observe
+        self._own = list(map(Guarded, own))
+        self._processes = list(map(ObserverProcess, settings.observer))
+        if url := settings.otlp_traces_endpoint:
+            url = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1/traces"
+            self._processes.append(ObserverProcess("kvferry.observe.otel:Traces", url))
+        for observer in self._processes:  # So that its series starts at 0.
+            self.prometheus.observe(EventsDropped(observer.name, 0))
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for observer in self._processes:
+                stack.push_async_callback(observer.close)
+                await observer.start()
+                stack.callback(asyncio.create_task(observer.keep()).cancel)
+            yield
+
+    async def watch(self, status: Callable[[], Awaitable[dict[str, Any]]]) -> None:
+        while self._is_on:
+            await asyncio.sleep(_SNAPSHOT_S)
+            self.note_status(await status())
+
+    def note_status(self, status: dict[str, Any]) -> None:
+        instances = msgspec.convert(status["instances"], list[InstanceLoad])
+        self.report(Snapshot(time.monotonic(), status["queued"], instances))
+        for destination, writer in self._writers.items():
+            if count := writer.dropped - self._dropped_lines[destination]:
+                self._dropped_lines[destination] += count
+                self.report(LinesDropped(destination, count))
+
+    def report(self, event: Event) -> None:
+        if self._is_on:
+            self._pass_on([event], encode([event]) if self._processes else b"")
+
+    def take(self, batch: bytes) -> None:
+        self._pass_on(decode(batch), batch)
+
+    def _pass_on(self, events: list[Event], batch: bytes) -> None:
+        missed = [EventsDropped(o.name, len(events)) for o in self._processes if not o.send(batch)]
+        for observer in self._own:
+            observer.take((*events, *missed))

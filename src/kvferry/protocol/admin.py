@@ -1,0 +1,114 @@
+"""The replies of the admin routes. The OpenAPI document is made from these types too."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from kvferry.protocol.types import PdRole, Reason
+
+
+class ProcessStatus(TypedDict):
+    id: str
+    state: Literal["starting", "ready", "draining", "broken", "down"]
+    node: str | None
+    pid: int | None
+    waits_for: str | None
+
+
+class GatewayStatus(ProcessStatus):
+    url: str | None
+
+
+class InstanceStatus(ProcessStatus):
+    unit: str
+    role: PdRole
+    engine: str
+    devices: list[str]
+    upstream: str | None
+    abilities: list[str]
+    running: int
+    waiting: int
+    block_size: int
+    blocks_total: int
+    blocks_held: int
+    blocks_cached: int
+    blocks_swapped: int
+
+
+class CordonStatus(TypedDict):
+    node: str
+    device: str | None
+
+
+class Cordons(TypedDict):
+    cordons: list[CordonStatus]
+    drained: NotRequired[list[str]]
+
+
+class ClusterStatus(TypedDict):
+    policy: str
+    queued: int
+    instances: list[InstanceStatus]
+    gateways: list[GatewayStatus]
+    scheduler: ProcessStatus
+    cordons: list[CordonStatus]
+
+
+class AttemptSummary(TypedDict):
+    instance: str
+    reason: Reason
+    first_index: int
+    reused_tokens: int
+    computed_tokens: int
+    fetched_bytes: int
+    backend: str | None
+    pause_ms: float | None
+    began_ms: float
+    ended_ms: float
+
+
+class RequestSummary(TypedDict):
+    id: str
+    state: Literal["queued", "running", "finished", "cancelled", "failed"]
+    gateway: str
+    instance: str | None
+    prompt_tokens: int
+    output_tokens: int
+    age_ms: float
+    preemptions: int
+    swaps: int
+    error: str | None
+    attempts: list[AttemptSummary]
+    hops_ms: dict[str, float]
+    hops: NotRequired[dict[str, dict[str, float]]]
+
+
+class RequestList(TypedDict):
+    requests: list[RequestSummary]
+
+
+class DrainResult(TypedDict):
+    id: str
+    restart: bool
+
+
+class ScaleResult(TypedDict):
+    instances: int
+    starting: list[str]
+    draining: list[str]
+
+
+class RestartResult(TypedDict):
+    replaced: list[str]
+
+
+class EventEntry(TypedDict):
+    time: str
+    kind: str
+    instance: str
+    reason: str
+    replaces: NotRequired[str]
+    exit_code: NotRequired[int | None]
+    last_lines: NotRequired[list[str]]
+
+
+class EventList(TypedDict):
+    events: list[EventEntry]

@@ -1,0 +1,81 @@
+"""Keys name blocks by their contents, so they mean the same in every process."""
+
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import msgspec
+
+BlockHash = bytes
+
+_HASH_BYTES = 24
+
+
+def fingerprint(*facts: object) -> str:
+    """Digest everything that decides a block's bytes. Peers exchange blocks only if it matches."""
+    return blake2b(msgspec.json.encode(facts), digest_size=16).hexdigest()
+
+
+def root_hash(model_fingerprint: str, *salts: str | None) -> BlockHash:
+    """The parent of a sequence's first block. Sequences with different roots share no block."""
+    facts = msgspec.json.encode((model_fingerprint, salts))
+    return blake2b(facts, digest_size=_HASH_BYTES, person=b"root").digest()
+
+
+def engine_root(root: BlockHash, layout: str) -> BlockHash:
+    """Engines that lay the same KV out differently share no block."""
+    return root_hash(layout, root.hex()) if layout else root
+
+
+def hash_block(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
+    """The key of a block, full or not, that holds `tokens` and follows the block `parent`."""
+    packed = struct.pack(f"<{len(tokens)}I", *tokens)
+    return blake2b(parent + packed, digest_size=_HASH_BYTES).digest()
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
+def is_checkpoint(blocks: int) -> bool:
+    """Whether the scheduler is told of a prefix of this many blocks.
+
+    Up to 16 it hears of all, and then of 8 in each doubling. So it knows a prefix's length to
+    within an eighth, from a number of keys that grows only with the logarithm.
+    """
+    return blocks % _checkpoint_spacing(blocks) == 0
+
+
+def _checkpoint_spacing(blocks: int) -> int:
+    return 1 << max(0, blocks.bit_length() - 4)
+
+
+class HashChain:
+    """The keys of a growing list of tokens, each computed once and only when asked for."""
+
+    def __init__(self, root: BlockHash, tokens: list[int], block_size: int) -> None:
+        self._hashes = [root]
+        self._tokens = tokens
+        self._block_size = block_size
+
+    def full(self, index: int) -> BlockHash:
+        """The key of the full block at `index`; the root at -1."""
+        hashes, size = self._hashes, self._block_size
+        while len(hashes) <= index + 1:
+            end = len(hashes) * size
+            hashes.append(hash_block(hashes[-1], self._tokens[end - size : end]))
+        return hashes[index + 1]
+
+    def prefix_checkpoints(self) -> list[tuple[BlockHash, int]]:
+        """The landmarks among the blocks that could be reused, each with its prefix's tokens."""
+        found, blocks = [], 1
+        while blocks * self._block_size < len(self._tokens):
+            found.append((self.full(blocks - 1), blocks * self._block_size))
+            blocks += _checkpoint_spacing(blocks)
+        return found
+
+    def ending_at(self, length: int) -> BlockHash:
+        """The key of the last block of the first `length` tokens, which may be partly filled."""
+        whole, rest = divmod(length, self._block_size)
+        last_full = self.full(whole - 1)
+        return hash_block(last_full, self._tokens[length - rest : length]) if rest else last_full

@@ -1,0 +1,170 @@
+"""What the supervisor and the processes that it keeps ask of each other.
+
+No token and no placement waits for any of this. It is about who runs where, and for operators.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvferry.protocol.types import Reason
+
+Scope = Literal["device", "node"]
+
+
+class Call(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+# From the supervisor.
+
+
+class Membership(Call, frozen=True):
+    """Who listens where. It is sent again at every change."""
+
+    scheduler: str | None = None
+    """None while there is none, or if it shares the gateway's process."""
+    instances: dict[str, str] = {}
+    leaving: dict[str, Reason] = {}
+    """The instances that are to be emptied."""
+    pool_tokens: int = 0
+    """What the smallest instance holds; while there is none, what the last one did."""
+    is_open: bool = False
+    """Whether the cluster has ever been whole."""
+
+
+class GetLoads(Call, frozen=True):
+    """To the scheduler: the queue's length, each instance's load, and each side's."""
+
+
+class Flush(Call, frozen=True):
+    """To a gateway or an instance: report your events now, and if asked, write to the store."""
+
+    writes: bool = False
+
+
+class Close(Call, frozen=True):
+    """To a gateway: refuse new requests, and answer once the rest have ended or been cut off."""
+
+    limit_s: float | None
+    leaves_port: bool = False
+    """To the others that share it. Otherwise it stays, to say that the server isn't ready."""
+
+
+# To the supervisor.
+
+
+class Reachable(Call, frozen=True):
+    """From the scheduler: the instances that it could give every gateway's requests, and any's."""
+
+    by_all: frozenset[str]
+    by_any: frozenset[str]
+
+
+class Drained(Call, frozen=True):
+    """From the scheduler: an instance that is leaving has nothing left."""
+
+    instance: str
+
+
+class Terminating(Call, frozen=True):
+    """From an instance or a gateway that has had SIGTERM: it wants to be drained first."""
+
+
+class Stranded(Call, frozen=True):
+    """From a rank that can't step without the others, and still serves its blocks."""
+
+    why: str
+
+
+class Meet(Call, frozen=True):
+    """From a rank that is loading: notes for its unit. The answer is all that it has so far."""
+
+    unit: str
+    notes: dict[str, bytes]
+
+
+class Listening(Call, frozen=True):
+    url: str
+
+
+class Reported(Call, frozen=True):
+    events: bytes
+
+
+class Arrived(Call, frozen=True):
+    request: str
+
+
+class Recorded(Call, frozen=True):
+    request: str
+    record: bytes
+
+
+# From an operator, through any gateway, to the supervisor.
+
+
+class ListInstances(Call, frozen=True):
+    pass
+
+
+class ListEvents(Call, frozen=True):
+    pass
+
+
+class ShowMetrics(Call, frozen=True):
+    pass
+
+
+class ShowActivity(Call, frozen=True):
+    pass
+
+
+class AddUpstream(Call, frozen=True):
+    url: str
+
+
+class DrainInstance(Call, frozen=True):
+    id: str
+    restart: bool
+    cordon: Scope | None = None
+
+
+class ScaleTo(Call, frozen=True):
+    instances: int
+
+
+class Restart(Call, frozen=True):
+    """Replace every unit in turn."""
+
+
+class Cordon(Call, frozen=True):
+    """Drain a node, or one device of it, and keep new instances off it."""
+
+    node: str
+    device: str | None = None
+
+
+class Uncordon(Call, frozen=True):
+    node: str
+    device: str | None = None
+
+
+# The same, and from there to every gateway. One that doesn't have the request answers None.
+
+
+class ListRequests(Call, frozen=True):
+    pass
+
+
+class ShowRequest(Call, frozen=True):
+    id: str
+
+
+class MigrateRequest(Call, frozen=True):
+    id: str
+    to: str | None
+
+
+class CancelRequest(Call, frozen=True):
+    id: str

@@ -1,0 +1,232 @@
+"""The values that messages are made of, and that engines and decisions share."""
+
+from enum import IntEnum, StrEnum
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from kvferry.protocol.block_hashes import BlockHash
+
+FinishReason = Literal["stop", "length"]
+PdRole = Literal["mixed", "prefill", "decode"]
+Tier = Literal["device", "host", "peer", "store"]
+"""Where KV was found."""
+
+OptionalField = Literal[
+    "min_p",
+    "min_tokens",
+    "ignore_eos",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "logprobs",
+    "grammar",
+]
+Ability = Literal["kv", "token_ids", "same_draws", "resumes", "cache_salt", OptionalField]
+"""Its blocks move; it takes and gives token ids, not text; a request that it continues is drawn
+with the same random numbers; it can take up a grammar or a presence penalty halfway; it keeps
+salts apart; and it honours that field of `SamplingParams`."""
+
+EVERY_ABILITY = frozenset[Ability](get_args(Ability))
+
+
+class Reason(StrEnum):
+    """Why an attempt was started."""
+
+    DISPATCH = "dispatch"
+    BALANCE = "balance"
+    PREEMPT = "preempt"
+    HANDOFF = "handoff"
+    DRAIN = "drain"
+    FAILOVER = "failover"
+    CRASH = "crash"
+    MANUAL = "manual"
+
+
+class Phase(StrEnum):
+    """Where an attempt stands on its instance."""
+
+    ARRIVING = "arriving"
+    """It has its room, and its blocks are being fetched or its grammar compiled."""
+    WAITING = "waiting"
+    """It has no room yet."""
+    PREEMPTED = "preempted"
+    """It lost its room, and waits to get it back. Its KV may be in host memory."""
+    RUNNING = "running"
+    STOPPED = "stopped"
+    """Its blocks are held for the next attempt to read."""
+
+
+class Presence(IntEnum):
+    """How an instance has the block of a key."""
+
+    EVICTED = 0
+    CACHED = 1
+    HELD = 2
+
+
+class Part(Struct, frozen=True, array_like=True, gc=False):
+    """A part of a message."""
+
+
+class JsonBranch(Part, frozen=True):
+    """JSON between markup: an answer, or the arguments of a call to the tool `name`."""
+
+    schema: str
+    opener: str = ""
+    closer: str = ""
+    name: str | None = None
+
+
+class JsonForm(Part, frozen=True):
+    """A grammar, for an engine that takes only JSON Schema: any reasoning, and then one branch."""
+
+    branches: tuple[JsonBranch, ...]
+    is_streamed: bool
+    call_starts: tuple[str, ...] = ()
+    """The ways in which a model begins a call. The first is the markup before a tool's name."""
+    reasoning_opener: str = ""
+    reasoning_closer: str = ""
+    """Without an opener, it means that the prompt ends inside the reasoning."""
+
+
+class SamplingParams(Part, frozen=True):
+    """With the tokens so far, this decides the next token: sampling has no other state."""
+
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    """`stop_token_ids` already allows for it. It is for engines that stop of their own accord."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    """If log-probabilities are wanted, for how many of the likeliest tokens besides."""
+    grammar: str | None = None
+    """What the output must match, in llguidance's Lark."""
+    grammar_is_optional: bool = False
+    """An engine that lacks grammars runs the request without. The gateway checks its calls."""
+    json_form: JsonForm | None = None
+    markers: frozenset[int] = frozenset()
+    """The tokens that the gateway's parser has to see, if the model writes them."""
+
+    @property
+    def unstoppable_tokens(self) -> int:
+        """A grammar decides by itself where the output may end."""
+        return 0 if self.grammar else self.min_tokens
+
+    def needs(self) -> set[Ability]:
+        fields = (f for f in _OPTIONAL_FIELDS if f != "grammar" or not self.grammar_is_optional)
+        return {f for f in fields if getattr(self, f) != getattr(_PLAIN, f)}
+
+
+_OPTIONAL_FIELDS: tuple[OptionalField, ...] = get_args(OptionalField)
+_PLAIN = SamplingParams(max_tokens=1)
+_NAMES_IN_THE_API = {
+    "grammar": "response_format, or a tool_choice that forces a call",
+    "cache_salt": "cache_salt, which each API key also is (see --upstream-shares-cache)",
+}
+
+
+def in_the_api(abilities: set[Ability]) -> str:
+    return " or ".join(sorted(_NAMES_IN_THE_API.get(name, name) for name in abilities))
+
+
+class Logprobs(Part, frozen=True):
+    """Of one token, and of the likeliest at its position, best first."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Capacity(Part, frozen=True):
+    blocks: int
+    block_size: int
+    block_bytes: int
+    max_sequences: int
+    max_step_tokens: int
+    max_length: int | None = None
+    """The engine's own limit on a sequence, where the plan couldn't know it."""
+    abilities: frozenset[Ability] = EVERY_ABILITY
+    host_blocks: int = 0
+    watermark: int = 0
+    """Blocks that an admission must leave free."""
+    lookahead_tokens: int = 0
+    layout: str = ""
+    """Of a block, where only the running engine knows it. It then goes into its keys."""
+
+    @property
+    def moves_blocks(self) -> bool:
+        return "kv" in self.abilities
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that one sequence can have."""
+        tokens = self.blocks * self.block_size
+        return min(tokens, self.max_length or tokens)
+
+
+class Unit(Part, frozen=True):
+    """One life of the instances that live and die together."""
+
+    id: str = ""
+    size: int = 1
+    pd_role: PdRole = "mixed"
+
+
+class InstanceInfo(Part, frozen=True):
+    capacity: Capacity
+    block_address: str
+    unit: Unit = Unit()
+
+
+class Context(Part, frozen=True):
+    """The tokens that an attempt starts from, and where their blocks may be read."""
+
+    request: str
+    attempt: int
+    root: BlockHash
+    tokens: list[int]
+    priority: int
+    source: str | None
+
+
+class Delta(Part, frozen=True):
+    """One attempt's share of a step. `index` counts output tokens before these.
+
+    There may be none, if the engine finished without saying on which token.
+    """
+
+    request: str
+    attempt: int
+    index: int
+    tokens: list[int]
+    finish: FinishReason | None
+    logprobs: list[Logprobs] | None = None
+    steps: int = 1
+    """A simulation may report several at once. A real client would have seen each."""
+    step_s: float = 0.0
+    """Since the attempt's last token, or since it started."""
+    since_run_s: float = 0.0
+
+
+class Resident(Part, frozen=True):
+    """An attempt as the scheduler sees it: sizes, never tokens."""
+
+    request: str
+    attempt: int
+    gateway: str
+    phase: Phase
+    tokens: int
+    uncomputed_tokens: int
+    priority: int
+    age_s: float
+    alone: bool
+    hands_over: bool = False

@@ -1,0 +1,116 @@
+"""One link: length-prefixed messages on a stream socket, with a heartbeat."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import reduce
+from operator import or_
+
+import msgspec
+
+from kvferry.protocol.errors import PeerError
+from kvferry.protocol.messages import Heartbeat, Hello, Message
+from kvferry.rpc.auth import Secret
+
+_BEATS_PER_TIMEOUT = 5
+_MAX_HELLO_BYTES = 4096
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(reduce(or_, Message.__subclasses__())).decode
+
+
+class Link:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout_s: float
+    ) -> None:
+        self.reader = reader
+        self.write: Callable[[bytes], None] = writer.write
+        self._writer = writer
+        self._timeout_s = timeout_s
+        self._silent_beats = 0
+        self._beat_due_at = 0.0
+
+    @property
+    def is_closed(self) -> bool:
+        return self._writer.is_closing()
+
+    async def open(self, ours: Hello, secret: Secret, *, is_caller: bool) -> Hello:
+        """Exchange greetings. Raises `PeerError` at a mismatch, and `OSError` at silence."""
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                await secret.challenge(self._say, self.reader.readexactly, is_caller=is_caller)
+                self.send(ours)
+                frame = await self._read_frame(_MAX_HELLO_BYTES)
+            # Only this much of a greeting can be read whatever its version.
+            _, version, fingerprint, name, *_ = msgspec.msgpack.decode(frame, type=list)
+        except EOFError:
+            raise ConnectionResetError from None
+        except (msgspec.DecodeError, ValueError):
+            raise PeerError("The peer doesn't speak kvferry's protocol.") from None
+        check_peer(ours, name, version, fingerprint)
+        return msgspec.msgpack.decode(frame, type=Hello)
+
+    def send(self, message: Message) -> None:
+        """Never blocks. What a stalled peer leaves unread is bounded by the heartbeat's timeout."""
+        if not self.is_closed:
+            payload = _encode(message)
+            self.write(len(payload).to_bytes(4) + payload)
+
+    async def receive(self) -> Message:
+        """One message, before the heartbeat has begun."""
+        async with asyncio.timeout(self._timeout_s):
+            message: Message = _decode(await self._read_frame())
+        return message
+
+    async def messages(self) -> AsyncIterator[Message]:
+        """Ends when the link does."""
+        beating = asyncio.create_task(self._beat())
+        try:
+            while True:
+                message = _decode(await self._read_frame())
+                self._silent_beats = 0
+                if not isinstance(message, Heartbeat):
+                    yield message
+                if time.monotonic() >= self._beat_due_at:
+                    # Reading what is buffered never waits, so a burst would hold up every link.
+                    await asyncio.sleep(0)
+        except (OSError, EOFError):
+            return
+        finally:
+            beating.cancel()
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    async def _say(self, data: bytes) -> None:
+        if not self.is_closed:
+            self.write(data)
+
+    async def _read_frame(self, limit: int = 2**32) -> bytes:
+        size = int.from_bytes(await self.reader.readexactly(4))
+        if size > limit:
+            raise ValueError(size)
+        return await self.reader.readexactly(size)
+
+    async def _beat(self) -> None:
+        # Beats are counted, not timed, so that a pause of our own isn't blamed on the peer.
+        period_s = self._timeout_s / _BEATS_PER_TIMEOUT
+        while self._silent_beats <= _BEATS_PER_TIMEOUT:
+            self.send(Heartbeat())
+            self._silent_beats += 1
+            self._beat_due_at = time.monotonic() + period_s
+            await asyncio.sleep(period_s)
+        self.close()
+
+
+def check_peer(ours: Hello, name: str, version: int, fingerprint: str) -> None:
+    if version != ours.version:
+        raise PeerError(
+            f"{name} speaks protocol version {version}, and {ours.name} speaks {ours.version}. "
+            "Run the same kvferry everywhere."
+        )
+    if fingerprint != ours.fingerprint:
+        raise PeerError(
+            f"{name} has the model fingerprint {fingerprint}, and {ours.name} has "
+            f"{ours.fingerprint}: their weights, config, dtype or block size differ."
+        )

@@ -1,0 +1,21 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from kvferry.config.bounds import PositiveFloat, Text
+
+RELINK_S = 2.0
+"""A process whose link to the supervisor broke gets this long to answer again."""
+
+
+@dataclass(frozen=True)
+class LinkSettings:
+    heartbeat_timeout_s: PositiveFloat = 5.0
+    """How long a peer may be silent before its link is closed and its work goes elsewhere."""
+
+    output_queue: Literal["zmq", "rayqueue"] = "zmq"
+    """How tokens return to a gateway. zmq is straight over their link, and rayqueue through a Ray
+    actor."""
+
+    cluster_secret_file: Text | None = None
+    """A file, the same on every node, with the secret that internal ports ask for. By default the
+    server makes one up, and hands it to its processes."""

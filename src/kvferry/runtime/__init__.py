@@ -1,1 +1,0 @@
-"""Hosting the roles: in this process, in its children, or in Ray actors."""

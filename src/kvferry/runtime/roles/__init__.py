@@ -1,1 +1,0 @@
-"""What a process does to play each role."""

@@ -1,0 +1,90 @@
+"""Emptying instances: for a drain, for a failover, and for a request that has to run alone."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from kvferry.protocol.actions import Action
+from kvferry.protocol.types import Phase, Reason, Resident
+from kvferry.scheduler.cluster_state import ClusterState
+from kvferry.scheduler.reservations import Reservations
+from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.view import NOT_ADMITTED, Departure, InstanceView
+
+
+class Emptied(Action, frozen=True):
+    """An instance that is leaving has nothing left, and may be stopped."""
+
+    instance: str
+
+
+class Drainer:
+    def __init__(
+        self, state: ClusterState, reservations: Reservations, settings: SchedulerSettings
+    ) -> None:
+        self.is_failing_over = False
+        self._state = state
+        self._reservations = reservations
+        self._settings = settings
+        self._departures: dict[str, Departure] = {}
+        self._emptied: set[str] = set()
+        self._taken = Counter[str]()
+        """How many requests each unit has been sent, of the failovers under way."""
+
+    def order(self, leaving: Mapping[str, Reason], now: float) -> None:
+        """These are all that are leaving. One that already was keeps its deadline."""
+        known, self._departures, self._emptied = self._departures, {}, set()
+        for id, reason in leaving.items():
+            if not (departure := known.get(id)) or departure.reason is not reason:
+                departure = Departure(reason, now + self._settings.time_to_leave_s(reason))
+            self._departures[id] = departure
+        for instance in self._state.instances.values():
+            self.mark(instance)
+
+    def mark(self, instance: InstanceView) -> None:
+        instance.departure = self._departures.get(instance.id)
+
+    def tick(self, now: float) -> None:
+        sources = [i for i in self._state.instances.values() if i.departure or i.set_aside_for]
+        self.is_failing_over = any(_is_failing_over(i) and not i.is_empty for i in sources)
+        if not self.is_failing_over:
+            self._taken.clear()
+        for source in sorted(sources, key=_is_failing_over, reverse=True):
+            for resident in source.residents if source.departure else ():
+                if resident.phase is Phase.ARRIVING:
+                    self._reservations.revoke(resident, source, now)
+            for resident in source.movable():
+                self._move(resident, source, now)
+            if source.departure and source.is_empty and source.id not in self._emptied:
+                self._emptied.add(source.id)
+                self._reservations.actions.append(Emptied(source.id))
+
+    def _move(self, resident: Resident, source: InstanceView, now: float) -> None:
+        departure = source.departure
+        if resident.alone and not departure:
+            return
+        reason = departure.reason if departure else Reason.BALANCE
+        has_no_kv = resident.phase in NOT_ADMITTED and resident.uncomputed_tokens == resident.tokens
+        is_late = departure is not None and now >= departure.deadline
+        if not is_late and (to := self._destination(resident, source)):
+            self._reservations.migrate(resident, source, to, reason)
+        elif is_late or has_no_kv or self._is_last_hope(source, resident.gateway):
+            self._reservations.recall(resident, source, reason)
+
+    def _destination(self, resident: Resident, source: InstanceView) -> InstanceView | None:
+        takers = self._state.takers(resident.gateway, resident.tokens, source)
+        if not _is_failing_over(source):
+            return next(takers, None)
+        pd_role, taken = source.unit.pd_role, self._taken
+        if to := min(
+            takers, key=lambda i: (i.unit.pd_role != pd_role, taken[i.unit.id]), default=None
+        ):
+            taken[to.unit.id] += 1
+        return to
+
+    def _is_last_hope(self, source: InstanceView, gateway: str) -> bool:
+        """With no healthy unit to wait for, the sooner this one restarts the better."""
+        return _is_failing_over(source) and not any(self._state.healthy(gateway))
+
+
+def _is_failing_over(instance: InstanceView) -> bool:
+    return instance.departure is not None and instance.departure.reason is Reason.FAILOVER

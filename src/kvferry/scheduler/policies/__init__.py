@@ -1,0 +1,1 @@
+"""Policies, which choose where each request runs and when it migrates."""

@@ -1,0 +1,49 @@
+"""What a policy is: a small class that reads the cluster and yields decisions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvferry.protocol.types import Resident
+from kvferry.scheduler.queue import Queued
+from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.view import Cluster, InstanceView
+
+
+@dataclass(frozen=True)
+class Assign:
+    queued: Queued
+    to: InstanceView
+
+
+@dataclass(frozen=True)
+class Move:
+    resident: Resident
+    source: InstanceView
+    to: InstanceView
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Preempt a request: it loses its room, and returns to the queue."""
+
+    resident: Resident
+    source: InstanceView
+
+
+class Policy(ABC):
+    """Each decision is booked before the generator resumes, so the view is never stale."""
+
+    stays = False
+    """Whether a request waits on its instance for room, and stays there when it is preempted."""
+
+    def __init__(self, settings: SchedulerSettings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def place(self, cluster: Cluster, now: float) -> Iterable[Assign]:
+        """Called whenever requests are queued and something has changed."""
+
+    def rebalance(self, cluster: Cluster, now: float) -> Iterable[Move | Evict]:
+        """Called every 50 ms."""
+        return ()

@@ -1,0 +1,197 @@
+"""The default policy: bind late, choose by cost, make room, and migrate before preempting.
+
+Memory is counted in steps and ratios, never in bytes, so the constants carry over between machines.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+from kvferry.protocol.types import Resident
+from kvferry.scheduler.policies.base import Assign, Evict, Move, Policy
+from kvferry.scheduler.queue import Queued
+from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.view import Cluster, InstanceView
+
+# Headroom is measured in the steps that every request could take before the blocks ran out.
+SHED_STEPS = 12
+"""With less, an instance sheds requests."""
+LAND_STEPS = 14
+"""A migration leaves its destination this much, and so doesn't cause the next one."""
+ADMIT_STEPS = 16
+"""A new request leaves its instance this much..."""
+CLUSTER_STEPS = 20
+"""...and the cluster as a whole this much, so that whoever has to shed finds a taker."""
+GUARD_STEPS = 24
+"""What it leaves an instance that runs a more urgent request."""
+
+SIZE_BIAS = 0.3
+"""The queue is served by wait / size ** this; past BACKLOG_S, a second counts the same for all."""
+PASSING = 2.0
+"""A request that fits nowhere is passed by at most this many times its own tokens."""
+BACKLOG_S = 25.0
+BACKLOG_PASSING = 6.0
+"""Once the first in line has waited that long, holding the rest back for every long prompt would
+make all of them late. Then only the first is guarded, and may be passed by this much."""
+
+URGENT_WAIT_S = 0.5
+"""Room usually frees up sooner. After this, a request takes it from less urgent ones."""
+
+CANDIDATES = 8
+"""A decision looks at this many of the roomiest instances, and as many that hold the prefix."""
+WINDOW = 256
+"""How much of the queue is looked at."""
+
+
+class Ferry(Policy):
+    def __init__(self, settings: SchedulerSettings) -> None:
+        super().__init__(settings)
+        self._passed: dict[Queued, int] = {}
+        self._clearing: tuple[InstanceView, Queued] | None = None
+        """The first request that fits nowhere, and the instance that is being cleared for it."""
+
+    def place(self, cluster: Cluster, now: float) -> Iterator[Assign]:
+        self._passed = {q: n for q, n in self._passed.items() if q.request in cluster.queue}
+        self._clearing = None
+        guarded: list[Queued] = []  # those that fit nowhere, and whose passers are counted
+        allowance, is_backlog = math.inf, False
+        for queued in _in_turn(cluster, now):
+            if queued.tokens <= allowance and (to := self._cheapest(cluster, queued)):
+                allowance -= queued.tokens
+                self._passed.update({q: self._passed[q] + queued.tokens for q in guarded})
+                yield Assign(queued, to)
+                continue
+            if not self._clearing:
+                if not (nearest := _nearest_fit(cluster, queued)):
+                    continue  # No amount of room would help it, so it holds nobody up.
+                self._clearing = nearest, queued
+                is_backlog = now - queued.arrival > BACKLOG_S and not queued.has_output
+            if not (is_backlog and guarded):
+                guarded.append(queued)
+                limit = (BACKLOG_PASSING if is_backlog else PASSING) * queued.tokens
+                allowance = min(allowance, limit - self._passed.setdefault(queued, 0))
+            if (allowance := min(allowance, queued.tokens - 1)) < 1:
+                return
+
+    def rebalance(self, cluster: Cluster, now: float) -> Iterator[Move | Evict]:
+        for source in cluster.instances.values():
+            room = source.room + source.leaving_blocks
+            if source.requests > 1 and room < _headroom(source, SHED_STEPS):
+                yield from _shed(cluster, source, _headroom(source, LAND_STEPS))
+        if not (self._clearing and self._clearing[1].request in cluster.queue):
+            return
+        nearest, queued = self._clearing
+        yield from _shed(cluster, nearest, _room_to_admit(nearest, queued))
+        if now - queued.arrival > URGENT_WAIT_S and _shortfall(nearest, queued) != (0, False):
+            others = islice(cluster.by_room(queued.gateway), 2 * CANDIDATES)
+            yield from next(filter(None, (_evict_for(queued, i) for i in (nearest, *others))), [])
+
+    def _cheapest(self, cluster: Cluster, queued: Queued) -> InstanceView | None:
+        totals, kept = cluster.totals, self._clearing[0] if self._clearing else None
+        # An urgent request may use the cluster's headroom.
+        budget = totals.spare_tokens - totals.requests * CLUSTER_STEPS * (queued.priority >= 0)
+        roomiest = islice(cluster.with_free_slots(queued.gateway), CANDIDATES)
+        costs: dict[InstanceView, float] = {}
+        for instance in dict.fromkeys((*roomiest, *cluster.holding_prefix(queued, CANDIDATES))):
+            tokens = instance.unshared_tokens(queued)
+            is_over_budget = instance.requests and tokens > budget
+            if instance is kept or is_over_budget or not instance.holds(queued.tokens):
+                continue
+            if instance.fits(tokens, _admission_headroom(instance, queued)):
+                # A prefill holds up the whole batch, and the room left is all that it can grow in.
+                prefill = instance.prefill_tokens + queued.tokens - instance.cached_tokens(queued)
+                room_left = instance.room - instance.blocks_for(tokens)
+                costs[instance] = prefill * (instance.requests + 1) / (room_left + 1)
+        return min(costs, key=costs.__getitem__, default=None)
+
+
+def _headroom(instance: InstanceView, steps: int) -> float:
+    """In blocks, with one more request there. A request that is alone may fill its instance."""
+    if not instance.requests:
+        return 0
+    return max(instance.margin, (instance.requests + 1) * steps / instance.capacity.block_size)
+
+
+def _admission_headroom(instance: InstanceView, queued: Queued) -> float:
+    guards_urgent = instance.top_priority < queued.priority
+    return _headroom(instance, GUARD_STEPS if guards_urgent else ADMIT_STEPS)
+
+
+def _room_to_admit(instance: InstanceView, queued: Queued) -> float:
+    blocks = instance.blocks_for(instance.unshared_tokens(queued))
+    return blocks + _admission_headroom(instance, queued)
+
+
+def _shortfall(instance: InstanceView, queued: Queued) -> tuple[float, bool]:
+    """The blocks that will still be missing once its leavers have gone, and whether a seat will."""
+    blocks = _room_to_admit(instance, queued) - instance.room - instance.leaving_blocks
+    stayers = instance.requests - len(instance.departing)
+    return max(0, blocks), stayers >= instance.capacity.max_sequences
+
+
+def _in_turn(cluster: Cluster, now: float) -> list[Queued]:
+    """Interrupted streams go first. A small request gains on a large one, but only so far."""
+    # A request will hold more than its prompt. What the running ones hold is the best guess at it.
+    typical = max(0, cluster.totals.taken_tokens) / max(1, cluster.totals.requests)
+
+    def turn(queued: Queued) -> tuple[int, bool, float]:
+        waited_s = now - queued.arrival
+        discount = 1 - ((typical + 1) / (typical + queued.tokens)) ** SIZE_BIAS
+        return (
+            queued.priority,
+            not queued.has_output,
+            min(waited_s, BACKLOG_S) * discount - waited_s,
+        )
+
+    return sorted(islice(cluster.queue, WINDOW), key=turn)
+
+
+def _nearest_fit(cluster: Cluster, queued: Queued) -> InstanceView | None:
+    able = (
+        instance for instance in cluster.by_room(queued.gateway) if instance.holds(queued.tokens)
+    )
+    return max(islice(able, 2 * CANDIDATES), key=lambda i: i.room + i.leaving_blocks, default=None)
+
+
+def _shed(cluster: Cluster, source: InstanceView, wanted_room: float) -> Iterator[Move]:
+    """Free that much with few and small migrations, as far as others have room."""
+    if not source.capacity.moves_blocks:
+        return
+    movable = sorted(source.movable(), key=lambda resident: resident.tokens)
+    while movable and (short := wanted_room - source.room - source.leaving_blocks) > 0:
+        takers = {
+            gateway: _taker(cluster, gateway, source) for gateway in {r.gateway for r in movable}
+        }
+        moves = [
+            Move(r, source, to) for r in movable if (to := takers[r.gateway]) and _lands(r, to)
+        ]
+        if not moves:
+            return
+        enough = (move for move in moves if source.blocks_for(move.resident.tokens) >= short)
+        move = next(enough, moves[-1])
+        movable.remove(move.resident)
+        yield move
+
+
+def _evict_for(queued: Queued, source: InstanceView) -> list[Evict]:
+    """The least urgent and youngest, if evicting them is enough to let `queued` in."""
+    if not source.holds(queued.tokens):
+        return []
+    short, needs_slot = _shortfall(source, queued)
+    victims: list[Evict] = []
+    for resident in sorted(source.movable(), key=lambda r: (-r.priority, r.age_s)):
+        if (short <= 0 and not needs_slot) or resident.priority <= queued.priority:
+            break
+        victims.append(Evict(resident, source))
+        short, needs_slot = short - source.blocks_for(resident.tokens), False
+    # With nobody left to grow, there is no headroom to keep.
+    return victims if short <= 0 or len(victims) == source.requests else []
+
+
+def _taker(cluster: Cluster, gateway: str, source: InstanceView) -> InstanceView | None:
+    others = (i for i in islice(cluster.with_free_slots(gateway), CANDIDATES) if i is not source)
+    return max(others, key=lambda i: i.room - _headroom(i, LAND_STEPS), default=None)
+
+
+def _lands(resident: Resident, to: InstanceView) -> bool:
+    return to.fits(resident.tokens, _headroom(to, LAND_STEPS))

@@ -1,0 +1,32 @@
+"""From `--policy` to a policy. Internal."""
+
+from kvferry.config.plugins import users_class
+from kvferry.protocol.errors import UsageError
+from kvferry.scheduler.policies import baselines
+from kvferry.scheduler.policies.base import Policy
+from kvferry.scheduler.policies.ferry import Ferry
+from kvferry.scheduler.settings import SchedulerSettings
+
+BUILT_IN: dict[str, type[Policy]] = {
+    "ferry": Ferry,
+    "llumnix": baselines.Llumnix,
+    "freeness": baselines.Freeness,
+    "cache-aware": baselines.CacheAware,
+    "least-requests": baselines.LeastRequests,
+    "shortest-queue": baselines.ShortestQueue,
+    "round-robin": baselines.RoundRobin,
+}
+
+
+def make_policy(name: str, settings: SchedulerSettings) -> Policy:
+    return (BUILT_IN.get(name.lower()) or _users_class(name))(settings)
+
+
+def _users_class(name: str) -> type[Policy]:
+    if ":" not in name:
+        raise UsageError(
+            f"--policy must be one of {', '.join(BUILT_IN)}, or a class of your own as "
+            f"FILE.py:CLASS or MODULE:CLASS; not {name!r}."
+        )
+    found: type[Policy] = users_class("--policy", name, Policy, "kvferry.policy")
+    return found

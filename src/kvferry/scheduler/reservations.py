@@ -1,0 +1,116 @@
+"""Carries decisions out: books their room, tells the gateway, and follows each to its end."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from kvferry.protocol.actions import Action, Send
+from kvferry.protocol.messages import Place, Recall, Revoke
+from kvferry.protocol.types import Reason, Resident
+from kvferry.scheduler.cluster_state import ClusterState
+from kvferry.scheduler.view import Demand, InstanceView
+
+_COUNT_WAIT_S = 5.0
+"""How long a booking outlives a `Run` that its instance never got."""
+_REST_S = 1.0
+_REVOKE_AGAIN_S = 0.2
+
+
+@dataclass
+class _Reservation:
+    gateway: str
+    to: InstanceView
+    source: InstanceView | None
+    replaces: int | None
+    deadline: float | None = None  # set once settled; until then the gateway's link is the limit
+
+
+class Reservations:
+    def __init__(self, state: ClusterState, stays: bool, first_attempt: int) -> None:
+        self.actions: list[Action] = []
+        self._state = state
+        self._stays = stays
+        self._attempts = count(first_attempt)
+        self._open: dict[int, _Reservation] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def reserve(
+        self,
+        gateway: str,
+        request: str,
+        demand: Demand,
+        to: InstanceView,
+        source: InstanceView | None = None,
+        replaces: int | None = None,
+        reason: Reason = Reason.DISPATCH,
+        hands_over: bool = False,
+        queued_s: float = 0.0,
+    ) -> int:
+        """Returns the attempt. Given a `source`, the one that it `replaces` counts as leaving."""
+        attempt = next(self._attempts)
+        self._open[attempt] = _Reservation(gateway, to, source, replaces)
+        to.reserved[attempt] = demand
+        to.refresh()
+        if source and replaces is not None:
+            source.departing.add(replaces)
+            source.refresh()
+        place = Place(request, attempt, to.id, self._stays, replaces, reason, hands_over, queued_s)
+        self.actions.append(Send(gateway, place))
+        return attempt
+
+    def migrate(
+        self, resident: Resident, source: InstanceView, to: InstanceView, reason: Reason
+    ) -> None:
+        if resident.gateway in self._state.reach:
+            gateway, request = resident.gateway, resident.request
+            demand = Demand(resident.tokens, resident.uncomputed_tokens, is_migration=True)
+            hands_over = resident.hands_over and to.unit.pd_role == "prefill"
+            self.reserve(gateway, request, demand, to, source, resident.attempt, reason, hands_over)
+
+    def recall(self, resident: Resident, source: InstanceView, reason: Reason) -> None:
+        if resident.gateway in self._state.reach:
+            source.departing.add(resident.attempt)
+            source.refresh()
+            recall = Recall(resident.request, resident.attempt, reason)
+            self.actions.append(Send(resident.gateway, recall))
+
+    def revoke(self, resident: Resident, holder: InstanceView, now: float) -> None:
+        if resident.attempt not in holder.resting:
+            holder.resting[resident.attempt] = now + _REVOKE_AGAIN_S
+            self.actions.append(Send(resident.gateway, Revoke(resident.request, resident.attempt)))
+
+    def on_counted(self, attempts: list[int]) -> None:
+        for attempt in attempts:
+            if attempt in self._open and self._open[attempt].deadline is not None:
+                del self._open[attempt]
+
+    def on_ack(self, attempt: int, started: bool, now: float) -> None:
+        if not (reservation := self._open.get(attempt)):
+            return
+        if started and attempt in reservation.to.reserved:
+            reservation.deadline = now + _COUNT_WAIT_S
+            return
+        self._release(attempt)
+        if not started and reservation.source and reservation.replaces is not None:
+            reservation.source.departing.discard(reservation.replaces)
+            reservation.source.resting[reservation.replaces] = now + _REST_S
+            reservation.source.refresh()
+
+    def on_closed(self, peer: str, now: float) -> None:
+        for attempt, reservation in list(self._open.items()):
+            if peer in (reservation.gateway, reservation.to.id):
+                self.on_ack(attempt, False, now)
+
+    def tick(self, now: float) -> None:
+        for attempt, reservation in list(self._open.items()):
+            if reservation.deadline is not None and now >= reservation.deadline:
+                self._release(attempt)
+        for instance in self._state.instances.values():
+            if instance.resting:
+                instance.resting = {a: end for a, end in instance.resting.items() if end > now}
+
+    def _release(self, attempt: int) -> None:
+        instance = self._open.pop(attempt).to
+        if instance.reserved.pop(attempt, None) is not None:
+            instance.refresh()

@@ -1,0 +1,87 @@
+"""An instance for long simulations. It keeps no KV, and takes runs of plain decode steps at once.
+
+Only the batcher's own word that nothing would change lets it skip, and whatever reaches it from
+outside cuts the run short. So it makes the decisions that stepping one by one would make.
+"""
+
+from bisect import bisect_right
+from functools import partial
+from itertools import accumulate
+
+from kvferry.engines.step_engine import StepOutput, Swap
+from kvferry.instance.actions import Step
+from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.messages import Message
+from kvferry.simulator.instance import PinnedBlocks, VirtualInstance
+
+_READ_LINGER_S = 1.0
+
+
+class MultiStepInstance(VirtualInstance):
+    _step: Step | None = None
+    _ends: tuple[float, ...] = ()
+    """When each step of the stride in flight ends."""
+    _resumed_at: float | None = None
+    _single_until = 0.0
+
+    def handle(self, sender: str, message: Message) -> None:
+        self._catch_up()
+        super().handle(sender, message)
+
+    def stall(self) -> None:
+        self._catch_up()
+        super().stall()
+
+    def pin_blocks(self, hashes: list[BlockHash]) -> PinnedBlocks:
+        self._catch_up()
+        # A gateway is about to wait for the next token, in order to stop just after it.
+        linger_s = self.engine.transfer_delay_s(len(hashes)) + _READ_LINGER_S
+        self._single_until = max(self._single_until, self._clock.now + linger_s)
+        return super().pin_blocks(hashes)
+
+    def _begin_step(self, step: Step) -> None:
+        profile, count, start = self.engine.profile, 1, self._resumed_at
+        if start is None:
+            start = self._free_at
+            if start >= self._single_until and not (self.is_fetching or self.is_stuck):
+                count = self.role.batcher.plain_steps(self.role.reporter.steps_left)
+        first_s, growth_s = (
+            profile.step_s(step.batch),
+            profile.context_token_ms * len(step.batch) / 1000,
+        )
+        durations = (first_s + index * growth_s for index in range(count))
+        self._step, self._ends = step, tuple(accumulate(durations, initial=start))[1:]
+        self._clock.at(self._ends[-1], self.call, self._end_stride, self._ends)
+
+    def _end_stride(self, ends: tuple[float, ...]) -> None:
+        if ends is self._ends:
+            self._unless_stuck(partial(self._take_steps, len(ends)))
+
+    def _take_steps(self, count: int) -> None:
+        assert self._step
+        batch, self._ends = self._step.batch, ()
+        drawn = [
+            StepOutput([chunk.sampling.seed] * count if chunk.samples else []) for chunk in batch
+        ]
+        self.perform(self.role.stepped(drawn, self._clock.now, count))
+
+    def _catch_up(self) -> None:
+        """Take the steps that are over by now, and leave only the current one in flight."""
+        if len(self._ends) < 2:
+            return
+        if done := min(bisect_right(self._ends, self._clock.now), len(self._ends) - 1):
+            self._resumed_at = self._ends[done - 1]
+            self._take_steps(done)
+            self._resumed_at = None
+        else:
+            self._ends = self._ends[:1]
+            self._clock.at(self._ends[0], self.call, self._end_stride, self._ends)
+
+    def _swap(self, swaps: list[Swap]) -> None:
+        pass
+
+    def _write(self, pinned: PinnedBlocks, blocks: list[int], source: VirtualInstance) -> None:
+        pass
+
+    def _tick(self) -> None:
+        """Its only deadlines are the leases' backstop, which only a broken link needs."""

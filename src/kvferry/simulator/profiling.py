@@ -1,0 +1,154 @@
+"""Timing an engine's steps and copies, and fitting a cost profile to them."""
+
+import asyncio
+import os
+import statistics
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from kvferry.engines.plan import DeviceAssignment, Plan, engine_kind
+from kvferry.engines.sim.profile import Profile
+from kvferry.engines.step_engine import Chunk, Engine, Swap
+from kvferry.engines.stream_engine import StreamEngine
+from kvferry.kv.transfer.backend import TransferContext
+from kvferry.kv.transfer.kv_transfer import KVTransfer
+from kvferry.kv.transfer.settings import TransferSettings
+from kvferry.protocol.block_hashes import BlockHash, blocks_for
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.types import Capacity, SamplingParams
+from kvferry.rpc.addresses import LOOPBACK
+from kvferry.rpc.auth import Secret
+
+_TERMS = ("base_ms", "sequence_ms", "context_token_ms", "prefill_token_ms", "prefill_pair_ms")
+_ROUNDS = 3
+_LONGEST_CONTEXT = 2048
+_COPY_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Measurement:
+    capacity: Capacity
+    steps: list[tuple[list[float], float]]
+    """For each shape of step, how much of each term it has, and the seconds that it took."""
+    link_gb_per_s: float
+    swap_gb_per_s: float
+
+
+def measure(plan: Plan, assignment: DeviceAssignment) -> Measurement:
+    """Runs in a process of its own, beside those of the other seats, as an instance would."""
+    os.environ.update(assignment.environment)
+    engine = engine_kind(plan.settings).load(plan, assignment)
+    if isinstance(engine, StreamEngine):
+        raise UsageError(
+            f"profile times single steps, and --engine {plan.settings.engine} takes its own. "
+            "Write its profile by hand, and check it with `kvferry bench serve`."
+        )
+    batches = list(_batches(engine.capacity, plan.max_model_len))
+    rounds = [[_time_step(engine, batch) for batch in batches] for _ in range(_ROUNDS)]
+    # A profile is linear, so one with a single term of 1 s counts that term in a batch.
+    probes = [Profile(**{term: 1000}) for term in _TERMS]
+    steps = [
+        ([probe.step_s(batch) for probe in probes], statistics.median(times))
+        for batch, *times in zip(batches, *rounds, strict=True)
+    ]
+    return Measurement(engine.capacity, steps, asyncio.run(_time_copy(engine)), _time_swap(engine))
+
+
+def fit(measurements: list[Measurement]) -> tuple[Profile, float]:
+    """The profile with the least relative error and no negative cost, and its mean error."""
+    counts, seconds = map(np.array, zip(*(s for m in measurements for s in m.steps), strict=True))
+    relative = counts / seconds[:, None]
+    candidates = []
+    for size in range(1, len(_TERMS) + 1):
+        for terms in map(list, combinations(range(len(_TERMS)), size)):
+            costs = np.zeros(len(_TERMS))
+            costs[terms] = np.linalg.lstsq(relative[:, terms], np.ones(len(seconds)))[0]
+            if (costs >= 0).all():
+                candidates.append(costs)
+    best = min(candidates, key=lambda costs: np.square(relative @ costs - 1).sum())
+    capacity = min((m.capacity for m in measurements), key=lambda capacity: capacity.blocks)
+    profile = Profile(
+        **{term: _rounded(cost * 1000) for term, cost in zip(_TERMS, best, strict=True)},
+        kv_blocks=capacity.blocks,
+        block_size=capacity.block_size,
+        kv_bytes_per_token=capacity.block_bytes // capacity.block_size,
+        max_num_seqs=capacity.max_sequences,
+        max_num_batched_tokens=capacity.max_step_tokens,
+        link_gb_per_s=_rounded(statistics.mean(m.link_gb_per_s for m in measurements)),
+        swap_gb_per_s=_rounded(statistics.mean(m.swap_gb_per_s for m in measurements)),
+    )
+    return profile, float(np.abs(relative @ best - 1).mean())
+
+
+def _batches(capacity: Capacity, max_model_len: int) -> Iterator[list[Chunk]]:
+    """Decodes of several sizes and depths, prefills likewise, and some of both."""
+    longest = min(_LONGEST_CONTEXT, max_model_len, capacity.blocks * capacity.block_size) - 1
+    short, middle, budget = max(1, longest // 32), max(1, longest // 4), capacity.max_step_tokens
+    sizes = {min(size, capacity.max_sequences) for size in (1, 2, 4, 8, 16, 32)}
+    shapes = [
+        [(context, 1)] * size for size in sorted(sizes) for context in (short, middle, longest)
+    ]
+    for count in (max(2, budget // 8), budget):
+        shapes += [[(start, count)] for start in (0, middle, longest - count) if start >= 0]
+    shapes.append([(middle, 1)] * min(4, capacity.max_sequences - 1) + [(0, max(2, budget // 2))])
+    for shape in shapes:
+        batch, used = [], 0
+        for start, count in shape:
+            end = start + count
+            blocks = list(range(used, used := used + blocks_for(end, capacity.block_size)))
+            prompt_tokens = end if count > 1 else start
+            batch.append(
+                Chunk(
+                    [0] * end, start, end, blocks, prompt_tokens, SamplingParams(1, temperature=0)
+                )
+            )
+        if used <= capacity.blocks and all(chunk.end <= max_model_len for chunk in batch):
+            yield batch
+
+
+def _time_step(engine: Engine, batch: list[Chunk]) -> float:
+    began = time.perf_counter()
+    engine.step(batch)
+    return time.perf_counter() - began
+
+
+def _time_swap(engine: Engine) -> float:
+    """0 if it has no host memory."""
+    capacity, times = engine.capacity, []
+    count = min(capacity.blocks, capacity.host_blocks, 128)
+    for _ in range(_ROUNDS):
+        began = time.perf_counter()
+        engine.swap([Swap(True, block, block) for block in range(count)])
+        times.append(time.perf_counter() - began)
+    return count and count * capacity.block_bytes / statistics.median(times) / 1e9
+
+
+async def _time_copy(engine: Engine) -> float:
+    size = engine.capacity.block_bytes
+    blocks = list(range(max(1, min(engine.capacity.blocks, 128, _COPY_BYTES // size))))
+
+    memory, times = engine.memory, []
+
+    @asynccontextmanager
+    async def pin_blocks(hashes: list[BlockHash]) -> AsyncIterator[list[memoryview]]:
+        yield [memory.read(block_hash[0]) for block_hash in hashes]
+
+    transfer = KVTransfer(TransferContext(LOOPBACK, Secret(), TransferSettings(), size, pin_blocks))
+    async with transfer.listen() as source:
+        for _ in range(_ROUNDS):
+            began, targets = time.perf_counter(), reversed(blocks)
+            into = list(map(memory.view, reversed(blocks))) if memory.is_on_host else None
+            async for data in transfer.fetch(source, [bytes([block]) for block in blocks], into):
+                if not into:
+                    memory.write(next(targets), data)
+            times.append(time.perf_counter() - began)
+    return len(blocks) * size / statistics.median(times) / 1e9
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")

@@ -1,0 +1,1 @@
+"""Traces and synthetic workloads, and the figures and reports of a run."""

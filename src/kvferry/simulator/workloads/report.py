@@ -1,0 +1,68 @@
+"""A report on some runs: one HTML file that loads nothing else."""
+
+from html import escape
+
+from kvferry.simulator.workloads.charts import COLOURS, tail_chart, timeline
+from kvferry.simulator.workloads.figures import COMPARISON_HEADERS, Figures
+from kvferry.simulator.workloads.run import RunResult
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #212529 }
+body { max-width: 1160px; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; width: 100% }
+th, td { padding: .3em .6em; text-align: right; border-bottom: 1px solid #dee2e6 }
+th:nth-child(2), td:nth-child(2) { text-align: left }
+.tails { display: grid; grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)); gap: 1em }
+figure { margin: 1em 0 } figcaption { font-weight: 600 }
+text { font-size: 11px; fill: #495057 } polyline { fill: none; stroke-width: 1.6 }
+.grid { stroke: #e9ecef } .memory { fill: #a5d0f5 } .waiting { stroke: #d9480f; stroke-width: 3 }
+.migration { stroke: #212529; stroke-width: .6; opacity: .3 } circle { fill: #212529 }
+.absent { stroke: #e9ecef }
+"""
+_TAILS = {
+    "ttft_s": "Time to first token",
+    "worst_gap_s": "Worst gap between tokens",
+    "latency_s": "Whole request",
+}
+
+
+def render_report(notes: list[str], runs: list[RunResult], figures: list[Figures]) -> str:
+    head = "".join(f"<th>{header}</th>" for header in ("", *COMPARISON_HEADERS))
+    rows = "".join(
+        f'<tr><td style="color: {COLOURS[index % len(COLOURS)]}">&#9679;</td>'
+        + "".join(f"<td>{escape(cell)}</td>" for cell in one.comparison_row())
+        + "</tr>"
+        for index, one in enumerate(figures)
+    )
+    tails = "".join(
+        tail_chart(title, [[getattr(r, field) for r in run.records if not r.error] for run in runs])
+        for field, title in _TAILS.items()
+    )
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width"><title>kvferry report</title>'
+        f"<style>{_STYLE}</style><h1>kvferry report</h1>"
+        + "".join(f"<p>{escape(note)}</p>" for note in notes)
+        + f"<table><tr>{head}</tr>{rows}</table>"
+        + f'<h2>Latency by percentile</h2><div class="tails">{tails}</div>'
+        + _timelines(runs, figures)
+        + "</html>"
+    )
+
+
+def _timelines(runs: list[RunResult], figures: list[Figures]) -> str:
+    queued = [
+        sample.queued + sum(sample.waiting.values()) for run in runs for sample in run.samples
+    ]
+    if not queued:
+        return ""
+    return (
+        "<h2>Queue and memory over time</h2>"
+        "<p>The line counts all requests that wait for room. Each row below it is an instance: "
+        "blue is the share of its blocks that is held, and orange marks requests that wait on it. "
+        "Grey is an instance that is down or starting. "
+        "A migration is a stroke that ends in a dot on its destination.</p>"
+    ) + "".join(
+        timeline(f"{one.policy} on a cluster of {one.instances}", run, max(1, *queued))
+        for run, one in zip(runs, figures, strict=True)
+    )

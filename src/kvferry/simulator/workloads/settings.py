@@ -1,0 +1,82 @@
+from dataclasses import dataclass, replace
+
+from kvferry.config.bounds import NonNegativeInt, PositiveFloat, PositiveInt, Text
+from kvferry.config.files import user_path
+from kvferry.config.values import Value
+from kvferry.observe.records import Arrival
+from kvferry.protocol.errors import UsageError
+from kvferry.simulator.workloads.synthetic import cycle, generate
+from kvferry.simulator.workloads.traces import read_trace
+
+_SYNTHETIC_REQUESTS = 1000
+
+
+@dataclass(frozen=True)
+class WorkloadSettings:
+    trace: Text | None = None
+    """A trace: Azure's, Mooncake's, BurstGPT's or ours, as CSV or JSON Lines, gzipped or not."""
+
+    workload: Text | None = None
+    """In place of a trace: chat, rag, or two of S, M and L for prompt and output, such as M-M."""
+
+    rate: PositiveFloat | None = None
+    """The workload's requests a second."""
+
+    swing: Text | None = None
+    """Factors for the rate, with commas between them. 1,4 rises fourfold and falls back."""
+
+    swing_period_s: PositiveFloat = 3600.0
+    """How long the rate takes to go through those factors, evenly, and back to the first."""
+
+    requests: PositiveInt | None = None
+    """How many to play. By default the whole trace, or 1000 of a workload."""
+
+    speed: PositiveFloat = 1.0
+    """Make requests arrive this many times as fast."""
+
+    seed: NonNegativeInt = 1
+    """The same seed gives the same workload."""
+
+    def arrivals(self) -> list[Arrival]:
+        if bool(self.trace) == bool(self.workload):
+            raise UsageError("Give either --trace FILE, or --workload NAME with --rate R.")
+        if self.trace and (flag := "--rate" if self.rate else self.swing and "--swing"):
+            raise UsageError(f"{flag} is for a --workload. Change a trace's pace with --speed.")
+        if self.trace:
+            arrivals = read_trace(user_path(self.trace))[: self.requests]
+        elif self.workload and self.rate:
+            count = self.requests or _SYNTHETIC_REQUESTS
+            factors = (self.swing or "1").split(",")
+            parsed = [Value(factor.strip(), "--swing").parse(PositiveFloat) for factor in factors]
+            swing = cycle(parsed, self.swing_period_s)
+            arrivals = generate(self.workload, self.rate, count, self.seed, swing)
+        else:
+            raise UsageError("--workload needs a --rate, in requests a second.")
+        return [replace(arrival, arrival_s=arrival.arrival_s / self.speed) for arrival in arrivals]
+
+
+@dataclass(frozen=True)
+class GoalSettings:
+    slo_ttft_s: PositiveFloat = 2.0
+    """A good request gets its first token within this."""
+
+    slo_gap_s: PositiveFloat = 2.0
+    """A good request has no longer gap between two tokens."""
+
+    def describe(self) -> str:
+        return (
+            f"A good request has its first token within {self.slo_ttft_s:g} s, "
+            f"and no gap over {self.slo_gap_s:g} s."
+        )
+
+
+@dataclass(frozen=True)
+class ResultSettings:
+    records: Text | None = None
+    """A file for a JSON line about each request of each run. Only the flag sets this."""
+
+    report: Text | None = None
+    """A file for an HTML report."""
+
+    json: bool = False
+    """Print the figures as JSON, not as a table."""

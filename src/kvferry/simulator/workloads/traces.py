@@ -1,0 +1,181 @@
+"""Traces, whose format is recognised from their columns."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kvferry.observe.records import HASH_BLOCK_TOKENS, Arrival
+from kvferry.protocol.block_hashes import blocks_for
+from kvferry.protocol.errors import UsageError
+from kvferry.simulator.workloads.cells import Times, whole_number, whole_numbers
+from kvferry.simulator.workloads.tables import Row, column_name, read_rows
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Format:
+    name: str
+    time: str
+    prompt: str
+    output: str
+    unit_s: float | None = 1.0
+    """Of a time that is a plain number. None if the format has dates."""
+    hash_block_tokens: int = HASH_BLOCK_TOKENS
+
+    def matches(self, names: set[str]) -> bool:
+        return names >= {column_name(column) for column in (self.time, self.prompt, self.output)}
+
+
+_OURS = _Format("kvferry", "arrival_s", "prompt_tokens", "output_tokens")
+_MOONCAKE = _Format("Mooncake", "timestamp", "input_length", "output_length", unit_s=0.001)
+_BAILIAN = replace(_MOONCAKE, name="Qwen-Bailian", unit_s=1.0, hash_block_tokens=16)
+_FORMATS = (
+    _OURS,
+    _Format("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens", unit_s=None),
+    _MOONCAKE,
+    _Format("BurstGPT", "Timestamp", "Request tokens", "Response tokens"),
+    _Format("Vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens"),
+)
+_OPTIONAL_COLUMNS = "priority", "hash_ids", "hash_block_tokens"
+
+
+def read_trace(path: Path) -> list[Arrival]:
+    """In arrival order, with the first at 0."""
+    rows = read_rows(path, lambda names: any(format.matches(names) for format in _FORMATS))
+    first = next(rows, None)
+    if not first:
+        raise _unrecognised(f"{path} has no requests under columns that are known")
+    # Its first row may be the one with a gap, and then that is the better message.
+    format = max(
+        _FORMATS, key=lambda f: sum(column_name(c) in first.cells for c in (f.prompt, f.output))
+    )
+    if not first.cells.keys() & {column_name(format.prompt), column_name(format.output)}:
+        raise _unrecognised(f"{path}, line {first.line} has no token counts in a known column")
+    are_records = format is _OURS and first.cells.keys() & {"ttfts", "error"}
+    chosen = list(_first_run(first, rows)) if are_records else [first, *rows]
+    if len(chosen) > 1 and _is_total(chosen[-1]):
+        log.warning("%s: left out line %d, which is a total.", path, chosen.pop().line)
+    if format is _MOONCAKE:
+        format = _mooncake_or_bailian(path, chosen)
+    arrivals = _Reader(path, format, chosen).arrivals()
+
+    playable = [a for a in arrivals if a.prompt_tokens and a.output_tokens]
+    if not playable:
+        raise UsageError(f"{path} has no request with both prompt and output tokens.")
+    if skipped := len(arrivals) - len(playable):
+        log.warning("%s: left out %d failed requests, which have 0 tokens.", path, skipped)
+    playable.sort(key=lambda arrival: arrival.arrival_s)
+    origin = playable[0].arrival_s
+    return [replace(a, arrival_s=round(a.arrival_s - origin, 6)) for a in playable]
+
+
+def _is_total(row: Row) -> bool:
+    """A spreadsheet's last row of sums would pass for one huge request."""
+    label = str(next(iter(row.cells.values()), ""))
+    return column_name(label) in ("total", "totals", "grandtotal", "sum")
+
+
+def _mooncake_or_bailian(path: Path, rows: list[Row]) -> _Format:
+    """They name their columns alike, and mean different units."""
+    columns = {name for row in rows for name in row.cells}
+    if column_name("parent_chat_id") in columns:
+        return _BAILIAN
+    if column_name("chat_id") in columns:
+        log.warning(
+            "%s has chat_id but no parent_chat_id, so its times are read as Mooncake's, in ms. "
+            "If it is Qwen-Bailian's, in seconds, add a parent_chat_id of -1.",
+            path,
+        )
+    return _MOONCAKE
+
+
+def _first_run(first: Row, rest: Iterator[Row]) -> Iterator[Row]:
+    """A file of records has the same requests once for each policy and cluster size."""
+
+    def run_of(row: Row) -> tuple[Any, Any]:
+        return row.cells.get("policy"), row.cells.get("instances")
+
+    return (row for row in chain([first], rest) if run_of(row) == run_of(first))
+
+
+class _Reader:
+    def __init__(self, path: Path, format: _Format, rows: list[Row]) -> None:
+        self._path = path
+        self._format = format
+        self._rows = rows
+        self._names = {
+            c: column_name(c)
+            for c in (format.time, format.prompt, format.output, *_OPTIONAL_COLUMNS)
+        }
+
+    def arrivals(self) -> list[Arrival]:
+        format, time = self._format, self._names[self._format.time]
+        times = Times([row.cells[time] for row in self._rows if time in row.cells], format.unit_s)
+        arrivals = [
+            Arrival(
+                self._cell(row, format.time, times.seconds),
+                self._cell(row, format.prompt, _token_count),
+                self._cell(row, format.output, _token_count),
+                self._cell(row, "priority", _priority, default=0),
+                *self._hashes(row),
+            )
+            for row in self._rows
+        ]
+        for row, arrival in zip(self._rows, arrivals, strict=True):
+            size = arrival.hash_block_tokens
+            if len(arrival.hash_ids) > blocks_for(arrival.prompt_tokens, size):
+                raise UsageError(
+                    f"{self._path}, line {row.line} has {len(arrival.hash_ids)} hash_ids for "
+                    f"{arrival.prompt_tokens} tokens. Each must stand for {size}, or for as many "
+                    "as a column hash_block_tokens says."
+                )
+        return arrivals
+
+    def _hashes(self, row: Row) -> tuple[tuple[int, ...], int]:
+        """The ids, and the tokens that each stands for."""
+        ids: tuple[int, ...] = self._cell(row, "hash_ids", whole_numbers, default=())
+        size = self._cell(row, "hash_block_tokens", _block_size, self._format.hash_block_tokens)
+        return ids, size if ids else HASH_BLOCK_TOKENS
+
+    def _cell(
+        self, row: Row, column: str, parse: Callable[[Any], T], default: T | None = None
+    ) -> T:
+        cell = row.cells.get(self._names[column])
+        if cell is None:
+            if default is None:
+                raise UsageError(f"{self._path}, line {row.line} has no {column}.")
+            return default
+        try:
+            return parse(cell)
+        except ValueError as error:
+            where = f"{self._path}, line {row.line}"
+            raise UsageError(f"{where}: {column} is {str(cell)[:60]!r}, but {error}.") from None
+
+
+def _token_count(cell: Any) -> int:
+    if (count := whole_number(cell)) < 0:
+        raise ValueError("a count can't be negative")
+    return count
+
+
+def _block_size(cell: Any) -> int:
+    if (size := whole_number(cell)) < 1:
+        raise ValueError("a block has at least one token")
+    return size
+
+
+def _priority(cell: Any) -> int:
+    if abs(priority := whole_number(cell)) >= 2**31:
+        raise ValueError("a priority must fit in 32 bits")
+    return priority
+
+
+def _unrecognised(problem: str) -> UsageError:
+    known = "; ".join(f"{f.time}, {f.prompt}, {f.output} ({f.name})" for f in _FORMATS)
+    return UsageError(f"{problem}. A trace is CSV or JSON Lines, with one of: {known}.")

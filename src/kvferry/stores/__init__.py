@@ -1,1 +1,0 @@
-"""KV stores: blocks that outlive their instance, and that any other can read."""

@@ -1,1 +1,0 @@
-"""Requests to play, and what became of them: traces, synthetic workloads, records and reports."""

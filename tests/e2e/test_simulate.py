@@ -1,0 +1,220 @@
+"""The commands that simulate, profile and benchmark."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kvferry.engines.settings import EngineSettings
+from kvferry.engines.sim.profile import choose_profile
+from kvferry.protocol.types import Capacity
+from kvferry.simulator.profiling import Measurement, fit
+from tests.e2e.server import Server, kvferry, wait_for
+from tests.models import save_tiny
+
+CHAT = "--workload", "chat", "--rate", "3", "--requests", "150"
+
+
+def succeed(*args):
+    result = kvferry(*map(str, args))
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_simulate_compares_policies_and_finds_the_smallest_cluster(tmp_path):
+    records, report = tmp_path / "records.jsonl", tmp_path / "report.html"
+    sweep = "--policy", "ferry,round-robin", "--instances", "8,1,16"
+    table = succeed("simulate", *CHAT, *sweep, "--records", records, "--report", report)
+    assert "ferry: the smallest cluster with 95% good requests has 8 instances" in table
+    rows = lines(records)
+    runs = [(row["policy"], row["instances"]) for row in rows[::150]]
+    assert runs == [(policy, size) for policy in ("ferry", "round-robin") for size in (1, 8, 16)]
+
+    html = report.read_text()
+    assert html.count("<svg") == 3 + 6
+    assert not re.search(r"https?:|<script|src=", html)
+
+    again = tmp_path / "again.jsonl"
+    profile = shutil.copy(
+        Path(__file__).parents[1] / "released/profile.yaml", tmp_path / "<script>"
+    )
+    outputs = "--records", again, "--report", report
+    succeed("simulate", "--trace", records, "--instances", "1", "--profile", profile, *outputs)
+    assert "&lt;script&gt;" in report.read_text()
+    assert "<script" not in report.read_text()
+    assert [row["prompt_tokens"] for row in lines(again)] == [
+        row["prompt_tokens"] for row in rows[:150]
+    ]
+
+
+def test_the_same_seed_gives_the_same_result():
+    def run(seed):
+        return succeed("simulate", *CHAT, "--policy", "ferry,llumnix", "--seed", seed, "--json")
+
+    assert run(1) == run(1) != run(2)
+
+
+def test_simulate_takes_a_servers_config_and_a_policy_of_ones_own(tmp_path, documented_policy):
+    (config := tmp_path / "serve.yaml").write_text(
+        "model: m\nport: 1\ninstances: 3\nkv-blocks: 40\nrecords: " + str(tmp_path / "live.jsonl")
+    )
+    output = succeed("simulate", *CHAT, "--config", config, "--policy", documented_policy, "--json")
+    (run,) = json.loads(output)["runs"]
+    assert (run["policy"], run["instances"]) == (documented_policy, 3)
+    assert 0 < run["errors"] < 150
+    assert not (tmp_path / "live.jsonl").exists()
+
+
+@pytest.mark.parametrize(("place", "named"), [("[]", "idle cluster"), ("os._exit(9)", "died")])
+def test_simulate_doesnt_hang_on_a_policy_that_stalls_or_dies(tmp_path, place, named):
+    (file := tmp_path / "bad.py").write_text(
+        "import os\nfrom kvferry.policy import Policy\n"
+        f"class Bad(Policy): place = lambda *_: {place}"
+    )
+    result = kvferry("simulate", *CHAT, "--policy", f"{file}:Bad")
+    assert (result.returncode, named in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        ([], "--trace FILE, or --workload"),
+        (["--workload", "chat"], "--rate"),
+        (["--workload", "XL", "--rate", "1"], "one of chat"),
+        ([*CHAT, "--instances", "2,"], "--instances"),
+        ([*CHAT, "--policy", "ferry,best"], "'best'"),
+        ([*CHAT, "--report", "/no/such/folder/report.html"], "--report"),
+        (["--trace", "mine.csv", "--records", "./mine.csv"], "overwrite"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_run(args, named):
+    result = kvferry("simulate", *args)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert named in result.stderr
+
+
+def test_fuzz_prints_the_seed_that_replays_a_failure(tmp_path):
+    assert "20 seeds pass" in succeed("fuzz", "--seeds", 20)
+    (file := tmp_path / "idle.py").write_text(
+        "from kvferry.policy import Policy\nclass Idle(Policy):\n    place = lambda *_: []"
+    )
+    failure = kvferry("fuzz", "--policy", f"{file}:Idle")
+    replay = kvferry(*failure.stderr.split("To replay it: kvferry ")[1].split())
+    assert failure.returncode == replay.returncode == 1
+    assert "starved" in replay.stderr
+    assert "r0 arrives" in replay.stdout
+
+
+@pytest.mark.parametrize(("part", "rows"), [("comparison", 6), ("priority", 2), ("capacity", 8)])
+def test_bench_policy_runs_each_part(part, rows):
+    tables = json.loads(
+        succeed("bench", "policy", "--part", part, "--requests", 10, "--seeds", 1, "--json")
+    )
+    assert len(list(tables.values())[-1]) == rows
+
+
+def test_a_fit_recovers_the_costs_and_never_makes_one_negative():
+    shapes = [[1, n, n * c, p, p * c] for n in (1, 8) for c in (10, 999) for p in (0, 50)]
+    steps = [(s, 0.03 + 0.002 * s[1] - 1e-9 * s[2] + 0.004 * s[3]) for s in shapes]
+    profile, error = fit([Measurement(Capacity(9, 16, 64, 8, 99), steps, 2.0, 0.0)])
+    costs = profile.base_ms, profile.sequence_ms, profile.context_token_ms, profile.prefill_token_ms
+    assert costs == (30, 2, 0, 4)
+    assert error < 0.001
+
+
+def test_profile_measures_a_real_engine_and_simulate_takes_the_result(tmp_path):
+    save_tiny(tmp_path)
+    succeed(
+        "profile",
+        tmp_path,
+        "--kv-blocks",
+        500,
+        "--instances",
+        2,
+        "--output",
+        output := tmp_path / "p.yaml",
+    )
+    profile = choose_profile(EngineSettings(profile=str(output)))
+    assert (profile.kv_blocks, profile.kv_bytes_per_token) == (500, 2 * 2 * 2 * 8 * 4)
+    assert profile.link_gb_per_s > 0
+    (run,) = json.loads(succeed("simulate", *CHAT, "--profile", output, "--json"))["runs"]
+    assert run["latency_s"]["mean"] > 0
+
+
+def test_live_traffic_is_benchmarked_recorded_and_replayed(tmp_path, sim_flags):
+    trace, seen, served = (tmp_path / name for name in ("trace.csv", "seen.jsonl", "served.jsonl"))
+    trace.write_text(
+        "arrival_s,prompt_tokens,output_tokens,priority,hash_ids\n"
+        "0,1100,150,0,1 2 3\n0.5,99999,5,0,\n1,1200,5,-1,1 2 4\n"
+    )
+    served.write_text("from the last time\n")
+    with Server(*sim_flags, "--policy", "cache-aware", "--records", served) as server:
+        table = succeed("bench", "serve", "--url", server.url, "--trace", trace, "--records", seen)
+        wait_for(lambda: served.read_text().count("\n") == 2)
+    assert "1 failed" in table
+    first, refused, last = lines(seen)
+    assert (first["policy"], first["instances"], first["output_tokens"]) == ("cache-aware", 2, 150)
+    assert 0 < first["ttft_s"] < first["latency_s"]
+    assert "maximum context length" in refused["error"]
+    assert last["cached_tokens"] == 1024
+
+    assert (tmp_path / "served.jsonl.1").read_text() == "from the last time\n"
+    first, last = lines(served)
+    assert [(r["prompt_tokens"], r["output_tokens"], r["priority"]) for r in (first, last)] == [
+        (1100, 150, 0),
+        (1200, 5, -1),
+    ]
+    assert [a == b for a, b in zip(first["hash_ids"], last["hash_ids"], strict=True)] == [
+        True,
+        True,
+        False,
+    ]
+    (run,) = json.loads(succeed("simulate", "--trace", served, "--instances", 1, "--json"))["runs"]
+    assert run["cached"] == pytest.approx(1024 / 2300)
+
+
+def test_bench_migration_finds_the_step_and_the_prefill_of_a_known_profile(tmp_path):
+    (profile := tmp_path / "p.yaml").write_text("base_ms: 20\nprefill_token_ms: 1\n")
+    flags = "--engine", "sim", "--profile", profile, "--max-model-len", "1000", "--rounds", "1"
+    result = kvferry("bench", "migration", *flags, "--json")
+    assert result.returncode == 0, result.stderr
+    figures = json.loads(result.stdout)
+    (move,) = figures["moves"]
+    assert (move["context_tokens"], move["computed_tokens"]) == (256, 1)
+    assert move["pause_ms"] >= 10
+    assert move["recompute_ms"] >= 256
+    assert figures["neighbours"].keys() == {"context_tokens", "at_source", "at_destination"}
+
+
+def test_simulate_plays_scripted_failures_on_units_with_sides(tmp_path):
+    (config := tmp_path / "units.yaml").write_text(
+        "unit-size: 2\nenable-expert-parallel: true\ndisaggregate: adaptive\npd-ratio: 1:3\n"
+        "event:\n  - kill:i2@10\n  - freeze:i4@20\n  - scale:10@25\n  - restart@40\n"
+    )
+    flags = "--config", config, "--instances", 8, "--startup-s", 5, "--report", tmp_path / "r.html"
+    (run,) = json.loads(succeed("simulate", *CHAT, *flags, "--json"))["runs"]
+    happened = [(event["kind"], round(event["time_s"])) for event in run["events"]]
+    failures = [("death", 10), ("failover", 10), ("scale", 25), ("death", 27), ("failover", 27)]
+    assert happened[:6] == [*failures, ("drain", 40)]
+    assert (run["errors"], run["migrations"] > 150) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--event kill@3", "Can't read --event kill@3"),
+        ("--event kill:i2@3", "They go from i0 to i1"),
+        ("--event kill:i0@soon", "The time in --event kill:i0@soon"),
+        ("--event scale:3@1 --unit-size 2", "a multiple of --unit-size"),
+        ("--swing 1,0", "--swing can't be '0'"),
+    ],
+)
+def test_simulate_refuses_a_script_that_it_cant_play(flags, named):
+    result = kvferry("simulate", *CHAT, *flags.split())
+    assert (result.returncode, named in result.stderr) == (2, True), result.stderr

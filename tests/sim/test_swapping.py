@@ -1,0 +1,64 @@
+"""Host memory and lookahead, in virtual time."""
+
+import pytest
+
+from kvferry.protocol.types import Delta
+
+SWAP = {"preemption_mode": "swap"}
+
+
+def crowded(make_world, instances="a", policy="ferry", **engine):
+    world = make_world(instances, policy=policy, kv_blocks=40, engine=SWAP | engine)
+    requests = [world.submit(100, 300) for _ in range(4 * len(instances))]
+    world.run_until(lambda: any(request.preemptions for request in requests))
+    return world, requests, next(request for request in requests if request.preemptions)
+
+
+@pytest.mark.parametrize("policy", ["ferry", "llumnix", "round-robin"])
+def test_a_swapped_request_goes_on_without_recomputing(make_world, policy):
+    world, requests, victim = crowded(make_world, policy=policy)
+    world.assert_all_finish_undisturbed(*requests)
+    assert victim.swaps == victim.preemptions
+    assert len(victim.attempts) == 1
+
+
+def test_one_that_the_host_has_no_room_for_goes_back_to_the_queue(make_world):
+    world, requests, victim = crowded(make_world, swap_blocks=2)
+    world.assert_all_finish_undisturbed(*requests)
+    assert (victim.swaps, victim.attempts[1].reason) == (0, "preempt")
+
+
+def test_a_swapped_request_migrates_from_host_memory(make_world):
+    world, requests, victim = crowded(make_world, policy="round-robin")
+    world.add_instance("b")
+    world.run_for(0.1)
+    assert world.migration_answer(victim, to="b") is None
+    assert victim.attempts[-1].computed_tokens == 1
+    world.assert_all_finish_undisturbed(*requests)
+
+
+def test_a_swapped_request_survives_its_instance(make_world):
+    world, requests, victim = crowded(make_world, "ab")
+    world.node(victim.current.instance).kill()
+    world.assert_all_finish_undisturbed(*requests)
+
+
+def test_a_prefix_that_was_evicted_to_the_host_still_draws_its_request(make_world):
+    world = make_world("ab", kv_blocks=40, engine=SWAP)
+    firsts = [world.submit(500, 5) for _ in range(2)]
+    world.assert_all_finish_undisturbed(*firsts)
+    world.assert_all_finish_undisturbed(*[world.submit(600, 5) for _ in range(2)])
+    for first in reversed(firsts):
+        world.assert_all_finish_undisturbed(
+            second := world.submit(prompt=[*first.request.prompt, 1])
+        )
+        assert second.attempts[0].instance == first.attempts[0].instance
+        assert second.cached_tokens == 496
+
+
+def test_a_gap_is_the_time_between_steps_however_many_tokens_they_yield(world):
+    request = world.submit(10, 50)
+    world.run_until(lambda: request.output)
+    before, attempt = request.last_token_at, request.current.id
+    request.on_delta(Delta("r0", attempt, 1, [7, 7, 7], None), before + 0.3)
+    assert request.worst_gap_s == pytest.approx(0.3)

@@ -1,0 +1,112 @@
+"""The parts of the vllm engine that need no vLLM. `./run test vllm` has the rest."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvferry.engines.plan import Plan, engine_kind
+from kvferry.engines.settings import EngineSettings
+from kvferry.engines.vllm.block_index import BlockIndex
+from kvferry.engines.vllm.command import checked_args, make_command
+from kvferry.engines.vllm.devices import assign_devices, visible_gpus
+from kvferry.engines.vllm.shards import Shares
+from kvferry.models.model import Model, Vocabulary
+from kvferry.protocol.errors import UsageError
+
+MODEL = Model("m", "m", False, {}, {})
+
+
+def program(path, script):
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def assignments(gpus, instances=None, **fields):
+    return assign_devices(EngineSettings(**fields), instances, list(gpus), has_cpu_build=False)
+
+
+@pytest.mark.parametrize(
+    ("script", "named"),
+    [
+        ("echo 'INFO 1.2 starting'; echo 0.9.2", r"is vLLM 0.9.2, and kvferry is tested with 0.32"),
+        ("echo 0.320.0", "tested with"),
+        ("echo 'ImportError: libcuda' >&2; exit 1", "no version of vLLM: ImportError: libcuda"),
+        (None, "there is no program"),
+    ],
+)
+def test_an_untested_or_broken_vllm_is_refused_at_start(tmp_path, script, named):
+    command = program(tmp_path / "vllm", script) if script else str(tmp_path / "vllm")
+    settings = EngineSettings(engine="vllm", vllm_command=command)
+    with pytest.raises(UsageError, match=named):
+        engine_kind(settings).plan(MODEL, settings, None, Vocabulary(9, "m"))
+
+
+def test_gpus_are_those_that_the_environment_or_the_driver_names(tmp_path, monkeypatch):
+    program(tmp_path / "nvidia-smi", "echo 'GPU 0: H100 (UUID: GPU-a)'; echo 'GPU 1: H100'")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert visible_gpus() == ["0", "1"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-b")
+    assert visible_gpus() == ["3", "GPU-b"]
+
+
+def test_each_instance_gets_its_own_gpus_as_far_as_they_go():
+    def visible(*args, **fields):
+        return [
+            (s.environment["CUDA_VISIBLE_DEVICES"], s.sharers) for s in assignments(*args, **fields)
+        ]
+
+    assert visible("34567", tensor_parallel_size=2) == [("3,4", 1), ("5,6", 1)]
+    assert visible("34", instances=3) == [("3", 2), ("4", 1), ("3", 2)]
+    assert visible("34", device="cuda:1") == [("4", 1)]
+    with pytest.raises(UsageError, match="--tensor-parallel-size 4 needs"):
+        assignments("34", tensor_parallel_size=4)
+
+
+@pytest.mark.parametrize(
+    ("given", "share"), [((), "=0.45"), (("--gpu_memory_utilization=0.3",), "=0.3")]
+)
+def test_instances_on_one_gpu_share_its_memory_unless_told_otherwise(tmp_path, given, share):
+    plan = Plan(MODEL, EngineSettings(engine_args=given), assignments("0", instances=2), 9, 9)
+    argv = make_command(plan, plan.assignments[0], tmp_path).argv
+    (flag,) = [arg for arg in argv if arg.startswith("--gpu")]
+    assert flag.endswith(share)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--port=1", "-tp", "--pipeline-par", "--max_model_len 9", "--kv-transfer-config.x"]
+)
+def test_a_flag_of_vllms_that_kvferry_sets_is_refused(flag):
+    with pytest.raises(UsageError, match="can't be passed on"):
+        checked_args(("--enforce-eager", flag))
+
+
+def test_a_flag_and_its_value_may_be_one_item():
+    given = ("--seed 1", '--hf-overrides={"a": 1}', "two words")
+    assert checked_args(given) == ("--seed", "1", '--hf-overrides={"a": 1}', "two words")
+
+
+def test_a_block_that_was_reused_is_never_mistaken_for_its_former_self():
+    directory, block = BlockIndex(), SimpleNamespace(block_id=3, block_hash=bytes(9))
+    directory.add(b"key", block)
+    before = directory.locate([b"key", b"absent", b"key"])
+    assert [id for id, _ in before] == [3]
+    block.block_hash = bytes(bytearray(9))  # evicted, and promised the same tokens again
+    assert directory.locate([b"key"]) == []
+    directory.add(b"key", block)
+    assert [] != directory.locate([b"key"]) != before
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_share_moves_whole_from_a_strided_cache_of_split_blocks(dtype):
+    def caches(seed):
+        raw = torch.randn(6, 2, 4, 3, 8, generator=torch.manual_seed(seed)).to(dtype)
+        return [raw[:, layer].transpose(1, 2) for layer in range(2)]
+
+    source, target, untouched = caches(0), caches(1), caches(1)
+    Shares(target, blocks=3).write([0], Shares(source, blocks=3).read([2]))
+    for theirs, ours, before in zip(source, target, untouched, strict=True):
+        assert torch.equal(ours[:2].float(), theirs[4:].float())
+        assert torch.equal(ours[2:].float(), before[2:].float())

@@ -1,0 +1,172 @@
+import asyncio
+import tempfile
+import time
+
+import pytest
+
+from kvferry.protocol.actions import Send
+from kvferry.protocol.control import ShowRequest
+from kvferry.protocol.errors import CallError, PeerError
+from kvferry.protocol.messages import VERSION, Closed, Hello, Release
+from kvferry.rpc.auth import Secret
+from kvferry.rpc.control_channel import ControlChannel
+from kvferry.rpc.link import Link
+from kvferry.rpc.settings import LinkSettings
+from kvferry.rpc.transport import Transport
+
+HELLO, FAR = Hello(VERSION, "model", "caller"), Hello(VERSION, "model", "far")
+SECRET = Secret(b"ours")
+
+
+class Listener:
+    """A role that writes down what it hears."""
+
+    def __init__(self, hello, timeout_s=5.0, secret=SECRET):
+        self.heard = asyncio.Queue()
+        self.transport = Transport(hello, self, print, LinkSettings(timeout_s), secret)
+
+    def handle(self, sender, message, now):
+        self.heard.put_nowait(message)
+        return []
+
+
+@pytest.fixture
+def path():
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path may be too long for a socket
+        yield f"{folder}/link"
+
+
+@pytest.mark.parametrize("host", [None, "127.0.0.1"], ids=["unix", "tcp"])
+def test_messages_arrive_in_order_between_a_hello_and_a_closed(path, host):
+    async def story():
+        far, near = Listener(FAR), Listener(HELLO)
+        async with far.transport.listen(host or path) as address:
+            near.transport.keep([address])
+            assert (await near.heard.get()).address == address
+            near.transport.perform([Send("far", Release(n)) for n in range(1000)])
+            heard = [await far.heard.get() for _ in range(1001)]
+            assert heard == [HELLO, *map(Release, range(1000))]
+            near.transport.keep([])
+            assert await far.heard.get() == await near.heard.get() == Closed()
+
+    asyncio.run(story())
+
+
+def test_a_message_that_the_role_trips_on_costs_the_link_and_no_more(path):
+    async def story():
+        far, near = Listener(FAR), Listener(HELLO)
+        near.handle = lambda sender, message, now: [1 / 0] if message == Release(1) else []
+        async with far.transport.listen(path):
+            near.transport.keep([path])
+            assert await far.heard.get() == HELLO
+            far.transport.perform([Send("caller", Release(1))])
+            assert [await far.heard.get() for _ in range(2)] == [Closed(), HELLO]
+
+    asyncio.run(story())
+
+
+def test_a_silent_peer_loses_its_link(path):
+    async def story():
+        far = Listener(FAR, timeout_s=0.5)
+        async with far.transport.listen(path):
+            silent = Link(*await asyncio.open_unix_connection(path), 5)
+            await silent.open(HELLO, SECRET, is_caller=True)
+            assert [await far.heard.get() for _ in range(2)] == [HELLO, Closed()]
+
+    asyncio.run(story())
+
+
+def test_a_peer_that_is_replaced_at_its_address_is_a_new_peer_before_any_heartbeat(path):
+    async def story():
+        old, new = Listener(FAR, 999), Listener(Hello(VERSION, "model", "heir"), 999)
+        near = Listener(HELLO, 999)
+        async with old.transport.listen(path):
+            near.transport.keep([path])
+            assert ((await near.heard.get()).name, await old.heard.get()) == ("far", HELLO)
+        async with new.transport.listen(path), asyncio.timeout(60):
+            old.transport._links["caller"].close()  # as its death would
+            assert await near.heard.get() == Closed()
+            assert (await near.heard.get()).name == "heir"
+            near.transport.perform([Send("far", Release(1)), Send("heir", Release(2))])
+            assert [await new.heard.get() for _ in range(2)] == [HELLO, Release(2)]
+
+    asyncio.run(story())
+
+
+def test_heartbeats_dont_wait_behind_a_burst_of_messages(path):
+    """Each message is quickly dealt with, but all of them take twice the timeout."""
+    burst = list(map(Release, range(200)))
+
+    class Busy(Listener):
+        def handle(self, sender, message, now):
+            time.sleep(0.01)
+            super().handle(sender, message, now)
+            return [Send(sender, message)] if message == burst[-1] else []
+
+    async def send():
+        near = Listener(HELLO, timeout_s=1)
+        near.transport.keep([path])
+        await near.heard.get()
+        near.transport.perform([Send("far", message) for message in burst])
+        return await near.heard.get()
+
+    async def story():
+        async with Busy(FAR, timeout_s=1).transport.listen(path):
+            assert await asyncio.to_thread(asyncio.run, send()) == burst[-1]
+
+    asyncio.run(story())
+
+
+@pytest.mark.parametrize(
+    ("hello", "secret", "named"),
+    [
+        (Hello(VERSION + 1, "model", "far"), SECRET, "far .*version"),
+        (Hello(VERSION, "x", "far"), SECRET, "far .*fingerprint"),
+        (FAR, Secret(b"theirs"), "secret"),
+    ],
+)
+def test_a_peer_from_another_cluster_is_refused_by_name(path, hello, secret, named):
+    async def story():
+        far = Listener(hello, secret=secret)
+        async with far.transport.listen(path):
+            with pytest.raises(PeerError, match=named):
+                await Listener(HELLO).transport.dial(path)
+        assert far.heard.empty()
+
+    asyncio.run(story())
+
+
+def test_a_caller_without_the_secret_learns_nothing(path):
+    async def story():
+        async with Listener(FAR).transport.listen(path):
+            reader, writer = await asyncio.open_unix_connection(path)
+            writer.write(b"?" * 48)
+            assert (await reader.read())[16:] == bytes(32)
+
+    asyncio.run(story())
+
+
+def test_a_question_gets_its_answer_its_refusal_or_word_that_the_link_is_down(path):
+    async def story():
+        linked = asyncio.Event()
+
+        async def answer(peer, call):
+            if call.id == "refused":
+                raise CallError(409, "No.")
+            if call.id == "unanswered":
+                near.transport.keep([])
+                await asyncio.Event().wait()
+            return [peer, call.id]
+
+        far = ControlChannel(FAR, answer, print, LinkSettings(), SECRET)
+        near = ControlChannel(HELLO, answer, lambda *_: linked.set(), LinkSettings(), SECRET)
+        async with far.transport.listen(path):
+            near.transport.keep([path])
+            await linked.wait()
+            assert await near.ask("far", ShowRequest("a")) == ["caller", "a"]
+            for id, status in (("refused", 409), ("unanswered", 503), ("a", 503)):
+                with pytest.raises(CallError) as caught:
+                    await near.ask("far", ShowRequest(id))
+                assert caught.value.fields[0] == status
+
+    asyncio.run(story())
