@@ -4,8 +4,10 @@ import inspect
 import json
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -16,6 +18,7 @@ from kvferry.models.control_tokens import ControlTokens
 from kvferry.models.mid_text import encode_mid_text
 from kvferry.models.model import Model, Vocabulary, find_model
 from kvferry.models.settings import ModelSettings
+from kvferry.models.without_torch import transformers_without_torch
 from kvferry.protocol.errors import UsageError, blaming_input
 
 # A byte-level vocabulary writes printable bytes as themselves, and the rest from U+0100 on.
@@ -49,14 +52,17 @@ class ChatTemplateError(Exception):
 
 class Tokenizer:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
-        from transformers import AutoTokenizer, TokenizersBackend  # imports torch
-
         trusted = settings.trust_remote_code
         source = find_model(settings.tokenizer, with_code=trusted) if settings.tokenizer else model
-        with blaming_input(f"Can't load a tokenizer from {source.name}."):
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                source.folder, trust_remote_code=trusted
-            )
+        # The model's own code may need torch, and the parts of transformers that use it.
+        has_code = trusted and _names_code(source)
+        with nullcontext() if has_code else transformers_without_torch():
+            from transformers import AutoTokenizer, TokenizersBackend
+
+            with blaming_input(f"Can't load a tokenizer from {source.name}."):
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                    source.folder, trust_remote_code=trusted
+                )
         # This also sets the Rust tokenizer up as its wrapper wants it: to neither cut nor pad.
         if not (anchor := self._tokenizer.encode("a", add_special_tokens=False)):
             raise UsageError(f"{source.name} has no tokenizer files. Name some with --tokenizer.")
@@ -182,6 +188,12 @@ class Tokenizer:
         except ChatTemplateError as error:
             if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
                 raise UsageError(f"--chat-template, line {cause.lineno}: {cause.message}") from None
+
+
+def _names_code(model: Model) -> bool:
+    """Whether its config or its tokenizer's has an `auto_map`, by which transformers finds code."""
+    configs = Path(model.folder).glob("*config*.json")
+    return any(b'"auto_map"' in config.read_bytes() for config in configs)
 
 
 def _is_marker(text: str) -> bool:
