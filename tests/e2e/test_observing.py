@@ -60,7 +60,7 @@ def server(tmp_path_factory, sim_flags):
     folder = tmp_path_factory.mktemp("observers")
     (folder / "sitecustomize.py").write_text(SKEW)
     (folder / "unruly.py").write_text(UNRULY)
-    example = (DOCS / "observing.md").read_text().split("```python\n")[1].split("```")[0]
+    example = (DOCS / "operating.md").read_text().split("```python\n")[1].split("```")[0]
     (folder / "pauses.py").write_text(example)
     names = "unruly:Hangs", "unruly:Raises", "unruly:Exits", f"{folder}/pauses.py:Pauses"
     with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
@@ -165,7 +165,7 @@ def test_grafanas_dashboard_and_the_docs_name_the_metrics_that_exist(server):
     }
     assert len(used) > 15
     assert used <= families
-    listed = (DOCS / "observing.md").read_text()
+    listed = (DOCS / "operating.md").read_text()
     assert [name for name in families if f"`{name.removeprefix('kvferry_')}`" not in listed] == []
 
 

@@ -4,9 +4,10 @@ from pathlib import Path
 TESTS = Path(__file__).parents[1]
 
 
-def test_each_trigger_on_the_page_of_faults_names_tests_that_exist():
-    page = (TESTS.parent / "docs" / "faults.md").read_text()
-    _heading, _rule, *rows = [line for line in page.splitlines() if line.startswith("|")]
+def test_each_trigger_in_the_table_of_faults_names_tests_that_exist():
+    page = (TESTS.parent / "docs" / "contributing.md").read_text()
+    _, section = page.split("\n## Faults and their tests\n")
+    _heading, _rule, *rows = [line for line in section.splitlines() if line.startswith("|")]
     assert rows
     for row in rows:
         named = re.findall(r"`([^`]+)::([^`]+)`", row)

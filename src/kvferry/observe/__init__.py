@@ -1,4 +1,4 @@
-"""The public names for writing an observer of one's own. docs/observing.md describes them."""
+"""The public names for writing an observer of one's own. docs/operating.md describes them."""
 
 from kvferry.observe.observer import Observer
 from kvferry.protocol.events import (
