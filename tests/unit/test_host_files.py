@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kvferry.engines.vllm.command import Command
-from kvferry.engines.vllm.process import Process
+from kvferry.engines.vllm.process import VllmProcess
 from kvferry.observe import logs
 from kvferry.protocol.errors import EngineError
 from kvferry.rpc.socket_file import make_private_folder
@@ -31,10 +31,11 @@ def test_a_folder_whose_name_another_user_has_taken_isnt_used(tmp_path, monkeypa
 def test_a_vllm_whose_sockets_are_deleted_counts_as_dead(tmp_path):
     (socket := tmp_path / "connector").touch()
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
-    process = Process(Command(sleeper, dict(os.environ), has_our_sampler=False, socket=socket))
-    with process._popen.stdin:
+    process = VllmProcess(Command(sleeper, dict(os.environ), has_our_sampler=False, socket=socket))
+    try:
         asyncio.run(process.check())
         socket.unlink()
         with pytest.raises(EngineError, match="were deleted"):
             asyncio.run(process.check())
-    process._popen.wait()
+    finally:
+        asyncio.run(process._child.stop())

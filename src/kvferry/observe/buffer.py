@@ -12,7 +12,7 @@ from kvferry.protocol.events import Event
 _GATHER_S = 0.1
 
 encode = msgspec.msgpack.Encoder().encode
-decode: Callable[[bytes], list[Event]] = msgspec.msgpack.Decoder(
+decode: Callable[[bytes | bytearray], list[Event]] = msgspec.msgpack.Decoder(
     list[reduce(or_, Event.__subclasses__())]  # type: ignore[misc]
 ).decode
 

@@ -1,50 +1,39 @@
-"""An outpost's process. It says a blank line or an error, and reads events until its input ends."""
+"""An observer's process. It sends the server an error or an empty frame, and then reads events."""
 
 import logging
 import os
 import sys
-import threading
-import time
-from typing import NoReturn
 
 from kvferry.config.plugins import users_class
 from kvferry.observe.buffer import decode
 from kvferry.observe.observer import Guarded, Observer
+from kvferry.processes import follow_parent
 from kvferry.protocol.errors import UsageError, blaming_input
+from kvferry.rpc.framing import frame, receive_frames
 
 _NICENESS = 10
-_POLL_S = 0.5
 
 
-def main(server: str, name: str, *arguments: str) -> None:
-    threading.Thread(target=_follow, args=(int(server),), daemon=True).start()
+def main(name: str, *arguments: str) -> None:
+    server = follow_parent()
     logging.basicConfig(
         format=f"%(asctime)s %(levelname)-7s {name.replace('%', '%%')}: %(message)s"
     )
-    with os.fdopen(os.dup(1), "w") as answer:
-        os.dup2(2, 1)  # What the observer prints goes to the server's log.
-        try:
-            kind = users_class("--observer", name, Observer, "kvferry.observe")
-            with blaming_input(f"Can't make --observer {name}."):
-                observer = kind(*arguments)
-        except UsageError as error:
-            print(error, file=answer)
-            return
-        print(file=answer)
+    os.dup2(2, 1)  # What the observer prints goes to the server's log.
+    try:
+        kind = users_class("--observer", name, Observer, "kvferry.observe")
+        with blaming_input(f"Can't make --observer {name}."):
+            observer = kind(*arguments)
+    except UsageError as error:
+        server.sendall(frame(str(error).encode(errors="replace")))
+        return
+    server.sendall(frame(b""))
     os.nice(_NICENESS)
-    guarded, events = Guarded(observer), sys.stdin.buffer
-    while size := int.from_bytes(events.read(4)):
-        if len(batch := events.read(size)) == size:
-            guarded.take(decode(batch))
-            sys.stdout.flush()
+    guarded = Guarded(observer)
+    for batch in receive_frames(server):
+        guarded.take(decode(batch))
+        sys.stdout.flush()
     observer.close()
-
-
-def _follow(server: int) -> NoReturn:
-    """An observer that hangs never gets to see its input end."""
-    while os.getppid() == server:
-        time.sleep(_POLL_S)
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import msgspec
 from kvferry.protocol.errors import PeerError
 from kvferry.protocol.messages import Heartbeat, Hello, Message
 from kvferry.rpc.auth import Secret
+from kvferry.rpc.framing import frame, read_frame
 
 _BEATS_PER_TIMEOUT = 5
 _MAX_HELLO_BYTES = 4096
@@ -40,26 +41,25 @@ class Link:
             async with asyncio.timeout(self._timeout_s):
                 await secret.challenge(self._say, self.reader.readexactly, is_caller=is_caller)
                 self.send(ours)
-                frame = await self._read_frame(_MAX_HELLO_BYTES)
+                hello = await read_frame(self.reader.readexactly, _MAX_HELLO_BYTES)
             # Only this much of a greeting can be read whatever its version.
-            _, version, fingerprint, name, *_ = msgspec.msgpack.decode(frame, type=list)
+            _, version, fingerprint, name, *_ = msgspec.msgpack.decode(hello, type=list)
         except EOFError:
             raise ConnectionResetError from None
         except (msgspec.DecodeError, ValueError):
             raise PeerError("The peer doesn't speak kvferry's protocol.") from None
         check_peer(ours, name, version, fingerprint)
-        return msgspec.msgpack.decode(frame, type=Hello)
+        return msgspec.msgpack.decode(hello, type=Hello)
 
     def send(self, message: Message) -> None:
         """Never blocks. What a stalled peer leaves unread is bounded by the heartbeat's timeout."""
         if not self.is_closed:
-            payload = _encode(message)
-            self.write(len(payload).to_bytes(4) + payload)
+            self.write(frame(_encode(message)))
 
     async def receive(self) -> Message:
         """One message, before the heartbeat has begun."""
         async with asyncio.timeout(self._timeout_s):
-            message: Message = _decode(await self._read_frame())
+            message: Message = _decode(await read_frame(self.reader.readexactly))
         return message
 
     async def messages(self) -> AsyncIterator[Message]:
@@ -67,7 +67,7 @@ class Link:
         beating = asyncio.create_task(self._beat())
         try:
             while True:
-                message = _decode(await self._read_frame())
+                message = _decode(await read_frame(self.reader.readexactly))
                 self._silent_beats = 0
                 if not isinstance(message, Heartbeat):
                     yield message
@@ -85,12 +85,6 @@ class Link:
     async def _say(self, data: bytes) -> None:
         if not self.is_closed:
             self.write(data)
-
-    async def _read_frame(self, limit: int = 2**32) -> bytes:
-        size = int.from_bytes(await self.reader.readexactly(4))
-        if size > limit:
-            raise ValueError(size)
-        return await self.reader.readexactly(size)
 
     async def _beat(self) -> None:
         # Beats are counted, not timed, so that a pause of our own isn't blamed on the peer.

@@ -1,15 +1,14 @@
-"""Work on all cores. A replay is deterministic, so results don't depend on their number."""
+"""Runs replays on all cores. They are deterministic, so the number of cores changes no result."""
 
 import multiprocessing
-import os
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
 from kvferry.engines.cores import usable_cores
+from kvferry.processes import exit_after
 from kvferry.protocol.errors import CommandError
 from kvferry.simulator.replay import Scenario, replay
 from kvferry.simulator.workloads.run import RunResult
@@ -22,7 +21,7 @@ _requests_done: Any = None
 
 @contextmanager
 def workers(count: int, counter: Any = None) -> Iterator[ProcessPoolExecutor]:
-    """They end with the context, or with this process, whatever they are doing."""
+    """A pool whose workers end with the context or with this process, even in mid-job."""
     pool = ProcessPoolExecutor(count, _CONTEXT, _start_worker, (counter,))
     try:
         yield pool
@@ -55,13 +54,8 @@ def _start_worker(counter: Any) -> None:
     global _requests_done
     _requests_done = counter
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_follow_parent, daemon=True).start()
-
-
-def _follow_parent() -> None:
     if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+        exit_after(parent.join)
 
 
 def _replay(scenario: Scenario) -> RunResult:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 
 from kvferry.engines.vllm import wire
+from kvferry.rpc.framing import msgpack_frame, receive_frames
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +24,13 @@ class Line:
 
     def send(self, frame: wire.Frame) -> None:
         with self._sending:
-            self._socket.sendall(wire.encode(frame))
+            self._socket.sendall(msgpack_frame(frame))
 
     def _serve(self, answer: Callable[[wire.Frame], wire.Frame | None]) -> None:
         try:
-            with self._socket.makefile("rb") as stream:
-                while size := int.from_bytes(stream.read(4)):
-                    if reply := answer(wire.decode(stream.read(size))):
-                        self.send(reply)
+            for payload in receive_frames(self._socket):
+                if reply := answer(wire.decode(payload)):
+                    self.send(reply)
         except ConnectionError:
             pass
         except Exception:

@@ -12,6 +12,7 @@ from kvferry.engines.vllm import wire
 from kvferry.kv.blocks import Blocks
 from kvferry.protocol.block_hashes import BlockHash, fingerprint
 from kvferry.protocol.errors import EngineError
+from kvferry.rpc.framing import msgpack_frame, read_frame
 
 Answer = TypeVar("Answer", bound=wire.Frame)
 
@@ -26,7 +27,7 @@ class _Line:
 
     def send(self, frame: wire.Frame) -> None:
         if not self.writer.is_closing():
-            self.writer.write(wire.encode(frame))
+            self.writer.write(msgpack_frame(frame))
 
     async def call(self, frame: wire.Frame, expected: type[Answer]) -> Answer:
         if not self.writer.is_closing():
@@ -50,8 +51,7 @@ class Connectors:
         line = _Line(writer)
         with suppress(OSError, EOFError):
             while True:
-                size = int.from_bytes(await reader.readexactly(4))
-                match frame := wire.decode(await reader.readexactly(size)):
+                match frame := wire.decode(await read_frame(reader.readexactly)):
                     case wire.SchedulerHello() | wire.WorkerHello():
                         self._lines[frame] = line
                     case wire.Offer() | wire.Scheduled() | wire.Listed():

@@ -90,7 +90,7 @@ class VllmEngine:
             await self._http.text("/health")
             return await self._connectors.stats()
         except EngineError as error:
-            raise EngineError(f"{error} {self._process.cause}") from None
+            raise EngineError(f"{error} {self._process.last_error}") from None
 
     async def generate(self, job: Job, tell: OnJobEvent) -> None:
         def listen(news: wire.JobEvent) -> None:

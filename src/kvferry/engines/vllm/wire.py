@@ -121,11 +121,3 @@ _Any = (
     | Read | ReadResult | Write | Loaded
 )  # fmt: skip
 decode = msgspec.msgpack.Decoder(_Any).decode
-
-
-def encode(frame: Frame) -> bytearray:
-    """Its length goes first, in four bytes."""
-    buffer = bytearray()
-    msgspec.msgpack.Encoder().encode_into(frame, buffer, 4)
-    buffer[:4] = (len(buffer) - 4).to_bytes(4)
-    return buffer

@@ -1,4 +1,4 @@
-"""Working with a client's schema in a process of its own.
+"""Compiles a client's schema, or checks a value against it, in a process of its own.
 
 llguidance recurses as deep as a schema leads it, and a stack overflow would end the gateway. And a
 schema can be written so that checking a value against it takes for ever.
@@ -8,8 +8,7 @@ import json
 import re
 import resource
 import signal
-import subprocess
-import sys
+import socket
 import threading
 import time
 from collections import deque
@@ -20,6 +19,8 @@ from llguidance import LLMatcher
 
 from kvferry.gateway.parsers.grammar.output import json_grammar
 from kvferry.gateway.parsers.schema import Schema
+from kvferry.processes import ChildProcess, follow_parent, start_module
+from kvferry.rpc.framing import frame, receive_frame, receive_frames
 
 _LIMIT_S = 30
 _MESSAGE_CHARACTERS = 400
@@ -32,21 +33,21 @@ _CRASHES = {
     signal.SIGABRT: "it is too complex to compile",
 }
 
-_idle = deque[subprocess.Popen[bytes]]()
-"""There are never more than threads that ask. Each ends when its input does."""
+_idle = deque[ChildProcess]()
+"""Checker processes to reuse. There are never more of them than threads that check."""
 
 
 class SchemaCheck:
-    """Of one request's schemas, which share a time limit."""
+    """Checks the schemas of one request, which share a time limit."""
 
     def __init__(self, limit_s: float = _LIMIT_S) -> None:
         self.is_closed = False
         self._left_s = limit_s
         self._too_slow = f"compiling the request's schemas takes over {limit_s:g} s"
-        self._checker: subprocess.Popen[bytes] | None = None
+        self._checker: ChildProcess | None = None
 
     def why_unusable(self, schema: Schema) -> str:
-        """Empty if it is usable. Like the other methods, it blocks."""
+        """Returns "" for a usable schema. Like the other methods, it blocks."""
         return self.why_refused(json_grammar(schema))
 
     def why_refused(self, grammar: str) -> str:
@@ -60,17 +61,22 @@ class SchemaCheck:
             return self._too_slow
         began = time.monotonic()
         self._checker = checker = _take_checker()
-        line = _ask(checker, msgspec.json.encode((text, schema, self._left_s)))
-        self._checker = None
-        self._left_s -= time.monotonic() - began
-        if line:
-            _idle.append(checker)
-            return msgspec.json.decode(line, type=str)
-        checker.communicate()
+        try:
+            checker.socket.sendall(frame(msgspec.json.encode((text, schema, self._left_s))))
+            why = receive_frame(checker.socket)
+        except ConnectionError:
+            return self._why_crashed(checker.kill().result())
+        finally:
+            self._checker = None
+            self._left_s -= time.monotonic() - began
+        _idle.append(checker)
+        return msgspec.json.decode(why, type=str)
+
+    def _why_crashed(self, code: int) -> str:
         for number, why in (_CRASHES | {signal.SIGALRM: self._too_slow}).items():
-            if checker.returncode == -number:
+            if code == -number:
                 return why
-        raise OSError(f"The process that checks schemas ended with code {checker.returncode}.")
+        raise OSError(f"The process that checks schemas ended with code {code}.")
 
     def close(self) -> None:
         """Frees a thread that still waits, which would hold up the gateway's exit."""
@@ -79,22 +85,12 @@ class SchemaCheck:
             checker.send_signal(signal.SIGALRM)
 
 
-def _ask(checker: "subprocess.Popen[bytes]", line: bytes) -> bytes:
-    assert checker.stdin
-    assert checker.stdout
-    with suppress(BrokenPipeError):
-        checker.stdin.write(line + b"\n")
-        checker.stdin.flush()
-    return checker.stdout.readline()
-
-
-def _take_checker() -> "subprocess.Popen[bytes]":
+def _take_checker() -> ChildProcess:
     with suppress(IndexError):
-        while (checker := _idle.pop()).poll() is not None:
-            checker.communicate()
-        return checker
-    pipe, command = subprocess.PIPE, [sys.executable, "-P", "-m", __name__]
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+        while True:
+            if (checker := _idle.pop()).exit_code is None:
+                return checker
+    return start_module(__name__)
 
 
 def _why_refused(grammar: str) -> str:
@@ -118,18 +114,18 @@ def _why_invalid(text: str, schema: Schema) -> str:
     return f"{error.message[:_MESSAGE_CHARACTERS]}, at {error.json_path}" if error else ""
 
 
-def _check_each_line() -> None:
-    with suppress(BrokenPipeError), open(1, "wb", buffering=0) as out:
-        for line in sys.stdin.buffer:
-            text, schema, limit_s = msgspec.json.decode(line)
+def _serve(gateway: socket.socket) -> None:
+    with suppress(ConnectionError):
+        for call in receive_frames(gateway):
+            text, schema, limit_s = msgspec.json.decode(call)
             signal.setitimer(signal.ITIMER_REAL, limit_s)
             why = _why_refused(text) if schema is None else _why_invalid(text, schema)
             signal.setitimer(signal.ITIMER_REAL, 0)
-            out.write(msgspec.json.encode(why) + b"\n")
+            gateway.sendall(frame(msgspec.json.encode(why)))
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    (thread := threading.Thread(target=_check_each_line)).start()
+    (thread := threading.Thread(target=_serve, args=[follow_parent()])).start()
     thread.join()

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from kvferry.rpc.framing import FrameTooLargeError, msgpack_frame, read_frame
+
 T = TypeVar("T")
 
 _MAX_VALUE_BYTES = 16 << 20
@@ -28,7 +30,7 @@ class PeerSocket:
     def close(self) -> None:
         self.belongings.close()
 
-    async def send(self, data: bytes | memoryview) -> None:
+    async def send(self, data: bytes | bytearray | memoryview) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[await self._when_writable(partial(self.socket.send, rest)) :]
@@ -44,15 +46,13 @@ class PeerSocket:
         return bytes(buffer)
 
     async def send_value(self, value: Any) -> None:
-        payload = msgspec.msgpack.encode(value)
-        await self.send(len(payload).to_bytes(4) + payload)
+        await self.send(msgpack_frame(value))
 
     async def receive_value(self, shape: type[T]) -> T:
-        if (size := int.from_bytes(await self.receive(4))) > _MAX_VALUE_BYTES:
-            raise ConnectionError(f"the peer sent a message of {size} bytes")
         try:
-            return msgspec.msgpack.decode(await self.receive(size), type=shape)
-        except msgspec.DecodeError as error:
+            payload = await read_frame(self.receive, _MAX_VALUE_BYTES)
+            return msgspec.msgpack.decode(payload, type=shape)
+        except (FrameTooLargeError, msgspec.DecodeError) as error:
             raise ConnectionError(f"the peer sent a bad message: {error}") from None
 
     async def send_files(self, files: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""The process that talks to Vineyard. It answers calls on its standard input, until that closes.
+"""The process that talks to Vineyard. It answers the calls of one instance.
 
 Vineyard evicts nothing and knows no recency, so the machine's clients share an index in SQLite.
 """
@@ -8,10 +8,10 @@ import signal
 import socket
 import sqlite3
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,9 @@ import vineyard
 
 from kvferry.config.files import cache_folder
 from kvferry.kv.store.values import PREFIX, size_of
+from kvferry.processes import follow_parent
 from kvferry.protocol.block_hashes import fingerprint
+from kvferry.rpc.framing import msgpack_frame, receive_frames
 
 _STUCK_S = 60
 """While it waits for a frozen server, only a signal can end it."""
@@ -137,18 +139,20 @@ def _stamped(names: list[str]) -> list[tuple[int, str]]:
 
 
 def main(path: str, limit_bytes: int) -> None:
-    line, client = Connection(sys.stdin.fileno()), None
-    with suppress(EOFError, OSError):
-        while True:
-            method, argument = msgspec.msgpack.decode(line.recv_bytes())
+    in_call = threading.Lock()  # Exiting within a write would leave an object that nothing names.
+    instance, client = follow_parent(in_call.acquire), None
+    with suppress(OSError):
+        for call in receive_frames(instance):
+            method, argument = msgspec.msgpack.decode(call)
             signal.alarm(_STUCK_S)
             try:
-                client = client or VineyardClient(path, limit_bytes)
-                reply = None, getattr(client, method)(argument)
+                with in_call:
+                    client = client or VineyardClient(path, limit_bytes)
+                    reply = None, getattr(client, method)(argument)
             except (RuntimeError, OSError, sqlite3.Error) as error:
                 reply = repr(error), None  # type: ignore[assignment]
             signal.alarm(0)
-            line.send_bytes(msgspec.msgpack.encode(reply))
+            instance.sendall(msgpack_frame(reply))
 
 
 if __name__ == "__main__":

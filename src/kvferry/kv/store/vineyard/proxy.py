@@ -1,16 +1,16 @@
-"""The instance's end."""
+"""The instance's end of the Vineyard store. It passes each call to the client process."""
 
+import os
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Mapping
-from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
 
 from kvferry.kv.store.backend import RefusedError, StoreError, Value
+from kvferry.processes import start_module
+from kvferry.rpc.framing import msgpack_frame, receive_frame
 
 
 class VineyardStore:
@@ -19,14 +19,13 @@ class VineyardStore:
             with socket.socket(socket.AF_UNIX) as probe:  # It is cheaper than a process.
                 probe.setblocking(False)
                 probe.connect(path)
-            ours, theirs = socket.socketpair()
-            with theirs:
-                module = "kvferry.kv.store.vineyard.client"
-                command = [sys.executable, "-P", "-Wignore", "-m", module, path, str(limit_bytes)]
-                self._process = subprocess.Popen(command, stdin=theirs.fileno())
+            self._process = start_module(
+                "kvferry.kv.store.vineyard.client",
+                *(path, str(limit_bytes)),
+                environment=os.environ | {"PYTHONWARNINGS": "ignore"},
+            )
         except OSError as error:
             raise StoreError(error.strerror or str(error)) from None
-        self._line = Connection(ours.detach())
         self._lock = threading.Lock()
         try:
             self.touch([])
@@ -49,14 +48,13 @@ class VineyardStore:
 
     def close(self) -> None:
         self._process.kill()
-        threading.Thread(target=self._process.wait, daemon=True).start()
 
     def _call(self, method: str, argument: object) -> Any:
         try:
             with self._lock:
-                self._line.send_bytes(msgspec.msgpack.encode((method, argument)))
-                error, result = msgspec.msgpack.decode(self._line.recv_bytes())
-        except (OSError, EOFError):
+                self._process.socket.sendall(msgpack_frame((method, argument)))
+                error, result = msgspec.msgpack.decode(receive_frame(self._process.socket))
+        except OSError:
             raise StoreError("its client ended") from None
         if error:
             raise StoreError(error)
