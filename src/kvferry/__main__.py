@@ -3,39 +3,51 @@
 import argparse
 import logging
 import os
+import shlex
 import sys
-from importlib.metadata import version
+from importlib import import_module
 from typing import NoReturn
 
-from kvferry.cli import admin, demo, fuzz, profile, serve, simulate
-from kvferry.cli.config import reference
-from kvferry.cli.config.options import spell_out_engine_args
+from kvferry.cli.commands import CommandParser
 from kvferry.protocol.errors import CommandError, UsageError
 
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: object) -> None:
-        # An abbreviation that works today would break when a flag is added.
-        super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See `{self.prog} --help`.")
+_COMMANDS = {
+    "kvferry.cli.serve": "serve",
+    "kvferry.cli.demo": "demo",
+    "kvferry.cli.admin": "status events migrate cancel trace add drain scale restart cordon "
+    "uncordon",
+    "kvferry.cli.simulate": "simulate",
+    "kvferry.cli.profile": "profile",
+    "kvferry.cli.fuzz": "fuzz",
+    "kvferry.cli.config.reference": "settings",
+    "kvferry.bench.commands": "soak bench",
+}
+"""The commands that each module registers. To start fast, a command imports only its module."""
 
 
 def make_parser(command: str | None = None) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = _Parser(
+    """A parser for that command, or for all of them if it isn't one."""
+    parser = CommandParser(
         prog="kvferry",
         description="Many instances of a language model as one OpenAI-compatible server.",
     )
-    parser.add_argument("--version", action="version", version=version("kvferry"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (serve, demo, admin, simulate, profile, fuzz, reference):
-        module.register(commands)
-    if command not in commands.choices:  # So a server never imports the benchmarks.
-        from kvferry.bench.commands import register
+    modules = [module for module, names in _COMMANDS.items() if command in names.split()]
+    if not modules:
+        from importlib.metadata import version  # Slow to import.
 
-        register(commands)
+        parser.add_argument("--version", action="version", version=version("kvferry"))
+    for module in modules or _COMMANDS:
+        import_module(module).register(commands)
     return parser
+
+
+def spell_out_engine_args(argv: list[str]) -> list[str]:
+    """What follows `--` in a command that serves is short for `--engine-args`."""
+    if argv[:1] not in (["serve"], ["demo"]) or "--" not in argv:
+        return argv
+    cut = argv.index("--")
+    return [*argv[:cut], f"--engine-args={shlex.join(argv[cut + 1 :])}"]
 
 
 def main() -> NoReturn:

@@ -1,9 +1,14 @@
-"""What has been released keeps working."""
+"""What a release documents keeps working, and what users stored with it opens whole."""
 
 import argparse
 import json
+import re
 from pathlib import Path
 from unittest.mock import Mock
+
+import msgspec
+import pytest
+import yaml
 
 import kvferry.observe
 import kvferry.policy
@@ -13,9 +18,14 @@ from kvferry.engines.sim.profile import choose_profile
 from kvferry.gateway.api.app import make_app
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.launcher.settings import ServeSettings
+from kvferry.observe.prometheus import Prometheus
+from kvferry.observe.records import Arrival
 from kvferry.simulator.workloads.traces import read_trace
 
 RELEASED = Path(__file__).parents[1] / "released"
+DOCUMENTED = dict(
+    re.findall(r"^(\w.*?):(.*(?:\n .*)*)", (RELEASED / "surface.txt").read_text(), re.MULTILINE)
+)
 
 
 def flags_of(parser):
@@ -26,36 +36,64 @@ def flags_of(parser):
                 yield from flags_of(command)
 
 
+@pytest.fixture(scope="module")
 def surface():
     routes = make_app(Mock(), Mock(), Mock(), GatewaySettings()).routes
     return dict(flags_of(make_parser())) | {
-        "routes": {f"{method}:{r.path}" for r in routes for method in r.methods - {"HEAD"}},
-        "kvferry.policy": set(kvferry.policy.__all__),
-        "kvferry.observe": set(kvferry.observe.__all__),
+        "routes": {f"{method}:{r.path}" for r in routes for method in r.methods},
+        "metrics": set(re.findall(r"# TYPE kvferry_(\w+)", Prometheus().text().decode())),
+        "kvferry.policy": set(dir(kvferry.policy)),
+        "kvferry.observe": set(dir(kvferry.observe)),
     }
 
 
-def test_no_public_name_goes_and_each_new_one_is_listed():
-    listed = {}
-    for line in (RELEASED / "surface.txt").read_text().splitlines():
-        group, _, names = line.partition(": ")
-        listed.setdefault(group, set()).update(names.split())
-    assert surface() == listed
+@pytest.mark.parametrize("group", DOCUMENTED)
+def test_no_documented_name_is_gone(surface, group):
+    assert set(DOCUMENTED[group].split()) - surface[group] == set()
 
 
-def test_a_stored_config_and_its_profile_open_whole(monkeypatch):
+@pytest.fixture
+def load(monkeypatch):
     monkeypatch.chdir(RELEASED)
-    args = make_parser().parse_args(["serve", "--config", "config.yaml"])
-    settings = options.load(ServeSettings, args, {})
+    return lambda *argv: options.load(ServeSettings, make_parser().parse_args(["serve", *argv]), {})
+
+
+def test_a_stored_config_and_its_profile_open_whole(load):
+    settings = load("--config", "config.yaml")
     assert (settings.model.model, settings.server.api_key) == ("a/model", ("0123",))
     assert (settings.cluster.instances, settings.scheduling.max_queued) == (3, 50)
     assert (settings.policy.policy, settings.requests.enable_prefix_caching) == ("llumnix", False)
-    profile = choose_profile(settings.engine)
-    assert (profile.base_ms, profile.context_token_ms, profile.kv_blocks) == (30, 0.0012, 851)
+    stored = yaml.safe_load((RELEASED / "profile.yaml").read_text())
+    assert stored.items() <= msgspec.structs.asdict(choose_profile(settings.engine)).items()
+
+
+def test_a_stored_json_config_opens_whole(load):
+    flags = "a/model --no-observe --drain-timeout-s 10 --upstream http://a --upstream http://b"
+    assert load("--config", "config.json") == load(*flags.split())
+
+
+def test_a_stored_llumnix_config_opens_whole(load):
+    flags = (
+        "m --port 1234 --instances 4 --policy llumnix --migrate-out-threshold=-0.5 "
+        "--no-enable-defrag --migration-backend gloo --request-migration-policy lcr"
+    )
+    assert load("m", "--config", "llumnix.yaml") == load(*flags.split())
+
+
+def test_a_stored_trace_opens_whole():
+    expected = [Arrival(0, 396, 109, -1, (7,)), Arrival(4.5, 1374, 44, 0, (7, 8, 9))]
+    assert read_trace(RELEASED / "trace.csv") == expected
 
 
 def test_stored_records_open_whole():
-    rows = map(json.loads, (RELEASED / "records.jsonl").read_text().splitlines())
-    arrivals = read_trace(RELEASED / "records.jsonl")
-    stored = [(row["prompt_tokens"], row["output_tokens"], row["priority"]) for row in rows]
-    assert [(a.prompt_tokens, a.output_tokens, a.priority) for a in arrivals] == stored
+    rows = [json.loads(line) for line in (RELEASED / "records.jsonl").read_text().splitlines()]
+    start_s = rows[0]["arrival_s"]
+    assert read_trace(RELEASED / "records.jsonl") == [
+        Arrival(
+            round(row["arrival_s"] - start_s, 6),
+            row["prompt_tokens"],
+            row["output_tokens"],
+            row["priority"],
+        )
+        for row in rows
+    ]

@@ -1,8 +1,10 @@
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 
-from kvferry.__main__ import make_parser
+from kvferry.__main__ import make_parser, spell_out_engine_args
 from kvferry.cli.config import options
 from kvferry.launcher.keeper import back_off_s
 from kvferry.launcher.settings import ServeSettings
@@ -44,6 +46,12 @@ def test_text_is_never_mistaken_for_something_else(load, key):
     assert load("m", config=f"api_key: {written}").server.api_key == (key,)
 
 
+@pytest.mark.parametrize("text", ["10", "010", "+10", "1_0", "1e1", ".1e2", "10.0", " 10"])
+def test_a_number_may_be_spelt_as_in_python(load, text):
+    settings = load("m", "--instances", text, "--drain-timeout-s", text)
+    assert (settings.cluster.instances, settings.scheduling.drain_timeout_s) == (10, 10)
+
+
 def test_several_keys_are_all_kept(load):
     assert load("m", "--api-key", "A", "--api-key", "B C").server.api_key == ("A", "B C")
     assert load("m", config="api-key: [A, B C]").server.api_key == ("A", "B C")
@@ -81,6 +89,8 @@ def test_a_config_saved_on_windows_opens(load, encoding):
         (["m", "--api-key", ""], {}, "--api-key can't be ''"),
         (["m", "--allowed-origins", "https://a.example/"], {}, "--allowed-origins can't be"),
         (["m"], {"config": "port: [1]"}, "single value"),
+        (["m"], {"config": "observe: maybe"}, "line 1: observe must be true or false"),
+        (["m"], {"config": "port: 1\nhost: é", "encoding": "cp1252"}, "line 2 isn't UTF-8"),
         (["m"], {"config": "- port"}, "key: value"),
         (["m"], {"config": "port: 'open"}, "isn't valid YAML"),
     ],
@@ -98,6 +108,24 @@ def test_each_setting_is_declared_once():
     assert max(Counter(s.name for s in options.settings_of(ServeSettings)).values()) == 1
 
 
+def test_the_help_has_each_settings_docstring_and_default(capsys):
+    with pytest.raises(SystemExit):
+        make_parser("serve").parse_args(["serve", "--help"])
+    assert "The address to listen on. (default: 127.0.0.1)" in " ".join(
+        capsys.readouterr().out.split()
+    )
+
+
+@pytest.mark.parametrize("command", ["serve", "status"])
+def test_a_command_imports_no_other_commands_code(command):
+    code = (
+        "import sys; from kvferry.__main__ import make_parser; "
+        f"make_parser({command!r}).parse_args([{command!r}]); print(*sys.modules)"
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"docstring_parser", "kvferry.bench", "kvferry.simulator", "numpy", "yaml"}
+
+
 def test_restarts_back_off_up_to_a_limit():
     assert [back_off_s(n) for n in (1, 2, 3, 4, 5, 8, 9999)] == [0, 0.5, 1, 2, 4, 30, 30]
 
@@ -108,10 +136,7 @@ def test_a_list_comes_from_repeated_flags_a_yaml_list_or_words(load):
     args = ("--seed", "1", '{"it\'s": 1}')
     config = """engine_args: [--seed, 1, '{"it''s": 1}']"""
     assert load("m", config=config).engine.engine_args == args
-    assert (
-        load(*options.spell_out_engine_args(["serve", "m", "--", *args])[1:]).engine.engine_args
-        == args
-    )
+    assert load(*spell_out_engine_args(["serve", "m", "--", *args])[1:]).engine.engine_args == args
 
 
 @pytest.mark.parametrize(

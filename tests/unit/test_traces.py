@@ -37,6 +37,9 @@ def read(tmp_path):
         'note\tarrival_s\tprompt_tokens\toutput_tokens\n"two\nlines"\t1\t1,374\t44\n\t5.5\t396\t109\n',
         OURS + '# a comment\n"1,001.0",1374,44\n"1.005,5",396,109',
         "text,instances," + OURS + "# Title,1,1,1374,44\nplain,2,5.5,396,109",
+        "cost, net;arrival_s;prompt_tokens;output_tokens\n0,1;1;1374;44\n0,2;5,5;396;109",
+        '"a;b;c;d;e"|"arrival_s"|"prompt_tokens"|"output_tokens"\n|1|1374|44\n|5.5|396|109',
+        "a;b, " + OURS.replace(",", ", ") + "x, 1, 1374, 44\ny, 5.5, 396, 109",
         OURS + "1,1374,44\n" + OURS + "5.5,396,109\n",
         '{"arrival_s": 1, "prompt_tokens": 1374, "output_tokens": 44, "priority": null}\n\n'
         '{"output_tokens": "109", "arrival_s": 5.5, "prompt_tokens": 396}',
@@ -62,6 +65,8 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, content):
     [
         ("2023-11-16 18:15:46.6805900", "2023-11-16 18:15:51.1805900"),
         ("2023-11-16T18:15:46Z", "2023-11-16T19:15:50.5+01:00"),
+        ("20231116T181546", "20231116T181550.5"),
+        ("2023-11-16_18:15:46", "2023-11-16_18:15:50.5"),
         ("2023/11/16 18:15:46", "2023/11/16 18:15:50.5"),
         ("11/16/2023 6:15:46 PM", "11/16/2023 6:15:50.5 PM"),
         ("31.01.2024 23:59:58", "01.02.2024 00:00:02.5"),

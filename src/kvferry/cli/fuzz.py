@@ -22,7 +22,7 @@ class SeedSettings:
     """How many seeds to run, from 0 up."""
 
     seed: NonNegativeInt | None = None
-    """Replay this one, and print what happens in it."""
+    """Replay this one seed, and print what happens in it."""
 
     policy: Text | None = None
     """Test this policy, which may be your own. By default each seed picks a built-in one."""
@@ -38,7 +38,7 @@ def register(commands: Commands) -> None:
 
 
 def fuzz(args: argparse.Namespace) -> None:
-    """Run small clusters through random faults in virtual time, and check every promise."""
+    """Run small clusters through random faults in virtual time, and check the invariants."""
     settings = options.load(FuzzSettings, args, os.environ).seeds
     if settings.policy:
         make_policy(settings.policy, SchedulerSettings())
@@ -54,9 +54,8 @@ def fuzz(args: argparse.Namespace) -> None:
     ):
         for seed, problem in enumerate(pool.map(check, range(settings.seeds), chunksize=10)):
             if problem:
-                again = f"kvferry fuzz --seed {seed}" + f" --policy {settings.policy}" * bool(
-                    settings.policy
-                )
+                policy = f" --policy {settings.policy}" if settings.policy else ""
+                again = f"kvferry fuzz --seed {seed}{policy}"
                 raise CommandError(f"Seed {seed} fails: {problem}\nTo replay it: {again}")
             advance(seed + 1)
     print(f"{settings.seeds} seeds pass.")

@@ -1,4 +1,4 @@
-"""Progress while a workload plays, and its results afterwards."""
+"""Progress while a workload runs, and its results afterwards."""
 
 import os
 import sys
@@ -25,25 +25,25 @@ _LINE_INTERVAL_S = 10
 
 @contextmanager
 def progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and otherwise a line now and then. Call it with how much is done."""
+    """Yield a function that reports the count done: as a bar on a terminal, else as lines."""
     if sys.stderr.isatty():
         with Progress(console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(what, total=total)
             yield lambda done: bar.update(task, completed=done)
         return
-    said_at = time.monotonic()
+    printed_at = time.monotonic()
 
-    def say(done: int) -> None:
-        nonlocal said_at
-        if time.monotonic() > said_at + _LINE_INTERVAL_S:
-            said_at = time.monotonic()
+    def report(done: int) -> None:
+        nonlocal printed_at
+        if time.monotonic() > printed_at + _LINE_INTERVAL_S:
+            printed_at = time.monotonic()
             print(f"{what}: {done / total:.0%}", file=sys.stderr)
 
-    yield say
+    yield report
 
 
 def check_outputs(*, reads: str | None, **outputs: str | None) -> None:
-    """Find out now, and not after a long run, that its results couldn't be saved."""
+    """Refuse output files that can't be written, before a long run rather than after it."""
     taken = {user_path(reads).resolve(): "the input"} if reads else {}
     for flag, given in outputs.items():
         if not given:
@@ -74,12 +74,8 @@ def save(
 
 
 def first_error(runs: list[RunResult]) -> list[str]:
-    errors = (record.error for run in runs for record in run.records if record.error)
-    return (
-        [f"Times leave out the failed requests. The first: {e}"]
-        if (e := next(errors, None))
-        else []
-    )
+    error = next((record.error for run in runs for record in run.records if record.error), None)
+    return [f"Times leave out the failed requests. The first: {error}"] if error else []
 
 
 def print_json(content: Any) -> None:

@@ -30,7 +30,7 @@ from kvferry.simulator.world import WorldSettings
 
 log = logging.getLogger(__name__)
 
-# A request that is turned away would make a policy's times look better.
+# A request that is rejected would make a policy's times look better.
 DEFAULTS = {"profile": "a10-7b", "max_queued": str(UNLIMITED), "queue_timeout_s": str(UNLIMITED)}
 _EVENTS_SHOWN = 30
 
@@ -38,17 +38,17 @@ _EVENTS_SHOWN = 30
 @dataclass(frozen=True)
 class SweepSettings:
     policy: Text = "ferry"
-    """Policies, as for serve, with commas between them."""
+    """Comma-separated policies to compare, as for serve."""
 
     instances: Text | None = None
-    """Cluster sizes, with commas between them. By default two units."""
+    """Comma-separated cluster sizes to compare. By default two units."""
 
     startup_s: NonNegativeFloat = 60.0
     """How long a new or restarted unit takes to load."""
 
     event: tuple[str, ...] = ()
-    """Something that happens at a time in seconds: kill:i0@30, freeze:i0@30, drain:i0@30,
-    scale:8@30 or restart@30. Repeat it for more."""
+    """An event at a time in seconds: kill:i0@30, freeze:i0@30, drain:i0@30, scale:8@30 or
+    restart@30. Repeat the flag for more."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def register(commands: Commands) -> None:
 
 
 def simulate(args: argparse.Namespace) -> None:
-    """Play a workload on a cluster in virtual time, and compare policies and sizes."""
+    """Run a workload on a cluster in virtual time, and compare policies and sizes."""
     settings = options.load(SimulateSettings, args, os.environ, DEFAULTS, beside=ServeSettings)
     # In a shared config or environment, `records` is the file that a server is writing.
     output, goals = replace(settings.results, records=args.records), settings.goals
@@ -138,7 +138,7 @@ def _scenarios(settings: SimulateSettings) -> list[Scenario]:
 
 
 def _history(run: RunResult, figures: Figures, autoscales: bool) -> list[str]:
-    """What it cost and what happened, if the cluster could change."""
+    """A run's instance-seconds and events, if its cluster could change."""
     if not (run.events or autoscales):
         return []
     title = f"{figures.policy} from a cluster of {figures.instances}"

@@ -1,7 +1,8 @@
-"""Text files, as editors and spreadsheets save them."""
+"""Paths and text files that users name."""
 
-import codecs
 import gzip
+import io
+import json
 import os
 import shutil
 import zlib
@@ -18,12 +19,12 @@ def user_path(given: str) -> Path:
 
 
 def user_program(given: str) -> str | None:
-    """By its path, or by its name on PATH."""
+    """Find a program by its path, or by its name on PATH."""
     return shutil.which(user_path(given) if "/" in given else given)
 
 
 def read_text(path: Path, *, lenient: bool = False) -> str:
-    """Read UTF-8, or UTF-16 with its byte order mark, with any line ends, gzipped or not.
+    """Read UTF-8, UTF-16 or UTF-32 with any line ends, gzipped or not.
 
     `lenient` lets other encodings pass, for a file in which only the ASCII parts matter.
     """
@@ -34,15 +35,13 @@ def read_text(path: Path, *, lenient: bool = False) -> str:
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(f"Can't read {path}: {cause}.") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Statistical detectors guess, and a wrong guess would silently change a key or a template.
+    encoding, errors = json.detect_encoding(data), "replace" if lenient else "strict"
     try:
-        text = data.decode(
-            "utf-16" if is_utf16 else "utf-8-sig", "replace" if lenient else "strict"
-        )
+        return io.TextIOWrapper(io.BytesIO(data), encoding, errors).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line} isn't UTF-8 text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def cache_folder(name: str) -> Path:

@@ -26,7 +26,7 @@ def read_mapping(path: Path, known: Collection[str]) -> dict[str, Value]:
 def read_with_sections(
     path: Path, known: Collection[str], sections: Collection[str], known_within: Collection[str]
 ) -> tuple[dict[str, Value], list[dict[str, Value]]]:
-    """The keys at the top, and those of each section. Within one, Python's `None` is a `null`."""
+    """Read the top-level keys, and each section's. In a section, Python's `None` is a `null`."""
     flat: _Pairs = []
     within = []
     for key, node in _top_level(path):
@@ -45,15 +45,6 @@ def read_with_sections(
     return _values(path, flat, known, _NULLS), within
 
 
-def _top_level(path: Path) -> _Pairs:
-    root = _compose(path)
-    if root is None:
-        return []
-    if not isinstance(root, yaml.MappingNode):
-        raise UsageError(f"{path} must hold `key: value` lines.")
-    return list(root.value)
-
-
 def _values(
     path: Path, pairs: _Pairs, known: Collection[str], nulls: Collection[str]
 ) -> dict[str, Value]:
@@ -66,7 +57,7 @@ def _values(
             raise UsageError(f"{where} isn't a known key.{hint}")
         if name in values:
             raise UsageError(f"{where} is given twice.")
-        if isinstance(node, yaml.SequenceNode) and all(map(_is_scalar, node.value)):
+        if isinstance(node, yaml.SequenceNode) and all(n.id == "scalar" for n in node.value):
             values[name] = Value(shlex.join(item.value for item in node.value), where, is_list=True)
         elif not isinstance(node, yaml.ScalarNode):
             raise UsageError(f"{where} takes a single value, or at most a plain list.")
@@ -83,19 +74,17 @@ def _where(path: Path, key: yaml.Node) -> str:
     return f"{path}, line {key.start_mark.line + 1}: {key.value}"
 
 
-def _is_scalar(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode)
-
-
-def _compose(path: Path) -> yaml.Node | None:
+def _top_level(path: Path) -> _Pairs:
     text = read_text(path)
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON allows tabs where YAML doesn't.
     try:
-        root: yaml.Node | None = yaml.compose(text, Loader=yaml.BaseLoader)
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line} isn't valid YAML: {error.problem}.") from None
     except yaml.reader.ReaderError:
         raise UsageError(f"{path} isn't a text file.") from None
-    return root
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"{path} must hold `key: value` lines.")
+    return root.value if root else []

@@ -1,4 +1,4 @@
-"""A class of the user's, named as FILE.py:CLASS or MODULE:CLASS."""
+"""Loading optional code: a user's own class, or one of kvferry's extras."""
 
 import importlib
 import inspect
@@ -10,7 +10,7 @@ from kvferry.protocol.errors import UsageError, blaming_input
 
 
 def users_class(flag: str, name: str, base: type, package: str) -> Any:
-    """`package` is where users import `base` from."""
+    """Load FILE.py:CLASS or MODULE:CLASS. It must extend `base`, which `package` exports."""
     where, _, class_name = name.rpartition(":")
     if not where:
         raise UsageError(f"{flag} must be FILE.py:CLASS or MODULE:CLASS; not {name!r}.")
@@ -31,7 +31,7 @@ def require_extra(what: str, module: str, extra: str) -> None:
     try:
         if find_spec(module):
             return
-    except ModuleNotFoundError:  # of the package around it
+    except ModuleNotFoundError:  # Its parent package is missing too.
         pass
     raise UsageError(
         f"{what} needs kvferry's extra `{extra}`. In its checkout, run "

@@ -4,25 +4,24 @@ import difflib
 import re
 import shlex
 from collections.abc import Iterable
+from configparser import ConfigParser
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
+from msgspec.inspect import BoolType, FloatType, IntType, LiteralType, Type, UnionType, type_info
 
 from kvferry.protocol.errors import UsageError
-
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
 
 
 @dataclass(frozen=True)
 class Value:
     text: str
     where: str
-    """How an error message points at it."""
+    """The flag, the variable, or the file and line, for an error message."""
     is_list: bool = False
-    """Whether a file gave it as one. A list's text is its items, quoted as for a shell."""
+    """Whether it was given as a list. A list's text is its items, quoted as for a shell."""
 
     def parse(self, type_: Any) -> Any:
         if get_origin(type_) is tuple:
@@ -30,37 +29,48 @@ class Value:
             return tuple(Value(text, self.where).parse(item) for text in self._items(item))
         if self.is_list:
             raise UsageError(f"{self.where} takes a single value.")
+        try:
+            return msgspec.convert(self._normalized(kind_of(type_)), type_, strict=False)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{self.where} {self._problem(type_, str(error))}.") from None
+
+    def _normalized(self, kind: Type) -> object:
+        """msgspec reads only JSON's spellings, and users also write yes, OFF, .5 and 1_000."""
+        word = self.text.strip().lower()
+        if isinstance(kind, BoolType):
+            return ConfigParser.BOOLEAN_STATES.get(word)
+        if isinstance(kind, IntType | FloatType):
+            with suppress(ValueError):
+                return float(word)
+        return word if isinstance(kind, LiteralType) else self.text
+
+    def _problem(self, type_: Any, error: str) -> str:
         if type_ is bool:
-            if (truth := _BOOLEANS.get(self.text.strip().lower())) is None:
-                raise UsageError(f"{self.where} must be true or false, not {self.text!r}.")
-            return truth
+            return f"must be true or false, not {self.text!r}"
         if get_origin(type_) is Literal:
-            if (choice := self.text.strip().lower()) not in get_args(type_):
-                choices = ", ".join(get_args(type_))
-                raise UsageError(f"{self.where} must be one of {choices}; not {self.text!r}.")
-            return choice
-        try:
-            return msgspec.convert(self.text, type_, strict=False)
-        except msgspec.ValidationError as error:
-            if "regex" in str(error):
-                raise UsageError(f"{self.where} can't be {self.text!r}. See --help.") from None
-        try:
-            # Python reads more spellings of a number than JSON does: .5, +3, 1_000.
-            return msgspec.convert(float(self.text), type_, strict=False)
-        except msgspec.ValidationError as error:
-            problem = re.sub(r", got `\w+`| \| null|`", "", str(error))
-        except ValueError:
-            problem = "Expected a number" if self.text else "It is empty"
-        raise UsageError(f"{self.where} can't be {self.text!r}. {problem}.")
+            return f"must be one of {', '.join(get_args(type_))}; not {self.text!r}"
+        if "regex" in error:
+            error = "See --help"
+        elif not self.text:
+            error = "It is empty"
+        elif error.endswith("got `str`"):
+            error = "Expected a number"
+        return f"can't be {self.text!r}. " + re.sub(r", got `\w+`| \| null|`", "", error)
 
     def _items(self, type_: Any) -> list[str]:
-        """Only a plain `str` is a word. Any other value, such as a key, may hold a space."""
+        """Split a list. Only plain `str` items split at spaces, as an API key may hold one."""
         if type_ is not str and not self.is_list:
             return [self.text]
         try:
             return shlex.split(self.text)
         except ValueError as error:
             raise UsageError(f"{self.where} can't be split into words: {error}.") from None
+
+
+def kind_of(type_: Any) -> Type:
+    """msgspec's description of a type, with its bounds and without its `| None`."""
+    kind = type_info(type_)
+    return kind.types[0] if isinstance(kind, UnionType) else kind
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

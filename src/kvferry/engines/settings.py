@@ -21,35 +21,35 @@ def _only(*engines: str) -> dict[str, tuple[str, ...]]:
 @dataclass(frozen=True)
 class EngineSettings:
     engine: Literal["torch", "vllm", "remote", "sim"] = "torch"
-    """torch runs the model, and vllm has vLLM run it. remote uses servers that are running
-    already. sim makes up tokens, at the pace of a cost profile."""
+    """torch runs the model in PyTorch, and vllm in vLLM. remote uses servers that are already
+    running. sim generates fake tokens at the speed of a cost profile."""
 
     max_model_len: PositiveInt | None = None
-    """The most tokens in a prompt and its answer together. By default the model's limit, unless
+    """The maximum tokens in a prompt and its output together. By default the model's limit, unless
     vLLM chooses less or a simulated instance holds less."""
 
     kv_blocks: PositiveInt | None = None
-    """Blocks on each instance. By default what the GPU holds, 1 GB on a CPU, what an upstream
-    reports (in blocks of 16 tokens), or the profile's."""
+    """KV cache blocks on each instance. By default what the GPU holds, 1 GB on a CPU, what an
+    upstream reports (in blocks of 16 tokens), or the profile's value."""
 
     max_num_seqs: PositiveInt | None = None
-    """The most requests in a step. By default 64 on a CPU, 256 on a GPU, or what vLLM, the
-    upstream or the profile says."""
+    """The maximum requests in a step. By default 64 on a CPU, 256 on a GPU, or the value of vLLM,
+    the upstream or the profile."""
 
     block_size: PositiveInt | None = field(default=None, metadata=_only("torch", "vllm", "sim"))
-    """Tokens in a block. By default 16, or what vLLM or the profile says."""
+    """Tokens in a KV cache block. By default 16, or the value of vLLM or the profile."""
 
     max_num_batched_tokens: PositiveInt | None = field(
         default=None, metadata=_only("torch", "vllm", "sim")
     )
-    """The most tokens in a step. By default 256 on a CPU, 2048 on a GPU, or what vLLM or the
-    profile says."""
+    """The maximum tokens in a step. By default 256 on a CPU, 2048 on a GPU, or the value of vLLM or
+    the profile."""
 
     preemption_mode: Literal["recompute", "swap"] = field(
         default="recompute", metadata=_only("torch", "sim")
     )
-    """What becomes of a preempted request's KV. swap keeps it in host memory, and evicted prefixes
-    too."""
+    """What happens to a preempted request's KV cache. swap keeps it in host memory, along with
+    evicted prefixes."""
 
     swap_blocks: PositiveInt | None = field(default=None, metadata=_only("torch", "sim"))
     """Blocks of host memory for each instance. By default 4 GB, or 4 times --kv-blocks if that is
@@ -64,7 +64,7 @@ class EngineSettings:
     lookahead_tokens: Annotated[int, msgspec.Meta(ge=0, le=64)] = field(
         default=0, metadata=_only("torch", "sim")
     )
-    """How many tokens to guess in each step, from a request's own. It never changes an answer."""
+    """Speculative tokens a step, drafted from the request's own text. The output is the same."""
 
     device: Text = field(default="auto", metadata=_only("torch", "vllm"))
     """cpu, cuda, or one GPU such as cuda:1. auto takes the GPUs if there are any."""
@@ -72,7 +72,7 @@ class EngineSettings:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = field(
         default="auto", metadata=_only("torch", "vllm")
     )
-    """auto is float32 on a CPU, and the model's own on a GPU."""
+    """The type of the weights. auto is float32 on a CPU, and the model's own on a GPU."""
 
     tensor_parallel_size: PositiveInt = field(default=1, metadata=_only("vllm"))
     """GPUs for each instance."""
@@ -87,23 +87,23 @@ class EngineSettings:
     """More flags for `vllm serve`. On the command line, put them last, after `--`."""
 
     upstream: tuple[str, ...] = field(default=(), metadata=_only("remote"))
-    """A server's URL. Repeat it for each server."""
+    """The URL of a running server. Repeat the flag for each server."""
 
     upstream_kind: UpstreamKind = field(default="auto", metadata=_only("remote"))
-    """What the upstreams are. auto asks each, and takes one that it doesn't know for openai."""
+    """The upstreams' server software. auto detects it, and treats an unknown one as openai."""
 
     upstream_model: Text | None = field(default=None, metadata=_only("remote"))
     """The model's name on the upstreams. By default MODEL, or the only one that they have."""
 
     upstream_api_key: Text | None = field(default=None, metadata=_only("remote"), repr=False)
-    """The key that the upstreams ask for."""
+    """The API key that the upstreams require."""
 
     upstream_shares_cache: bool = field(default=False, metadata=_only("remote"))
-    """Let upstreams reuse a prompt across salts and API keys. Without it, an openai or bladellm
-    upstream, which can't be kept from that, serves no salted request."""
+    """Let upstreams share cached prefixes across cache salts and API keys. An openai or bladellm
+    upstream can't separate them, so without this it serves no salted request."""
 
     profile: Text | None = field(default=None, metadata=_only("sim"))
-    """A profile's file, or instant (serve's default), a10-7b, rtx4090-8b or pro6000-8b."""
+    """A cost profile: a file, instant (serve's default), a10-7b, rtx4090-8b or pro6000-8b."""
 
     def check(self) -> None:
         """Refuse a setting that belongs to other engines."""
@@ -122,7 +122,7 @@ class EngineSettings:
             raise UsageError("--swap-blocks needs --preemption-mode swap.")
 
     def with_batching(self, capacity: Capacity, block_bytes: int) -> Capacity:
-        """Add what concerns the batcher, which is the same for every engine that has one."""
+        """Add the swap, watermark and lookahead settings to an engine's capacity."""
         swaps = self.preemption_mode == "swap"
         host_blocks = min(_SWAP_BYTES // max(1, block_bytes), _SWAP_POOLS * capacity.blocks)
         share = _SWAP_WATERMARK * swaps if self.watermark is None else self.watermark

@@ -20,42 +20,42 @@ class GatewaySettings:
     """The model's name in the API. By default, MODEL as given."""
 
     api_key: tuple[Text, ...] = ()
-    """The bearer token that every route that generates needs. Repeat the flag for several.
+    """The bearer token that the inference routes require. Repeat the flag for several keys.
     Requests with different keys share no cached prefix."""
 
     admin_key: Text | None = None
-    """The bearer token that the /admin routes need. Without one they work only on loopback."""
+    """The bearer token that the /admin routes require. Without it, they work only on loopback."""
 
     allowed_origins: tuple[Origin, ...] = ()
-    """Web pages that may call the API, such as https://app.example.com, or * for any."""
+    """CORS origins that may call the API, such as https://app.example.com, or * for any."""
 
     ssl_certfile: Text | None = None
-    """A PEM file with the certificate and its chain. With it, the port speaks only HTTPS."""
+    """A PEM file with the certificate and its chain. With it, the port serves only HTTPS."""
 
     ssl_keyfile: Text | None = None
     """A PEM file with the certificate's key, unless that is in --ssl-certfile."""
 
     ssl_cert_reqs: Annotated[int, Meta(ge=0, le=2)] = 0
-    """Whether clients show a certificate: 0 is never, 1 if they like, and 2 always."""
+    """Whether clients send a certificate: 0 is never, 1 is optional, and 2 is required."""
 
     ssl_ca_certs: Text | None = None
-    """A PEM file with the authorities that sign clients' certificates."""
+    """A PEM file with the certificate authorities that sign client certificates."""
 
     min_priority: Annotated[int, Meta(le=0)] | None = None
     """The most urgent `priority` that a request may ask for. By default, any."""
 
     max_body_bytes: PositiveInt = 16 << 20
-    """The largest request body."""
+    """The maximum size of a request body."""
 
     max_intake_bytes: PositiveInt = 256 << 20
-    """The most in all of the large bodies that are being read or tokenized. One more gets a 503."""
+    """The maximum total size of large bodies being read or tokenized. More get a 503."""
 
     max_held_bytes: PositiveInt = 512 << 20
-    """The most memory for the prompts and answers of accepted requests. Past it, large requests
-    get a 503."""
+    """The maximum memory for the prompts and outputs of accepted requests. Beyond it, large
+    requests get a 503."""
 
     max_schema_bytes: PositiveInt = 1 << 20
-    """The most in a request's tools and response_format together, as JSON."""
+    """The maximum size of a request's tools and response_format together, as JSON."""
 
     read_timeout_s: PositiveFloat = 120.0
     """How long a client may take to send its request."""

@@ -30,12 +30,12 @@ class RuntimeSettings:
     """Where instances run: in child processes on this machine, or in Ray actors."""
 
     ray_address: Text | None = None
-    """[ray] HOST:PORT of a cluster that this machine is a node of, or auto. By default, kvferry
-    starts a Ray of its own."""
+    """[ray] HOST:PORT of a Ray cluster that this machine belongs to, or auto. By default, kvferry
+    starts its own."""
 
     cpus_per_instance: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
-    """[ray] The CPUs that an instance reserves, and computes on. By default 1, or on kvferry's own
-    Ray a share of the machine."""
+    """[ray] The CPUs that an instance reserves and uses. By default 1, or a share of the machine if
+    kvferry started Ray."""
 
     gpus_per_instance: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
     """[ray] The GPUs that an instance reserves. By default, what its engine uses."""

@@ -40,13 +40,13 @@ class Model:
 
     @property
     def max_length(self) -> int:
-        """A bound for engines that know the real limit only once they run."""
-        stretched = self.config.get("rope_scaling") or self.config.get("rope_parameters")
+        """An upper bound on the context, for engines that learn the real limit when they load."""
+        is_scaled = self.config.get("rope_scaling") or self.config.get("rope_parameters")
         own = self._size("max_position_embeddings") or self._size("n_positions")
-        return own if own and not stretched else _LONGEST_CONTEXT
+        return own if own and not is_scaled else _LONGEST_CONTEXT
 
     def on_this_node(self) -> "Model":
-        """The same commit from the hub, or a folder at the same path."""
+        """Find this model on another node: the same commit, or a folder at the same path."""
         if self.on_hub:
             here = find_model(self.name, Path(self.folder).name, with_code=self.has_code)
             return replace(self, folder=here.folder)
@@ -130,9 +130,10 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
 def _download(
     name: str, revision: str | None, patterns: list[str], *, nested: bool = False
 ) -> Path:
-    """The hub's `*` matches slashes too, so subfolders are left out unless `nested`.
+    """Download the files that match, and return their folder.
 
-    But a model may keep more chat templates in one.
+    The hub's `*` matches slashes too, so subfolders are skipped unless `nested`. Chat templates
+    are the exception, because a model may keep more of them in a subfolder.
     """
     import huggingface_hub  # slow to import, and instances don't need it
     from huggingface_hub.errors import EntryNotFoundError

@@ -28,12 +28,12 @@ class ModelSettings:
     """A Jinja chat template, or a file that holds one, in place of the model's."""
 
     tool_call_parser: ToolCallParser = "auto"
-    """How the model writes tool calls. auto goes by its chat template, and hf by its
-    response_template."""
+    """The model's tool call format. auto detects it from the chat template, and hf reads the
+    model's response_template."""
 
     reasoning_parser: ReasoningParser = "auto"
-    """How the model marks its reasoning, which is split from a chat's content. With none, it
-    stays in the content."""
+    """The model's reasoning format. Reasoning is split from a chat's content, unless this is
+    none."""
 
     trust_remote_code: bool = False
     """Run the code that comes with the model: its tokenizer, and on vLLM its network."""

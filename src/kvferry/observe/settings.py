@@ -7,13 +7,14 @@ from kvferry.config.bounds import NonNegativeFloat, Text
 @dataclass(frozen=True)
 class ObserveSettings:
     observe: bool = True
-    """Report events and time each request's hops. Metrics, traces and charts all need it."""
+    """Collect events and per-request timings. Metrics, traces and the dashboard's charts need
+    it."""
 
     log_stats_s: NonNegativeFloat = 10.0
-    """How often to log a line of figures, while there is traffic. 0 is never."""
+    """How often to log a line of statistics, while there is traffic. 0 turns it off."""
 
     otlp_traces_endpoint: Text | None = None
-    """The URL of an OpenTelemetry collector, for a trace of each request, as OTLP over HTTP."""
+    """The URL of an OpenTelemetry collector, which gets each request's trace as OTLP over HTTP."""
 
     observer: tuple[str, ...] = ()
     """An observer of your own, as FILE.py:CLASS or MODULE:CLASS. Repeat it for more."""
@@ -25,7 +26,7 @@ class LogSettings:
     """The least severe messages to log."""
 
     log_dir: Text | None = None
-    """A folder for a copy of the log, which rotates."""
+    """A folder for a rotating copy of the log."""
 
     records: Text | None = None
-    """A file for a JSON line about each request, without its text, which `simulate` can replay."""
+    """A file that gets a JSON line for each request, without its text. `simulate` can replay it."""

@@ -9,7 +9,7 @@ from kvferry.protocol.errors import UsageError
 from kvferry.protocol.types import Reason
 
 GRACE_S = 1.0
-"""A unit outlives the deadline for leaving it by this much, so that the scheduler acts first."""
+"""A unit is stopped this long after its drain deadline, so that the scheduler acts first."""
 
 LoadMetric = Literal["remaining_steps", "kv_blocks_ratio"]
 
@@ -17,20 +17,20 @@ LoadMetric = Literal["remaining_steps", "kv_blocks_ratio"]
 @dataclass(frozen=True)
 class SchedulerSettings:
     max_queued: NonNegativeInt = 4096
-    """How many requests may wait for room. One more gets a 503."""
+    """How many requests may wait for free blocks. More get a 503."""
 
     drain_timeout_s: PositiveFloat = 30.0
     """How long a drain may take before its requests are sent back to the queue."""
 
     failover_timeout_s: PositiveFloat = 10.0
-    """How long a broken unit's survivors are kept, for their requests to leave with their KV."""
+    """How long a broken unit's surviving instances are kept, so that requests can migrate off."""
 
     disaggregate: Literal["off", "static", "adaptive"] = "off"
-    """static has some units prefill and the others decode. adaptive also lets either side take the
-    other's work when that is full."""
+    """Prefill/decode disaggregation. static gives each unit one role. adaptive also lets units of
+    one role take the other's work when those are full."""
 
     pd_ratio: Text = "1:1"
-    """[disaggregate] Prefill units to decode units."""
+    """[disaggregate] The ratio of prefill units to decode units."""
 
     topk_random_dispatch: PositiveInt = 1
     """[baselines] Dispatch to one of the best k instances, at random."""
@@ -42,7 +42,8 @@ class SchedulerSettings:
     """[llumnix] How migration compares instances."""
 
     migrate_out_threshold: Annotated[float, Meta(ge=-1e12, le=1e12)] | None = None
-    """[llumnix] An instance sheds requests below this freeness (3), or above this ratio (1)."""
+    """[llumnix] Requests migrate off an instance below this freeness (by default 3), or above this
+    kv_blocks_ratio (by default 1)."""
 
     enable_defrag: bool = True
     """[llumnix] For migration, count only the first of an instance's waiting requests."""
@@ -51,8 +52,8 @@ class SchedulerSettings:
     """[llumnix] balanced migrates only where that narrows the gap between the two instances."""
 
     request_migration_policy: Literal["sr", "lr", "lcr", "fcw", "fcwsr"] = "sr"
-    """[llumnix] Send the shortest running request, the longest, the last come, the first waiting,
-    or the first waiting and the shortest running."""
+    """[llumnix] Which request migrates: the shortest running (sr), the longest running (lr), the
+    last to come (lcr), the first waiting (fcw), or both fcw and sr."""
 
     @property
     def prefill_share(self) -> float:
@@ -70,24 +71,24 @@ class SchedulerSettings:
 @dataclass(frozen=True)
 class SizeSettings:
     unit_size: PositiveInt = 1
-    """How many instances form a unit, which is placed, drained and restarted whole."""
+    """How many instances form a unit. A unit's instances start, drain and restart together."""
 
     min_instances: PositiveInt | None = None
     """The fewest instances to scale in to. By default --instances, or one unit."""
 
     max_instances: PositiveInt | None = None
-    """The most to scale out to. Autoscaling is on if this is more than --min-instances."""
+    """The most instances to scale out to. Above --min-instances, it turns autoscaling on."""
 
     target_load: Annotated[float, Meta(ge=0.05, le=1)] = 0.8
     """[autoscaling] The share of the cluster's capacity to keep in use."""
 
     scale_in_delay_s: PositiveFloat | None = None
-    """[autoscaling] How long a unit must have been spare before it is removed. By default three
-    times the time that one takes to start, and at least 30 s."""
+    """[autoscaling] How long a unit must be unneeded before it is removed. By default three times a
+    unit's start-up time, and at least 30 s."""
 
 
 @dataclass(frozen=True)
 class PolicySettings:
     policy: Text = "ferry"
-    """ferry, llumnix, freeness, cache-aware, least-requests, shortest-queue, round-robin, or a
-    class of your own as FILE.py:CLASS or MODULE:CLASS."""
+    """The scheduling policy: ferry, llumnix, freeness, cache-aware, least-requests, shortest-queue,
+    round-robin, or your own class as FILE.py:CLASS or MODULE:CLASS."""

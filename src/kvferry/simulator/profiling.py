@@ -40,7 +40,7 @@ class Measurement:
 
 
 def measure(plan: Plan, assignment: DeviceAssignment) -> Measurement:
-    """Runs in a process of its own, beside those of the other seats, as an instance would."""
+    """Time one engine. Each runs in its own process, beside the others, as instances do."""
     os.environ.update(assignment.environment)
     engine = engine_kind(plan.settings).load(plan, assignment)
     if isinstance(engine, StreamEngine):
@@ -118,7 +118,7 @@ def _time_step(engine: Engine, batch: list[Chunk]) -> float:
 
 
 def _time_swap(engine: Engine) -> float:
-    """0 if it has no host memory."""
+    """Swap bandwidth in GB/s, or 0 if the engine has no host memory."""
     capacity, times = engine.capacity, []
     count = min(capacity.blocks, capacity.host_blocks, 128)
     for _ in range(_ROUNDS):
@@ -131,7 +131,6 @@ def _time_swap(engine: Engine) -> float:
 async def _time_copy(engine: Engine) -> float:
     size = engine.capacity.block_bytes
     blocks = list(range(max(1, min(engine.capacity.blocks, 128, _COPY_BYTES // size))))
-
     memory, times = engine.memory, []
 
     @asynccontextmanager

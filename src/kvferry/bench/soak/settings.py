@@ -12,7 +12,7 @@ class LoadSettings:
     """How long requests and faults go on. Starting, resting and stopping take about 30 s more."""
 
     seed: NonNegativeInt = 0
-    """It decides the requests and the faults, but not how they meet."""
+    """The seed of the requests and the faults. Their exact timing still varies."""
 
     rate: Annotated[float, Meta(ge=0.1, le=1000)] = 13.0
     """Requests a second, on average."""

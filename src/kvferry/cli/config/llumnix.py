@@ -1,8 +1,10 @@
-"""From the sections of a Llumnix config to our settings."""
+"""Translating the sections of a Llumnix config to our settings."""
 
+import logging
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -10,6 +12,7 @@ from msgspec import Meta
 from kvferry.cli.config.llumnix_keys import (
     POLICIES,
     RULES,
+    SECTIONS,
     TABLE,
     Combined,
     Same,
@@ -17,9 +20,12 @@ from kvferry.cli.config.llumnix_keys import (
     Unused,
 )
 from kvferry.config.bounds import PositiveInt
+from kvferry.config.mapping import read_with_sections
 from kvferry.config.values import Value
 from kvferry.protocol.errors import UsageError
 from kvferry.rpc.addresses import is_loopback
+
+log = logging.getLogger(__name__)
 
 _NEWEST = {key: keys.split()[0] for keys in TABLE for key in keys.split()}
 _NEED_RAY = {"output_queue": "rayqueue", "migration_backend": "rayrpc"}
@@ -27,10 +33,38 @@ _LEFT_OUT = "Llumnix's default"
 _Units = Annotated[int, Meta(ge=-1, le=2**31)]
 
 
-class Translation:
-    """`values` are our settings, less those that are `given` elsewhere and so beat the file.
+def read_serve_config(
+    path: Path, given: dict[str, Value], keys: Collection[str], types: Mapping[str, type]
+) -> dict[str, Value]:
+    """Read a file of our `keys` and Llumnix's sections, and log what the sections translate to.
 
-    What one key implies for another follows from the value that wins, wherever that came from.
+    Our keys override the sections. `types` has the settings that the command uses.
+    """
+    ours, sections = read_with_sections(path, keys, SECTIONS, RULES)
+    if not sections:
+        return ours
+    translation = Translation(sections, ours | given)
+    for warning in translation.warnings:
+        log.warning("%s", warning)
+    values = translation.values
+    flags = [_as_flag(name, types[name], values[name]) for name in values if name in types]
+    log.info("Llumnix's settings in %s come to: %s", path, " ".join(flags) or "nothing")
+    if "policy" in types:
+        log.info("%s", translation.describe_policy())
+    return values | ours
+
+
+def _as_flag(name: str, type_: type, value: Value) -> str:
+    flag = name.replace("_", "-")
+    if type_ is bool:
+        return f"--{flag}" if value.parse(bool) else f"--no-{flag}"
+    return f"--{flag} {'***' if name.endswith('_key') else shlex.quote(value.text)}"
+
+
+class Translation:
+    """Llumnix's keys as our settings, in `values`, except those that `given` overrides.
+
+    Where one setting implies another, the overriding value decides.
     """
 
     def __init__(self, sections: Iterable[Mapping[str, Value]], given: Mapping[str, Value]) -> None:
@@ -42,7 +76,7 @@ class Translation:
             for key, value in section.items():
                 self._take(key, value)
         self._choose_policy()
-        self._choose_sides()
+        self._choose_pd_roles()
         self._choose_size()
         self._choose_backend()
         self._choose_runtime()
@@ -89,7 +123,7 @@ class Translation:
             self._warn(migration, "has no effect here unless DISPATCH_POLICY is load.")
         self._set("policy", policy, dispatch)
 
-    def _choose_sides(self) -> None:
+    def _choose_pd_roles(self) -> None:
         if "disaggregate" in self._given:
             return
         static = [on for key in RULES if key.endswith("pd_disagg") and (on := self._on(key))]
@@ -119,7 +153,7 @@ class Translation:
             self._fit(first, fewest)
 
     def _bound(self, key: str, unit: int) -> Value | None:
-        """In instances."""
+        """A minimum or maximum of units, converted to instances."""
         value = self._keys.get(key)
         if value is None or (units := value.parse(_Units)) < 1:
             return None
@@ -147,15 +181,15 @@ class Translation:
             self._drop("kvtransfer_protocol", "unless the backend is kvtransfer")
 
     def _choose_runtime(self) -> None:
-        needy = [
+        needing_ray = [
             name
             for name, choice in _NEED_RAY.items()
             if name in self.values and self._word(name) == choice
         ]
-        if cause := self._on("launch_ray_cluster") or (needy and self.values[needy[0]]):
+        if cause := self._on("launch_ray_cluster") or (needing_ray and self.values[needing_ray[0]]):
             self._set("runtime", "ray", cause)
         if self._word("runtime") == "local":
-            for name in needy:
+            for name in needing_ray:
                 self._drop(name, "with --runtime local, as it needs Ray")
 
     def _warn_if_exposed(self) -> None:

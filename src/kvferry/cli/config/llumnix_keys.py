@@ -17,7 +17,7 @@ POLICIES = {
 
 @dataclass(frozen=True)
 class Same:
-    """Its value is that of one of our settings."""
+    """The key's value goes to one of our settings."""
 
     setting: str
     spellings: Mapping[str, str] = field(default_factory=dict)
@@ -25,7 +25,7 @@ class Same:
 
 @dataclass(frozen=True)
 class Combined:
-    """It decides a setting together with other keys, in `Translation`."""
+    """The key decides a setting together with other keys, in `Translation`."""
 
     setting: str
     how: str
@@ -38,11 +38,11 @@ class Unused:
 
 @dataclass(frozen=True)
 class Unsupported:
-    """Going on without it would be less safe, or change the answers."""
+    """The key is refused, because ignoring it would be less safe or change the output."""
 
     why: str
     default: str = ""
-    """Llumnix's, which asks for nothing and so passes."""
+    """Llumnix's default, which turns the feature off and so is accepted."""
 
 
 Rule = Same | Combined | Unused | Unsupported
@@ -81,7 +81,9 @@ TABLE: dict[str, Rule] = {
     ),
     "enable_routine_migration enable_migration": Combined("policy", "With `load`, `llumnix`."),
     "enable_pd_disagg": Combined("disaggregate", "`static`."),
-    "enable_engine_pd_disagg": Combined("disaggregate", "`static`, by our own hand-off."),
+    "enable_engine_pd_disagg": Combined(
+        "disaggregate", "`static`, with kvferry's own KV transfer."
+    ),
     "enable_vllm_v1_engine_pd_disagg": Combined("disaggregate", "The same."),
     "enable_bladellm_engine_pd_disagg": Combined("disaggregate", "The same."),
     "enable_bladellm_engine_semi_pd_disagg": Combined("disaggregate", "The same."),
@@ -89,7 +91,7 @@ TABLE: dict[str, Rule] = {
     "enable_scaling": Combined("max_instances", "Autoscaling, between the next two."),
     "min_units min_instances": Combined("min_instances", "Times `--unit-size`. -1 is no bound."),
     "max_units max_instances": Combined("max_instances", "The same."),
-    "launch_ray_cluster": Combined("runtime", "`ray`, on a Ray of kvferry's own."),
+    "launch_ray_cluster": Combined("runtime", "`ray`, on a Ray that kvferry starts."),
     "simulator_mode": Combined("engine", "`sim`."),
     "enable_ssl_refresh": Unsupported("Certificates are read at start. Restart to renew.", "false"),
     "allowed_origins allowed_methods allowed_headers": Unsupported(_NO_CORS, "*"),
@@ -98,7 +100,7 @@ TABLE: dict[str, Rule] = {
     "lora_modules prompt_adapters": Unsupported("Adapters aren't served."),
     "tool_parser_plugin": Unsupported("Only the parsers of `--tool-call-parser` exist."),
     "response_role": Unsupported("The role is always assistant.", "assistant"),
-    "config_file": Unused("Only the file of `--config` is read."),
+    "config_file": Unused("Only the file given by `--config` is read."),
     "ray_cluster_port": Unused("To join a Ray, give `--runtime ray --ray-address HOST:PORT`."),
     "request_output_queue_port grpc_migration_backend_server_port "
     "grpc_migration_backend_server_address kvtransfer_migration_backend_naming_url": Unused(
@@ -112,7 +114,7 @@ TABLE: dict[str, Rule] = {
     ),
     "dispatch_prefill_load_metric dispatch_decode_load_metric "
     "dispatch_prefill_as_decode_load_metric dispatch_decode_as_prefill_load_metric": Unused(
-        "Both sides go by `--dispatch-load-metric`."
+        "Both P/D roles use `--dispatch-load-metric`."
     ),
     "cache_meta_client_config_path": Unused("Instances tell the scheduler what they cache."),
     "enable_pre_stop_migration": Unused("A drain always migrates."),
@@ -124,11 +126,11 @@ TABLE: dict[str, Rule] = {
     ),
     "migration_backend_init_timeout": Unused("`--transfer-timeout-s` limits connecting."),
     "instance_type enable_pdd_node_affinity_scheduling engine_disagg_inst_id_env_var": Unused(
-        "The server gives each unit its side, by `--pd-ratio`."
+        "The server gives each unit its P/D role, by `--pd-ratio`."
     ),
     "scaling_policy scaling_load_metric scaling_interval scale_up_threshold "
-    "scale_down_threshold": Unused("Autoscaling goes by `--target-load` and `--scale-in-delay-s`."),
-    "profiling_result_file_path": Unused("The `sim` engine takes its pace from `--profile`."),
+    "scale_down_threshold": Unused("Autoscaling uses `--target-load` and `--scale-in-delay-s`."),
+    "profiling_result_file_path": Unused("The `sim` engine takes its speed from `--profile`."),
     "load_registered_service load_registered_service_path": Unused(
         "The engine's settings come from flags."
     ),

@@ -1,4 +1,4 @@
-"""Flags, environment and config file into one checked value.
+"""Loading a command's settings from its flags, the environment and a config file.
 
 A command's settings are a dataclass of groups, each a dataclass of settings. A setting's flag,
 variable, key and help all come from its one declaration there.
@@ -7,25 +7,19 @@ variable, key and help all come from its one declaration there.
 import argparse
 import ast
 import inspect
-import logging
 import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from kvferry.cli.config.llumnix import Translation
-from kvferry.cli.config.llumnix_keys import RULES, SECTIONS
+from kvferry.cli.commands import CommandParser
 from kvferry.config.files import user_path
-from kvferry.config.mapping import read_mapping, read_with_sections
 from kvferry.config.values import Value, closest
 from kvferry.launcher.settings import ServeSettings
 from kvferry.protocol.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -44,57 +38,48 @@ class Setting:
     name: str
     type: Any
     default: Any
-    help: str
+    declared_in: Any
+    engines: tuple[str, ...]
+    """The engines that it is for, or empty if it is for all."""
 
     @property
     def flag(self) -> str:
         return "MODEL" if self.name == _POSITIONAL else "--" + self.name.replace("_", "-")
 
-    def spell(self, value: Value) -> str:
-        """As on a command line, for a log."""
-        if self.type is bool:
-            return self.flag if value.parse(bool) else self.flag.replace("--", "--no-")
-        return f"{self.flag} {'***' if self.name.endswith('_key') else shlex.quote(value.text)}"
+    @property
+    def help(self) -> str:
+        text = _docstrings(self.declared_in)[self.name]
+        return f"[{', '.join(self.engines)}] {text}" if self.engines else text
+
+    def help_with(self, default: object) -> str:
+        return self.help if default in (None, MISSING, ()) else f"{self.help} (default: {default})"
 
 
 def settings_of(shape: Any) -> Iterator[Setting]:
     for group in fields(shape):
         members: Any = group.type
-        helps = _docstrings(members)
         for field in fields(members):
-            owners = field.metadata.get("for")
-            help = f"[{', '.join(owners)}] {helps[field.name]}" if owners else helps[field.name]
-            yield Setting(group.name, field.name, field.type, field.default, help)
+            engines = field.metadata.get("for", ())
+            yield Setting(group.name, field.name, field.type, field.default, members, engines)
 
 
-def add_flags(
-    parser: argparse.ArgumentParser, shape: type, defaults: Mapping[str, str] = _NONE
-) -> None:
+def add_flags(parser: CommandParser, shape: type, defaults: Mapping[str, str] = _NONE) -> None:
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, keyed as flags.")
-    parser.epilog = f"A flag beats {_PREFIX}* in the environment, which beats --config."
+    parser.epilog = f"A flag overrides {_PREFIX}* in the environment, which overrides --config."
     groups = {group.name: parser.add_argument_group(group.name) for group in fields(shape)}
     for setting in settings_of(shape):
-        default = defaults.get(setting.name, setting.default)
-        shown = "" if default in (None, MISSING, ()) else f" (default: {default})"
-        help, add = (setting.help + shown).replace("%", "%%"), groups[setting.group].add_argument
+        add = groups[setting.group].add_argument
         if setting.name == _POSITIONAL:
-            add(setting.name, nargs="?", metavar=setting.flag, help=help)
+            flag = add(setting.name, nargs="?", metavar=setting.flag)
         elif setting.type is bool:
-            add(setting.flag, action=argparse.BooleanOptionalAction, help=help)
+            flag = add(setting.flag, action=argparse.BooleanOptionalAction)
         elif get_origin(setting.type) is Literal:
-            add(setting.flag, metavar="|".join(get_args(setting.type)), help=help)
+            flag = add(setting.flag, metavar="|".join(get_args(setting.type)))
         else:
             action = "append" if get_origin(setting.type) is tuple else "store"
-            metavar = setting.name.rpartition("_")[2].upper()
-            add(setting.flag, action=action, metavar=metavar, help=help)
-
-
-def spell_out_engine_args(argv: list[str]) -> list[str]:
-    """What follows `--` in a command that serves is short for `--engine-args`."""
-    if argv[:1] not in (["serve"], ["demo"]) or "--" not in argv:
-        return argv
-    cut = argv.index("--")
-    return [*argv[:cut], f"--engine-args={shlex.join(argv[cut + 1 :])}"]
+            flag = add(setting.flag, action=action, metavar=setting.name.split("_")[-1].upper())
+        default = defaults.get(setting.name, setting.default)
+        parser.lazy_help[flag] = partial(setting.help_with, default)
 
 
 def load(
@@ -104,9 +89,10 @@ def load(
     defaults: Mapping[str, str] = _NONE,
     beside: type | None = None,
 ) -> T:
-    """`defaults` are the command's own, in place of the declared ones.
+    """Build `shape` from flags, then variables, then the config file, then defaults.
 
-    It can share a config with the command whose settings are `beside`, and skips that one's keys.
+    `defaults` replace the declared ones. The command can share its config with the command whose
+    settings are `beside`, and ignores that one's keys.
     """
     known = {setting.name: setting for setting in settings_of(shape)}
     tolerated = {*known, *(setting.name for setting in settings_of(beside or shape))}
@@ -115,10 +101,16 @@ def load(
     for name, setting in known.items():
         if (given := getattr(args, name)) is not None:
             values[name] = _from_flag(setting, given)
-    if config and ServeSettings in (shape, beside):
-        values = _under_serves_config(values, user_path(config), tolerated, known)
-    elif config:
-        values = read_mapping(user_path(config), tolerated) | values
+    if config:
+        # YAML is slow to import, and many commands run without a file.
+        from kvferry.cli.config.llumnix import read_serve_config
+        from kvferry.config.mapping import read_mapping
+
+        if ServeSettings in (shape, beside):
+            types = {name: setting.type for name, setting in known.items()}
+            values = read_serve_config(user_path(config), values, tolerated, types) | values
+        else:
+            values = read_mapping(user_path(config), tolerated) | values
     values = {name: Value(text, known[name].flag) for name, text in defaults.items()} | values
 
     groups: dict[str, dict[str, Any]] = {}
@@ -128,8 +120,8 @@ def load(
             members[name] = values[name].parse(setting.type)
         elif setting.default is MISSING:
             raise UsageError(f"{setting.flag} is missing. {setting.help}")
-    types: dict[str, Any] = {group.name: group.type for group in fields(shape)}  # type: ignore[arg-type]
-    return shape(**{group: types[group](**members) for group, members in groups.items()})
+    classes = {setting.group: setting.declared_in for setting in known.values()}
+    return shape(**{group: classes[group](**members) for group, members in groups.items()})
 
 
 def _from_flag(setting: Setting, given: object) -> Value:
@@ -137,25 +129,6 @@ def _from_flag(setting: Setting, given: object) -> Value:
         return Value(str(given), setting.flag)
     join = " ".join if get_args(setting.type)[0] is str else shlex.join
     return Value(join(given), setting.flag, is_list=True)
-
-
-def _under_serves_config(
-    given: dict[str, Value], path: Path, tolerated: set[str], known: Mapping[str, Setting]
-) -> dict[str, Value]:
-    """Add what the file says. It may have Llumnix's sections, which our own keys beat."""
-    flat, sections = read_with_sections(path, tolerated, SECTIONS, RULES)
-    if not sections:
-        return flat | given
-    translation = Translation(sections, given := flat | given)
-    for warning in translation.warnings:
-        log.warning("%s", warning)
-    flags = [
-        known[name].spell(value) for name, value in translation.values.items() if name in known
-    ]
-    log.info("Llumnix's settings in %s come to: %s", path, " ".join(flags) or "nothing")
-    if "policy" in known:
-        log.info("%s", translation.describe_policy())
-    return translation.values | given
 
 
 def _from_environment(environment: Mapping[str, str], known: set[str]) -> dict[str, Value]:

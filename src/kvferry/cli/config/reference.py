@@ -5,12 +5,15 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING
 from itertools import groupby
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any, get_args
+
+from msgspec.inspect import BoolType, FloatType, IntType, LiteralType, VarTupleType
 
 from kvferry.cli import simulate
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.config.llumnix_keys import TABLE, Combined, Rule, Same, Unsupported, Unused
 from kvferry.cli.config.options import Setting, settings_of
+from kvferry.config.values import kind_of
 from kvferry.launcher.settings import ServeSettings
 
 _INTRODUCTION = """\
@@ -19,7 +22,7 @@ _INTRODUCTION = """\
 `kvferry settings > docs/settings.md` writes this page from the code.
 
 Each setting has a flag, a variable and a key in the YAML or JSON file of `--config` (or
-`KVFERRY_CONFIG`). Each of these beats those below it, and the last beats the default:
+`KVFERRY_CONFIG`). A flag overrides a variable, and a variable overrides a key:
 
 | Where | A value | Off | Several values |
 | --- | --- | --- | --- |
@@ -28,15 +31,14 @@ Each setting has a flag, a variable and a key in the YAML or JSON file of `--con
 | Key | `kv-blocks: 2000` or `kv_blocks: 2000` | `observe: false` | `upstream: [A, B]` |
 
 `MODEL` is `KVFERRY_MODEL`, or the key `model`. A key that is `null` keeps its default. An unknown
-key is refused, and so is a variable that is a near miss of a setting. The file may also be
-[Llumnix's](llumnix.md).
+key is refused, and so is a variable that looks like a misspelt setting. The file may also be a
+[Llumnix config](llumnix.md).
 
 A name in brackets is the engine, runtime, policy or feature that a setting is for. Where no default
 is shown, the setting is unset, or its description says what decides it."""
 
-_KINDS = {int: "whole number", float: "number", str: "text"}
 _NO_REAL_LIMIT = 1e12
-"""From here on, a bound only keeps out infinity and overflow."""
+"""A bound this large only keeps out infinity and overflow, so the page omits it."""
 _CODE = re.compile(r"`[^`]*`|--[a-z][a-z-]*[a-z]|\w+://\w*|\w+_\w+(?!\w)")
 
 
@@ -62,8 +64,8 @@ def settings_page() -> str:
             "## `kvferry serve`",
             *_groups(serves, {}),
             "## `kvferry simulate`",
-            f"It has `serve`'s groups {', '.join(groups)}, and skips the other keys of a config "
-            "that they share. These settings are its own, or have another meaning or default.",
+            f"`simulate` takes `serve`'s groups {', '.join(groups)}, and ignores `serve`'s other "
+            "keys in a shared config. The settings below are its own, or differ from `serve`'s.",
             *_groups(own, simulate.DEFAULTS),
         ]
     )
@@ -96,7 +98,7 @@ def _groups(settings: Iterable[Setting], defaults: Mapping[str, str]) -> Iterato
         rows = (
             (
                 f"`{s.flag}`",
-                describe_type(s.type),
+                _describe_type(s.type),
                 _default(defaults.get(s.name, s.default)),
                 _CODE.sub(lambda found: f"`{found[0].strip('`')}`", s.help),
             )
@@ -105,24 +107,23 @@ def _groups(settings: Iterable[Setting], defaults: Mapping[str, str]) -> Iterato
         yield _table(("Flag", "Takes", "Default", "Description"), rows)
 
 
-def describe_type(type_: Any) -> str:
-    origin, args = get_origin(type_), get_args(type_)
-    if type_ is bool:
-        return "on or off"
-    if origin is Literal:
-        return ", ".join(f"`{choice}`" for choice in args)
-    if origin is tuple:
-        return "list"
-    if origin is Annotated:
-        return ", ".join([_KINDS[args[0]], *_bounds(args[1])])
-    if type(None) in args:
-        (inner,) = (arg for arg in args if arg is not type(None))
-        return describe_type(inner)
-    return _KINDS[type_]
+def _describe_type(type_: Any) -> str:
+    match kind := kind_of(type_):
+        case BoolType():
+            return "on or off"
+        case LiteralType():
+            return ", ".join(f"`{choice}`" for choice in get_args(type_))
+        case VarTupleType():
+            return "list"
+        case IntType():
+            return ", ".join(["whole number", *_bounds(kind)])
+        case FloatType():
+            return ", ".join(["number", *_bounds(kind)])
+    return "text"
 
 
-def _bounds(meta: Any) -> Iterator[str]:
-    for sign, bound in ((">", meta.gt), ("≥", meta.ge), ("<", meta.lt), ("≤", meta.le)):
+def _bounds(kind: IntType | FloatType) -> Iterator[str]:
+    for sign, bound in ((">", kind.gt), ("≥", kind.ge), ("<", kind.lt), ("≤", kind.le)):
         if bound is not None and abs(bound) < _NO_REAL_LIMIT:
             yield f"{sign} {bound:.15g}"
 

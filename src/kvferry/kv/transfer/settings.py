@@ -15,13 +15,13 @@ class TransferSettings:
     tcp, or kvtransfer if its protocol is rdma."""
 
     kvtransfer_protocol: Literal["tcp", "rdma"] = "tcp"
-    """What the kvtransfer backend runs on."""
+    """The transport of the kvtransfer backend."""
 
     transfer_timeout_s: PositiveFloat = 2.0
-    """How long connecting, or one batch, may take before a copy is given up."""
+    """How long connecting, or copying one batch, may take before a transfer is aborted."""
 
     migration_batch_mb: Annotated[int, Meta(gt=0, le=1024)] | None = None
-    """The most in a batch of a copy. By default what suits the backend, from 2 to 32."""
+    """The maximum size of a transfer's batch. By default from 2 to 32, depending on the backend."""
 
     max_migration_concurrency: PositiveInt = 4
     """How many migrations may copy into an instance at once. The others wait their turn."""

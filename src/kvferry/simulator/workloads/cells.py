@@ -11,10 +11,11 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \u00a0\u202f_])\d{3}(\1\d{3})*")
 _GROUPED_WITH_DECIMALS = re.compile(_GROUPED.pattern + r"(?!\1)[.,]\d+")
 _DATE = re.compile(r"\d[:/T-]\d|[A-Za-z]{3}.*\d{4}")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}(?!\d)")
+_DEFAULT_DATE = datetime(2000, 1, 1)
 
 
 def number(cell: Any) -> float:
-    """A lone comma is taken as the decimal mark."""
+    """Parse a number. A lone comma is the decimal mark."""
     text = str(cell)
     if grouped := _GROUPED_WITH_DECIMALS.fullmatch(text):
         text = text.replace(grouped[1], "")
@@ -44,7 +45,7 @@ def whole_numbers(cell: Any) -> tuple[int, ...]:
 
 
 class Times:
-    """Reads a column of times, which as a whole shows how each of them is meant."""
+    """Parses a column of times. The whole column decides their unit and their date order."""
 
     def __init__(self, cells: list[Any], unit_s: float | None) -> None:
         texts = [str(cell) for cell in cells]
@@ -86,14 +87,11 @@ class Times:
             raise ValueError("it has no time of day")
         if re.fullmatch(r"[\d:.,]+( ?[AP]M)?", text):
             raise ValueError("it has no date, so its hours or days may have been cut off")
+        day_first = self._day_first and bool(_DAY_AND_MONTH.match(text))
         try:
-            date = datetime.fromisoformat(text)
-        except ValueError:
-            day_first = self._day_first and bool(_DAY_AND_MONTH.match(text))
-            try:
-                date = parser.parse(text, dayfirst=day_first, default=datetime(2000, 1, 1))
-            except (ValueError, OverflowError):
-                raise ValueError("it isn't a date and time") from None
+            date = parser.parse(text.replace("_", " "), dayfirst=day_first, default=_DEFAULT_DATE)
+        except (ValueError, OverflowError):
+            raise ValueError("it isn't a date and time") from None
         if self._has_zone is None:
             self._has_zone = bool(date.tzinfo)
         if self._has_zone != bool(date.tzinfo):

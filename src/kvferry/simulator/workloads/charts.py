@@ -12,12 +12,12 @@ from kvferry.simulator.workloads.run import RunResult
 COLOURS = ("#0b6bcb", "#d9480f", "#2b8a3e", "#9c36b5", "#b08900", "#0c8599", "#c2255c", "#495057")
 
 _LEFT, _BOTTOM = 46, 24
-_MAX_CROSSINGS = 400
+_MAX_MIGRATIONS_DRAWN = 400
 _TAIL_DECADES = 3
 
 
 def tail_chart(title: str, series: list[list[float]]) -> str:
-    """Each run's percentiles, on axes that give the tail most of the room."""
+    """Each run's percentiles, on axes that give the tail most of the space."""
     width, height = 360, 230
     values = [max(value, 1e-3) for one in series for value in one] or [1.0]
     low = math.floor(math.log10(min(values)))
@@ -95,10 +95,10 @@ def timeline(title: str, run: RunResult, most_queued: int) -> str:
             if index not in sample.held
         )
         parts.append(f'<path class="absent" stroke-width="{row:.1f}" d="{absences}"/>')
-    every = math.ceil(len(run.crossings) / _MAX_CROSSINGS) or 1
-    for crossing in run.crossings[::every]:
-        at = x(crossing.time_s)
-        start, end = (top + (i + 0.5) * row for i in (crossing.source, crossing.destination))
+    every = math.ceil(len(run.crossings) / _MAX_MIGRATIONS_DRAWN) or 1
+    for mark in run.crossings[::every]:
+        at = x(mark.time_s)
+        start, end = (top + (i + 0.5) * row for i in (mark.source, mark.destination))
         parts.append(f'<path class="migration" d="M{at:.1f} {start:.1f}V{end:.1f}"/>')
         parts.append(f'<circle cx="{at:.1f}" cy="{end:.1f}" r="1.5"/>')
     note = f" (1 migration in {every} is drawn)" if every > 1 else ""

@@ -44,7 +44,7 @@ class Figures:
     good: float
     ttft_s: Spread | None
     long_ttft_s: Spread | None
-    """Of the tenth of requests with the longest prompts."""
+    """The time to first token of the tenth of requests with the longest prompts."""
     token_s: Spread | None
     worst_gap_s: Spread | None
     latency_s: Spread | None
@@ -84,7 +84,7 @@ class Figures:
         )
 
     def comparison_row(self) -> tuple[str, ...]:
-        """Under `COMPARISON_HEADERS`."""
+        """The cells that go under `COMPARISON_HEADERS`."""
         ttft, gap, latency = self.ttft_s, self.worst_gap_s, self.latency_s
         times = (ttft and ttft.mean, ttft and ttft.p99, gap and gap.p99, latency and latency.mean)
         return (

@@ -58,7 +58,7 @@ def _timelines(runs: list[RunResult], figures: list[Figures]) -> str:
         return ""
     return (
         "<h2>Queue and memory over time</h2>"
-        "<p>The line counts all requests that wait for room. Each row below it is an instance: "
+        "<p>The line counts all waiting requests. Each row below it is an instance: "
         "blue is the share of its blocks that is held, and orange marks requests that wait on it. "
         "Grey is an instance that is down or starting. "
         "A migration is a stroke that ends in a dot on its destination.</p>"

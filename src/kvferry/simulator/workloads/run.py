@@ -1,4 +1,4 @@
-"""One workload played once."""
+"""The result of running one workload once."""
 
 from dataclasses import dataclass, field
 

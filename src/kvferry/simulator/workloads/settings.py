@@ -14,22 +14,24 @@ _SYNTHETIC_REQUESTS = 1000
 @dataclass(frozen=True)
 class WorkloadSettings:
     trace: Text | None = None
-    """A trace: Azure's, Mooncake's, BurstGPT's or ours, as CSV or JSON Lines, gzipped or not."""
+    """A trace in Azure's, Mooncake's, BurstGPT's, Qwen-Bailian's, Vidur's or kvferry's format, as
+    CSV or JSON Lines, gzipped or not."""
 
     workload: Text | None = None
-    """In place of a trace: chat, rag, or two of S, M and L for prompt and output, such as M-M."""
+    """A synthetic workload: chat, rag, or prompt and output lengths from S, M and L, such as
+    M-M."""
 
     rate: PositiveFloat | None = None
-    """The workload's requests a second."""
+    """The synthetic workload's requests per second."""
 
     swing: Text | None = None
-    """Factors for the rate, with commas between them. 1,4 rises fourfold and falls back."""
+    """Comma-separated factors that vary the rate over time. 1,4 rises fourfold and falls back."""
 
     swing_period_s: PositiveFloat = 3600.0
     """How long the rate takes to go through those factors, evenly, and back to the first."""
 
     requests: PositiveInt | None = None
-    """How many to play. By default the whole trace, or 1000 of a workload."""
+    """How many requests to run. By default the whole trace, or 1000 of a synthetic workload."""
 
     speed: PositiveFloat = 1.0
     """Make requests arrive this many times as fast."""
@@ -58,10 +60,10 @@ class WorkloadSettings:
 @dataclass(frozen=True)
 class GoalSettings:
     slo_ttft_s: PositiveFloat = 2.0
-    """A good request gets its first token within this."""
+    """A good request gets its first token within this time."""
 
     slo_gap_s: PositiveFloat = 2.0
-    """A good request has no longer gap between two tokens."""
+    """A good request never waits longer than this between two tokens."""
 
     def describe(self) -> str:
         return (
@@ -79,4 +81,4 @@ class ResultSettings:
     """A file for an HTML report."""
 
     json: bool = False
-    """Print the figures as JSON, not as a table."""
+    """Print the results as JSON, not as a table."""

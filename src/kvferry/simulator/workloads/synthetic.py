@@ -27,7 +27,7 @@ _SHAPES = {
 def generate(
     name: str, rate: float, count: int, seed: int, swing: Callable[[float], float] = lambda _: 1
 ) -> list[Arrival]:
-    """A seed gives the same requests at any rate. `swing` multiplies that, by the time."""
+    """A seed gives the same requests at any rate. `swing(time_s)` multiplies the rate."""
     shape = _SHAPES.get(name.lower()) or _SHAPES.get(name.upper())
     if not shape:
         raise UsageError(f"--workload must be one of {', '.join(_SHAPES)}; not {name!r}.")
@@ -40,7 +40,7 @@ def generate(
 
 
 def cycle(factors: list[float], period_s: float) -> Callable[[float], float]:
-    """In straight lines from one factor to the next, and back to the first."""
+    """Interpolate linearly from each factor to the next, and back to the first, every period."""
 
     def factor(time_s: float) -> float:
         index, share = divmod(time_s / period_s * len(factors), 1)

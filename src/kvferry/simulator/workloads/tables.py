@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from kvferry.protocol.errors import UsageError
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
+_SNIFFED_CHARACTERS = 4096
 
 csv.field_size_limit(2**31 - 1)  # A column that we ignore may hold a whole prompt.
 
@@ -21,7 +23,7 @@ csv.field_size_limit(2**31 - 1)  # A column that we ignore may hold a whole prom
 class Row:
     line: int
     cells: dict[str, Any]
-    """By `column_name`. Empty cells are left out."""
+    """Keyed by `column_name`. Empty cells are left out."""
 
 
 def column_name(header: str) -> str:
@@ -34,13 +36,15 @@ def read_rows(path: Path, is_header: Callable[[set[str]], bool]) -> Iterator[Row
     if re.match(r"\s*\[\s*\{", text):
         yield from (_object_row(path, n, item) for n, item in enumerate(_json(path, 1, text), 1))
         return
-    lines = text.split("\n")
+    lines, sniffer = text.split("\n"), csv.Sniffer()
+    sniffer.preferred = []  # So the most frequent mark wins, not a comma in one column's name.
     for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         if line.lstrip().startswith("{"):
             yield from _json_rows(path, lines, index)
             return
-        for delimiter in _DELIMITERS:
-            names = [column_name(cell) for cell in next(_reader([line], delimiter), [])]
+        with suppress(csv.Error):  # A title line has no delimiter.
+            delimiter = sniffer.sniff(line[:_SNIFFED_CHARACTERS], _DELIMITERS).delimiter
+            names = [column_name(cell) for cell in next(_reader([line], delimiter))]
             if is_header(set(names)):
                 yield from _csv_rows(path, lines, index + 1, names, delimiter)
                 return

@@ -25,7 +25,7 @@ class _Format:
     prompt: str
     output: str
     unit_s: float | None = 1.0
-    """Of a time that is a plain number. None if the format has dates."""
+    """The unit of a time that is a plain number. None if the format has dates."""
     hash_block_tokens: int = HASH_BLOCK_TOKENS
 
     def matches(self, names: set[str]) -> bool:
@@ -46,7 +46,7 @@ _OPTIONAL_COLUMNS = "priority", "hash_ids", "hash_block_tokens"
 
 
 def read_trace(path: Path) -> list[Arrival]:
-    """In arrival order, with the first at 0."""
+    """The trace's requests in arrival order, with the first at time 0."""
     rows = read_rows(path, lambda names: any(format.matches(names) for format in _FORMATS))
     first = next(rows, None)
     if not first:
@@ -65,14 +65,14 @@ def read_trace(path: Path) -> list[Arrival]:
         format = _mooncake_or_bailian(path, chosen)
     arrivals = _Reader(path, format, chosen).arrivals()
 
-    playable = [a for a in arrivals if a.prompt_tokens and a.output_tokens]
-    if not playable:
+    runnable = [a for a in arrivals if a.prompt_tokens and a.output_tokens]
+    if not runnable:
         raise UsageError(f"{path} has no request with both prompt and output tokens.")
-    if skipped := len(arrivals) - len(playable):
+    if skipped := len(arrivals) - len(runnable):
         log.warning("%s: left out %d failed requests, which have 0 tokens.", path, skipped)
-    playable.sort(key=lambda arrival: arrival.arrival_s)
-    origin = playable[0].arrival_s
-    return [replace(a, arrival_s=round(a.arrival_s - origin, 6)) for a in playable]
+    runnable.sort(key=lambda arrival: arrival.arrival_s)
+    origin = runnable[0].arrival_s
+    return [replace(a, arrival_s=round(a.arrival_s - origin, 6)) for a in runnable]
 
 
 def _is_total(row: Row) -> bool:
@@ -82,7 +82,7 @@ def _is_total(row: Row) -> bool:
 
 
 def _mooncake_or_bailian(path: Path, rows: list[Row]) -> _Format:
-    """They name their columns alike, and mean different units."""
+    """The two formats have the same column names, but different units."""
     columns = {name for row in rows for name in row.cells}
     if column_name("parent_chat_id") in columns:
         return _BAILIAN
