@@ -94,9 +94,9 @@ def test_a_checker_that_died_while_idle_is_no_schemas_fault():
 
 
 def test_the_schemas_of_a_request_share_one_time_limit():
-    trial = SchemaCheck(limit_s=2)
-    assert "over 2 s" in next(filter(None, map(trial.why_unusable, [SLOW_SCHEMA] * 1000)))
-    assert "over 2 s" in trial.why_unusable({})
+    schema_check = SchemaCheck(limit_s=2)
+    assert "over 2 s" in next(filter(None, map(schema_check.why_unusable, [SLOW_SCHEMA] * 1000)))
+    assert "over 2 s" in schema_check.why_unusable({})
     assert SchemaCheck().why_unusable(SLOW_SCHEMA) == ""
 
 

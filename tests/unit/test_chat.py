@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvferry.gateway.parsers.builder import EventBuilder
+from kvferry.gateway.parsers.config import ParserConfig, Position, ToolSpec
+from kvferry.gateway.parsers.event_builder import EventBuilder
 from kvferry.gateway.parsers.events import Arguments, CallStart, Reasoning, text_of
-from kvferry.gateway.parsers.expected import Expected, Position, Tool
 from kvferry.gateway.parsers.families import CALLS, HARMONY, REASONING
-from kvferry.gateway.parsers.parser import FormatParser
+from kvferry.gateway.parsers.output_parser import FormatParser
 from kvferry.gateway.parsers.scanner import Scanner
 
 (HERMES,), (LLAMA3,), (LLAMA4,) = CALLS["hermes"], CALLS["llama3_json"], CALLS["llama4_json"]
@@ -22,8 +22,8 @@ TWO = [("f", ODD), ("g.h-2", "{}")]
 
 
 def parser_for(schema=None, **expected):
-    tools = {"f": Tool(schema or {})} if expected.get("calls") else {}
-    return FormatParser(Expected(**{"tools": tools} | expected))
+    tools = {"f": ToolSpec(schema or {})} if expected.get("calls") else {}
+    return FormatParser(ParserConfig(**{"tools": tools} | expected))
 
 
 def read(pieces, is_cut=False, **expected):

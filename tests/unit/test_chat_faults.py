@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from kvferry.gateway.api.bodies import ChatBody, TextBody
 from kvferry.gateway.api.unsupported import refuse_unsupported
 from kvferry.gateway.chat.schema_check import SchemaCheck
+from kvferry.gateway.generation_request import ChatRequest, TextRequest
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.parsers.events import End
 from kvferry.protocol.errors import UsageError
@@ -91,7 +91,7 @@ def test_hidden_reasoning_is_in_no_field(name):
     fields = {"logprobs": True, "return_token_ids": True}
     for include in (True, False):
         chunks = chats.chunks(output, include_reasoning=include, **fields)
-        (whole,) = chats.format.whole()["choices"]
+        (whole,) = chats.whole_reply()["choices"]
         assert ("Q" in json.dumps(chunks), "Q" in json.dumps(whole)) == (include, include)
         assert (chats.encode("Q")[0] in whole["token_ids"]) == include
         assert "Shown." in "".join(entry["token"] for entry in whole["logprobs"]["content"])
@@ -136,7 +136,7 @@ def test_allowed_tools_narrows_the_calls_and_leaves_the_prompt(qwen, mode):
     assert qwen.prompt(**fields) == qwen.prompt(tools=TOOLS)
     assert qwen.choice(tide, **fields)["finish_reason"] == "tool_calls"
     assert "run_code" not in json.dumps(qwen.chunks(other, **fields))
-    assert qwen.answer.failure.code == "invalid_tool_call"
+    assert qwen.processor.failure.code == "invalid_tool_call"
     with pytest.raises(ApiError, match="names nothing, which isn't among"):
         qwen.request(tools=TOOLS, tool_choice=allowed(mode, "nothing"))
 
@@ -203,7 +203,7 @@ def test_a_chats_limit_is_cut_to_the_room_left(qwen):
     ],
 )
 def test_another_servers_field_that_would_change_the_answer_is_refused(name, value, neutral):
-    for shape in (ChatBody, TextBody):
+    for shape in (ChatRequest, TextRequest):
         refuse_unsupported({name: neutral}, shape)
         with pytest.raises(ApiError, match=name):
             refuse_unsupported({name: value}, shape)

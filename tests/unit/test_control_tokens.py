@@ -7,9 +7,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from kvferry.gateway.api.bodies import ChatBody
 from kvferry.gateway.chat.formats import ChatFormats
 from kvferry.gateway.chat.prompt import render_prompt
+from kvferry.gateway.generation_request import ChatRequest
 from kvferry.models.model import find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.models.tokenizer import Tokenizer
@@ -137,7 +137,7 @@ def test_an_assistants_own_reasoning_and_prefill_may_use_their_markers():
 
 
 def prompt_tokens(tokenizer, text, special_tokens=False):
-    body = msgspec.convert({"messages": [{"role": "user", "content": text}]}, ChatBody)
+    body = msgspec.convert({"messages": [{"role": "user", "content": text}]}, ChatRequest)
     prompt = render_prompt(body, tokenizer, ChatFormats(tokenizer, ModelSettings(SMOL)))
     return tokenizer.encode_pieces(prompt.pieces, special_tokens=special_tokens)
 

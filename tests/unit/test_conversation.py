@@ -11,10 +11,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from transformers import AutoTokenizer
 
-from kvferry.gateway.api.bodies import ChatBody
-from kvferry.gateway.chat.conversation import Conversations
+from kvferry.gateway.chat.processor import ChatProcessor
 from kvferry.gateway.chat.schema_check import SchemaCheck
 from kvferry.gateway.detokenizer import Detokenizer
+from kvferry.gateway.generation_request import ChatRequest
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.parsers.events import Arguments, CallStart, Reasoning, text_of
 from kvferry.gateway.parsers.scanner import TOKEN
@@ -58,8 +58,8 @@ def allows(grammar_state, grammar, text):
 
 def render(tokenizer, parser="auto", reasoning="none", **body):
     settings = ModelSettings(SMOL, tool_call_parser=parser, reasoning_parser=reasoning)
-    return Conversations(tokenizer, settings).render(
-        msgspec.convert({"messages": CHAT} | body, ChatBody), SchemaCheck()
+    return ChatProcessor(tokenizer, settings).process(
+        msgspec.convert({"messages": CHAT} | body, ChatRequest), SchemaCheck()
     )
 
 
@@ -81,9 +81,9 @@ def random_answer(tokenizer, rendered, seed):
     matcher, events, markers = (
         LLMatcher(grammar_state, rendered.constraint["grammar"]),
         [],
-        rendered.parsing.markers,
+        rendered.parsers.markers,
     )
-    detokenizer, parser = Detokenizer(tokenizer), rendered.parsing.make_parser(True)
+    detokenizer, parser = Detokenizer(tokenizer), rendered.parsers.make_parser(True)
     while True:
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         assert not matcher.is_error(), matcher.get_error()

@@ -1,4 +1,4 @@
-"""Text from tokens as they come, without ever taking any back."""
+"""Incremental detokenization and stop strings. Text that was returned is never taken back."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ class Detokenizer:
     """Decodes each token behind the last ones, since its spelling may depend on them."""
 
     def __init__(self, tokenizer: Tokenizer, follows: Sequence[int] = ()) -> None:
-        """Special tokens have no text."""
+        """`follows` are the tokens before the first one. Special tokens have no text."""
         self._tokenizer = tokenizer
         self._spellings = tokenizer.spellings
         self._pending: list[int] = []
@@ -22,8 +22,8 @@ class Detokenizer:
             del recent[0]
         self._context = recent
         self._follows_text = False
-        self._given = 0
-        """Of the characters of the pending tokens."""
+        self._returned = 0
+        """How many characters of the pending tokens have been returned."""
 
     def add(self, token: int) -> str:
         if self._follows_text and (text := self._spellings[token]):
@@ -35,18 +35,18 @@ class Detokenizer:
         text = self.rest()
         self._follows_text = bool(text) and not text.endswith(_PARTIAL_CHARACTER)
         if self._follows_text:
-            self._context, self._pending, self._given = self._pending, [], 0
+            self._context, self._pending, self._returned = self._pending, [], 0
             return text
         if len(self._pending) < 2 * _CONTEXT_TOKENS:
             return ""
         # Only its last character can still change, and decoding it all again would be quadratic.
         self._context, self._pending = [], self._pending[-_CONTEXT_TOKENS:]
-        self._given = max(0, len(self._tokenizer.decode(self._pending)) - 1)
+        self._returned = max(0, len(self._tokenizer.decode(self._pending)) - 1)
         return text[:-1]
 
     def flush(self) -> str:
         """Give up on the character that is held back."""
-        text, self._pending, self._given = self.rest(), [], 0
+        text, self._pending, self._returned = self.rest(), [], 0
         return text
 
     def rest(self) -> str:
@@ -54,7 +54,7 @@ class Detokenizer:
         if not self._pending:
             return ""
         decode = self._tokenizer.decode
-        return decode(self._context + self._pending)[len(decode(self._context)) + self._given :]
+        return decode(self._context + self._pending)[len(decode(self._context)) + self._returned :]
 
 
 class StopStrings:

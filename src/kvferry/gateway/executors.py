@@ -1,4 +1,4 @@
-"""Where a request is prepared. Each kind has its own threads, so none waits for a slower kind."""
+"""The threads that parse and tokenize. Each kind of request has a pool, so slow ones wait apart."""
 
 import asyncio
 import sys
@@ -10,12 +10,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar, cast
 
-from kvferry.gateway.api.bodies import Body
+from kvferry.gateway.generation_request import GenerationRequest
 from kvferry.gateway.http.body_reader import LARGE_BYTES
 from kvferry.gateway.http.errors import ApiError
 
 T = TypeVar("T")
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=GenerationRequest)
 
 _TINY_BYTES = 1 << 10
 """Tokenizing so little costs less than handing it to a thread."""
@@ -28,38 +28,38 @@ _WAIT_S = 60
 class Executors:
     def __init__(self, wait_s: float = _WAIT_S) -> None:
         self._wait_s = wait_s
-        self._small = ThreadPoolExecutor(4, "intake")
-        self._large = ThreadPoolExecutor(2, "large-intake")
-        self._huge = ThreadPoolExecutor(1, "huge-intake")
-        self._grammars = ThreadPoolExecutor(4, "grammar-intake")
+        self._small = ThreadPoolExecutor(4, "small-input")
+        self._large = ThreadPoolExecutor(2, "large-input")
+        self._huge = ThreadPoolExecutor(1, "huge-input")
+        self._grammars = ThreadPoolExecutor(4, "grammar-input")
         self._checks = ThreadPoolExecutor(4, "call-check")
 
-    async def prepare(self, parse: Callable[[], B], finish: Callable[[B], T], size: int) -> T:
+    async def prepare(self, parse: Callable[[], B], tokenize: Callable[[B], T], size: int) -> T:
         """A large body never waits in its parsed form, which may be ten times its size."""
         if size < LARGE_BYTES:
             body = parse()
             if body.has_grammar:  # Even a tiny schema may take long to compile.
-                return await self._on(self._grammars, partial(finish, body))
+                return await self._run(self._grammars, partial(tokenize, body))
             if size < _TINY_BYTES and not body.has_variables:
-                return finish(body)
-            return await self._on(self._small, partial(finish, body))
+                return tokenize(body)
+            return await self._run(self._small, partial(tokenize, body))
         threads = self._large
         around: Callable[[], AbstractContextManager[None]] = nullcontext
         if size > _HUGE_BYTES:
-            threads, around = self._huge, partial(_giving_way, asyncio.get_running_loop())
+            threads, around = self._huge, partial(_yielding_to, asyncio.get_running_loop())
 
         def work(unless_grammar: bool) -> T | None:
             with around():
                 body = parse()
-                return None if unless_grammar and body.has_grammar else finish(body)
+                return None if unless_grammar and body.has_grammar else tokenize(body)
 
-        done = await self._on(threads, partial(work, True))
-        return done or cast(T, await self._on(self._grammars, partial(work, False)))
+        done = await self._run(threads, partial(work, True))
+        return done or cast(T, await self._run(self._grammars, partial(work, False)))
 
     async def check(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._checks.submit(work))
 
-    async def _on(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    async def _run(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         result = asyncio.wrap_future(job := threads.submit(work))
         try:
             await asyncio.wait([result], timeout=self._wait_s)
@@ -72,7 +72,7 @@ class Executors:
 
 
 @contextmanager
-def _giving_way(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+def _yielding_to(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     """After each long call, wait for a whole turn of the loop.
 
     The loop takes the GIL anew for each of its callbacks, so each would wait for one such call.

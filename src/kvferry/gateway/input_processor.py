@@ -1,4 +1,4 @@
-"""From a body to its requests: tokens and sampling settings that no engine can choke on."""
+"""From a `GenerationRequest` to what engines run: prompt tokens and checked sampling settings."""
 
 import json
 import secrets
@@ -11,16 +11,21 @@ from msgspec.structs import replace
 
 from kvferry.config.bounds import PositiveInt
 from kvferry.engines.plan import Plan
-from kvferry.gateway.api.bodies import Body, ChatBody, SamplingFields, TextBody
-from kvferry.gateway.chat.conversation import (
+from kvferry.gateway.chat.deadline import OverdueError, deadline
+from kvferry.gateway.chat.processor import (
+    ChatProcessor,
     Constraint,
-    Conversations,
-    Parsing,
-    Rendered,
+    ParserFactory,
+    ProcessedChat,
     text_constraint,
 )
-from kvferry.gateway.chat.deadline import OverdueError, deadline
 from kvferry.gateway.chat.schema_check import SchemaCheck
+from kvferry.gateway.generation_request import (
+    ChatRequest,
+    GenerationRequest,
+    SamplingFields,
+    TextRequest,
+)
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.state.attempts import Request
 from kvferry.models.mid_text import cut_between_words
@@ -32,7 +37,7 @@ from kvferry.protocol.types import SamplingParams
 _GREEDY_BELOW = 1e-5
 _MOST_CHOICES = 1024
 _SEED_STRIDE = 0x9E3779B97F4A7C15
-"""Large, so that the choices of one seed are not those of the next."""
+"""The stride is large, so that the choices of one seed are not those of the next."""
 _SLICE_CHARACTERS = 1 << 17
 _RENDER_S = 10
 _TEXT_MAX_TOKENS = 16
@@ -62,7 +67,7 @@ class InputProcessor:
         ids = config.eos_token_id
         eos = tokenizer.eos_token_ids.union([ids] if isinstance(ids, int) else ids)
         self._eos = frozenset(token for token in eos if 0 <= token < plan.vocab_size)
-        self._conversations = Conversations(tokenizer, settings, self._eos)
+        self._chat_processor = ChatProcessor(tokenizer, settings, self._eos)
         self._max_tokens = config.max_new_tokens or plan.default_max_tokens
         self._defaults = _given(config)
         if not config.do_sample:
@@ -76,92 +81,97 @@ class InputProcessor:
     def requests(
         self,
         id: str,
-        body: TextBody | ChatBody,
+        request: TextRequest | ChatRequest,
         pool_tokens: int,
-        trial: SchemaCheck,
+        schema_check: SchemaCheck,
         api_key: str | None = None,
-    ) -> tuple[list[Request], Parsing]:
-        """One for each choice, prompt by prompt. The smallest instance holds `pool_tokens`."""
-        self.check_model(body.model)
-        if isinstance(body, ChatBody):
-            chat = self._render(body, trial)
-            prompts = [self._encode(chat.prompt.pieces, body, "messages", trial)]
-            parsing, constraint = chat.parsing, chat.constraint
+    ) -> tuple[list[Request], ParserFactory]:
+        """Make a request for each choice, prompt by prompt.
+
+        `pool_tokens` is how many tokens the smallest instance holds.
+        """
+        self.check_model(request.model)
+        if isinstance(request, ChatRequest):
+            chat = self._render(request, schema_check)
+            prompts = [self._encode(chat.prompt.pieces, request, "messages", schema_check)]
+            parsers, constraint = chat.parsers, chat.constraint
         else:
-            prompts, parsing = self._text_prompts(body, trial), Parsing()
-            constraint = text_constraint(body, trial)
-        common = self._sampling(body, constraint)
-        salt = json.dumps([api_key, body.cache_salt]) if api_key else body.cache_salt
+            prompts, parsers = self._text_prompts(request, schema_check), ParserFactory()
+            constraint = text_constraint(request, schema_check)
+        common = self._sampling(request, constraint)
+        salt = json.dumps([api_key, request.cache_salt]) if api_key else request.cache_salt
         requests: list[Request] = []
         for prompt in prompts:
-            max_tokens = self._max_tokens_for(prompt, body, pool_tokens)
-            for choice in range(body.n):
+            max_tokens = self._max_tokens_for(prompt, request, pool_tokens)
+            for choice in range(request.n):
                 seed = (common.seed + choice * _SEED_STRIDE) % 2**64
                 sampling = replace(common, max_tokens=max_tokens, seed=seed)
                 own_id = f"{id}.{len(requests)}" if requests else id
-                requests.append(Request(own_id, prompt, sampling, body.priority, salt))
-        return requests, parsing
+                requests.append(Request(own_id, prompt, sampling, request.priority, salt))
+        return requests, parsers
 
-    def _render(self, body: ChatBody, trial: SchemaCheck) -> Rendered:
+    def _render(self, request: ChatRequest, schema_check: SchemaCheck) -> ProcessedChat:
         try:
-            with deadline(_RENDER_S, lambda: trial.is_closed):
-                return self._conversations.render(body, trial)
+            with deadline(_RENDER_S, lambda: schema_check.is_closed):
+                return self._chat_processor.process(request, schema_check)
         except OverdueError:
             message = f"Rendering this chat takes over {_RENDER_S} s. Send fewer messages or tools."
             raise ApiError(400, message, param="messages") from None
 
     def _max_tokens_for(
-        self, prompt: Sequence[int], body: TextBody | ChatBody, pool_tokens: int
+        self, prompt: Sequence[int], request: TextRequest | ChatRequest, pool_tokens: int
     ) -> int:
-        is_chat = isinstance(body, ChatBody)
+        is_chat = isinstance(request, ChatRequest)
         param = "messages" if is_chat else "prompt"
         if not prompt:
             raise ApiError(400, "The prompt is empty.", param=param)
-        asked = body.max_completion_tokens or body.max_tokens
-        # Agents ask every model for the same large limit, so a chat's is cut to the room left.
-        room = self._room(len(prompt), None if is_chat else asked, pool_tokens, param)
-        default = self._max_tokens if is_chat else max(_TEXT_MAX_TOKENS, body.min_tokens)
-        max_tokens = min(asked or default or room, room)
-        if body.min_tokens > max_tokens:
+        limit = request.max_completion_tokens or request.max_tokens
+        # Agents ask every model for the same large limit, so a chat's is cut to what fits.
+        tokens_left = self._tokens_left(len(prompt), None if is_chat else limit, pool_tokens, param)
+        default = self._max_tokens if is_chat else max(_TEXT_MAX_TOKENS, request.min_tokens)
+        max_tokens = min(limit or default or tokens_left, tokens_left)
+        if request.min_tokens > max_tokens:
             message = (
-                f"min_tokens is {body.min_tokens}, but the answer ends at {max_tokens} tokens."
+                f"min_tokens is {request.min_tokens}, but the answer ends at {max_tokens} tokens."
             )
             raise ApiError(400, message, param="min_tokens")
         return max_tokens
 
-    def _sampling(self, body: TextBody | ChatBody, constraint: Constraint) -> SamplingParams:
-        self._check_tokens(body.stop_token_ids, "stop_token_ids")
-        knobs = self._defaults | _given(body)
-        if knobs.get("temperature", 1) < _GREEDY_BELOW:
-            knobs["temperature"] = 0.0
+    def _sampling(
+        self, request: TextRequest | ChatRequest, constraint: Constraint
+    ) -> SamplingParams:
+        self._check_tokens(request.stop_token_ids, "stop_token_ids")
+        fields = self._defaults | _given(request)
+        if fields.get("temperature", 1) < _GREEDY_BELOW:
+            fields["temperature"] = 0.0
         # Nothing may follow a grammar's end.
-        ignore_eos = body.ignore_eos and not constraint.get("grammar")
+        ignore_eos = request.ignore_eos and not constraint.get("grammar")
         return SamplingParams(
             max_tokens=0,
-            seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
-            min_tokens=body.min_tokens,
-            stop_token_ids=frozenset(body.stop_token_ids).union(() if ignore_eos else self._eos),
+            seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
+            min_tokens=request.min_tokens,
+            stop_token_ids=frozenset(request.stop_token_ids).union(() if ignore_eos else self._eos),
             ignore_eos=ignore_eos,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            logit_bias=self._logit_bias(body),
-            logprobs=body.top_count,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            logit_bias=self._logit_bias(request),
+            logprobs=request.top_count,
             **constraint,
-            **knobs,
+            **fields,
         )
 
-    def _logit_bias(self, body: Body) -> tuple[tuple[int, float], ...]:
+    def _logit_bias(self, request: GenerationRequest) -> tuple[tuple[int, float], ...]:
         try:
-            bias = {int(token): amount for token, amount in body.logit_bias.items()}
+            bias = {int(token): amount for token, amount in request.logit_bias.items()}
         except ValueError:
             message = 'The keys of logit_bias must be token ids, such as "42".'
             raise ApiError(400, message, param="logit_bias") from None
         self._check_tokens(list(bias), "logit_bias")
         return tuple(bias.items())
 
-    def _room(self, prompt: int, asked: int | None, pool_tokens: int, param: str) -> int:
-        if prompt + (asked or 1) > self.max_model_len:
-            more = f"and max_tokens asks for {asked} more" if asked else "leaving none to answer"
+    def _tokens_left(self, prompt: int, limit: int | None, pool_tokens: int, param: str) -> int:
+        if prompt + (limit or 1) > self.max_model_len:
+            more = f"and max_tokens asks for {limit} more" if limit else "leaving none to answer"
             raise _too_long(self.max_model_len, f". The prompt has {prompt}, {more}.", param)
         if prompt >= pool_tokens:
             why = (
@@ -177,54 +187,58 @@ class InputProcessor:
                 message = f"{param} has the token id {token}, outside 0 to {self._vocab_size - 1}."
                 raise ApiError(400, message, param=param)
 
-    def _text_prompts(self, body: TextBody, trial: SchemaCheck) -> list[Sequence[int]]:
-        given: Any = body.prompt
+    def _text_prompts(self, request: TextRequest, schema_check: SchemaCheck) -> list[Sequence[int]]:
+        given: Any = request.prompt
         if isinstance(given, str) or all(isinstance(item, int) for item in given):
             given = [given]
         elif any(isinstance(item, int) for item in given):
             message = "prompt mixes token ids with prompts. Put each prompt's ids in a list."
             raise ApiError(400, message, param="prompt")
-        if len(given) * body.n > _MOST_CHOICES:
+        if len(given) * request.n > _MOST_CHOICES:
             message = (
-                f"{len(given)} prompts with n = {body.n} make more than {_MOST_CHOICES} choices. "
-                "Send several requests."
+                f"{len(given)} prompts with n = {request.n} make more than {_MOST_CHOICES} "
+                "choices. Send several requests."
             )
             raise ApiError(400, message, param="prompt")
         return [
-            self._encode([one], body, "prompt", trial)
+            self._encode([one], request, "prompt", schema_check)
             if isinstance(one, str)
             else self._compact(one, "prompt")
             for one in given
         ]
 
     def _compact(self, tokens: list[int], param: str) -> Sequence[int]:
-        """A list takes ten times the memory."""
+        """Check the tokens and pack them, since a list takes ten times the memory."""
         if len(tokens) > self.max_model_len:
             raise _too_long(self.max_model_len, f". The prompt has {len(tokens)}.", param)
         self._check_tokens(tokens, param)
         return array("I", tokens)
 
     def _encode(
-        self, pieces: list[str], body: TextBody | ChatBody, param: str, trial: SchemaCheck
+        self,
+        pieces: list[str],
+        request: TextRequest | ChatRequest,
+        param: str,
+        schema_check: SchemaCheck,
     ) -> Sequence[int]:
         """Tokenizing takes up to 300 bytes a character, so a huge text is sized up in slices."""
-        check_wanted(trial)
+        check_not_cancelled(schema_check)
         text, counted = "".join(pieces), len(pieces)
         if len(text) > _SLICE_CHARACTERS:
             for start in range(0, len(text), _SLICE_CHARACTERS):
-                check_wanted(trial)
+                check_not_cancelled(schema_check)
                 part = text[start : start + _SLICE_CHARACTERS]
                 counted += len(self.tokenizer.encode(part, special_tokens=False))
                 if counted > 2 * self.max_model_len:  # far more than the cuts could have added
                     why = ". The prompt has more than twice that."
                     raise _too_long(self.max_model_len, why, param)
         pieces = [part for piece in pieces for part in cut_between_words(piece)]
-        tokens = self.tokenizer.encode_pieces(pieces, special_tokens=body.add_special_tokens)
+        tokens = self.tokenizer.encode_pieces(pieces, special_tokens=request.add_special_tokens)
         return self._compact(tokens, param)
 
 
-def check_wanted(trial: SchemaCheck) -> None:
-    if trial.is_closed:
+def check_not_cancelled(schema_check: SchemaCheck) -> None:
+    if schema_check.is_closed:
         raise ApiError(400, "The client left.")
 
 
@@ -232,6 +246,6 @@ def _too_long(limit: int, why: str, param: str) -> ApiError:
     return ApiError(400, TOO_LONG.format(limit) + why, param=param, code="context_length_exceeded")
 
 
-def _given(knobs: SamplingFields) -> dict[str, Any]:
-    values = {name: getattr(knobs, name) for name in SamplingFields.__struct_fields__}
+def _given(fields: SamplingFields) -> dict[str, Any]:
+    values = {name: getattr(fields, name) for name in SamplingFields.__struct_fields__}
     return {name: value for name, value in values.items() if value is not None}

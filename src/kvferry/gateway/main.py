@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 
 from kvferry.gateway.api.app import make_app
-from kvferry.gateway.gateway import SHUTTING_DOWN, Gateway
 from kvferry.gateway.http.port import bind, url_of
 from kvferry.gateway.http.server import HttpServer
 from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.request_admin import answer_about_requests
+from kvferry.gateway.request_host import SHUTTING_DOWN, Gateway
 from kvferry.launcher.process_spec import ProcessSpec
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.buffer import EventBuffer

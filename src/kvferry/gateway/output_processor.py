@@ -1,4 +1,4 @@
-"""A ledger's tokens, read as events."""
+"""From a request's output tokens to events: detokenizing, parsing and stop strings."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from kvferry.gateway.chat.conversation import Parsing
+from kvferry.gateway.chat.processor import ParserFactory
 from kvferry.gateway.detokenizer import Detokenizer, StopStrings
-from kvferry.gateway.parsers.builder import StrictCall
+from kvferry.gateway.parsers.event_builder import StrictCall
 from kvferry.gateway.parsers.events import End, Event, Reasoning, Text
-from kvferry.gateway.parsers.parser import Parser
+from kvferry.gateway.parsers.output_parser import OutputParser
 from kvferry.gateway.parsers.scanner import TOKEN
 from kvferry.gateway.state.hops import pair
 from kvferry.gateway.state.request_state import RequestState
@@ -18,13 +18,13 @@ from kvferry.protocol.errors import Failure
 from kvferry.protocol.types import FinishReason, Logprobs
 
 _TOKENS_PER_READ = 256
-"""So that a reader that has fallen behind doesn't hold up the event loop."""
+"""This keeps a reader that has fallen behind from stalling the event loop."""
 _JOINED_CHARACTERS = 1024
 """An event for each token would take many times the memory of its text."""
 
 
 class OutputDelta(Struct, gc=False):
-    """A stretch of one choice."""
+    """New output of one choice."""
 
     index: int
     events: list[Event]
@@ -37,7 +37,7 @@ class OutputDelta(Struct, gc=False):
     def end(self) -> End | None:
         return last if self.events and type(last := self.events[-1]) is End else None
 
-    def add(self, more: "OutputDelta") -> None:
+    def extend(self, more: "OutputDelta") -> None:
         for event in more.events:
             match self.events[-1:], event:
                 case ([Text() as last], Text(text)) | ([Reasoning() as last], Reasoning(text)) if (
@@ -53,11 +53,11 @@ class OutputDelta(Struct, gc=False):
 
 @dataclass(frozen=True)
 class OutputRules:
-    parsing: Parsing
+    parsers: ParserFactory
     stops: list[str]
     hides_reasoning: bool
     check_calls: Callable[[list[StrictCall]], "asyncio.Future[str]"]
-    """It gives the reason why one doesn't match its schema, or nothing."""
+    """Its result says why a call doesn't match its schema, or is empty."""
 
 
 class OutputProcessor:
@@ -70,19 +70,19 @@ class OutputProcessor:
         self.state = state
         self.finish: FinishReason | None = None
         self.failure: Failure | None = None
-        """Of its own. Its ledger may have another."""
+        """A failure that was found in the output. `state.end` has any other."""
         self.check: asyncio.Future[str] | None = None
-        """While this lasts, the last piece is held back."""
+        """The check of strict tool calls. The last delta is held back until it is done."""
         self.tokens_read = 0
         self.read_token_at: float | None = None
-        """When the newest of them had come."""
+        """When the newest token that was read had arrived."""
         self._detokenizer = detokenizer
         self._rules = rules
-        self._markers = rules.parsing.markers
+        self._markers = rules.parsers.markers
         self._stops = StopStrings(rules.stops) if rules.stops else None
         self._stop_tokens = state.request.sampling.stop_token_ids
         self._no_text = self._stop_tokens.union(self._markers)
-        self._parser: Parser | None = None
+        self._parser: OutputParser | None = None
         self._characters = 0
         self.hops = state.tracer.hops if state.tracer else None
         self._writes = self.hops.writes if self.hops else None
@@ -90,7 +90,7 @@ class OutputProcessor:
         self._is_plain = False
 
     def read_text(self) -> str | None:
-        """A short cut for nearly all of a plain answer: one new token, which isn't the last."""
+        """The fast path for plain text with one new token, not the last. Otherwise returns None."""
         state = self.state
         output = state.output
         if (
@@ -104,32 +104,32 @@ class OutputProcessor:
         self.read_token_at = state.last_token_at
         return self._detokenizer.add(output[-1])
 
-    def read(self, pieces: list[OutputDelta]) -> bool:
-        """Add a piece for each new token. Returns whether it left some for later."""
+    def read(self, deltas: list[OutputDelta]) -> bool:
+        """Append a delta for each new token. Returns whether tokens are left for another call."""
         state = self.state
         self.read_token_at, enough = state.last_token_at, self.tokens_read + _TOKENS_PER_READ
         if self.check and self.check.done():
             if why := self.check.result():
                 self.failure = Failure("invalid_tool_call", why)
             else:
-                pieces.append(self._last_piece)
+                deltas.append(self._last_delta)
             self.check = None
         while not (self.finish or self.failure) and (
             self.tokens_read < len(state.output) or type(state.end) is str
         ):
             if self.tokens_read == enough:
                 return True
-            self._read_token(pieces)
+            self._read_token(deltas)
         return False
 
     def note_written(self, began: float, ended: float) -> None:
         if self._writes is not None:
             self._writes += pair(began - (self.read_token_at or began), ended - began)
 
-    def _read_token(self, pieces: list[OutputDelta]) -> None:
+    def _read_token(self, deltas: list[OutputDelta]) -> None:
         state, start = self.state, self.tokens_read
         if not (parser := self._parser):
-            self._parser = parser = self._rules.parsing.make_parser(state.has_exact_tokens)
+            self._parser = parser = self._rules.parsers.make_parser(state.has_exact_tokens)
         tokens = state.output[start : start + 1]  # none, if the end came by itself
         self.tokens_read = end = start + len(tokens)
         out, text = parser.out, self._text_of(tokens[0]) if tokens else ""
@@ -148,17 +148,19 @@ class OutputProcessor:
             self.failure = Failure("invalid_tool_call", out.violation)
             return
         if self._stops:
-            events = self._cut(events, self._stops, end >= state.request.sampling.min_tokens)
+            events = self._apply_stop_strings(
+                events, self._stops, end >= state.request.sampling.min_tokens
+            )
         if self.finish:
             matched = self._stops.matched if self._stops else None
             events.append(End(self.finish, matched, out.has_whole_call))
-        piece = OutputDelta(self.index, events, tokens, state.logprobs[start:end], offsets)
+        delta = OutputDelta(self.index, events, tokens, state.logprobs[start:end], offsets)
         if is_hidden:  # Its id and its log-probabilities would spell it.
-            piece = OutputDelta(self.index, events, [], [], [])
+            delta = OutputDelta(self.index, events, [], [], [])
         if self.finish and out.strict_calls:
-            self._last_piece, self.check = piece, self._rules.check_calls(out.strict_calls)
+            self._last_delta, self.check = delta, self._rules.check_calls(out.strict_calls)
         else:
-            pieces.append(piece)
+            deltas.append(delta)
 
     def _text_of(self, token: int) -> str:
         if token not in self._no_text:
@@ -167,7 +169,9 @@ class OutputProcessor:
             return ""
         return self._detokenizer.flush() + TOKEN + self._markers[token]
 
-    def _cut(self, events: list[Event], stops: StopStrings, is_armed: bool) -> list[Event]:
+    def _apply_stop_strings(
+        self, events: list[Event], stops: StopStrings, is_armed: bool
+    ) -> list[Event]:
         """Stop strings are for the answer's text, and not for its reasoning or its calls."""
         kept: list[Event] = []
         for event in events:

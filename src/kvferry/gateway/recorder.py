@@ -1,4 +1,4 @@
-"""A gateway's share of `serve --records`: it tells the supervisor of each request."""
+"""A gateway's part of `serve --records`: it reports each request to the supervisor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,22 +15,22 @@ from kvferry.rpc.auth import Secret
 
 class Recorder:
     def __init__(
-        self, tell: Callable[[Call], None], secret: Secret, policy: str, instances: int
+        self, notify: Callable[[Call], None], secret: Secret, policy: str, instances: int
     ) -> None:
-        self._tell = tell
+        self._notify = notify
         self._secret = secret
         self._policy = policy
         self._instances = instances
 
     def opened(self, state: RequestState) -> None:
-        self._tell(Arrived(state.request.id))
+        self._notify(Arrived(state.request.id))
 
     def ended(self, state: RequestState) -> None:
         request = state.request
         sizes = len(request.prompt), len(state.output)
         arrival = Arrival(0.0, *sizes, request.priority, self._hash_ids(state))
         record = Record.of(arrival, self._policy, self._instances, **outcome_of(state))
-        self._tell(Recorded(request.id, msgspec.json.encode(record)))
+        self._notify(Recorded(request.id, msgspec.json.encode(record)))
 
     def _hash_ids(self, state: RequestState) -> tuple[int, ...]:
         # Without the secret, whoever read the file could confirm a guess at a prompt.
@@ -42,7 +42,7 @@ class Recorder:
 
 
 def outcome_of(state: RequestState) -> dict[str, Any]:
-    """The fields of a record that an ended ledger can tell."""
+    """The fields of a record that come from an ended request's state."""
     outcome: dict[str, Any] = {
         "cached_tokens": state.cached_tokens,
         "migrations": sum(attempt.reason in MIGRATION_REASONS for attempt in state.attempts),

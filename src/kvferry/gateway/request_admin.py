@@ -1,9 +1,9 @@
-"""What an operator asks about this gateway's requests. Of another's, the answer is None."""
+"""Admin calls about this gateway's requests. A call about another gateway's returns None."""
 
 import asyncio
 from typing import Any
 
-from kvferry.gateway.gateway import Gateway
+from kvferry.gateway.request_host import Gateway
 from kvferry.protocol import control
 from kvferry.protocol.errors import CallError, Failure
 

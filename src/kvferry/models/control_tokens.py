@@ -18,7 +18,7 @@ from typing import Any
 MOST_SPELLINGS = 1 << 16
 
 _SLICE_CHARACTERS = 1 << 16
-"""A search holds the GIL."""
+"""A search holds the GIL, so a long text is searched in slices."""
 _LEAD = re.compile(r"[\W_]*")
 _BRACKETED = re.compile(r"\W+(.+?)\W+")
 
@@ -62,20 +62,20 @@ class ControlTokens:
 
 
 class Escaper:
-    """For one chat."""
+    """Puts breaks into the strings of one chat, and splits its rendered prompt at them."""
 
     def __init__(self, control: ControlTokens) -> None:
         self._control = control
         self._break = ""
         self.spellings = 0
-        """Of whole control tokens. Past `MOST_SPELLINGS`, `escape` raises `OverflowError`."""
+        """How many control tokens were spelt. Past `MOST_SPELLINGS`, `escape` overflows."""
 
     @property
     def has_breaks(self) -> bool:
         return bool(self._break)
 
     def escape(self, value: Any) -> Any:
-        """Any JSON."""
+        """Escape every string and key in a JSON value."""
         if isinstance(value, str):
             return self._escape_text(value)
         if isinstance(value, list):
@@ -117,7 +117,7 @@ class Escaper:
 
 
 def _inside(text: str, start: int, end: int) -> int:
-    """After its opening punctuation, where a tokenizer would be likely to cut it anyway."""
+    """Where to break a spelling: after its opening punctuation, as a tokenizer likely would."""
     lead = _LEAD.match(text, start, end)
     return lead.end() if lead and start < lead.end() < end else start + 1
 

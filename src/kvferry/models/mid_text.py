@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 _ANCHORS = ("\n", "0", "a")
 _MOST_CHARACTERS_AT_ONCE = 1 << 19
-"""Tokenizing takes up to 300 bytes for each."""
+"""Tokenizing takes up to 300 bytes for each character."""
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z]) [a-z]|(?<=\n)[^\W\d_]")
 
 
@@ -19,7 +19,7 @@ def encode_mid_text(encode: Callable[[str], list[int]], text: str) -> list[int]:
 
 
 def cut_between_words(text: str) -> Iterator[str]:
-    """Tokenizers cut there themselves. Only a text with no words is cut anywhere else."""
+    """Cut a long text between words, as tokenizers do. A text without words is cut anywhere."""
     start = 0
     while len(text) - start > _MOST_CHARACTERS_AT_ONCE:
         limit = start + _MOST_CHARACTERS_AT_ONCE

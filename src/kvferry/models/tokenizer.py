@@ -85,7 +85,7 @@ class Tokenizer:
         self._is_piecewise = bool(self.decode(anchor)) and _is_piecewise(decoder)
         self._anchor = anchor
         self.settings = settings
-        """With the text of the template that it was given, and not the name of its file."""
+        """The settings, with the chat template's text in place of its file's name."""
         if settings.chat_template:
             self._use_template(settings.chat_template)
             self.settings = replace(settings, chat_template=self._tokenizer.chat_template)
@@ -97,7 +97,7 @@ class Tokenizer:
         return list(self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
 
     def encode_pieces(self, pieces: list[str], *, special_tokens: bool) -> list[int]:
-        """As one text, but no token spans two pieces."""
+        """Encode the pieces as one text, in which no token spans two of them."""
         first, *others = pieces
         tokens = self.encode(first, special_tokens=special_tokens and not others)
         if not others:
@@ -113,7 +113,7 @@ class Tokenizer:
         return str(self._backend.decode(tokens))
 
     def added_tokens(self, markup: str) -> dict[str, int]:
-        """The markers in it that have a token of their own."""
+        """The markers in `markup` that have a token of their own."""
         return {text: id for text, id in self._added.items() if text in markup and _is_marker(text)}
 
     def control_tokens(self, markup: str) -> ControlTokens:
@@ -155,7 +155,7 @@ class Tokenizer:
             raise ChatTemplateError(f"The chat template refuses these messages: {error}") from error
 
     def _token_bytes(self, token: int) -> bytes:
-        """What it spells in the middle of a text, which may be only a part of a character."""
+        """What a token spells in the middle of a text, which may be only part of a character."""
         if token >= self.vocabulary.size:
             return b""
         piece = str(self._tokenizer.convert_ids_to_tokens(token))
@@ -202,7 +202,7 @@ def _is_marker(text: str) -> bool:
 
 
 def _is_piecewise(decoder: Any) -> bool:
-    """Whether, past the start of a text, it spells each whole token by itself."""
+    """Whether, past the start of a text, the decoder spells each whole token by itself."""
     if not isinstance(decoder, Decoder):
         return False
     whole = json.loads(decoder.__getstate__())

@@ -1,1 +1,1 @@
-"""The routes, their request bodies and their replies."""
+"""The routes. `chat`, `completions` and `llumnix` are adapters, and `serving` runs them."""

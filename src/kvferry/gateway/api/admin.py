@@ -14,7 +14,7 @@ from kvferry.gateway.http.errors import ApiError, JsonResponse
 from kvferry.protocol import admin, control
 from kvferry.protocol.errors import CallError
 
-AskSupervisor = Callable[[control.Call], Awaitable[Any]]
+CallSupervisor = Callable[[control.Call], Awaitable[Any]]
 
 
 class MigrateBody(Struct, forbid_unknown_fields=True):
@@ -39,15 +39,15 @@ class NodeBody(Struct, forbid_unknown_fields=True):
 
 
 class AdminRoutes:
-    def __init__(self, ask: AskSupervisor, bodies: BodyReader) -> None:
-        self._ask = ask
+    def __init__(self, call_supervisor: CallSupervisor, bodies: BodyReader) -> None:
+        self._call_supervisor = call_supervisor
         self._bodies = bodies
 
     def endpoints(self) -> list[Endpoint]:
-        ask = self._endpoint
+        add = self._endpoint
         return [
-            ask("GET /instances", control.ListInstances, "Show the cluster.", admin.ClusterStatus),
-            ask(
+            add("GET /instances", control.ListInstances, "Show the cluster.", admin.ClusterStatus),
+            add(
                 "POST /instances",
                 control.AddUpstream,
                 "Add an upstream.",
@@ -55,14 +55,14 @@ class AdminRoutes:
                 AddBody,
                 201,
             ),
-            ask(
+            add(
                 "POST /instances/{id}/drain",
                 control.DrainInstance,
                 "Empty an instance's unit, then remove or replace it.",
                 admin.DrainResult,
                 DrainBody,
             ),
-            ask(
+            add(
                 "POST /scale",
                 control.ScaleTo,
                 "Set the cluster's size.",
@@ -70,71 +70,71 @@ class AdminRoutes:
                 ScaleBody,
                 202,
             ),
-            ask(
+            add(
                 "POST /restart",
                 control.Restart,
                 "Replace every unit in turn.",
                 admin.RestartResult,
             ),
-            ask("POST /nodes/{id}/cordon", control.Cordon, "Take it out.", admin.Cordons, NodeBody),
-            ask(
+            add("POST /nodes/{id}/cordon", control.Cordon, "Take it out.", admin.Cordons, NodeBody),
+            add(
                 "POST /nodes/{id}/uncordon",
                 control.Uncordon,
                 "Let it in.",
                 admin.Cordons,
                 NodeBody,
             ),
-            ask(
+            add(
                 "GET /requests", control.ListRequests, "List the live requests.", admin.RequestList
             ),
-            ask("GET /requests/{id}", control.ShowRequest, "Show a request.", admin.RequestSummary),
-            ask(
+            add("GET /requests/{id}", control.ShowRequest, "Show a request.", admin.RequestSummary),
+            add(
                 "POST /requests/{id}/migrate",
                 control.MigrateRequest,
                 "Move a running request.",
                 admin.RequestSummary,
                 MigrateBody,
             ),
-            ask(
+            add(
                 "POST /requests/{id}/cancel",
                 control.CancelRequest,
                 "End a request.",
                 admin.RequestSummary,
             ),
-            ask("GET /events", control.ListEvents, "List recent events.", admin.EventList),
-            ask("GET /activity", control.ShowActivity),
+            add("GET /events", control.ListEvents, "List recent events.", admin.EventList),
+            add("GET /activity", control.ShowActivity),
             # It changes nothing and names no request, so like /health it needs no key.
             Endpoint("GET /metrics", self._metrics, "anyone", "Prometheus metrics.", "text/plain"),
         ]
 
     def _endpoint(
         self,
-        line: str,
+        route: str,
         call: Callable[..., control.Call],
         summary: str | None = None,
         reply: Any = None,
         body: type[Struct] | None = None,
         status: int = 200,
     ) -> Endpoint:
-        """The question's fields are the path's, and then the body's."""
+        """The call's fields are the path's parameters, followed by the body's fields."""
 
-        async def answer(http: Request) -> Response:
+        async def handle(http: Request) -> Response:
             fields = [*http.path_params.values()]
             if body:
                 async with self._bodies.read(http) as data:
                     fields += astuple(parse(decode(data), body))
-            return JsonResponse(await self._put(call(*fields)), status)
+            return JsonResponse(await self._call(call(*fields)), status)
 
-        line = line.replace(" /", " /admin/")
-        return Endpoint(line, answer, "admin", summary, reply, body=body, status=status)
+        route = route.replace(" /", " /admin/")
+        return Endpoint(route, handle, "admin", summary, reply, body=body, status=status)
 
     async def _metrics(self, http: Request) -> Response:
-        text = await self._put(control.ShowMetrics())
+        text = await self._call(control.ShowMetrics())
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
-    async def _put(self, call: control.Call) -> Any:
+    async def _call(self, call: control.Call) -> Any:
         try:
-            return await self._ask(call)
+            return await self._call_supervisor(call)
         except CallError as error:
-            refusal, message, code, param = error.fields
-            raise ApiError(refusal, message, code=code, param=param) from None
+            status, message, code, param = error.fields
+            raise ApiError(status, message, code=code, param=param) from None

@@ -9,20 +9,23 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kvferry.gateway.api.admin import AdminRoutes, AskSupervisor
-from kvferry.gateway.api.inference import InferenceRoutes
+from kvferry.gateway.api.admin import AdminRoutes, CallSupervisor
 from kvferry.gateway.api.openapi import document
+from kvferry.gateway.api.serving import GenerationRoutes
 from kvferry.gateway.api.status import StatusRoutes
-from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.http.body_reader import BodyReader
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
 from kvferry.gateway.input_processor import InputProcessor
+from kvferry.gateway.request_host import Gateway
 from kvferry.gateway.settings import GatewaySettings
 
 
 def make_app(
-    gateway: Gateway, input_processor: InputProcessor, ask: AskSupervisor, settings: GatewaySettings
+    gateway: Gateway,
+    input_processor: InputProcessor,
+    call_supervisor: CallSupervisor,
+    settings: GatewaySettings,
 ) -> Starlette:
     bodies = BodyReader(settings)
     describe = cache(lambda: document(endpoints, settings, input_processor.served_name))
@@ -31,9 +34,9 @@ def make_app(
         return JsonResponse(describe())
 
     endpoints: list[Endpoint] = [
-        *InferenceRoutes(gateway, input_processor, bodies, settings).endpoints(),
+        *GenerationRoutes(gateway, input_processor, bodies, settings).endpoints(),
         *StatusRoutes(gateway, input_processor).endpoints(),
-        *AdminRoutes(ask, bodies).endpoints(),
+        *AdminRoutes(call_supervisor, bodies).endpoints(),
         Endpoint("GET /openapi.json", openapi, "anyone"),
     ]
     cors = Middleware(

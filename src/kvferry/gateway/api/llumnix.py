@@ -1,11 +1,14 @@
-"""The bodies and replies of Llumnix's routes."""
+"""Llumnix's /generate and /generate_benchmark."""
 
 import time
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta, Struct
 
-from kvferry.gateway.api.bodies import Body, Json, TextBody
-from kvferry.gateway.api.replies import Format
+from kvferry.gateway.api.adapter import Adapter, ReplyContext
+from kvferry.gateway.api.completions import TextBody
+from kvferry.gateway.generation_request import GenerationRequest
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.gateway.parsers.events import text_of
@@ -22,61 +25,74 @@ class GenerateBody(TextBody, kw_only=True):
             raise ApiError(400, f"{why} Lower n, or use /v1/completions.", param="n")
 
     def drop_input(self) -> int:
-        """The reply repeats the prompt."""
-        return Body.drop_input(self) + self.n * len(self.prompt)
+        """The prompt is kept, since the reply repeats it."""
+        return GenerationRequest.drop_input(self) + self.n * len(self.prompt)
 
 
-class GenerateFormat(Format):
-    stream_type = b"application/octet-stream"
+class Generated(Struct):
+    text: list[str]
+
+
+class Benchmarked(Struct):
+    request_id: str
+    generated_text: str
+    num_output_tokens_cf: int
+    per_token_latency: list[Annotated[list[float], Meta(min_length=2, max_length=2)]]
+
+
+class GenerateAdapter(Adapter[GenerateBody]):
+    route = "POST /generate"
+    summary = "Continue a text, in Llumnix's format."
+    body_type = GenerateBody
+    reply_type: type[Struct] = Generated
+    chunk_type: type[Struct] | None = Generated
+    stream_media_type = b"application/octet-stream"
     keep_alive = b" "
 
-    def __init__(self, body: GenerateBody) -> None:
-        super().__init__()
-        self.is_stream = body.stream
+    def __init__(self, body: GenerateBody, context: ReplyContext) -> None:
+        super().__init__(body, context)
         self._texts = [body.prompt] * body.n
 
-    def gather(self, pieces: list[OutputDelta]) -> None:
-        for piece in pieces:
-            self._texts[piece.index] += text_of(piece.events)
+    def gather(self, deltas: list[OutputDelta]) -> None:
+        for delta in deltas:
+            self._texts[delta.index] += text_of(delta.events)
 
-    def whole(self) -> Json:
-        return {"text": self._texts}
+    def whole_reply(self) -> Struct:
+        return Generated(self._texts)
 
-    def chunks(self, pieces: list[OutputDelta]) -> bytes:
-        self.gather(pieces)
-        return _record({"text": self._texts}) if pieces else b""
+    def chunks(self, deltas: list[OutputDelta]) -> bytes:
+        self.gather(deltas)
+        return _record(self.whole_reply()) if deltas else b""
 
-    def broken(self, error: ApiError) -> bytes:
+    def stream_error(self, error: ApiError) -> bytes:
         return _record(error.body())
 
 
-class BenchmarkFormat(GenerateFormat):
-    """Of the first choice, and never streamed."""
+class GenerateBenchmarkAdapter(GenerateAdapter):
+    """It reports only the first choice."""
 
-    def __init__(self, id: str, body: GenerateBody, began_at: float) -> None:
-        super().__init__(body)
-        self.is_stream = False
-        self._id = id
+    route = "POST /generate_benchmark"
+    summary = "Continue a text and time each token, in Llumnix's format."
+    reply_type = Benchmarked
+    chunk_type = None
+
+    def __init__(self, body: GenerateBody, context: ReplyContext) -> None:
+        super().__init__(body, context)
         self._texts = [""] * body.n
-        self._last_at = began_at
-        self._latencies: list[tuple[float, float]] = []
+        self._last_at = context.began_at
+        self._latencies: list[list[float]] = []
 
-    def gather(self, pieces: list[OutputDelta]) -> None:
-        super().gather(pieces)
+    def gather(self, deltas: list[OutputDelta]) -> None:
+        super().gather(deltas)
         now, wall_s = time.monotonic(), time.time()
-        for piece in pieces:
-            if piece.tokens and not piece.index:
-                self._latencies.append((wall_s, (now - self._last_at) * 1000))
+        for delta in deltas:
+            if delta.tokens and not delta.index:
+                self._latencies.append([wall_s, (now - self._last_at) * 1000])
                 self._last_at = now
 
-    def whole(self) -> Json:
-        return {
-            "request_id": self._id,
-            "generated_text": self._texts[0],
-            "num_output_tokens_cf": len(self._latencies),
-            "per_token_latency": self._latencies,
-        }
+    def whole_reply(self) -> Struct:
+        return Benchmarked(self._context.id, self._texts[0], len(self._latencies), self._latencies)
 
 
-def _record(content: Json) -> bytes:
+def _record(content: Struct) -> bytes:
     return msgspec.json.encode(content) + b"\0"

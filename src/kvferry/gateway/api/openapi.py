@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from kvferry.gateway.api.bodies import Json
-from kvferry.gateway.api.shapes import Error
+from kvferry.gateway.generation_request import Json
 from kvferry.gateway.http.endpoint import Endpoint
+from kvferry.gateway.http.errors import Error
 from kvferry.gateway.settings import GatewaySettings
 
 _JSON = "application/json"
@@ -18,7 +18,7 @@ _PARAMETER = re.compile(r"{(\w+)(?::path)?}")
 
 
 def document(endpoints: list[Endpoint], settings: GatewaySettings, model: str) -> Json:
-    """It has this server's model, and asks for the keys that this server has."""
+    """The document names this server's model, and asks only for the keys that are set."""
     public = [endpoint for endpoint in endpoints if endpoint.summary]
     bodies = [endpoint.body for endpoint in public if endpoint.body]
     replies = [endpoint.reply for endpoint in public if not isinstance(endpoint.reply, str)]
@@ -33,7 +33,7 @@ def document(endpoints: list[Endpoint], settings: GatewaySettings, model: str) -
     keys = {"api": bool(settings.api_key), "admin": bool(settings.admin_key)}
     paths: dict[str, Json] = {}
     for endpoint in public:
-        method, path = endpoint.line.split()
+        method, path = endpoint.method_and_path.split()
         operation = _operation(endpoint, schema_of)
         if keys.get(endpoint.access):
             operation["security"] = [{endpoint.access: []}]
@@ -61,12 +61,14 @@ def _operation(endpoint: Endpoint, schema_of: Callable[[Any], Json]) -> Json:
         media_type, item = endpoint.stream
         success[media_type.decode().partition(";")[0]] = {"x-item-schema": schema_of(item)}
     operation: Json = {
-        "operationId": "_".join(re.findall(r"\w+", _PARAMETER.sub(r"\1", endpoint.line))).lower(),
+        "operationId": "_".join(
+            re.findall(r"\w+", _PARAMETER.sub(r"\1", endpoint.method_and_path))
+        ).lower(),
         "summary": endpoint.summary,
         "tags": ["admin" if endpoint.access == "admin" else "inference"],
         "parameters": [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-            for name in _PARAMETER.findall(endpoint.line)
+            for name in _PARAMETER.findall(endpoint.method_and_path)
         ],
         "responses": {
             str(endpoint.status): {"description": "Success.", "content": success},

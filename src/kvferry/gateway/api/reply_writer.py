@@ -1,4 +1,4 @@
-"""Sending a completion, whole or as a stream, for as long as its client is there.
+"""Sending a generation, whole or as a stream, for as long as its client is there.
 
 The request's task sends the head and the end. Tokens go out from a callback: waking a task for
 each would cost as much as all else that is done for it.
@@ -8,93 +8,98 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvferry.gateway.api.replies import Format
-from kvferry.gateway.completion import Completion
+from kvferry.gateway.api.adapter import Adapter
+from kvferry.gateway.generation import Generation
 from kvferry.gateway.http.connection import HttpConnection
 from kvferry.gateway.http.errors import ApiError, JsonResponse
-from kvferry.gateway.memory import HeldMemory
+from kvferry.gateway.memory_limiter import MemoryLimiter
 from kvferry.gateway.output_processor import OutputProcessor
 from kvferry.protocol.errors import Failure
 
 _UNBUFFERED = (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")
 _LONG_REPLY_BYTES = 1 << 20
-"""Putting so much together would hold up the streams."""
+"""A longer reply is built on a thread, since building it would stall the streams."""
 _CLIENT_LEFT = Failure("cancelled", "The client left, or stopped reading.")
 
 
-class Reply(Response):
+class ReplyWriter(Response):
     def __init__(
-        self, completion: Completion, format: Format, memory: HeldMemory, keep_alive_s: float
+        self,
+        generation: Generation,
+        adapter: Adapter[Any],
+        memory: MemoryLimiter,
+        keep_alive_s: float,
     ) -> None:
         self._memory = memory
-        self._completion = completion
-        self._format = format
+        self._generation = generation
+        self._adapter = adapter
         self._keep_alive_s = keep_alive_s
-        self._take: Callable[[], None] = self._wake if format.is_stream else self._gather
+        self._consume: Callable[[], None] = self._wake if adapter.is_stream else self._gather
         self._woken = asyncio.Future[None]()
         self._written_at = 0.0
-        self._held_since: float | None = None
+        self._blocked_since: float | None = None
         self._bug: Exception | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        completion, self._connection = self._completion, HttpConnection.of(scope)
-        self._memory.admit(completion)
+        generation, self._connection = self._generation, HttpConnection.of(scope)
+        self._memory.admit(generation)
         try:
-            completion.start(self._on_news)
+            generation.start(self._on_update)
             self._connection.attach(self)
             # A stream's head waits for the first token, so that an early failure has its status.
-            await self._wait(self._keep_alive_s if self._format.is_stream else None)
-            if failure := completion.failure or completion.stillborn:
+            await self._wait(self._keep_alive_s if self._adapter.is_stream else None)
+            if failure := generation.failure or generation.early_failure:
                 await ApiError.of(failure).response()(scope, receive, send)
-            elif self._format.is_stream:
+            elif self._adapter.is_stream:
                 await self._send_stream(send)
             else:
-                is_long = completion.output_bytes > _LONG_REPLY_BYTES
-                whole = self._format.whole
+                is_long = generation.output_bytes > _LONG_REPLY_BYTES
+                whole = self._adapter.whole_reply
                 response = JsonResponse(await asyncio.to_thread(whole) if is_long else whole())
                 began = time.monotonic()
                 await response(scope, receive, send)
-                completion.answers[0].note_written(began, time.monotonic())
+                generation.processors[0].note_written(began, time.monotonic())
         finally:
             self._connection.attach(None)
-            self._memory.release(completion)
-            completion.end(completion.failure or completion.stillborn or _CLIENT_LEFT)
-            del self._take  # It refers to this reply.
+            self._memory.release(generation)
+            generation.end(generation.failure or generation.early_failure or _CLIENT_LEFT)
+            del self._consume  # It refers to this reply.
 
     def on_writable(self) -> None:
-        if self._held_since:
-            self._completion.tell_again()
+        if self._blocked_since:
+            self._generation.notify()
 
     def on_lost(self) -> None:
-        self._completion.close(_CLIENT_LEFT)
+        self._generation.close(_CLIENT_LEFT)
 
     async def _send_stream(self, send: Send) -> None:
-        completion, format, connection = self._completion, self._format, self._connection
-        headers = (b"content-type", format.stream_type), *_UNBUFFERED
+        generation, adapter, connection = self._generation, self._adapter, self._connection
+        headers = (b"content-type", adapter.stream_media_type), *_UNBUFFERED
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        if opening := format.opening():
+        if opening := adapter.stream_start():
             connection.write_chunk(opening)
         self._write()
-        self._take = self._write
+        self._consume = self._write
         if (
-            (answer := completion.lone_answer)
-            and answer.may_be_plain
-            and (chunk_template := format.chunk_template())
+            (processor := generation.only_processor)
+            and processor.may_be_plain
+            and (chunk_template := adapter.chunk_template())
         ):
-            self._take = partial(self._write_text, answer, chunk_template)
-        while not completion.is_over:
+            self._consume = partial(self._write_text, processor, chunk_template)
+        while not generation.is_over:
             if (quiet_s := time.monotonic() - self._written_at) >= self._keep_alive_s:
                 quiet_s = 0
                 if not connection.is_backed_up:
-                    connection.write_chunk(format.keep_alive)
+                    connection.write_chunk(adapter.keep_alive)
             await self._wait(self._keep_alive_s - quiet_s)
-        failure = completion.failure
-        last = format.broken(ApiError.of(failure)) if failure else format.closing()
+        failure = generation.failure
+        last = adapter.stream_error(ApiError.of(failure)) if failure else adapter.stream_end()
         await send({"type": "http.response.body", "body": last})
 
     async def _wait(self, limit_s: float | None) -> None:
@@ -112,42 +117,42 @@ class Reply(Response):
         if not self._woken.done():
             self._woken.set_result(None)
 
-    def _on_news(self) -> None:
+    def _on_update(self) -> None:
         try:
-            self._take()
+            self._consume()
         except Exception as error:  # noqa: BLE001 - The task raises it, and no other reply is hurt.
             self._bug = error
             self._wake()
 
     def _gather(self) -> None:
-        self._format.gather(self._completion.read())
-        if self._completion.is_over:
+        self._adapter.gather(self._generation.read())
+        if self._generation.is_over:
             self._wake()
 
     def _write(self) -> None:
-        completion = self._completion
+        generation = self._generation
         if self._connection.is_backed_up:
-            self._held_since = self._held_since or time.monotonic()
+            self._blocked_since = self._blocked_since or time.monotonic()
             return
-        pieces = completion.read()
-        if data := self._format.chunks(pieces):
-            began, self._held_since = self._held_since or time.monotonic(), None
+        deltas = generation.read()
+        if data := self._adapter.chunks(deltas):
+            began, self._blocked_since = self._blocked_since or time.monotonic(), None
             self._connection.write_chunk(data)
             self._written_at = time.monotonic()
-            completion.answers[pieces[0].index].note_written(began, self._written_at)
-        if completion.is_over:
+            generation.processors[deltas[0].index].note_written(began, self._written_at)
+        if generation.is_over:
             self._wake()
 
-    def _write_text(self, answer: OutputProcessor, chunk_template: bytes) -> None:
-        """What `_write` would do, in half the time."""
+    def _write_text(self, processor: OutputProcessor, chunk_template: bytes) -> None:
+        """The fast path for one token of plain text. It writes what `_write` would."""
         if (
             self._connection.is_backed_up
-            or self._held_since
-            or (text := answer.read_text()) is None
+            or self._blocked_since
+            or (text := processor.read_text()) is None
         ):
             self._write()
         elif text:
             began = time.monotonic()
             self._connection.write_chunk(chunk_template % encode(text))
             self._written_at = time.monotonic()
-            answer.note_written(began, self._written_at)
+            processor.note_written(began, self._written_at)

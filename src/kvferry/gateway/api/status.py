@@ -1,16 +1,34 @@
-"""The routes that say what is served, and whether it can be."""
+"""The routes for the model list, health, readiness and the dashboard."""
 
 import time
+from typing import Literal
 
+from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from kvferry.gateway.api import shapes
-from kvferry.gateway.gateway import Gateway
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
 from kvferry.gateway.input_processor import InputProcessor
+from kvferry.gateway.request_host import Gateway
 from kvferry.observe.dashboard import dashboard_page
+
+
+class Status(Struct):
+    status: str
+
+
+class ModelCard(Struct):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(Struct):
+    object: Literal["list"]
+    data: list[ModelCard]
 
 
 class StatusRoutes:
@@ -22,32 +40,28 @@ class StatusRoutes:
 
     def endpoints(self) -> list[Endpoint]:
         return [
-            Endpoint(
-                "GET /v1/models", self._models, "api", "List the one model.", shapes.ModelList
-            ),
-            Endpoint(
-                "GET /v1/models/{name:path}", self._model, "api", "Show it.", shapes.ModelCard
-            ),
-            Endpoint("GET /health", self._health, "anyone", "Whether it lives.", shapes.Status),
-            Endpoint("GET /ready", self._ready, "anyone", "Whether it can serve.", shapes.Status),
+            Endpoint("GET /v1/models", self._models, "api", "List the one model.", ModelList),
+            Endpoint("GET /v1/models/{name:path}", self._model, "api", "Show it.", ModelCard),
+            Endpoint("GET /health", self._health, "anyone", "Whether it lives.", Status),
+            Endpoint("GET /ready", self._ready, "anyone", "Whether it can serve.", Status),
             Endpoint("GET /is_ready", self._is_ready, "anyone", "Llumnix's form of /ready.", bool),
             Endpoint("GET /dashboard", self._dashboard, "anyone", "The dashboard.", "text/html"),
         ]
 
     async def _models(self, http: Request) -> Response:
-        return JsonResponse({"object": "list", "data": [self._card()]})
+        return JsonResponse(ModelList("list", [self._card()]))
 
     async def _model(self, http: Request) -> Response:
         self._input_processor.check_model(http.path_params["name"])
         return JsonResponse(self._card())
 
     async def _health(self, http: Request) -> Response:
-        return JsonResponse({"status": "ok"})
+        return JsonResponse(Status("ok"))
 
     async def _ready(self, http: Request) -> Response:
         if why := self._gateway.unready_because:
             raise ApiError(503, why, code="not_ready")
-        return JsonResponse({"status": "ready"})
+        return JsonResponse(Status("ready"))
 
     async def _is_ready(self, http: Request) -> Response:
         return JsonResponse(not self._gateway.unready_because)
@@ -55,12 +69,12 @@ class StatusRoutes:
     async def _dashboard(self, http: Request) -> Response:
         return HTMLResponse(self._page, headers={"Content-Security-Policy": self._page_policy})
 
-    def _card(self) -> shapes.ModelCard:
+    def _card(self) -> ModelCard:
         limit = self._input_processor.max_model_len
-        return {
-            "id": self._input_processor.served_name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "kvferry",
-            "max_model_len": min(limit, self._gateway.membership.pool_tokens or limit),
-        }
+        return ModelCard(
+            id=self._input_processor.served_name,
+            object="model",
+            created=self._created,
+            owned_by="kvferry",
+            max_model_len=min(limit, self._gateway.membership.pool_tokens or limit),
+        )

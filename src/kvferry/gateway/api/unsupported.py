@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from kvferry.gateway.api.bodies import Body, Json
+from kvferry.gateway.generation_request import GenerationRequest, Json
 from kvferry.gateway.http.errors import ApiError
 
-# Each has the values that change nothing.
+# Each field is listed with its neutral values, which are accepted.
 _OPENAI: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "echo": (False,),
@@ -77,9 +77,9 @@ _UNSUPPORTED = _OPENAI | _VLLM | _SGLANG | _LLAMA_CPP
 UNSUPPORTED_FIELDS = frozenset({*_UNSUPPORTED, "best_of"})
 
 
-def refuse_unsupported(content: Json, shape: type[Body]) -> None:
+def refuse_unsupported(content: Json, body_type: type[GenerationRequest]) -> None:
     unsupported = _UNSUPPORTED | {"best_of": (1, content.get("n"))}  # The best n of n are all n.
     for name in sorted(content.keys() & unsupported.keys()):
-        if name not in shape.__struct_fields__ and content[name] not in unsupported[name]:
+        if name not in body_type.__struct_fields__ and content[name] not in unsupported[name]:
             message = f"{name} isn't supported on this route. Leave it out."
             raise ApiError(400, message, param=name, code="unsupported_parameter")

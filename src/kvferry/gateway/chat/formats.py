@@ -1,10 +1,10 @@
-"""Choosing, once, how a model's chats are written and read."""
+"""Choosing a model's tool call parser and reasoning parser, once at start."""
 
 import json
 import logging
 from typing import Any
 
-from kvferry.gateway.chat.detection import PROBE_ARGUMENTS, PROBE_NAME, Probe, Turn
+from kvferry.gateway.chat.template_probe import PROBE_ARGUMENTS, PROBE_NAME, TemplateProbe, Turn
 from kvferry.gateway.parsers.families import HARMONY, HARMONY_CALLS, REASONING
 from kvferry.gateway.parsers.formats import CallFormat
 from kvferry.gateway.parsers.response_template import CALLS_FIELD, REASONING_FIELDS, markup_of
@@ -20,7 +20,7 @@ BY_RESPONSE_TEMPLATE = "hf"
 class ChatFormats:
     def __init__(self, tokenizer: Tokenizer, settings: ModelSettings) -> None:
         self._tokenizer = tokenizer
-        self._probe = probe = Probe(tokenizer.template_for_tools, self._try_to_render)
+        self._probe = probe = TemplateProbe(tokenizer.template_for_tools, self._try_to_render)
         self.traits = probe.traits()
         wanted, own = settings.tool_call_parser, tokenizer.response_template or {}
         fields = own.get("fields", {})

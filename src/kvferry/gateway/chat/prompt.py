@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from kvferry.gateway.api.bodies import ChatBody, ChatMessage, Part
-from kvferry.gateway.chat.detection import Turn, effort_variables
 from kvferry.gateway.chat.formats import ChatFormats
+from kvferry.gateway.chat.template_fixes import fit_to_template
+from kvferry.gateway.chat.template_probe import Turn, effort_variables
 from kvferry.gateway.chat.tools import CUSTOM_ARGUMENT, for_template
-from kvferry.gateway.chat.turns import fit_to_template
+from kvferry.gateway.generation_request import ChatMessage, ChatRequest, Part
 from kvferry.gateway.http.body_reader import check_structure
 from kvferry.gateway.http.errors import ApiError
-from kvferry.gateway.parsers.expected import Position, position_after
+from kvferry.gateway.parsers.config import Position, position_after
 from kvferry.gateway.parsers.formats import ReasoningFormat, words
 from kvferry.models.control_tokens import MOST_SPELLINGS, ControlTokens, Escaper
 from kvferry.models.tokenizer import ChatTemplateError, Tokenizer
@@ -23,7 +23,7 @@ _NO_CONTROL = ControlTokens(())
 @dataclass(frozen=True)
 class Prompt:
     pieces: list[str]
-    """No token may span two. There are several only if the client has spelt a control token."""
+    """No token may span two pieces. There are several only if the client spelt a control token."""
     position: Position
     prefill: str
 
@@ -32,27 +32,27 @@ class Prompt:
         return "".join(self.pieces)
 
 
-def render_prompt(body: ChatBody, tokenizer: Tokenizer, formats: ChatFormats) -> Prompt:
-    calls = (call for message in body.messages for call in message.calls)
+def render_prompt(request: ChatRequest, tokenizer: Tokenizer, formats: ChatFormats) -> Prompt:
+    calls = (call for message in request.messages for call in message.calls)
     called = (call.function.arguments for call in calls if call.function)
     check_structure("The JSON in tool calls", (a.encode() for a in called if isinstance(a, str)))
     escaper = Escaper(formats.control)
     try:
-        prompt = _Renderer(body, tokenizer, formats, escaper).render()
+        prompt = _Renderer(request, tokenizer, formats, escaper).render()
     except OverflowError:
         message = f"The chat spells out over {MOST_SPELLINGS} control tokens."
         raise ApiError(400, message, param="messages") from None
     if escaper.has_breaks and not escaper.spellings and len(prompt.pieces) == 1:
         # None was needed, and a template may have sorted or compared the strings that had them.
-        return _Renderer(body, tokenizer, formats, Escaper(_NO_CONTROL)).render()
+        return _Renderer(request, tokenizer, formats, Escaper(_NO_CONTROL)).render()
     return prompt
 
 
 class _Renderer:
     def __init__(
-        self, body: ChatBody, tokenizer: Tokenizer, formats: ChatFormats, escaper: Escaper
+        self, request: ChatRequest, tokenizer: Tokenizer, formats: ChatFormats, escaper: Escaper
     ) -> None:
-        self._body = body
+        self._request = request
         self._tokenizer = tokenizer
         self._formats = formats
         self._escaper = escaper
@@ -62,11 +62,11 @@ class _Renderer:
         self._inline = reasoning if reasoning and not reasoning.answer_opener else None
 
     def render(self) -> Prompt:
-        body, inline = self._body, self._inline
-        turns = [self._turn(message) for message in body.messages]
+        request, inline = self._request, self._inline
+        turns = [self._turn(message) for message in request.messages]
         prefill = ""
-        if body.continues and turns[-1]["role"] == "assistant":
-            turns[-1]["content"] = prefill = self._prefill(_text(body.messages[-1]))
+        if request.continues and turns[-1]["role"] == "assistant":
+            turns[-1]["content"] = prefill = self._prefill(_text(request.messages[-1]))
         if inline and len(turns) > 1 and _has_own_reasoning(prefill, inline):
             # Templates move an earlier turn's reasoning about, or drop it.
             start = _before_reasoning(self._apply(turns[:-1], add_generation_prompt=True), inline)
@@ -78,23 +78,23 @@ class _Renderer:
         else:
             text = self._apply(
                 turns,
-                add_generation_prompt=body.add_generation_prompt and not body.continues,
-                continue_final_message=body.continues,
+                add_generation_prompt=request.add_generation_prompt and not request.continues,
+                continue_final_message=request.continues,
             )
             position = position_after(text, self._formats.reasoning)
-            if body.continues and turns[-1]["content"].strip():
+            if request.continues and turns[-1]["content"].strip():
                 position = Position.IN_ANSWER
         return Prompt(self._escaper.split(text), position, self._escaper.unescape(prefill))
 
     def _apply(self, turns: list[Turn], **options: bool) -> str:
-        body, formats = self._body, self._formats
+        request, formats = self._request, self._formats
         tools = [
             {"type": "function", "function": {k: self._escape(v) for k, v in function.items()}}
-            for function in for_template(body)
+            for function in for_template(request)
         ]
         turns, tools = fit_to_template(turns, tools, formats.traits, formats.calls)
-        variables = {k: self._escape(v) for k, v in body.chat_template_kwargs.items()}
-        if effort := body.reasoning_effort:
+        variables = {k: self._escape(v) for k, v in request.chat_template_kwargs.items()}
+        if effort := request.reasoning_effort:
             variables = effort_variables(effort, formats.traits.efforts) | variables
         try:
             return self._tokenizer.render_chat(turns, variables, tools=tools or None, **options)
@@ -127,7 +127,7 @@ class _Renderer:
         return turn | {key: value for key, value in optional.items() if value}
 
     def _reply(self, text: str) -> str:
-        """It may start with its reasoning, between the model's markers."""
+        """Escape an assistant's message, but for the markers around its leading reasoning."""
         if not (self._inline and _has_own_reasoning(text, self._inline)):
             return str(self._escape(text))
         space, opener, rest = text.partition(self._inline.opener)
@@ -135,7 +135,7 @@ class _Renderer:
         return f"{space}{opener}{self._escape(reasoning)}{closer}{self._escape(answer)}"
 
     def _prefill(self, text: str) -> str:
-        """It speaks for the model, so it may use the markers of reasoning and of calls."""
+        """A prefill speaks for the model, so it may use the markers of reasoning and of calls."""
         calls, inline = self._formats.calls, self._inline
         if inline and inline.closer in text and inline.opener not in text:
             text = inline.opener + text  # as a model writes it whose prompt has the opener
@@ -153,7 +153,7 @@ def _has_own_reasoning(text: str, format: ReasoningFormat) -> bool:
 
 
 def _before_reasoning(prompt: str, format: ReasoningFormat) -> str:
-    """Without the empty reasoning that the template may have opened, or closed."""
+    """The prompt without the empty reasoning that the template may have opened, or closed."""
     for marker in (format.closer, format.opener):
         if prompt.rstrip().endswith(marker):
             prompt = prompt.rstrip().removesuffix(marker)

@@ -4,7 +4,14 @@ from typing import Any
 
 import msgspec
 
-from kvferry.gateway.api.bodies import AllowedTools, ChatBody, Custom, Function, FunctionTool, Tool
+from kvferry.gateway.generation_request import (
+    AllowedTools,
+    ChatRequest,
+    Custom,
+    Function,
+    FunctionTool,
+    Tool,
+)
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.parsers.schema import Schema
 
@@ -32,19 +39,19 @@ def _input_schema(custom: Custom) -> Schema:
     return {"type": "string", "description": description}
 
 
-def for_template(body: ChatBody) -> list[dict[str, Any]]:
-    return [msgspec.to_builtins(as_function(tool)) for tool in body.tools]
+def for_template(request: ChatRequest) -> list[dict[str, Any]]:
+    return [msgspec.to_builtins(as_function(tool)) for tool in request.tools]
 
 
-def callable_tools(body: ChatBody) -> list[Tool]:
-    tools = {tool.name: tool for tool in body.tools}
-    if len(tools) < len(body.tools):
+def callable_tools(request: ChatRequest) -> list[Tool]:
+    tools = {tool.name: tool for tool in request.tools}
+    if len(tools) < len(request.tools):
         raise ApiError(400, "Two of the tools have the same name.", param="tools")
-    match choice := body.tool_choice:
+    match choice := request.tool_choice:
         case "none":
             return []
         case str():
-            chosen = body.tools
+            chosen = request.tools
         case AllowedTools():
             chosen = choice.allowed_tools.tools
         case _:
@@ -53,6 +60,6 @@ def callable_tools(body: ChatBody) -> list[Tool]:
     if unknown := [name for name in names if name not in tools]:
         message = f"tool_choice names {unknown[0]}, which isn't among the tools."
         raise ApiError(400, message, param="tool_choice")
-    if body.must_call and not names:
+    if request.must_call and not names:
         raise ApiError(400, "tool_choice is required, but there are no tools.", param="tools")
     return [tools[name] for name in names]

@@ -30,7 +30,7 @@ def check_access(request: Request, access: Access, settings: GatewaySettings) ->
 
 
 def salting_key(request: Request) -> str | None:
-    """Its key, if there are others from whose cached prefixes it must be kept apart."""
+    """The request's API key, if there are other keys whose cached prefixes it mustn't share."""
     return getattr(request.state, "salting_key", None)
 
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 LARGE_BYTES = 64 << 10
 MOST_DEPTH = 128
 MOST_CONTAINERS = 1 << 18
-"""Decoding JSON holds up every stream, and these cost the most for their bytes."""
+"""Decoding JSON stalls every stream, and arrays and objects cost the most for their bytes."""
 MOST_STRINGS = 1 << 18
 
 _NULL = msgspec.Raw(b"null")
@@ -41,18 +41,18 @@ class BodyReader:
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
-        """A large body counts against `max_intake_bytes` until it is let go."""
+        """A large body counts against `max_intake_bytes` until the block ends."""
         body, counted = bytearray(), 0
         self._check_size(declared := int(request.headers.get("content-length", 0)))
         if declared >= LARGE_BYTES:
-            self._check_room(self._held_bytes + declared, declared)
+            self._check_total(self._held_bytes + declared, declared)
         try:
             async for part in request.stream():
                 body += part
                 if len(body) >= LARGE_BYTES:
                     self._held_bytes += len(body) - counted
                     counted = len(body)
-                    self._check_room(self._held_bytes, counted)
+                    self._check_total(self._held_bytes, counted)
                     async with self._turn:  # One part a turn of the loop, among all bodies.
                         await asyncio.sleep(0)
                 self._check_size(len(body))
@@ -66,7 +66,7 @@ class BodyReader:
         if size > (limit := self._settings.max_body_bytes):
             raise ApiError(413, f"The body is over {limit} bytes (--max-body-bytes).")
 
-    def _check_room(self, held: int, own: int) -> None:
+    def _check_total(self, held: int, own: int) -> None:
         if held > max(own, limit := self._settings.max_intake_bytes):
             message = f"Over {limit} bytes of large requests are being read (--max-intake-bytes)."
             raise ApiError(503, message, code="intake_full")
@@ -78,7 +78,7 @@ def decode(body: bytes | bytearray) -> dict[str, Any]:
     return {name: value for name, value in content.items() if value is not None}
 
 
-class Fields:
+class FieldSplitter:
     """Decodes a body field by field, since no stream moves during one call of the decoder."""
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -87,7 +87,7 @@ class Fields:
         self._decoder = msgspec.json.Decoder(msgspec.defstruct("Fields", fields))
 
     def split(self, body: bytes | bytearray) -> dict[str, msgspec.Raw]:
-        """Those that it has, and that aren't null. Any others are passed over."""
+        """The known fields that the body has and that aren't null, still encoded."""
         values = msgspec.structs.astuple(_decode_body(body, self._decoder))
         named = zip(self._names, values, strict=True)
         return {name: raw for name, raw in named if raw is not _NULL and raw != _NULL}
@@ -101,7 +101,7 @@ def decode_field(raw: msgspec.Raw) -> Any:
 
 
 def decode_id_lists(raw: msgspec.Raw) -> list[list[int]] | None:
-    """One list at a time. None if it is anything but a list of those."""
+    """Decode a list of lists of token ids, one list at a time. Returns None for other JSON."""
     if not _LIST_OF_LISTS.match(raw):
         return None
     *lists, rest, _ = bytes(raw).split(b"]")
@@ -134,7 +134,7 @@ def parse(content: dict[str, Any], shape: type[T]) -> T:
 
 
 def check_structure(what: str, texts: Iterable[bytes | bytearray]) -> None:
-    """From brackets alone, before anything is built. What isn't JSON is left to the decoder."""
+    """Limit JSON's size and depth before decoding it. Invalid JSON is left to the decoder."""
     containers = strings = 0
     for text in texts:
         has_escapes = b"\\" in text
@@ -164,7 +164,7 @@ def _check_surrogates(body: bytes | bytearray) -> None:
 
 
 def _brackets(unescaped: bytes | bytearray) -> bytes:
-    """Those outside strings, all made square."""
+    """The brackets outside strings, all made square."""
     marks = bytes(unescaped.translate(_AS_ARRAYS, _ALL_BUT_STRUCTURE).replace(b'""', b""))
     # Two quotes side by side were removed together, so the rest still open and close by turns.
     return b"".join(marks.split(b'"', 2 * MOST_STRINGS)[::2])

@@ -14,41 +14,41 @@ class BufferedWriter:
         self._transport = transport
         self._is_backed_up = is_backed_up
         self._soon = asyncio.get_running_loop().call_soon
-        self._held = bytearray()
+        self._buffer = bytearray()
         self._is_closed = False
 
     @property
     def unsent_bytes(self) -> int:
-        return len(self._held) + self._transport.get_write_buffer_size()
+        return len(self._buffer) + self._transport.get_write_buffer_size()
 
     def is_closing(self) -> bool:
         return self._is_closed or self._transport.is_closing()
 
     def write(self, data: bytes) -> None:
         if not self.is_closing():
-            if not self._held:
+            if not self._buffer:
                 self._soon(self.flush)
-            self._held += data
+            self._buffer += data
 
     def write_chunk(self, data: bytes) -> None:
-        """Only between the start of a chunked response and its end, which both go through ASGI."""
+        """Write inside a chunked response, whose start and end both go through ASGI."""
         framed = b"%x\r\n%b\r\n" % (len(data), data)
-        if self._held or len(framed) > _SLICE_BYTES:
+        if self._buffer or len(framed) > _SLICE_BYTES:
             self.write(framed)
         elif not self._transport.is_closing():
             self._transport.write(framed)
 
     def flush(self) -> None:
-        held, transport = self._held, self._transport
-        while held and not (self._is_backed_up() or transport.is_closing()):
-            data = bytes(held[:_SLICE_BYTES])
-            del held[:_SLICE_BYTES]
+        buffer, transport = self._buffer, self._transport
+        while buffer and not (self._is_backed_up() or transport.is_closing()):
+            data = bytes(buffer[:_SLICE_BYTES])
+            del buffer[:_SLICE_BYTES]
             transport.write(data)
-        if self._is_closed and not (held or transport.is_closing()):
+        if self._is_closed and not (buffer or transport.is_closing()):
             transport.close()
 
     def close(self) -> None:
-        """Once all that is held has left."""
+        """Close once the buffer has been sent."""
         self._is_closed = True
         self.flush()
 
@@ -56,4 +56,4 @@ class BufferedWriter:
         self._transport.abort()
 
     def forget(self) -> None:
-        self._held.clear()
+        self._buffer.clear()

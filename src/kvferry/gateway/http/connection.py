@@ -19,14 +19,14 @@ from kvferry.protocol.events import Report, Responded
 MOST_HEAD_BYTES = 64 << 10
 
 _UNSENT_BYTES = 1 << 10
-"""What may wait for a slow client. The rest stays in its ledger, where it takes far less room."""
+"""What is buffered for a slow client. The rest stays in the request's state, as tokens."""
 _PACED_BYTES, _PACE_S = 64 << 10, 0.01
 _CHECKS_PER_TIMEOUT = 4
 _HEAD_TOO_LONG = f"The URL and headers are over {MOST_HEAD_BYTES} bytes."
 _NOT_HTTP = ApiError(400, "This isn't valid HTTP.")
 
 
-class Writer(Protocol):
+class ConnectionListener(Protocol):
     def on_writable(self) -> None: ...
 
     def on_lost(self) -> None: ...
@@ -39,7 +39,7 @@ class HttpConnection(HttpToolsProtocol):
         self.active_at = time.monotonic()
         self._settings = settings
         self._report = report
-        self._writer: Writer | None = None
+        self._listener: ConnectionListener | None = None
         self._head_bytes: int | None = None
         self._reading_since: float | None = time.monotonic()
         self._stalled_since = time.monotonic()
@@ -54,29 +54,29 @@ class HttpConnection(HttpToolsProtocol):
     def is_idle(self) -> bool:
         """It may have sent part of a head, but no reply is under way."""
         is_replying = self.cycle and not self.cycle.response_complete
-        return not (is_replying or self.outlet.unsent_bytes)
+        return not (is_replying or self.writer.unsent_bytes)
 
-    def attach(self, writer: Writer | None) -> None:
-        self._writer = writer
-        if writer and self.transport.is_closing():
-            writer.on_lost()
-        elif writer and not self.pipeline:
+    def attach(self, listener: ConnectionListener | None) -> None:
+        self._listener = listener
+        if listener and self.transport.is_closing():
+            listener.on_lost()
+        elif listener and not self.pipeline:
             self.flow.resume_reading()  # A large body pauses it, and we wouldn't see the client go.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.outlet = outlet = BufferedWriter(transport, lambda: self.is_backed_up)
-        self.transport, self.write_chunk = cast(asyncio.Transport, outlet), outlet.write_chunk
+        self.writer = writer = BufferedWriter(transport, lambda: self.is_backed_up)
+        self.transport, self.write_chunk = cast(asyncio.Transport, writer), writer.write_chunk
         transport.set_write_buffer_limits(_UNSENT_BYTES)
         self._check_deadlines()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._next_check.cancel()
-        self.outlet.forget()
+        self.writer.forget()
         self.is_backed_up = False
-        if self._writer:
-            self._writer.on_lost()
+        if self._listener:
+            self._listener.on_lost()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -84,11 +84,11 @@ class HttpConnection(HttpToolsProtocol):
 
     def resume_writing(self) -> None:
         self.is_backed_up, self._stalled_since = False, time.monotonic()
-        self.outlet.flush()
+        self.writer.flush()
         if not self.is_backed_up:
             super().resume_writing()
-            if self._writer:
-                self._writer.on_writable()
+            if self._listener:
+                self._listener.on_writable()
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
@@ -164,7 +164,7 @@ class HttpConnection(HttpToolsProtocol):
         """A request that never became whole. A reply that is under way can only be cut off."""
         if self.transport.is_closing():
             return
-        if self.scope and not (self._writer or self._is_answered):
+        if self.scope and not (self._listener or self._is_answered):
             status, body = HTTPStatus(error.status), msgspec.json.encode(error.body())
             head = (
                 f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
@@ -180,7 +180,7 @@ class HttpConnection(HttpToolsProtocol):
         return bool(self.cycle and self.cycle.scope is self.scope and self.cycle.response_started)
 
     def _check_deadlines(self) -> None:
-        now, unsent = time.monotonic(), self.outlet.unsent_bytes
+        now, unsent = time.monotonic(), self.writer.unsent_bytes
         read_s, write_s = self._settings.read_timeout_s, self._settings.write_timeout_s
         again_s = min(read_s, write_s) / _CHECKS_PER_TIMEOUT
         self._next_check = self.loop.call_later(again_s, self._check_deadlines)
@@ -192,7 +192,7 @@ class HttpConnection(HttpToolsProtocol):
         elif self.cycle and self.cycle.response_complete and not self.timeout_keep_alive_task:
             self._reading_since = self._reading_since or now  # Any stray byte stops that timer.
         if now - self._stalled_since > write_s:
-            self.outlet.abort()  # `close` would wait for the client to read.
+            self.writer.abort()  # `close` would wait for the client to read.
         elif self._reading_since and now - self._reading_since > read_s:
             self._refuse(
                 ApiError(408, f"No whole request came in {read_s:g} s (--read-timeout-s).")

@@ -9,22 +9,21 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kvferry.gateway.gateway import SHUTTING_DOWN
 from kvferry.gateway.http.access import Access, check_access
 from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.request_host import SHUTTING_DOWN
 from kvferry.gateway.settings import GatewaySettings
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    line: str
-    """Its method and its path."""
-    answer: Callable[[Request], Awaitable[Response]]
+    method_and_path: str
+    handler: Callable[[Request], Awaitable[Response]]
     access: Access
     summary: str | None = None
-    """Without one it is internal, and isn't in the document."""
+    """A route without a summary is internal, and is left out of the document."""
     reply: Any = None
-    """The type of its JSON, or else its media type."""
+    """The type of the JSON reply, or the media type of any other."""
     _: KW_ONLY
     body: Any = None
     status: int = 200
@@ -35,9 +34,9 @@ class Endpoint:
         async def guarded(http: Request) -> Response:
             check_access(http, self.access, settings)
             try:
-                return await self.answer(http)
-            except asyncio.CancelledError:  # By uvicorn, which does so only when it stops.
+                return await self.handler(http)
+            except asyncio.CancelledError:  # Uvicorn cancels a handler only when it stops.
                 raise ApiError.of(SHUTTING_DOWN) from None
 
-        method, path = self.line.split()
+        method, path = self.method_and_path.split()
         return Route(path, guarded, methods=[method])

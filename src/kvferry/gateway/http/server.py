@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _ACCEPTS_A_TURN = 64
-"""More would hold up the streams."""
+"""Accepting more in one turn of the loop would stall the streams."""
 _UNSENT_BYTES = 16 << 10
 """The kernel would take megabytes for each client that doesn't read."""
 _OUT_OF_FILES_WAIT_S = 0.2
@@ -70,12 +70,12 @@ class HttpServer(uvicorn.Server):
         return cast(set[HttpConnection], self.server_state.connections)
 
     async def finish_replies(self) -> None:
-        """Wait for those that are under way. Later requests mustn't prolong a shutdown."""
+        """Wait for the replies that are under way. Later requests mustn't prolong a shutdown."""
         tasks, connections = set(self.server_state.tasks), set(self._connections)
-        # A reply outlives its ledger, and even its task, if the client is slow.
+        # A reply outlives its request, and even its task, if the client is slow.
         while not self.should_exit and (  # noqa: ASYNC110
             any(not task.done() for task in tasks)
-            or any(connection.outlet.unsent_bytes for connection in connections)
+            or any(connection.writer.unsent_bytes for connection in connections)
         ):
             await asyncio.sleep(_POLL_S)
 
@@ -89,7 +89,7 @@ class HttpServer(uvicorn.Server):
         self._watch_port()
 
     def leave_port(self) -> None:
-        """Those who have connected already are still answered."""
+        """Clients that have connected already are still answered."""
         self._accept(_BACKLOG)
         if self._listener:
             asyncio.get_running_loop().remove_reader(self._listener.fileno())
@@ -130,7 +130,7 @@ class HttpServer(uvicorn.Server):
             log.warning("Can't take a connection: %s. See `ulimit -n`.", error.strerror)
         idle = (c for c in self._connections if c.is_idle and now - c.active_at > _GIVE_WAY_S)
         for connection in heapq.nsmallest(_ACCEPTS_A_TURN, idle, attrgetter("active_at")):
-            connection.outlet.abort()  # Over TLS, `close` would wait for the client.
+            connection.writer.abort()  # Over TLS, `close` would wait for the client.
         loop.remove_reader(listener.fileno())
         loop.call_later(_OUT_OF_FILES_WAIT_S, self._watch_port)
 

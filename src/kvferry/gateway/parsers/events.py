@@ -1,4 +1,4 @@
-"""What a model says, in the order in which it says it. Every API's reply is made from these."""
+"""The events of a model's output, in order. Every adapter makes its reply from these."""
 
 from msgspec import Struct
 

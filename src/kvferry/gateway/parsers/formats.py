@@ -1,4 +1,4 @@
-"""The terms in which a family's markup is described. Parsers, grammars and prompts all read them.
+"""The types that describe a family's markup. Parsers, grammars and prompts all read them.
 
 A line break in any of these texts is written as it stands, but is read as any amount of space.
 Space is also skipped between two tags.
@@ -54,7 +54,7 @@ class LiteralArguments:
     assign: str
     comma: str
     raw_quote: str | None = None
-    """Around a string that has no escapes. Then keys are bare at every depth, and sorted."""
+    """The quote for strings without escapes. With one, keys are bare at every depth, and sorted."""
 
     @property
     def parts(self) -> list[str]:
@@ -82,12 +82,12 @@ class CallFormat:
     openers: tuple[str, ...]
     """In an answer's text, each of these may be the start of calls."""
     closer: str = ""
-    """It ends a call, whatever is still open in it."""
+    """This marker ends a call, whatever is still open in it."""
     before: str = ""
     between: str = ""
     after: str = ""
     arguments: TaggedArguments | LiteralArguments | None = None
-    """By default they are JSON."""
+    """The notation of the arguments. None means JSON."""
     also: tuple["CallFormat", ...] = ()
     """Other ways in which the family's models write calls."""
     may_skip_opener: bool = False
@@ -135,7 +135,7 @@ class CallFormat:
         return [*own, *self.openers, *arguments, *(t for one in self.also for t in one.markup)]
 
     def write(self, calls: list[tuple[str, Any]]) -> str:
-        """Each is a name and its arguments."""
+        """Each call is a name and its arguments."""
         written = (
             self.write_start(name, arguments, str(index)) + self.tail
             for index, (name, arguments) in enumerate(calls, self.first_index)

@@ -8,9 +8,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from kvferry.gateway.parsers.expected import Expected
+from kvferry.gateway.parsers.config import ParserConfig
 from kvferry.gateway.parsers.formats import as_text
-from kvferry.gateway.parsers.parser import Parser
+from kvferry.gateway.parsers.output_parser import OutputParser
 from kvferry.gateway.parsers.scanner import TOKEN
 
 MakeParser = Callable[[str], Any]
@@ -22,15 +22,15 @@ _PARSE_ERRORS = (AttributeError, LookupError, RecursionError, TypeError, ValueEr
 
 
 def markup_of(template: dict[str, Any]) -> str:
-    """Its markers are in here, without the escapes that its regular expressions put in them."""
+    """A text with all of the template's markers, without the escapes of regular expressions."""
     return json.dumps(template, ensure_ascii=False).replace("\\", "")
 
 
-class ResponseTemplateParser(Parser):
-    def __init__(self, expected: Expected, make: MakeParser, prompt: str, prefill: str) -> None:
+class ResponseTemplateParser(OutputParser):
+    def __init__(self, config: ParserConfig, make: MakeParser, prompt: str, prefill: str) -> None:
         """`prompt` ends with `prefill`, which is the client's."""
-        super().__init__(expected)
-        self._takes_calls = bool(expected.tools)
+        super().__init__(config)
+        self._takes_calls = bool(config.tools)
         self._call_text = ""
         self._is_cut = False
         self._follows_markup = not prefill
@@ -51,7 +51,7 @@ class ResponseTemplateParser(Parser):
         self._try(lambda: self._parser.finalize()[1], "")
 
     def _try(self, parse: Callable[[], list[dict[str, Any]]], text: str) -> None:
-        """It can't go on after a call that it can't parse. That call and all the rest is text."""
+        """transformers stops at a call that it can't parse. That call and the rest become text."""
         if self._parser:
             try:
                 self._take(parse())

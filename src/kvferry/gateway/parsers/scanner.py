@@ -16,7 +16,7 @@ Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 TOKEN = "\ud800"
-"""It precedes a marker that came as its own token. No decoded text has a lone surrogate."""
+"""This precedes a marker that came as its own token. No decoded text has a lone surrogate."""
 
 _SPACE = re.compile(r"\s*")
 
@@ -31,7 +31,7 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._offset = 0
-        """Of `_text` in the whole text."""
+        """Where `_text` begins in the whole text."""
         self._attempts = 0
         self._passed: list[str] = []
         """What came before `_text`, while an attempt may go back to it."""
@@ -102,7 +102,7 @@ class Scanner:
         return self.run_of(_SPACE)
 
     def peek(self, count: int) -> Reading[str]:
-        """It is shorter only at the end."""
+        """The result is shorter than `count` only at the end of the text."""
         while not self.is_over and len(self._text) - self._at < count:
             yield
         return self._text[self._at : self._at + count]

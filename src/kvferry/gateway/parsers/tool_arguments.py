@@ -1,4 +1,4 @@
-"""Reading a call's arguments in any format, and passing them on as JSON while they are written."""
+"""Parsing a tool call's arguments in any format, and streaming them as JSON."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _LONGEST_SCALAR = 40
 
 
 @dataclass(frozen=True)
-class Bounds:
+class CallBounds:
     """The markers at which a call ends, even if its arguments haven't."""
 
     markers: tuple[str, ...] = ()
@@ -44,8 +44,8 @@ class Bounds:
         return (yield from scan.sees(self.followers, or_end=True))
 
 
-def read_json(scan: Scanner, bounds: Bounds, sink: Sink, depth: int = 0) -> Reading[bool]:
-    """An object, as it is written. Returns whether it was complete."""
+def read_json(scan: Scanner, bounds: CallBounds, sink: Sink, depth: int = 0) -> Reading[bool]:
+    """Pass on a JSON object as it is written. Returns whether it was complete."""
     while (found := (yield from scan.until(('"', "{", "}", *bounds.markers), sink))) in (*'"{}',):
         sink((yield from scan.read(1)))
         if found == '"':
@@ -60,11 +60,13 @@ def read_json(scan: Scanner, bounds: Bounds, sink: Sink, depth: int = 0) -> Read
 
 
 def read_tagged(
-    scan: Scanner, format: TaggedArguments, bounds: Bounds, schema: Schema, sink: Sink
+    scan: Scanner, format: TaggedArguments, bounds: CallBounds, schema: Schema, sink: Sink
 ) -> Reading[None]:
     opener, *middles, closer = format.parts
     closers = (closer.rstrip("\n"), closer.strip("\n"))
-    in_value = Bounds(closers=(*closers, *bounds.closers), followers=(opener, *bounds.followers))
+    in_value = CallBounds(
+        closers=(*closers, *bounds.closers), followers=(opener, *bounds.followers)
+    )
     separator = "{"
     while (yield from scan.expect(opener)):
         fields = []
@@ -88,12 +90,12 @@ def read_tagged(
 
 
 def _read_value(scan: Scanner, types: Collection[str], sink: Sink) -> Reading[None]:
-    """Raw text, as the type that it may be. It is held back only while that is in doubt."""
+    """Convert raw text to one of `types`. It is held back only while the type is in doubt."""
     others = set(types) - {"string"}
     start = (yield from scan.peek(_LONGEST_SCALAR)) if others else ""
     container = {"{": "object", "[": "array"}.get(start.lstrip()[:1])
     if container in others and "string" not in types:
-        yield from read_literal(scan, None, Bounds(), sink)
+        yield from read_literal(scan, None, CallBounds(), sink)
     elif container in others or (others and (scan.is_over or "string" not in types)):
         sink(_typed((yield from scan.text_until(())), types))
     else:
@@ -103,7 +105,7 @@ def _read_value(scan: Scanner, types: Collection[str], sink: Sink) -> Reading[No
 
 
 def _typed(text: str, types: Collection[str]) -> str:
-    """The JSON for it: a string, unless it is also a value of another type that is allowed."""
+    """Encode text as a JSON string, unless it is also a value of another allowed type."""
     literal = _PYTHON_WORDS.get(text.strip(), text.strip())
     with suppress(ValueError, RecursionError):
         type = json_type(json.loads(literal, parse_constant=_refuse))
@@ -114,9 +116,9 @@ def _typed(text: str, types: Collection[str]) -> str:
 
 
 def read_literal(
-    scan: Scanner, format: LiteralArguments | None, bounds: Bounds, sink: Sink
+    scan: Scanner, format: LiteralArguments | None, bounds: CallBounds, sink: Sink
 ) -> Reading[None]:
-    """An object or a list in JSON, in Python's notation, or in `format`."""
+    """Read an object or a list in JSON, in Python's notation, or in `format`."""
     raw_quote = format.raw_quote if format else None
     assigns = (":", format.assign if format else ":")
     stack: list[str] = []
@@ -151,7 +153,7 @@ def read_literal(
 
 
 def _read_quoted(
-    scan: Scanner, quote: str, is_raw: bool, bounds: Bounds, sink: Sink
+    scan: Scanner, quote: str, is_raw: bool, bounds: CallBounds, sink: Sink
 ) -> Reading[None]:
     def pass_on(text: str) -> None:
         sink(_escaped(text))
@@ -166,15 +168,15 @@ def _read_quoted(
 
 
 def read_first_string(scan: Scanner, sink: Sink) -> Reading[None]:
-    """The text of the first value in a JSON object."""
+    """Pass on the text of the first value in a JSON object."""
     yield from scan.text_until((":",))
     yield from scan.text_until(('"',))
     yield from scan.read(1)
-    yield from _unescape(scan, '"', Bounds(), sink)
+    yield from _unescape(scan, '"', CallBounds(), sink)
     yield from scan.text_until(())
 
 
-def _unescape(scan: Scanner, quote: str, bounds: Bounds, sink: Sink) -> Reading[None]:
+def _unescape(scan: Scanner, quote: str, bounds: CallBounds, sink: Sink) -> Reading[None]:
     while (yield from bounds.until(scan, (quote, "\\"), sink)) == "\\":
         letter = (yield from scan.read(2))[1:]
         if not (count := _HEX_DIGITS.get(letter)):

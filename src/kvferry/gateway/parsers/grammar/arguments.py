@@ -66,7 +66,7 @@ class _ArgumentsWriter:
         self._visits = 0
 
     def _cases(self, schema: Any) -> Iterator[tuple[str, Schema]]:
-        """What it allows, as schemas of one type each, with no reference or union at the top."""
+        """Split `schema` into schemas of one type each, with no reference or union at the top."""
         self._visits += 1
         if self._visits > _MOST_VISITS:
             raise UnenforceableError("it has too many alternatives")
@@ -122,7 +122,7 @@ class _ArgumentsWriter:
         return f"({first})?" if may_be_empty else first
 
     def _raw_string(self, schema: Schema, closer: str, *barred: str) -> str:
-        """With the markup that ends it."""
+        """The rule for a string and the markup that ends it."""
         parts = [schema, *schema.get("allOf", ())]
         _refuse(schema, "oneOf" if all("pattern" in part for part in parts[1:]) else "allOf")
         lark = self._lark
@@ -137,7 +137,7 @@ class _ArgumentsWriter:
         return lark.text_then(lark.text_without((closer.strip(), *barred), *conditions), closer)
 
     def _json(self, schema: Schema) -> str:
-        """It takes along the parts of the whole that it refers to."""
+        """A JSON rule for `schema`, with copies of the parts of the root that it refers to."""
         references: list[str] = []
 
         def renamed(part: Any) -> Any:
@@ -293,7 +293,7 @@ def _types(schema: Schema) -> list[str]:
 
 
 def _of_type(schema: Schema, type: str) -> Schema | None:
-    """None if it lists its values, and none is of that type."""
+    """Narrow `schema` to one type. Returns None if it lists values, and none has that type."""
     case = _without(schema, "const", "allOf", _UNMERGED, *_NOTES) | {"type": type}
     if unmerged := schema.get(_UNMERGED):
         case["allOf"] = unmerged

@@ -54,7 +54,7 @@ class Lark:
         return self.rule(f"%json {json.dumps(whole, ensure_ascii=False)}")
 
     def literal(self, markup: str) -> str:
-        """Its markers are written as their tokens."""
+        """Fixed markup, in which markers are written as their tokens."""
         parts = self._token.split(markup)
         return " ".join(
             f"<[{self._tokens[part]}]>" if part in self._tokens else quoted(part)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from kvferry.gateway.parsers.expected import Expected, Position
+from kvferry.gateway.parsers.config import ParserConfig, Position
 from kvferry.gateway.parsers.families import HARMONY
 from kvferry.gateway.parsers.formats import CallFormat, ReasoningFormat
 from kvferry.gateway.parsers.grammar.arguments import arguments_rule
@@ -20,7 +20,7 @@ def json_grammar(schema: Schema) -> str:
 
 
 def make_grammar(
-    expected: Expected,
+    config: ParserConfig,
     answer: Schema | None,
     functions: Mapping[str, Schema],
     tokens: Mapping[str, int],
@@ -31,19 +31,19 @@ def make_grammar(
     """`tokens` are the markers that have one. `end_tokens` are the model's other ways to end its
     turn, since vLLM lets a grammar end only on the tokenizer's own."""
     lark = Lark(tokens)
-    writer = _Writer(lark, expected, functions)
+    writer = _Writer(lark, config, functions)
     ends = f"<[{','.join(map(str, sorted(end_tokens)))}]>?" if end_tokens else ""
     return lark.grammar(f"{writer.reasoning()} {writer.body(answer, allows_text)} {ends}")
 
 
 class _Writer:
-    def __init__(self, lark: Lark, expected: Expected, functions: Mapping[str, Schema]) -> None:
+    def __init__(self, lark: Lark, config: ParserConfig, functions: Mapping[str, Schema]) -> None:
         self._lark = lark
-        self._expected = expected
-        self._format = expected.reasoning or _NO_MARKUP
-        self._is_harmony = expected.reasoning is HARMONY
-        self._in_answer = expected.position in (Position.ANSWER_START, Position.IN_ANSWER)
-        calls = expected.calls if functions else None
+        self._config = config
+        self._format = config.reasoning or _NO_MARKUP
+        self._is_harmony = config.reasoning is HARMONY
+        self._in_answer = config.position in (Position.ANSWER_START, Position.IN_ANSWER)
+        calls = config.calls if functions else None
         # Variants with another notation for arguments are read, but never asked for.
         self._variants = calls and [v for v in calls.variants if v.arguments == calls.arguments]
         self._arguments = {
@@ -53,7 +53,7 @@ class _Writer:
         }
 
     def reasoning(self) -> str:
-        lark, format = self._lark, self._expected.reasoning
+        lark, format = self._lark, self._config.reasoning
         if not format:
             return ""
         gap = "" if format.answer_opener else _GAP
@@ -62,7 +62,7 @@ class _Writer:
             Position.TURN_START: f"({gap} {lark.literal(format.opener)} {rest})?",
             Position.IN_REASONING: rest,
             Position.AFTER_REASONING: gap,
-        }.get(self._expected.position, "")
+        }.get(self._config.position, "")
 
     def body(self, answer: Schema | None, allows_text: bool) -> str:
         lark, format = self._lark, self._format
@@ -85,7 +85,7 @@ class _Writer:
 
     def _text(self) -> str:
         """It holds nothing that a parser would take for the start of a call."""
-        calls, conditions = self._expected.calls, []
+        calls, conditions = self._config.calls, []
         if calls and calls.may_skip_opener:
             names = "|".join(name.replace(".", r"\.") for name in self._arguments)
             start = rf'\s*(\{{\s*"name"\s*:\s*"({names})"|\[({names})\()'
@@ -95,7 +95,7 @@ class _Writer:
     def _calls_at_once(self, format: CallFormat, allows_text: bool) -> list[str]:
         announced = [] if allows_text and not format.may_skip_opener else [self._calls(format)]
         # Without its opener, a call couldn't be told from an answer in JSON.
-        if format.may_skip_opener and format.is_json_object and not self._expected.is_json:
+        if format.may_skip_opener and format.is_json_object and not self._config.is_json:
             return [*announced, self._calls(format, given=format.before)]
         return announced
 
@@ -120,7 +120,7 @@ class _Writer:
         """One or more, less the start that is `given` already."""
         first = self._call(format, (format.before + format.head).removeprefix(given))
         more = f"{self._call(format, format.between + format.head)}*"
-        is_one = self._expected.only_one_call or self._is_harmony
+        is_one = self._config.only_one_call or self._is_harmony
         return f"{first} {'' if is_one else more} {self._lark.literal(format.after)}"
 
     def _call(self, format: CallFormat, head: str) -> str:

@@ -119,7 +119,7 @@ def _listed_names(shapes: list[Shape]) -> list[str] | None:
 
 
 def _is_list_of_properties(properties: Schema) -> bool:
-    """Not if it only forbids some."""
+    """`properties` that only forbids some names is no such list."""
     return not properties or any(child is not False for child in properties.values())
 
 

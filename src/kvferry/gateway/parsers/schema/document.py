@@ -73,7 +73,7 @@ class Document:
         self.nodes: dict[int, Schema] = {}
         """The well-formed parts of the copy, by their ids."""
         self.definitions: dict[str, Any] = {}
-        """By reference."""
+        """The parts that are referred to, by their references."""
         self._steps_left = 100_000
         self._source = schema
         self._bases: dict[int, Schema] = {}

@@ -33,7 +33,7 @@ _EXPECTED: dict[str, type | tuple[type, ...]] = {
 
 
 def is_well_formed(part: Any) -> bool:
-    """As far as the rewrites rely on it."""
+    """Checks only what the rewrites rely on."""
     return (
         isinstance(part, dict)
         and all(isinstance(value, _EXPECTED.get(key, object)) for key, value in part.items())

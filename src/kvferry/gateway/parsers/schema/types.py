@@ -19,7 +19,7 @@ KINDS = EVERY_TYPE - {"integer"}
 """The types that share no value: an integer is a number."""
 
 _MOST_PARTS = 256
-"""Of a schema that are looked at for one value, on the event loop."""
+"""The most parts of a schema to look at for one value, since that runs on the event loop."""
 
 
 def json_type(value: Any) -> str:
@@ -50,7 +50,7 @@ def argument_types(root: Schema, key: str) -> frozenset[str]:
 
 
 def types_of(root: Schema, schemas: list[Any]) -> frozenset[str]:
-    """Those that any of `schemas` names. If they name none, every type."""
+    """The types that any of `schemas` names. If they name none, every type."""
     found: set[Any] = set()
     for part in _parts(root, schemas):
         values = [part["const"]] if "const" in part else part.get("enum")

@@ -1,22 +1,22 @@
-"""Reading one answer, as its text comes."""
+"""Splitting one choice's text into reasoning, content and tool calls, while it streams."""
 
 import re
 from abc import ABC, abstractmethod
 
-from kvferry.gateway.parsers.builder import EventBuilder
+from kvferry.gateway.parsers.config import ParserConfig, Position
+from kvferry.gateway.parsers.event_builder import EventBuilder
 from kvferry.gateway.parsers.events import Event
-from kvferry.gateway.parsers.expected import Expected, Position
 from kvferry.gateway.parsers.families import HARMONY
 from kvferry.gateway.parsers.harmony import read_harmony
 from kvferry.gateway.parsers.scanner import Reading, Scanner
-from kvferry.gateway.parsers.tool_calls import read_calls
+from kvferry.gateway.parsers.tool_call_parser import read_calls
 
 _NEWLINES = re.compile("\n*")
 
 
-class Parser(ABC):
-    def __init__(self, expected: Expected) -> None:
-        self.out = EventBuilder(expected)
+class OutputParser(ABC):
+    def __init__(self, config: ParserConfig) -> None:
+        self.out = EventBuilder(config)
         self.is_plain = False
         """Whether all further text passes as it is."""
 
@@ -42,15 +42,15 @@ class Parser(ABC):
     def _end(self, is_cut: bool, stop_marker: str) -> None: ...
 
 
-class FormatParser(Parser):
-    def __init__(self, expected: Expected, tokens: frozenset[str] = frozenset()) -> None:
+class FormatParser(OutputParser):
+    def __init__(self, config: ParserConfig, tokens: frozenset[str] = frozenset()) -> None:
         """Markers among `tokens` count only as tokens: spelt out, they are text about a marker."""
-        super().__init__(expected)
-        self._expected = expected
-        self._openers = expected.calls.all_openers if expected.calls else ()
+        super().__init__(config)
+        self._config = config
+        self._openers = config.calls.all_openers if config.calls else ()
         self._scan = scan = Scanner(tokens)
-        is_harmony = expected.reasoning is HARMONY
-        scan.start(read_harmony(scan, expected, self.out) if is_harmony else self._read_turn())
+        is_harmony = config.reasoning is HARMONY
+        scan.start(read_harmony(scan, config, self.out) if is_harmony else self._read_turn())
 
     def _add(self, text: str) -> None:
         self._scan.add(text)
@@ -59,28 +59,28 @@ class FormatParser(Parser):
         self._scan.close(is_cut=is_cut)
 
     def _read_turn(self) -> Reading[None]:
-        scan, expected, position = self._scan, self._expected, self._expected.position
-        if expected.reasoning and position in (Position.TURN_START, Position.IN_REASONING):
+        scan, config, position = self._scan, self._config, self._config.position
+        if config.reasoning and position in (Position.TURN_START, Position.IN_REASONING):
             self.out.is_reasoning = position is Position.IN_REASONING
-            if (yield from scan.expect(expected.reasoning.opener)) or self.out.is_reasoning:
+            if (yield from scan.expect(config.reasoning.opener)) or self.out.is_reasoning:
                 yield from self._read_reasoning()
         elif position is Position.AFTER_REASONING:
             yield from scan.run_of(_NEWLINES)
-        may_be_call = position is not Position.IN_ANSWER and not expected.is_json
-        if may_be_call and expected.calls and expected.calls.may_skip_opener:
+        may_be_call = position is not Position.IN_ANSWER and not config.is_json
+        if may_be_call and config.calls and config.calls.may_skip_opener:
             is_announced = yield from scan.sees(self._openers)
-            yield from read_calls(scan, expected, self.out, is_announced=is_announced)
+            yield from read_calls(scan, config, self.out, is_announced=is_announced)
         yield from self._read_answer()
 
     def _read_answer(self) -> Reading[None]:
-        scan, expected, out = self._scan, self._expected, self.out
-        reasoning = expected.reasoning
-        silent = tuple(m for format in (reasoning, expected.calls) if format for m in format.silent)
+        scan, config, out = self._scan, self._config, self.out
+        reasoning = config.reasoning
+        silent = tuple(m for format in (reasoning, config.calls) if format for m in format.silent)
         again = (reasoning.opener,) if reasoning and reasoning.may_recur else ()
         markers = (*self._openers, *silent, *again)
         self.is_plain = not markers
         while found := (yield from scan.until(markers, out.text)):
-            if found in self._openers and (yield from read_calls(scan, expected, out)):
+            if found in self._openers and (yield from read_calls(scan, config, out)):
                 continue
             yield from scan.take(found)
             if found in again:
@@ -89,7 +89,7 @@ class FormatParser(Parser):
                 out.text(found)
 
     def _read_reasoning(self) -> Reading[None]:
-        scan, format = self._scan, self._expected.reasoning
+        scan, format = self._scan, self._config.reasoning
         assert format
         self.out.start_reasoning()
         inside = Scanner(scan.tokens)
@@ -105,13 +105,13 @@ class FormatParser(Parser):
         while (yield from scan.until(self._openers, self.out.reasoning)):
             length, are_last = yield from scan.attempt(self._measure_calls(scan), only_looks=True)
             if length and are_last:
-                yield from read_calls(scan, self._expected, self.out)
+                yield from read_calls(scan, self._config, self.out)
                 return
             self.out.reasoning((yield from scan.read(length or 1)))
 
     def _measure_calls(self, scan: Scanner) -> Reading[tuple[int, bool]]:
         """The length of the calls that come next, and whether the turn ends with them."""
         start = scan.position
-        yield from read_calls(scan, self._expected, EventBuilder(self._expected))
+        yield from read_calls(scan, self._config, EventBuilder(self._config))
         length = scan.position - start
         return length, (yield from scan.sees((), or_end=True)) and not scan.is_cut

@@ -1,4 +1,8 @@
-"""The bodies of completion requests."""
+"""What a client asks the model for, whichever protocol it came by.
+
+The fields are those of OpenAI's API and vLLM's extensions to it, so their adapters decode straight
+into these types. An adapter for another protocol converts.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -6,7 +10,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.config.bounds import NonNegativeInt, PositiveInt
-from kvferry.gateway.chat.detection import Effort
 from kvferry.gateway.http.errors import ApiError
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -15,10 +18,11 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolName = Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
 
 _BYTES_AS_OBJECTS = 10
-"""For each byte of JSON."""
+"""The memory that one byte of JSON takes once it is decoded."""
 
 
 class SamplingFields(Struct, kw_only=True):
@@ -31,11 +35,6 @@ class SamplingFields(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
 
 
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
 class JsonSchema(Struct):
     schema: Json | None = None
 
@@ -45,7 +44,7 @@ class ResponseFormat(Struct):
     json_schema: JsonSchema | None = None
 
 
-class Body(SamplingFields, kw_only=True):
+class GenerationRequest(SamplingFields, kw_only=True):
     model: str | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     presence_penalty: Penalty = 0.0
@@ -53,7 +52,6 @@ class Body(SamplingFields, kw_only=True):
     logit_bias: Annotated[dict[str, Bias], Meta(max_length=1024)] = {}
     response_format: ResponseFormat | None = None
     stream: bool = False
-    stream_options: StreamOptions | None = None
     seed: int | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
@@ -63,7 +61,6 @@ class Body(SamplingFields, kw_only=True):
     ignore_eos: bool = False
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
     cache_salt: ShortText | None = None
-    return_token_ids: bool = False
 
     @property
     def stop_strings(self) -> list[str]:
@@ -79,12 +76,12 @@ class Body(SamplingFields, kw_only=True):
 
     @property
     def has_grammar(self) -> bool:
-        """Perhaps one that it can do without."""
+        """Unlike `needs_grammar`, this counts a grammar that an engine may ignore."""
         return self.needs_grammar
 
     @property
     def has_variables(self) -> bool:
-        """A template may count up to one, however small the body is."""
+        """A template variable can make rendering slow, however small the body is."""
         return False
 
     @property
@@ -92,21 +89,12 @@ class Body(SamplingFields, kw_only=True):
         return False
 
     def drop_input(self) -> int:
-        """Once it is tokenized. Returns about how many bytes its reply still holds of it."""
+        """Free the input once it is tokenized. Returns about how many bytes are still held."""
         self.response_format = None
         return _BYTES_AS_OBJECTS * len(msgspec.json.encode(self))
 
-    @property
-    def include_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
 
-    @property
-    def wants_running_usage(self) -> bool:
-        options = self.stream_options
-        return bool(options and options.include_usage and options.continuous_usage_stats)
-
-
-class TextBody(Body, kw_only=True):
+class TextRequest(GenerationRequest, kw_only=True):
     prompt: str | list[int | str | list[int]]
     add_special_tokens: bool = True
     logprobs: TopCount | bool | None = None
@@ -229,7 +217,7 @@ class ChatMessage(Struct):
         return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
 
 
-class ChatBody(Body, kw_only=True):
+class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     add_special_tokens: bool = False
     add_generation_prompt: bool = True

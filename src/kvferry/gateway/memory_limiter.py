@@ -19,7 +19,7 @@ class Holder(Protocol):
     def close(self, why: Failure) -> None: ...
 
 
-class HeldMemory:
+class MemoryLimiter:
     """An answer is charged as it grows. To reserve `max_tokens` would turn most requests away."""
 
     def __init__(self, limit_bytes: int) -> None:

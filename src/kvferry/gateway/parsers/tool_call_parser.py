@@ -1,10 +1,10 @@
-"""Reading tool calls, from where one may begin. What only looks like one is left unread."""
+"""Parsing tool calls, in any family's format. Text that only looks like a call is left unread."""
 
 import json
 import re
 
-from kvferry.gateway.parsers.builder import EventBuilder
-from kvferry.gateway.parsers.expected import Expected
+from kvferry.gateway.parsers.config import ParserConfig
+from kvferry.gateway.parsers.event_builder import EventBuilder
 from kvferry.gateway.parsers.formats import (
     CallFormat,
     LiteralArguments,
@@ -13,7 +13,7 @@ from kvferry.gateway.parsers.formats import (
     words,
 )
 from kvferry.gateway.parsers.scanner import TOKEN, Reading, Scanner
-from kvferry.gateway.parsers.tool_arguments import Bounds, read_json, read_literal, read_tagged
+from kvferry.gateway.parsers.tool_arguments import CallBounds, read_json, read_literal, read_tagged
 
 _KEYS = ("arguments", "parameters")
 _JSON_HEAD = re.compile(rf'\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:{"|".join(_KEYS)})"\s*:\s*')
@@ -22,31 +22,31 @@ _SPARE_BRACKETS = re.compile(r"[\s}\]]*")
 
 
 def read_calls(
-    scan: Scanner, expected: Expected, out: EventBuilder, *, is_announced: bool = True
+    scan: Scanner, config: ParserConfig, out: EventBuilder, *, is_announced: bool = True
 ) -> Reading[bool]:
-    """Calls that follow one another. Unless `is_announced`, the first must be to a known tool."""
-    assert expected.calls
-    for format in expected.calls.variants:
-        reader = _CallReader(scan, format, expected, out)
+    """Read consecutive calls. Unless `is_announced`, the first must be to a known tool."""
+    assert config.calls
+    for format in config.calls.variants:
+        reader = _ToolCallParser(scan, format, config, out)
         if (yield from reader.read(is_announced and not format.opener_is_text)):
             return True
     return False
 
 
-class _CallReader:
+class _ToolCallParser:
     def __init__(
-        self, scan: Scanner, format: CallFormat, expected: Expected, out: EventBuilder
+        self, scan: Scanner, format: CallFormat, config: ParserConfig, out: EventBuilder
     ) -> None:
         self._scan = scan
         self._format = format
-        self._tools = expected.tools
-        self._takes_json = expected.takes_json_arguments
+        self._tools = config.tools
+        self._takes_json = config.takes_json_arguments
         self._out = out
         self._tail = format.tail.removeprefix("}") if format.is_json_object else format.tail
         followers = (*format.openers, *words(format.after), *words(self._tail))
         markers = tuple(filter(None, (format.closer, *format.openers)))
         closers = (format.closer, self._tail.rstrip("\n"), f"\n{self._tail}".rstrip("\n"))
-        self._bounds = Bounds(markers, closers if format.closer else (), followers)
+        self._bounds = CallBounds(markers, closers if format.closer else (), followers)
 
     def read(self, takes_any_name: bool) -> Reading[bool]:
         scan, format = self._scan, self._format
@@ -59,7 +59,7 @@ class _CallReader:
         return True
 
     def _head(self, lead: str, takes_any_name: bool) -> Reading[tuple[str, str | None] | None]:
-        """The name. If the fields of a JSON object are in another order, the arguments too."""
+        """Read the name, and the arguments too if a JSON object has them before it."""
         scan, format = self._scan, self._format
         if format.may_skip_opener:
             while (yield from scan.sees(format.openers)):
@@ -156,7 +156,7 @@ class _CallReader:
 
 
 def _as_call(written: str) -> tuple[str, str] | None:
-    """For a call whose fields are in another order, or that has no arguments."""
+    """Parse a whole JSON call whose fields are in another order, or that has no arguments."""
     try:
         fields = json.loads(written)
         name, arguments = fields.pop("name"), next((fields[k] for k in _KEYS if k in fields), None)

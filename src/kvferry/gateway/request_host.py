@@ -1,11 +1,10 @@
-"""Hosts `RequestManager`, and tells HTTP replies when theirs have news."""
+"""Hosts `RequestManager`: connects it to the cluster, and notifies replies of new output."""
 
 import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.request_summary import add_hops, summarize
@@ -16,6 +15,7 @@ from kvferry.gateway.state.request_state import RequestState
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.gateway.state.tracer import RequestTracer
 from kvferry.protocol.actions import Action
+from kvferry.protocol.admin import RequestSummary
 from kvferry.protocol.control import Membership
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import Report
@@ -34,11 +34,11 @@ _FINISHED_KEPT = 4096
 
 @dataclass
 class OpenRequest:
-    """A handler's hold on its request. The ledger is the buffer, so no client slows a link."""
+    """Output waits in `state` until the reply reads it, so a slow client never slows a link."""
 
     state: RequestState
     origin: Origin
-    on_news: Listener
+    on_update: Listener
 
 
 class Gateway:
@@ -57,9 +57,9 @@ class Gateway:
         self.transport = Transport(hello, self.manager, self._on_action, links, secret)
         self.membership = Membership()
         self.is_closing = False
-        self._tickets: dict[str, OpenRequest] = {}
-        self._to_tell: dict[Listener, None] = {}
-        self._finished: OrderedDict[str, tuple[dict[str, Any], Hops | None]] = OrderedDict()
+        self._open: dict[str, OpenRequest] = {}
+        self._to_notify: dict[Listener, None] = {}
+        self._finished: OrderedDict[str, tuple[RequestSummary, Hops | None]] = OrderedDict()
         self._migrations: dict[str, asyncio.Future[str | None]] = {}
 
     @property
@@ -76,14 +76,14 @@ class Gateway:
     def open(
         self,
         request: Request,
-        on_news: Listener,
+        on_update: Listener,
         origin: Origin,
         leader: RequestState | None,
         is_accepted: bool,
     ) -> RequestState:
         state, actions = self.manager.open(request, time.monotonic(), leader, is_accepted)
         state.trace = origin.trace
-        self._tickets[request.id] = OpenRequest(state, origin, on_news)
+        self._open[request.id] = OpenRequest(state, origin, on_update)
         if self._report:
             state.tracer = RequestTracer(state, origin, self._report)
         if self._recorder:
@@ -91,25 +91,25 @@ class Gateway:
         self.transport.perform(actions)
         return state
 
-    def tell(self, listener: Listener) -> None:
-        """Soon and not now, since it may close a request whose actions are being carried out."""
-        if not self._to_tell:
-            asyncio.get_running_loop().call_soon(self._tell_all)
-        self._to_tell[listener] = None
+    def notify(self, listener: Listener) -> None:
+        """Call it later, since it may close a request whose actions are being carried out."""
+        if not self._to_notify:
+            asyncio.get_running_loop().call_soon(self._notify_all)
+        self._to_notify[listener] = None
 
-    def stop_telling(self, listener: Listener) -> None:
-        self._to_tell.pop(listener, None)
+    def cancel_notify(self, listener: Listener) -> None:
+        self._to_notify.pop(listener, None)
 
     def live_choices(self, id: str) -> list[str]:
         """A completion's id stands for all of its choices."""
-        return [live for live in self._tickets if id in (live, live.partition(".")[0])]
+        return [live for live in self._open if id in (live, live.partition(".")[0])]
 
     def close(self, request: str, end: FinishReason | Failure) -> None:
         self.transport.perform(self.manager.close(request, end))
 
     async def migrate(self, request: str, to: str | None) -> str | None:
         """Returns once the request has produced a token elsewhere, or with why it hasn't."""
-        if request not in self._tickets:
+        if request not in self._open:
             return "it has ended"
         if request in self._migrations:
             return "it is already migrating"
@@ -117,39 +117,39 @@ class Gateway:
         self.transport.perform(self.manager.migrate(request, to))
         return await asyncio.shield(outcome)
 
-    def summary(self, request: str, *, with_hops: bool = True) -> dict[str, Any] | None:
-        ticket = self._tickets.get(request)
-        if not (found := self._summarize(ticket) if ticket else self._finished.get(request)):
+    def summary(self, request: str, *, with_hops: bool = True) -> RequestSummary | None:
+        entry = self._open.get(request)
+        if not (found := self._summarize(entry) if entry else self._finished.get(request)):
             return None
         summary, hops = found
         return add_hops(summary, hops) if with_hops else summary
 
-    def _summarize(self, ticket: OpenRequest) -> tuple[dict[str, Any], Hops | None]:
-        """The hops go on after the ledger's end, until the last chunk is written."""
-        state, name = ticket.state, self.transport.hello.name
-        summary = summarize(state, name, ticket.origin, time.monotonic())
+    def _summarize(self, entry: OpenRequest) -> tuple[RequestSummary, Hops | None]:
+        """The hops are kept apart, since they are timed until the last chunk is written."""
+        state, name = entry.state, self.transport.hello.name
+        summary = summarize(state, name, entry.origin, time.monotonic())
         return summary, state.tracer.hops if state.tracer else None
 
-    def _tell_all(self) -> None:
-        listeners, self._to_tell = self._to_tell, {}
+    def _notify_all(self) -> None:
+        listeners, self._to_notify = self._to_notify, {}
         for listener in listeners:
             listener()
 
     def _on_action(self, action: Action) -> None:
         if type(action) is Advanced:  # It comes for every token, and `match` is slow.
-            self.tell(self._tickets[action.request].on_news)
+            self.notify(self._open[action.request].on_update)
             return
         match action:
             case Migrated(request, why_not):
                 self._migrations.pop(request).set_result(why_not)
             case Ended(request):
-                ticket = self._tickets.pop(request)
-                self.tell(ticket.on_news)
+                entry = self._open.pop(request)
+                self.notify(entry.on_update)
                 if self._recorder:
-                    self._recorder.ended(ticket.state)
-                self._finished[request] = self._summarize(ticket)
-                if tracer := ticket.state.tracer:
+                    self._recorder.ended(entry.state)
+                self._finished[request] = self._summarize(entry)
+                if tracer := entry.state.tracer:
                     tracer.ended(time.monotonic())
-                    ticket.state.tracer = None  # They refer to each other.
+                    entry.state.tracer = None  # They refer to each other.
                 if len(self._finished) > _FINISHED_KEPT:
                     self._finished.popitem(last=False)

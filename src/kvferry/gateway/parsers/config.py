@@ -1,4 +1,4 @@
-"""What the answers to one request may hold besides text."""
+"""What a parser must know of a request: the model's formats, the tools, where the prompt ends."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,27 +19,27 @@ class Position(Enum):
 
 
 @dataclass(frozen=True)
-class Tool:
+class ToolSpec:
     schema: Schema
     is_custom: bool = False
     """Its input is free text, which the model writes as the one argument of a function."""
     grammar_schema: Schema = field(default_factory=lambda: {"type": "object"})
-    """What a grammar holds its arguments to."""
+    """The schema that a grammar enforces on its arguments."""
     checked_schema: Schema | None = None
-    """What they are checked against afterwards, since the engine may have no grammars."""
+    """The schema that they are checked against afterwards, since an engine may lack grammars."""
 
 
 @dataclass(frozen=True)
-class Expected:
+class ParserConfig:
     reasoning: ReasoningFormat | None = None
     position: Position = Position.TURN_START
     calls: CallFormat | None = None
-    tools: Mapping[str, Tool] = field(default_factory=dict)
+    tools: Mapping[str, ToolSpec] = field(default_factory=dict)
     only_these_tools: bool = False
     only_one_call: bool = False
     is_json: bool = False
     takes_json_arguments: bool = False
-    """Whatever the family's notation, since an upstream can force only JSON."""
+    """Arguments may be JSON whatever the family's notation, since an upstream forces only JSON."""
 
     @property
     def markup(self) -> list[str]:

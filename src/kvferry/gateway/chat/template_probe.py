@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, get_args
+from typing import Any, Protocol, get_args
 
+from kvferry.gateway.generation_request import Effort
 from kvferry.gateway.parsers.families import CALLS, HERMES, REASONING
 from kvferry.gateway.parsers.formats import CallFormat
 
 Turn = dict[str, Any]
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
 _USUAL_EFFORTS = ("low", "medium", "high")
 
@@ -26,11 +26,11 @@ _SYSTEM = {"role": "system", "content": "probe_rule"}
 
 class Render(Protocol):
     def __call__(self, turns: list[Turn], **options: Any) -> str:
-        """Empty if the template refuses."""
+        """Returns an empty string if the template refuses the chat."""
 
 
 @dataclass(frozen=True)
-class Traits:
+class TemplateTraits:
     """What a template does with the parts of a chat, where templates differ."""
 
     lists_tools: bool
@@ -40,10 +40,10 @@ class Traits:
     """It fails on a default that is no string, where a parameter lists its choices."""
     writes_calls: bool
     wants_json_text: bool
-    """For a call's arguments, where most want an object."""
+    """It wants a call's arguments as JSON text, where most want an object."""
     one_call_a_turn: bool
     takes_text_and_reasoning: bool
-    """In a turn with calls."""
+    """It accepts both in a turn that has calls."""
     takes_system: bool
     takes_second_system: bool
     takes_later_system: bool
@@ -51,7 +51,7 @@ class Traits:
     """The values of `reasoning_effort` that it knows."""
 
 
-class Probe:
+class TemplateProbe:
     def __init__(self, source: str, render: Render) -> None:
         self._source = source
         self._render = render
@@ -71,7 +71,7 @@ class Probe:
         is_same_start = self._with_call.startswith(self._opening)
         return self._with_call.removeprefix(self._opening) if is_same_start else ""
 
-    def traits(self) -> Traits:
+    def traits(self) -> TemplateTraits:
         render, call = self._render, _call_turn(self._is_text)
         bare_tool = {"type": "function", "function": {"name": PROBE_NAME}}
         two_calls = call | {"tool_calls": call["tool_calls"] * 2}
@@ -80,7 +80,7 @@ class Probe:
         choice = {"type": "object", "properties": {"level": level}}
         choosing_tool = {"type": "function", "function": _TOOL | {"parameters": choice}}
         writes_calls, has_system = "probe_value" in self._with_call, render([_SYSTEM, _USER])
-        return Traits(
+        return TemplateTraits(
             lists_tools="probe_description" in self._opening,
             needs_whole_tools=not render([_USER], tools=[bare_tool]),
             wants_text_defaults=not render([_USER], tools=[choosing_tool]),
@@ -97,7 +97,7 @@ class Probe:
         )
 
     def call_format(self, name: str | None = None) -> tuple[str, CallFormat] | None:
-        """The one that writes the call as the template does: if possible, space for space."""
+        """Find the format that writes a call as the template does, if possible space for space."""
         named = [(n, one) for n, formats in CALLS.items() for one in formats if name in (n, None)]
         likely = [(n, one) for n, one in named if one.sign in self.text]
         for simplify in (str, _without_space):
@@ -146,7 +146,7 @@ class Probe:
 
 
 def effort_variables(effort: str, known: tuple[str, ...]) -> dict[str, Any]:
-    """For templates, which have several names for it. They get the nearest level that they know."""
+    """Give a template the nearest effort that it knows, under each name that templates use."""
     thinks = effort != "none"
     switches: dict[str, Any] = {"enable_thinking": thinks, "thinking": thinks}
     levels = [EFFORTS.index(level) for level in known if level != "none" or not thinks]

@@ -5,7 +5,7 @@ from hashlib import sha256
 from itertools import groupby
 from typing import Any
 
-from kvferry.gateway.chat.detection import Traits, Turn
+from kvferry.gateway.chat.template_probe import TemplateTraits, Turn
 from kvferry.gateway.parsers.formats import CallFormat, as_text
 
 _MISTRAL_ID_LENGTH = 9
@@ -18,7 +18,7 @@ To call one, write this, with its name and its arguments as a JSON object:
 
 
 def fit_to_template(
-    turns: list[Turn], tools: list[Any], traits: Traits, format: CallFormat | None
+    turns: list[Turn], tools: list[Any], traits: TemplateTraits, format: CallFormat | None
 ) -> tuple[list[Turn], list[Any]]:
     turns = _with_systems_merged(turns, traits)
     if format and tools and not traits.lists_tools:
@@ -37,8 +37,8 @@ def fit_to_template(
     return list(_call_by_call(turns)) if traits.one_call_a_turn else turns, tools
 
 
-def _with_systems_merged(turns: list[Turn], traits: Traits) -> list[Turn]:
-    """Those that the template can't take join the first."""
+def _with_systems_merged(turns: list[Turn], traits: TemplateTraits) -> list[Turn]:
+    """Merge the system messages that the template can't take into the first one."""
     leading = next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     rest = turns[leading:]
     later = [] if traits.takes_later_system else [t for t in rest if t["role"] == "system"]
@@ -50,7 +50,7 @@ def _with_systems_merged(turns: list[Turn], traits: Traits) -> list[Turn]:
 
 
 def _with_systems_as_user(turns: list[Turn]) -> list[Turn]:
-    """They begin the first user message."""
+    """Put the system messages at the start of the first user message."""
     rules = [turn["content"] for turn in turns if turn["role"] == "system"]
     if not rules:
         return turns
@@ -126,7 +126,7 @@ def _short(id: str) -> str:
     return id if is_short else sha256(id.encode()).hexdigest()[:_MISTRAL_ID_LENGTH]
 
 
-def _fit_calls(turn: Turn, traits: Traits, format: CallFormat | None) -> Turn:
+def _fit_calls(turn: Turn, traits: TemplateTraits, format: CallFormat | None) -> Turn:
     if "tool_calls" not in turn:
         return turn
     turn = turn | {"tool_calls": [_fit_call(call, traits, format) for call in turn["tool_calls"]]}
@@ -136,7 +136,9 @@ def _fit_calls(turn: Turn, traits: Traits, format: CallFormat | None) -> Turn:
     return turn
 
 
-def _fit_call(call: dict[str, Any], traits: Traits, format: CallFormat | None) -> dict[str, Any]:
+def _fit_call(
+    call: dict[str, Any], traits: TemplateTraits, format: CallFormat | None
+) -> dict[str, Any]:
     arguments = call["function"]["arguments"]
     if traits.wants_json_text:
         arguments = as_text(arguments)

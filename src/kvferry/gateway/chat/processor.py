@@ -5,18 +5,23 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypedDict
 
-from kvferry.gateway.api import bodies
-from kvferry.gateway.api.bodies import AllowedTools, Body, ChatBody
 from kvferry.gateway.chat.formats import BY_RESPONSE_TEMPLATE, ChatFormats
 from kvferry.gateway.chat.prompt import Prompt, render_prompt
 from kvferry.gateway.chat.schema_check import SchemaCheck
 from kvferry.gateway.chat.tools import as_function, callable_tools, for_template
+from kvferry.gateway.generation_request import (
+    AllowedTools,
+    ChatRequest,
+    CustomTool,
+    GenerationRequest,
+    Tool,
+)
 from kvferry.gateway.http.errors import ApiError
-from kvferry.gateway.parsers.expected import Expected, Position, Tool
+from kvferry.gateway.parsers.config import ParserConfig, Position, ToolSpec
 from kvferry.gateway.parsers.grammar.json_form import make_json_form
 from kvferry.gateway.parsers.grammar.lark import UnenforceableError
 from kvferry.gateway.parsers.grammar.output import json_grammar, make_grammar
-from kvferry.gateway.parsers.parser import FormatParser, Parser
+from kvferry.gateway.parsers.output_parser import FormatParser, OutputParser
 from kvferry.gateway.parsers.response_template import ResponseTemplateParser
 from kvferry.gateway.parsers.schema import Schema, closed, simplified
 from kvferry.models.settings import ModelSettings
@@ -25,20 +30,20 @@ from kvferry.protocol.types import JsonForm
 
 _ANY_OBJECT = {"type": "object"}
 _PARSED_PROMPT_CHARACTERS = 4096
-"""Before the prefill. A response_template needs the prompt only from the last turn's header."""
+"""How much of the prompt a response_template is shown. It needs only the last turn's header."""
 
 
 @dataclass(frozen=True)
-class Parsing:
-    """How the answers to one request are read."""
+class ParserFactory:
+    """Makes an output parser for each choice of one request."""
 
-    make_parser: Callable[[bool], Parser] = lambda _: FormatParser(Expected())
-    """It is told whether the tokens are the model's own, and not made from an upstream's text."""
+    make_parser: Callable[[bool], OutputParser] = lambda _: FormatParser(ParserConfig())
+    """Its argument is whether the tokens are the model's own, not made from an upstream's text."""
     markers: Mapping[int, str] = field(default_factory=dict)
 
 
 class Constraint(TypedDict, total=False):
-    """The fields of `SamplingParams` that hold an answer to a form."""
+    """The fields of `SamplingParams` that constrain the output."""
 
     grammar: str | None
     grammar_is_optional: bool
@@ -47,13 +52,13 @@ class Constraint(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Rendered:
+class ProcessedChat:
     prompt: Prompt
-    parsing: Parsing
+    parsers: ParserFactory
     constraint: Constraint
 
 
-class Conversations:
+class ChatProcessor:
     def __init__(
         self, tokenizer: Tokenizer, settings: ModelSettings, end_tokens: Collection[int] = ()
     ) -> None:
@@ -68,41 +73,50 @@ class Conversations:
             self._grammar_tokens = tokenizer.added_tokens(written.call if written else "")
             self._grammar_tokens |= formats.markers
 
-    def render(self, body: ChatBody, trial: SchemaCheck) -> Rendered:
-        formats, tools = self._formats, callable_tools(body)
+    def process(self, request: ChatRequest, schema_check: SchemaCheck) -> ProcessedChat:
+        formats, tools = self._formats, callable_tools(request)
         if tools and not (formats.calls or (self._has_own_calls and formats.traits.lists_tools)):
             message = (
                 "This model's chat template has tool calls in a form that this server doesn't "
                 "know. Leave tools out, or serve it with --tool-call-parser."
             )
             raise ApiError(400, message, param="tools", code="unsupported_parameter")
-        prompt, answer = render_prompt(body, self._tokenizer, formats), _answer_schema(body, trial)
-        if body.continues and body.needs_grammar:
-            param = "continue_final_message" if body.continue_final_message else "prefix"
+        prompt, answer = (
+            render_prompt(request, self._tokenizer, formats),
+            _answer_schema(request, schema_check),
+        )
+        if request.continues and request.needs_grammar:
+            param = "continue_final_message" if request.continue_final_message else "prefix"
             message = f"{param} can't go with response_format or a forced tool call."
             raise ApiError(400, message, param=param)
-        expected = Expected(
+        config = ParserConfig(
             formats.reasoning,
             prompt.position,
             formats.calls if tools else None,
-            {tool.name: _expected_tool(tool, body, trial) for tool in tools},
-            only_these_tools=isinstance(body.tool_choice, AllowedTools),
-            only_one_call=not body.parallel_tool_calls or body.names_one_tool,
+            {tool.name: _tool_spec(tool, request, schema_check) for tool in tools},
+            only_these_tools=isinstance(request.tool_choice, AllowedTools),
+            only_one_call=not request.parallel_tool_calls or request.names_one_tool,
             is_json=answer is not None,
-            takes_json_arguments=body.needs_grammar,
+            takes_json_arguments=request.needs_grammar,
         )
         constraint = (
-            self._constraint(body, expected, answer, trial) if body.has_grammar else Constraint()
+            self._constraint(request, config, answer, schema_check)
+            if request.has_grammar
+            else Constraint()
         )
-        parsing = self._parsing(body, prompt, expected)
-        constraint["markers"] = frozenset(parsing.markers)
-        return Rendered(prompt, parsing, constraint)
+        parsers = self._parsers(request, prompt, config)
+        constraint["markers"] = frozenset(parsers.markers)
+        return ProcessedChat(prompt, parsers, constraint)
 
     def _constraint(
-        self, body: ChatBody, expected: Expected, answer: Schema | None, trial: SchemaCheck
+        self,
+        request: ChatRequest,
+        config: ParserConfig,
+        answer: Schema | None,
+        schema_check: SchemaCheck,
     ) -> Constraint:
-        if expected.tools and self._has_own_calls:
-            if not body.needs_grammar:
+        if config.tools and self._has_own_calls:
+            if not request.needs_grammar:
                 return Constraint()
             if not self._grammar_calls:
                 message = (
@@ -110,60 +124,60 @@ class Conversations:
                     "can be made. So tools go only with tool_choice auto, and no response_format."
                 )
                 raise ApiError(400, message, param="tool_choice", code="unsupported_parameter")
-            expected = replace(expected, calls=self._grammar_calls, only_one_call=True)
-            if not self._formats.calls and body.must_call:  # It has any reasoning markers in it.
-                expected = replace(expected, position=Position.ANSWER_START, reasoning=None)
-        functions = {name: tool.grammar_schema for name, tool in expected.tools.items()}
-        answer = None if body.must_call else answer
+            config = replace(config, calls=self._grammar_calls, only_one_call=True)
+            if not self._formats.calls and request.must_call:  # It has any reasoning markers in it.
+                config = replace(config, position=Position.ANSWER_START, reasoning=None)
+        functions = {name: tool.grammar_schema for name, tool in config.tools.items()}
+        answer = None if request.must_call else answer
         write = partial(
             make_grammar,
-            expected,
+            config,
             answer,
             tokens=self._grammar_tokens,
-            allows_text=not body.needs_grammar,
+            allows_text=not request.needs_grammar,
             end_tokens=self._other_ends,
         )
         try:
             grammar = write(functions)
-            is_all_json = not (expected.calls and expected.calls.arguments)
-            if is_all_json or not (why := trial.why_refused(grammar)):
-                if not body.needs_grammar:
+            is_all_json = not (config.calls and config.calls.arguments)
+            if is_all_json or not (why := schema_check.why_refused(grammar)):
+                if not request.needs_grammar:
                     return Constraint(grammar=grammar, grammar_is_optional=True)
-                form = make_json_form(expected, answer, is_streamed=body.stream)
+                form = make_json_form(config, answer, is_streamed=request.stream)
                 return Constraint(grammar=grammar, json_form=form)
         except UnenforceableError as error:
             why = str(error)
         raise ApiError(400, f"The tools' parameters can't be enforced: {why}", param="tools")
 
-    def _parsing(self, body: ChatBody, prompt: Prompt, expected: Expected) -> Parsing:
+    def _parsers(self, request: ChatRequest, prompt: Prompt, config: ParserConfig) -> ParserFactory:
         formats = self._formats
-        has_own = self._has_own_calls if expected.tools else not expected.is_json
+        has_own = self._has_own_calls if config.tools else not config.is_json
         if formats.response_markup and has_own:
             markup = formats.response_markup
-            tools = [{"type": "function", "function": one} for one in for_template(body)]
+            tools = [{"type": "function", "function": one} for one in for_template(request)]
             make = partial(self._tokenizer.response_parser, tools=tools)
             tail = prompt.text[-_PARSED_PROMPT_CHARACTERS - len(prompt.prefill) :]
-            return Parsing(
-                lambda _: ResponseTemplateParser(expected, make, tail, prompt.prefill),
+            return ParserFactory(
+                lambda _: ResponseTemplateParser(config, make, tail, prompt.prefill),
                 {id: text for text, id in formats.markers.items() if text in markup},
             )
-        markup = "\n".join(expected.markup)
+        markup = "\n".join(config.markup)
         markers = {id: text for text, id in formats.markers.items() if text in markup}
         tokens = frozenset(markers.values())
-        return Parsing(
-            lambda is_exact: FormatParser(expected, tokens if is_exact else frozenset()), markers
+        return ParserFactory(
+            lambda is_exact: FormatParser(config, tokens if is_exact else frozenset()), markers
         )
 
 
-def text_constraint(body: Body, trial: SchemaCheck) -> Constraint:
-    if (schema := _answer_schema(body, trial)) is None:
+def text_constraint(request: GenerationRequest, schema_check: SchemaCheck) -> Constraint:
+    if (schema := _answer_schema(request, schema_check)) is None:
         return Constraint()
-    form = make_json_form(Expected(), schema, is_streamed=body.stream)
+    form = make_json_form(ParserConfig(), schema, is_streamed=request.stream)
     return Constraint(grammar=json_grammar(schema), json_form=form)
 
 
-def _answer_schema(body: Body, trial: SchemaCheck) -> Schema | None:
-    format = body.response_format
+def _answer_schema(request: GenerationRequest, schema_check: SchemaCheck) -> Schema | None:
+    format = request.response_format
     if not format or format.type == "text":
         return None
     if format.type == "json_object":
@@ -172,20 +186,20 @@ def _answer_schema(body: Body, trial: SchemaCheck) -> Schema | None:
         message = "A response_format of the type json_schema needs json_schema.schema."
         raise ApiError(400, message, param="response_format")
     schema = format.json_schema.schema
-    return _usable(schema, trial, "The schema in response_format", "response_format")
+    return _usable(schema, schema_check, "The schema in response_format", "response_format")
 
 
-def _expected_tool(tool: bodies.Tool, body: ChatBody, trial: SchemaCheck) -> Tool:
-    function, is_custom = as_function(tool), isinstance(tool, bodies.CustomTool)
+def _tool_spec(tool: Tool, request: ChatRequest, schema_check: SchemaCheck) -> ToolSpec:
+    function, is_custom = as_function(tool), isinstance(tool, CustomTool)
     given = function.parameters or {"properties": {}}
-    if not (tool.is_strict or body.needs_grammar):
-        return Tool(given, is_custom)
+    if not (tool.is_strict or request.needs_grammar):
+        return ToolSpec(given, is_custom)
     schema = closed(given | _ANY_OBJECT)
-    usable = _usable(schema, trial, f"The parameters of the tool {function.name}", "tools")
-    return Tool(given, is_custom, usable, None if body.needs_grammar else schema)
+    usable = _usable(schema, schema_check, f"The parameters of the tool {function.name}", "tools")
+    return ToolSpec(given, is_custom, usable, None if request.needs_grammar else schema)
 
 
-def _usable(schema: Schema, trial: SchemaCheck, what: str, param: str) -> Schema:
-    if why := trial.why_unusable(schema := simplified(schema)):
+def _usable(schema: Schema, schema_check: SchemaCheck, what: str, param: str) -> Schema:
+    if why := schema_check.why_unusable(schema := simplified(schema)):
         raise ApiError(400, f"{what} can't be enforced: {why}", param=param)
     return schema

@@ -1,14 +1,14 @@
-"""From what a parser finds to events. The rules that hold for every format are here."""
+"""Turning what a parser finds into events, by the rules that hold for every format."""
 
 from typing import NamedTuple
 
+from kvferry.gateway.parsers.config import ParserConfig, ToolSpec
 from kvferry.gateway.parsers.events import Arguments, CallStart, Event, Reasoning, Text
-from kvferry.gateway.parsers.expected import Expected, Tool
 from kvferry.gateway.parsers.scanner import TOKEN, Scanner
 from kvferry.gateway.parsers.schema import Schema
 from kvferry.gateway.parsers.tool_arguments import read_first_string
 
-_UNKNOWN_TOOL = Tool({})
+_UNKNOWN_TOOL = ToolSpec({})
 
 
 class StrictCall(NamedTuple):
@@ -18,14 +18,14 @@ class StrictCall(NamedTuple):
 
 
 class EventBuilder:
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, config: ParserConfig) -> None:
         self.events: list[Event] = []
         self.is_reasoning = False
         self.has_whole_call = False
         self.strict_calls: list[StrictCall] = []
         self.violation: str | None = None
         """How a call broke the request's rules, where no grammar held the model to them."""
-        self._expected = expected
+        self._config = config
         self._calls = 0
         self._held_space = ""
         self._is_after_call = False
@@ -35,7 +35,7 @@ class EventBuilder:
     def text(self, text: str) -> None:
         """Space is held back while a call may follow, since it would belong to the markup."""
         text = text.replace(TOKEN, "")
-        body = text.rstrip() if self._expected.tools else text
+        body = text.rstrip() if self._config.tools else text
         if body:
             self.events.append(Text(self._held_space + body))
             self._held_space, self._is_after_call = "", False
@@ -46,7 +46,7 @@ class EventBuilder:
         self._held_newlines = "\n" if self._has_reasoned else ""
 
     def reasoning(self, text: str) -> None:
-        """The line breaks around it belong to the markup."""
+        """The line breaks around reasoning belong to the markup."""
         text = text.replace(TOKEN, "")
         if not self._has_reasoned:
             text = text.lstrip("\n")
@@ -59,14 +59,14 @@ class EventBuilder:
         self.is_reasoning = False
 
     def start_call(self, name: str) -> None:
-        expected = self._expected
-        self._name, self._tool = name, expected.tools.get(name, _UNKNOWN_TOOL)
+        config = self._config
+        self._name, self._tool = name, config.tools.get(name, _UNKNOWN_TOOL)
         self._written: list[str] = []
         self._held_space, self._is_after_call, self.has_whole_call = "", True, False
-        self._is_dropped = expected.only_one_call and self._calls > 0
+        self._is_dropped = config.only_one_call and self._calls > 0
         if self._is_dropped:
             return
-        if expected.only_these_tools and name not in expected.tools:
+        if config.only_these_tools and name not in config.tools:
             self.violation = "The model called a tool that tool_choice doesn't allow."
         self.events.append(CallStart(self._calls, name, self._tool.is_custom))
         self._calls += 1

@@ -1,0 +1,77 @@
+"""The interface that each protocol implements. Nothing below it knows which one a client used."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from kvferry.gateway.api.unsupported import refuse_unsupported
+from kvferry.gateway.generation import TokenCounts
+from kvferry.gateway.generation_request import ChatRequest, Json, TextRequest
+from kvferry.gateway.http.body_reader import parse
+from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.output_processor import OutputDelta
+from kvferry.models.tokenizer import Tokenizer
+
+B = TypeVar("B", bound=ChatRequest | TextRequest)
+
+
+@dataclass(frozen=True)
+class ReplyContext:
+    id: str
+    model: str
+    tokenizer: Tokenizer
+    began_at: float
+    """When the request arrived, on the monotonic clock."""
+    count_tokens: Callable[[], TokenCounts]
+
+
+class Adapter(ABC, Generic[B]):
+    """The class declares a route and parses its bodies. An instance encodes one reply."""
+
+    route: str
+    summary: str
+    id_prefix = "cmpl"
+    body_type: type[B]
+    reply_type: type[Struct]
+    chunk_type: type[Struct] | None
+    """None if the route never streams."""
+    stream_media_type: bytes
+    keep_alive: bytes
+    """Bytes that a reader of the stream ignores."""
+
+    def __init__(self, body: B, context: ReplyContext) -> None:
+        self.is_stream = body.stream and self.chunk_type is not None
+        self._body = body
+        self._context = context
+
+    @classmethod
+    def parse(cls, content: Json) -> B:
+        refuse_unsupported(content, cls.body_type)
+        return parse(content, cls.body_type)
+
+    @abstractmethod
+    def gather(self, deltas: list[OutputDelta]) -> None:
+        """Keep output for `whole_reply`."""
+
+    @abstractmethod
+    def whole_reply(self) -> Struct: ...
+
+    def stream_start(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def chunks(self, deltas: list[OutputDelta]) -> bytes: ...
+
+    def chunk_template(self) -> bytes | None:
+        """The first choice's chunk, with `%b` for its text in JSON, if only that text varies."""
+        return None
+
+    def stream_end(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def stream_error(self, error: ApiError) -> bytes:
+        """The end of a stream that failed."""

@@ -1,0 +1,180 @@
+"""Serving the routes that generate: the steps from a body to a reply, for every adapter."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from kvferry.gateway.api.adapter import Adapter, B, ReplyContext
+from kvferry.gateway.api.chat import ChatAdapter
+from kvferry.gateway.api.completions import CompletionsAdapter
+from kvferry.gateway.api.llumnix import GenerateAdapter, GenerateBenchmarkAdapter
+from kvferry.gateway.api.reply_writer import ReplyWriter
+from kvferry.gateway.api.unsupported import UNSUPPORTED_FIELDS
+from kvferry.gateway.chat.processor import ParserFactory
+from kvferry.gateway.chat.schema_check import SchemaCheck
+from kvferry.gateway.detokenizer import Detokenizer
+from kvferry.gateway.executors import Executors
+from kvferry.gateway.generation import Generation
+from kvferry.gateway.generation_request import ChatRequest, TextRequest
+from kvferry.gateway.http.access import salting_key
+from kvferry.gateway.http.body_reader import (
+    BodyReader,
+    FieldSplitter,
+    decode_field,
+    decode_id_lists,
+)
+from kvferry.gateway.http.connection import HttpConnection
+from kvferry.gateway.http.endpoint import Endpoint
+from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.input_processor import InputProcessor, check_not_cancelled
+from kvferry.gateway.memory_limiter import MemoryLimiter
+from kvferry.gateway.output_processor import OutputProcessor, OutputRules
+from kvferry.gateway.parsers.event_builder import StrictCall
+from kvferry.gateway.request_host import Gateway
+from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.state.attempts import Origin, Request
+from kvferry.gateway.state.request_state import RequestState
+
+ADAPTERS: tuple[type[Adapter[Any]], ...] = (
+    ChatAdapter,
+    CompletionsAdapter,
+    GenerateAdapter,
+    GenerateBenchmarkAdapter,
+)
+
+_SCHEMA_FIELDS = ("tools", "tool_choice", "response_format")
+_MOST_FIELD_BYTES = 1 << 20
+_SPLITTERS = {
+    adapter: FieldSplitter(UNSUPPORTED_FIELDS.union(adapter.body_type.__struct_fields__))
+    for adapter in ADAPTERS
+}
+
+
+class GenerationRoutes:
+    def __init__(
+        self,
+        gateway: Gateway,
+        input_processor: InputProcessor,
+        bodies: BodyReader,
+        settings: GatewaySettings,
+    ) -> None:
+        self._gateway = gateway
+        self._input_processor = input_processor
+        self._bodies = bodies
+        self._settings = settings
+        self._executors = Executors()
+        self._memory = MemoryLimiter(settings.max_held_bytes)
+
+    def endpoints(self) -> list[Endpoint]:
+        embeddings = Endpoint("POST /v1/embeddings", self._embeddings, "api")
+        return [*map(self._endpoint, ADAPTERS), embeddings]
+
+    def _endpoint(self, adapter: type[Adapter[Any]]) -> Endpoint:
+        return Endpoint(
+            adapter.route,
+            partial(self._serve, adapter),
+            "api",
+            adapter.summary,
+            adapter.reply_type,
+            body=adapter.body_type,
+            stream=(adapter.stream_media_type, adapter.chunk_type) if adapter.chunk_type else None,
+        )
+
+    async def _embeddings(self, http: HttpRequest) -> Response:
+        raise ApiError(400, "This server generates text. Embeddings aren't supported.")
+
+    async def _serve(self, adapter: type[Adapter[B]], http: HttpRequest) -> Response:
+        gateway, inputs = self._gateway, self._input_processor
+        id = f"{adapter.id_prefix}-{secrets.token_hex(16)}"
+        arrived_at, began_at = time.time(), time.monotonic()
+        schema_check, key = SchemaCheck(), salting_key(http)
+
+        def tokenize(body: B) -> tuple[B, list[Request], ParserFactory, float, int]:
+            self._check_open()
+            parsed_at, pool_tokens = time.monotonic(), gateway.membership.pool_tokens
+            requests, parsers = inputs.requests(id, body, pool_tokens, schema_check, key)
+            return body, requests, parsers, parsed_at, body.drop_input()
+
+        async with self._bodies.read(http) as data:
+            parse = partial(self._parse, data, adapter, schema_check)
+            with closing(schema_check), _on_disconnect(http, schema_check.close):
+                prepared = await self._executors.prepare(parse, tokenize, len(data))
+        body, requests, parsers, parsed_at, body_bytes = prepared
+        self._check_open()
+        tokenizer, is_chat = inputs.tokenizer, isinstance(body, ChatRequest)
+        rules = OutputRules(parsers, body.stop_strings, body.hides_reasoning, self._check_calls)
+
+        def make_processor(index: int, state: RequestState) -> OutputProcessor:
+            # A text completion continues its prompt, which decides whether it starts with a space.
+            detokenizer = Detokenizer(tokenizer, () if is_chat else state.request.prompt)
+            return OutputProcessor(index, state, detokenizer, rules)
+
+        trace = http.headers.get("traceparent"), http.headers.get("tracestate")
+        http_s, tokenize_s = parsed_at - began_at, time.monotonic() - parsed_at
+        origin = Origin(arrived_at, began_at, http_s, tokenize_s, *trace)
+        generation = Generation(gateway, requests, body.n, make_processor, origin, body_bytes)
+        context = ReplyContext(id, inputs.served_name, tokenizer, began_at, generation.count_tokens)
+        encoder = adapter(body, context)
+        return ReplyWriter(generation, encoder, self._memory, self._settings.keep_alive_s)
+
+    def _check_calls(self, calls: list[StrictCall]) -> asyncio.Future[str]:
+        def why_invalid(schema_check: SchemaCheck) -> str:
+            for name, schema, arguments in calls:
+                if why := schema_check.why_invalid(arguments, schema):
+                    return f"The model's call to {name} doesn't match its schema: {why}."
+            return ""
+
+        async def check() -> str:
+            with closing(SchemaCheck()) as schema_check:
+                return await self._executors.check(partial(why_invalid, schema_check))
+
+        return asyncio.create_task(check())
+
+    def _parse(self, data: bytearray, adapter: type[Adapter[B]], schema_check: SchemaCheck) -> B:
+        check_not_cancelled(schema_check)
+        fields = _SPLITTERS[adapter].split(data)
+        self._check_sizes(fields)
+        id_lists = decode_id_lists(fields["prompt"]) if "prompt" in fields else None
+        if id_lists:
+            fields["prompt"] = msgspec.Raw(b"[]")
+        body = adapter.parse({name: decode_field(raw) for name, raw in fields.items()})
+        if id_lists and isinstance(body, TextRequest):
+            body.prompt = list(id_lists)
+        if (lowest := self._settings.min_priority) is not None and body.priority < lowest:
+            message = f"priority is {body.priority}, but can't be below {lowest} (--min-priority)."
+            raise ApiError(400, message, param="priority")
+        return body
+
+    def _check_sizes(self, fields: dict[str, msgspec.Raw]) -> None:
+        sizes = {name: len(fields[name]) for name in _SCHEMA_FIELDS if name in fields}
+        if (size := sum(sizes.values())) > (limit := self._settings.max_schema_bytes):
+            message = (
+                f"{size} bytes of {' and '.join(sizes)} are over {limit} (--max-schema-bytes)."
+            )
+            raise ApiError(400, message, param=max(sizes, key=sizes.__getitem__))
+        for name, raw in fields.items():
+            if len(raw) > _MOST_FIELD_BYTES and name not in (*_SCHEMA_FIELDS, "prompt", "messages"):
+                raise ApiError(400, f"{name} is over {_MOST_FIELD_BYTES} bytes.", param=name)
+
+    def _check_open(self) -> None:
+        if why := self._gateway.closed_because:
+            raise ApiError(503, why, code="not_ready")
+
+
+@contextmanager
+def _on_disconnect(http: HttpRequest, callback: Callable[[], None]) -> Iterator[None]:
+    connection = HttpConnection.of(http.scope)
+    connection.attach(SimpleNamespace(on_lost=callback, on_writable=lambda: None))
+    try:
+        yield
+    finally:
+        connection.attach(None)
