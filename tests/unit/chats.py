@@ -35,7 +35,7 @@ class Chats:
         self.family, self.stock = family, family.save(folder := self._folder.name)
         model, settings = find_model(folder), ModelSettings(folder, **settings)
         self.tokenizer = Tokenizer(model, settings)
-        self.adapters = ChatFormats(self.tokenizer, settings)
+        self.formats = ChatFormats(self.tokenizer, settings)
         plan = Plan(model, EngineSettings(), [], model.vocab_size, CONTEXT)
         self._input_processor = InputProcessor(plan, self.tokenizer, "m", settings)
 
