@@ -68,6 +68,7 @@ class ReplyWriter(Response):
         finally:
             self._connection.attach(None)
             self._memory.release(generation)
+            self._memory.charge_unsent(self._connection.writer)
             generation.end(generation.failure or generation.early_failure or _CLIENT_LEFT)
             del self._consume  # It refers to this reply.
 

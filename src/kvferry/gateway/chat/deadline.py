@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
-class OverdueError(Exception):
-    """The code ran out of time, or is no longer wanted."""
+class OverdueError(BaseException):
+    """The code ran out of time, or was cancelled. Jinja would swallow an `Exception`."""
 
 
 @contextmanager
-def deadline(limit_s: float, is_unwanted: Callable[[], bool]) -> Iterator[None]:
-    """It is checked at each call of a function, and a template makes one for each look-up."""
-    end, calls = time.thread_time() + limit_s, 0
+def deadline(limit_s: float, is_cancelled: Callable[[], bool]) -> Iterator[None]:
+    """The limit is checked on function calls, and a template makes one for each look-up."""
+    end, calls, is_overdue = time.thread_time() + limit_s, 0, False
 
-    def on_call(*_: object) -> None:
-        nonlocal calls
+    def on_call(*_: object) -> Callable[..., None] | None:
+        nonlocal calls, is_overdue
         calls += 1
-        if not calls & 1023 and (time.thread_time() > end or is_unwanted()):
-            raise OverdueError
+        if not calls & 1023 and (time.thread_time() > end or is_cancelled()):
+            is_overdue = True
+        return _raise_on_next_line if is_overdue else None
 
     before = sys.gettrace()
     sys.settrace(on_call)
@@ -27,3 +28,9 @@ def deadline(limit_s: float, is_unwanted: Callable[[], bool]) -> Iterator[None]:
         yield
     finally:
         sys.settrace(before)
+
+
+def _raise_on_next_line(_frame: object, event: str, _value: object) -> None:
+    """Dropping a generator is a call too. An error there is ignored, and ends the tracing."""
+    if event == "line":
+        raise OverdueError

@@ -16,10 +16,11 @@ class BufferedWriter:
         self._soon = asyncio.get_running_loop().call_soon
         self._buffer = bytearray()
         self._is_closed = False
+        self._is_lost = False
 
     @property
     def unsent_bytes(self) -> int:
-        return len(self._buffer) + self._transport.get_write_buffer_size()
+        return 0 if self._is_lost else len(self._buffer) + self._transport.get_write_buffer_size()
 
     def is_closing(self) -> bool:
         return self._is_closed or self._transport.is_closing()
@@ -55,5 +56,6 @@ class BufferedWriter:
     def abort(self) -> None:
         self._transport.abort()
 
-    def forget(self) -> None:
+    def on_lost(self) -> None:
+        self._is_lost = True
         self._buffer.clear()

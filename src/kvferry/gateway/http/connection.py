@@ -73,7 +73,7 @@ class HttpConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._next_check.cancel()
-        self.writer.forget()
+        self.writer.on_lost()
         self.is_backed_up = False
         if self._listener:
             self._listener.on_lost()
@@ -94,10 +94,15 @@ class HttpConnection(HttpToolsProtocol):
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         self._unset_keepalive_if_required()
-        while data and not self.transport.is_closing():
-            data = self._parse(data)
+        rest = data
+        while rest and not self.transport.is_closing():
+            rest = self._parse(rest)
         if (self._head_bytes or 0) > MOST_HEAD_BYTES:  # The parser would gather one for ever.
             self._refuse(ApiError(431, _HEAD_TOO_LONG))
+        elif len(data) >= _PACED_BYTES and self._is_answered and not self.transport.is_closing():
+            # Discarding refused bodies as fast as they come would stall the streams.
+            self.flow.pause_reading()
+            self.loop.call_later(_PACE_S, self._resume_discarding)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -120,10 +125,6 @@ class HttpConnection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head_bytes = None
         super().on_body(body)
-        if len(body) >= _PACED_BYTES and self._is_answered:
-            # Discarding refused bodies as fast as they come would hold up the streams.
-            self.flow.pause_reading()
-            self.loop.call_later(_PACE_S, self._resume_discarding)
 
     def _resume_discarding(self) -> None:
         if not self.transport.is_closing():
