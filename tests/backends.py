@@ -24,7 +24,7 @@ from kvferry.kv.transfer.kv_transfer import KVTransfer
 from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.kv.transfer.shared_memory import allocate
 from kvferry.rpc.auth import Secret
-from tests.e2e.server import wait_for
+from tests.harness.server import wait_for
 
 BLOCKS, BLOCK_BYTES = 64, 700_001
 EVERY = list(range(BLOCKS))

@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from tests.e2e.server import wait_for
+from tests.harness.server import wait_for
 from tests.models import SEEDED, assert_equal_but_for_a_near_tie
 
 STORY = "The ferry left at dawn and came back at dusk. " * 15 + "One day,"

@@ -42,3 +42,11 @@ def data():
     if not (folder := os.environ.get("KVFERRY_TEST_DATA")):
         pytest.skip("KVFERRY_TEST_DATA doesn't name a folder of public data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def sim_flags(tmp_path_factory):
+    """Flags for a sim engine that is slow enough to catch a request in flight."""
+    profile = tmp_path_factory.mktemp("profile") / "slow.yaml"
+    profile.write_text("base_ms: 10\nkv_blocks: 1024\n")
+    return "--engine", "sim", "--profile", profile

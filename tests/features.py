@@ -6,7 +6,7 @@ from collections import defaultdict
 import jsonschema
 import pytest
 
-from tests.e2e.server import wait_for
+from tests.harness.server import wait_for
 from tests.models import SEEDED
 
 SCHEMA = {

@@ -89,8 +89,10 @@ def assert_equal_but_for_a_near_tie(actual, expected, prompt, network, **samplin
     context = prompt + expected[:index]
     with torch.no_grad():
         logits = network(torch.tensor([context])).logits[0, -1]
-    draw = SamplerInput(context, len(prompt), SamplingParams(1, **{"temperature": 0} | sampling))
-    (score,) = scores(logits[None], [draw])
+    sampler_input = SamplerInput(
+        context, len(prompt), SamplingParams(1, **{"temperature": 0} | sampling)
+    )
+    (score,) = scores(logits[None], [sampler_input])
     margin = float(score.max() - min(score[actual[index]], score[expected[index]]))
     assert margin < 1e-3, f"token {index} differs by a margin of {margin}: {actual} != {expected}"
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.e2e.server import Server, wait_for
+from tests.harness.server import Server, wait_for
 
 KEY = "a key"
 expect.set_options(timeout=60_000)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.clients.asking import ENDLESS, KEY, MAX_MODEL_LEN, POOL_TOKENS, SEQUENCES, cancel_all
-from tests.e2e.server import Server, wait_for
+from tests.clients.prompts import ENDLESS, KEY, MAX_MODEL_LEN, POOL_TOKENS, SEQUENCES, cancel_all
+from tests.harness.server import Server, wait_for
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +41,7 @@ def real():
 
 @pytest.fixture
 def full(sim):
-    """`sim`, with no room in its batch or its queue."""
+    """`sim`, with its batch and its queue full."""
     for _ in range(SEQUENCES):
         sim.stream(**ENDLESS).until(1)
     for _ in range(SEQUENCES):

@@ -12,5 +12,6 @@ TIKTOKEN_CACHE_DIR=$(echo "${python%/bin/python}"/lib/*/site-packages/litellm/li
 export TIKTOKEN_CACHE_DIR
 export PATH=$PATH:/usr/sbin
 export OMP_NUM_THREADS=1 # Threads that spin for a busy core are several times slower.
+export PYTEST_ADDOPTS="-n 2 --dist loadfile ${PYTEST_ADDOPTS:-}"
 exec unshare --map-root-user --net --pid --fork --kill-child --mount-proc sh -c '
   ip link set lo up && "$@"; exit $?' sh "$python" "${@:2}"

@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.clients.asking import KEY
-from tests.e2e.scripted import prompts_of, recite, serving
+from tests.clients.prompts import KEY
 from tests.families import CODE, FAMILIES, REASONING, TEXT
+from tests.harness.scripted import prompts_of, recite, serving
 
 QUESTION, ANSWER = "Book a ferry to Dover.", "It leaves at noon."
 
@@ -79,18 +79,16 @@ def scripted(request):
 def test_a_loop_with_a_forced_call_finishes_on_the_real_model(real, run_agent):
     def loop(result):
         """Gives the tokens of all its prompts."""
-        reserved = []
+        booked = []
 
-        def reserve(
-            port: Literal["Dover", "Calais"], seats: Annotated[int, Field(ge=1, le=9)]
-        ) -> str:
+        def book(port: Literal["Dover", "Calais"], seats: Annotated[int, Field(ge=1, le=9)]) -> str:
             """Book a trip."""
-            reserved.append((port, seats))
+            booked.append((port, seats))
             return result
 
         before = real.metrics()["prompt_tokens_total"]
-        assert run_agent(real, reserve, is_forced=True, max_tokens=40)
-        ((port, seats),) = reserved
+        assert run_agent(real, book, is_forced=True, max_tokens=40)
+        ((port, seats),) = booked
         assert port in ("Dover", "Calais")
         assert type(seats) is int
         return real.metrics()["prompt_tokens_total"] - before
@@ -106,11 +104,11 @@ class Car(BaseModel):
 
 
 def test_a_loop_finishes_in_a_familys_own_format(scripted, run_agent):
-    reserved = []
+    booked = []
 
-    def reserve(zip: str, seats: int, note: str, car: Car, cabin: int | None) -> str:
+    def book(zip: str, seats: int, note: str, car: Car, cabin: int | None) -> str:
         """Book a trip."""
-        reserved.append((zip, seats, note, car, cabin))
+        booked.append((zip, seats, note, car, cabin))
         return "TICKET_4711"
 
     car = Car(metres=4.5, electric=True, drivers=["Åsa", "7"])
@@ -119,8 +117,8 @@ def test_a_loop_finishes_in_a_familys_own_format(scripted, run_agent):
     calling = (REASONING, TEXT * scripted.family.has_text, [("book", arguments)])
     recite(scripted, calling, (REASONING, ANSWER, []))
 
-    assert run_agent(scripted, reserve) == ANSWER
-    assert reserved == [("10115", 2, CODE, car, None)]
+    assert run_agent(scripted, book) == ANSWER
+    assert booked == [("10115", 2, CODE, car, None)]
     first, second = prompts_of(scripted)
     assert "Book a trip." in first
     before, call, after = second.partition("10115")

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.clients.asking import KEY, SEQUENCES
+from tests.clients.prompts import KEY, SEQUENCES
 
 REQUESTS, OUTPUT_TOKENS = 12, 16
 
@@ -37,6 +37,6 @@ def test_a_benchmark_has_no_errors_and_counts_as_the_server_does(sim, program, t
     assert metrics["request_totals"] == totals
     assert counted["requests_total"] == counted["requests_total length"] == REQUESTS
     assert counted["output_tokens_total"] == REQUESTS * OUTPUT_TOKENS
-    for side in ("prompt", "output"):
-        reported = metrics[f"{side}_token_count"]["successful"]["total_sum"]
-        assert reported == counted[f"{side}_tokens_total"]
+    for kind in ("prompt", "output"):
+        reported = metrics[f"{kind}_token_count"]["successful"]["total_sum"]
+        assert reported == counted[f"{kind}_tokens_total"]

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI, OpenAI
 
-from tests.clients.asking import (
+from tests.clients.prompts import (
     COPY_JSON,
     GREEDY,
     KEY,
@@ -21,8 +21,8 @@ from tests.clients.asking import (
     plain_texts,
     user,
 )
-from tests.e2e.scripted import prompts_of, recite, serving
 from tests.families import FAMILIES
+from tests.harness.scripted import prompts_of, recite, serving
 
 
 @tool

@@ -8,7 +8,7 @@ import litellm
 import openai
 import pytest
 
-from tests.clients.asking import (
+from tests.clients.prompts import (
     COPY_JSON,
     GREEDY,
     KEY,

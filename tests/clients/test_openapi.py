@@ -6,9 +6,9 @@ import subprocess
 import pytest
 import schemathesis
 
-from tests.clients.asking import KEY
-from tests.e2e.load import ENDLESS
-from tests.e2e.server import Server, wait_for
+from tests.clients.prompts import KEY
+from tests.harness.load import ENDLESS
+from tests.harness.server import Server, wait_for
 
 CHECKS = """not_a_server_error status_code_conformance content_type_conformance ignored_auth
     response_schema_conformance negative_data_rejection unsupported_method"""

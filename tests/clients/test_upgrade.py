@@ -13,7 +13,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from kvferry.models.model import find_model
-from tests.e2e.server import Server, wait_for
+from tests.harness.server import Server, wait_for
 from tests.models import SMOL
 
 PAGE = (Path(__file__).parents[2] / "docs/operating.md").read_text()

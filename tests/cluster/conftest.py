@@ -3,7 +3,6 @@ import socket
 import pytest
 
 from tests.cluster.nodes import Nodes
-from tests.e2e.conftest import sim_flags  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

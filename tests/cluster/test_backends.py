@@ -9,7 +9,7 @@ import pytest
 
 from kvferry.launcher.ray.cluster import ray_cluster
 from tests.backends import BackendConformance, End
-from tests.e2e.server import Server, is_gone, wait_for
+from tests.harness.server import Server, is_gone, wait_for
 from tests.models import assert_equal_but_for_a_near_tie, generate
 
 TOKENS = 60

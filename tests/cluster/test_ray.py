@@ -8,8 +8,8 @@ import pytest
 
 from tests.cluster.nodes import ADDRESS, HEAD, WORKER
 from tests.conformance import Conformance
-from tests.e2e.load import ENDLESS, assert_undisturbed, start_load
-from tests.e2e.server import Server, is_gone, kvferry, wait_for
+from tests.harness.load import ENDLESS, assert_undisturbed, start_load
+from tests.harness.server import Server, is_gone, kvferry, wait_for
 from tests.models import SEEDED, SMOL, assert_equal_but_for_a_near_tie
 
 ON_RAY = "--runtime", "ray", "--ray-address", ADDRESS
@@ -43,7 +43,7 @@ class TestOutputQueues(Conformance):
             server.output_queue = request.param
             yield server
 
-    def test_a_frozen_instance_is_written_off_and_ended(self, server, abilities):
+    def test_a_frozen_instance_is_declared_dead_and_ended(self, server, abilities):
         streams = start_load(server)
         pid = server.signal(streams[0].summary["instance"], signal.SIGSTOP)
         assert_undisturbed(server, streams)

@@ -1,10 +1,15 @@
+"""The commands that benchmark and profile."""
+
 import json
 import sys
 
 import psutil
 import pytest
 
-from tests.e2e.server import kvferry, wait_for
+from kvferry.engines.settings import EngineSettings
+from kvferry.engines.sim.profile import choose_profile
+from tests.harness.server import Server, kvferry, succeed, wait_for
+from tests.models import save_tiny
 
 
 def test_without_the_routers_it_measures_kvferry_and_says_how_to_get_them(tmp_path, monkeypatch):
@@ -34,3 +39,80 @@ def test_sigterm_stops_the_servers_of_a_benchmark_too(benchmark):
             bench.terminate()
         assert bench.wait() == 130
     assert not [process for process in started if process.is_running()]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("part", "rows"), [("comparison", 6), ("priority", 2), ("capacity", 8)])
+def test_bench_policy_runs_each_part(part, rows):
+    tables = json.loads(
+        succeed("bench", "policy", "--part", part, "--requests", 10, "--seeds", 1, "--json")
+    )
+    assert len(list(tables.values())[-1]) == rows
+
+
+def test_profile_measures_a_real_engine_and_simulate_takes_the_result(tmp_path):
+    save_tiny(tmp_path)
+    succeed(
+        "profile",
+        tmp_path,
+        "--kv-blocks",
+        500,
+        "--instances",
+        2,
+        "--output",
+        output := tmp_path / "p.yaml",
+    )
+    profile = choose_profile(EngineSettings(profile=str(output)))
+    assert (profile.kv_blocks, profile.kv_bytes_per_token) == (500, 2 * 2 * 2 * 8 * 4)
+    assert profile.link_gb_per_s > 0
+    chat = "--workload", "chat", "--rate", 3, "--requests", 150
+    (run,) = json.loads(succeed("simulate", *chat, "--profile", output, "--json"))["runs"]
+    assert run["latency_s"]["mean"] > 0
+
+
+def test_live_traffic_is_benchmarked_recorded_and_replayed(tmp_path, sim_flags):
+    trace, seen, served = (tmp_path / name for name in ("trace.csv", "seen.jsonl", "served.jsonl"))
+    trace.write_text(
+        "arrival_s,prompt_tokens,output_tokens,priority,hash_ids\n"
+        "0,1100,150,0,1 2 3\n0.5,99999,5,0,\n1,1200,5,-1,1 2 4\n"
+    )
+    served.write_text("from the last time\n")
+    with Server(*sim_flags, "--policy", "cache-aware", "--records", served) as server:
+        table = succeed("bench", "serve", "--url", server.url, "--trace", trace, "--records", seen)
+        wait_for(lambda: served.read_text().count("\n") == 2)
+    assert "1 failed" in table
+    first, refused, last = lines(seen)
+    assert (first["policy"], first["instances"], first["output_tokens"]) == ("cache-aware", 2, 150)
+    assert 0 < first["ttft_s"] < first["latency_s"]
+    assert "maximum context length" in refused["error"]
+    assert last["cached_tokens"] == 1024
+
+    assert (tmp_path / "served.jsonl.1").read_text() == "from the last time\n"
+    first, last = lines(served)
+    assert [(r["prompt_tokens"], r["output_tokens"], r["priority"]) for r in (first, last)] == [
+        (1100, 150, 0),
+        (1200, 5, -1),
+    ]
+    assert [a == b for a, b in zip(first["hash_ids"], last["hash_ids"], strict=True)] == [
+        True,
+        True,
+        False,
+    ]
+    (run,) = json.loads(succeed("simulate", "--trace", served, "--instances", 1, "--json"))["runs"]
+    assert run["cached"] == pytest.approx(1024 / 2300)
+
+
+def test_bench_migration_finds_the_step_and_the_prefill_of_a_known_profile(tmp_path):
+    (profile := tmp_path / "p.yaml").write_text("base_ms: 20\nprefill_token_ms: 1\n")
+    flags = "--engine", "sim", "--profile", profile, "--max-model-len", "1000", "--rounds", "1"
+    result = kvferry("bench", "migration", *flags, "--json")
+    assert result.returncode == 0, result.stderr
+    figures = json.loads(result.stdout)
+    (move,) = figures["moves"]
+    assert (move["context_tokens"], move["computed_tokens"]) == (256, 1)
+    assert move["pause_ms"] >= 10
+    assert move["recompute_ms"] >= 256
+    assert figures["neighbours"].keys() == {"context_tokens", "at_source", "at_destination"}

@@ -11,8 +11,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.e2e.load import ENDLESS, assert_undisturbed, start_load
-from tests.e2e.server import Server, is_gone, kvferry, wait_for
+from tests.harness.load import ENDLESS, assert_undisturbed, start_load
+from tests.harness.server import Server, is_gone, kvferry, wait_for
 from tests.models import SMOL, save_tiny
 
 
@@ -47,7 +47,7 @@ def test_streams_outlive_the_death_of_every_instance_at_once(server):
 
 
 @pytest.mark.parametrize("wakes", [True, False], ids=["and then woken", "for good"])
-def test_a_frozen_instance_is_written_off(server, wakes):
+def test_a_frozen_instance_is_declared_dead(server, wakes):
     streams = start_load(server)
     pid = server.signal(victim := streams[0].summary["instance"], signal.SIGSTOP)
     wait_for(lambda: streams[0].summary["instance"] not in (victim, None))

@@ -2,7 +2,7 @@ import os
 import re
 import subprocess
 
-from tests.e2e.server import KVFERRY
+from tests.harness.server import KVFERRY
 
 
 def test_the_demo_runs_under_a_long_tmpdir_and_its_log_stays_out_of_its_story(tmp_path):

@@ -13,8 +13,8 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from tests.e2e.load import ENDLESS
-from tests.e2e.server import Server, is_gone, wait_for
+from tests.harness.load import ENDLESS
+from tests.harness.server import Server, is_gone, wait_for
 
 LETTERS = string.ascii_lowercase
 # Each ends one character of two bytes, and begins the next. These bytes are spelt as in Latin-1.

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests import features
-from tests.e2e.server import Server
 from tests.features import CHAT, FEATURES, TOOLS, Call, run_all
+from tests.harness.server import Server
 from tests.models import SEEDED, SMOL
 
 HELLO = [{"role": "user", "content": "Say hello."}]
@@ -33,7 +33,7 @@ def server():
 
 
 @pytest.fixture(scope="module")
-def cramped():
+def small_pool():
     flags = "--instances 1 --policy round-robin --preemption-mode swap --block-size 4"
     with Server("--device", "cpu", *flags.split(), "--kv-blocks", 190) as server:
         yield server
@@ -57,7 +57,7 @@ def crowd_out(server, _):
 
 DISTURBANCES = {
     "migrate": ("server", features.migrate_all, features.moved_midway("manual")),
-    "swap": ("cramped", crowd_out, lambda summary: summary["swaps"]),
+    "swap": ("small_pool", crowd_out, lambda summary: summary["swaps"]),
     "kill": ("server", kill_all, features.moved_midway("crash")),
 }
 

@@ -10,8 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.e2e.load import ENDLESS, assert_undisturbed, start_load
-from tests.e2e.server import Server, is_gone, kvferry, wait_for
+from tests.harness.load import ENDLESS, assert_undisturbed, start_load
+from tests.harness.server import Server, is_gone, kvferry, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -135,15 +135,15 @@ def test_a_cordon_keeps_instances_off_until_it_is_lifted(server):
     assert waiting.result()
 
 
-def test_internal_ports_are_on_loopback_and_tell_a_stranger_nothing(server):
+def test_internal_ports_are_on_loopback_and_tell_an_unknown_peer_nothing(server):
     family = psutil.Process(server.process.pid).children()
     ports = {s.laddr for p in family for s in p.net_connections() if s.status == "LISTEN"}
     internal = [port for port in ports if not server.url.endswith(f":{port.port}")]
     assert ({port.ip for port in ports}, len(internal)) == ({"127.0.0.1"}, 2)
     for port in internal:
-        with socket.create_connection(port) as stranger:
-            stranger.sendall(b"?" * 48)
-            assert stranger.makefile("rb").read()[16:] == bytes(32)
+        with socket.create_connection(port) as peer:
+            peer.sendall(b"?" * 48)
+            assert peer.makefile("rb").read()[16:] == bytes(32)
 
 
 def test_a_second_server_cannot_share_the_port(server):

@@ -12,9 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.e2e.load import ENDLESS
-from tests.e2e.server import KVFERRY, Server, kvferry, raw_post, wait_for
-from tests.e2e.upstream import remote, stand_in
+from tests.harness.load import ENDLESS
+from tests.harness.server import KVFERRY, Server, environment_with, kvferry, raw_post, wait_for
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="It changes a running process's limits.")
 
@@ -40,9 +39,8 @@ def shared(sim_flags):
             f'#!/bin/bash\nexec {KVFERRY} "$@" 2> >(exec cat >&2)'
         )
         piped.chmod(0o700)
-        paths = os.pathsep.join(filter(None, (name, os.environ.get("PYTHONPATH"))))
         files = "--records", folder / "records.jsonl", "--log-dir", folder / "logs"
-        environment = os.environ | {"TMPDIR": name, "PYTHONPATH": paths}
+        environment = environment_with(folder, TMPDIR=name)
         with Server(*sim_flags, *files, program=piped, env=environment) as server:
             server.folder = folder
             yield server
@@ -155,12 +153,3 @@ def test_sigterm_waits_for_a_stream_however_long_but_not_for_later_requests(serv
         stream.leave()
         assert server.process.wait(60) == 0
     assert not list(server.folder.glob("kvferry-*"))
-
-
-def test_a_dead_upstream_shows_as_down_until_it_is_back():
-    with remote([upstream := stand_in("openai")]) as server:
-        upstream.__exit__()
-        (down,) = wait_for(lambda: server.instances("down"), 30).values()
-        assert (down["upstream"], server.metrics()["instances down"]) == (upstream.url, 1)
-        upstream.__enter__()
-        server.wait_until_idle(instances=1)

@@ -1,7 +1,6 @@
 """Metrics, observers and traces, on a cluster whose instances' clocks are hours off."""
 
 import json
-import os
 import re
 import signal
 import threading
@@ -13,8 +12,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from kvferry.gateway.state.hops import HOPS
-from tests.e2e.load import ENDLESS, assert_undisturbed, start_load
-from tests.e2e.server import Server, is_gone, kvferry, wait_for
+from tests.harness.load import ENDLESS, assert_undisturbed, start_load
+from tests.harness.server import Server, environment_with, is_gone, kvferry, wait_for
 from tests.models import SMOL
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -68,8 +67,8 @@ def server(tmp_path_factory, sim_flags):
         threading.Thread(target=collector.serve_forever, daemon=True).start()
         flags = [f"--observer={name}" for name in names] + ["--gateways=2", "--log-stats-s=1"]
         flags += ["--otlp-traces-endpoint", f"http://127.0.0.1:{collector.server_port}"]
-        own = {"PYTHONPATH": folder, "OTEL_BSP_SCHEDULE_DELAY": "100", "PYTHONUNBUFFERED": "1"}
-        with Server(*sim_flags, *flags, env=os.environ | own) as server:
+        own = {"OTEL_BSP_SCHEDULE_DELAY": "100", "PYTHONUNBUFFERED": "1"}
+        with Server(*sim_flags, *flags, env=environment_with(folder, **own)) as server:
             server.spans = collector.spans
             yield server
         collector.shutdown()
@@ -185,3 +184,22 @@ def test_an_observer_that_cant_be_made_is_refused():
     )
     assert result.returncode == 2
     assert "has no class JSONDecoder that extends kvferry.observe.Observer" in result.stderr
+
+
+def test_a_clients_text_is_in_no_log_metric_record_header_or_admin_reply(tmp_path):
+    secret, records = "the ferryman's toll", tmp_path / "records.jsonl"
+    template = "{{ raise_exception(messages[0].content) if complain else messages[0].content }}"
+    flags = "--chat-template", template, "--log-level", "debug", "--records", records
+    chat = {"messages": [{"role": "user", "content": secret}], "max_tokens": 1}
+    failing = {"chat_template_kwargs": {"complain": True}}, {"model": secret}, {"top_k": secret}
+    fine = {"stop": secret, "cache_salt": secret, "user": secret}
+    with Server("--engine", "sim", "--instances", 1, *flags) as server:
+        replies = [
+            server.http.post("/v1/chat/completions", json=chat | more) for more in (*failing, fine)
+        ]
+        assert [reply.status_code for reply in replies] == [400, 404, 400, 200]
+        paths = "events", "activity", f"requests/{replies[-1].json()['id']}"
+        seen = [wait_for(records.read_text), server.log, server.http.get("/metrics").text]
+        seen += [*(server.get(path) for path in paths), *(reply.headers for reply in replies)]
+        assert "ferryman" not in str(seen)
+        assert "Traceback" not in server.log

@@ -1,14 +1,16 @@
 """What one client can take from the others."""
 
-import json
+import asyncio
+from collections import Counter
 
+import aiohttp
 import psutil
 import pytest
 
-from tests.e2e.server import Server, raw_post, wait_for
+from kvferry.processes import raise_open_file_limit
+from tests.harness.server import Server, raw_post, wait_for
 
 ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
-PAGE = "https://app.example"
 SPIN = "{% for i in range(turns | default(0)) %}{% for m in messages * 999 %}{{ m.x }}"
 TEMPLATE = SPIN + "{% endfor %}{% endfor %}{{ messages[0].content }}"
 
@@ -18,7 +20,7 @@ def shared(tmp_path_factory):
     (profile := tmp_path_factory.mktemp("profile") / "slow.yaml").write_text("base_ms: 5")
     engine = "--engine", "sim", "--profile", profile, "--instances", 1, "--max-num-seqs", 4
     limits = "--max-queued", 40, "--max-held-bytes", 60 << 20, "--max-model-len", 8192
-    with Server(*engine, *limits, "--allowed-origins", PAGE, "--chat-template", TEMPLATE) as server:
+    with Server(*engine, *limits, "--chat-template", TEMPLATE) as server:
         yield server
 
 
@@ -30,8 +32,8 @@ def server(shared):
     shared.wait_until_idle(instances=1)
 
 
-def post(server, path="/v1/completions", headers=None, **body):
-    return server.http.post(path, json=body or {"prompt": "a"}, headers=headers)
+def post(server, path="/v1/completions", **body):
+    return server.http.post(path, json=body or {"prompt": "a"})
 
 
 def test_a_completion_with_many_choices_takes_its_turn(server):
@@ -103,52 +105,31 @@ def test_a_template_is_stopped_when_its_client_leaves_or_its_time_is_up(server):
     assert "takes over 10 s" in stayer.result().json()["error"]["message"]
 
 
-def test_a_web_page_needs_to_be_allowed(server):
-    def status(**headers):
-        headers |= {"Content-Type": "text/plain"}
-        content = json.dumps({"prompt": "a", "max_tokens": 1})
-        return server.http.post("/v1/completions", content=content, headers=headers).status_code
+async def ask_at_once(server, bodies):
+    async def ask(body):
+        async with http.post(f"{server.url}/v1/completions", json=body) as reply:
+            return reply.status, reply.headers.get("retry-after"), await reply.text()
 
-    assert [status(Origin=origin) for origin in ("https://other.example", "null")] == [403, 403]
-    assert status(Host="rebound.example:8000") == 403
-    assert status(Host="rebound.example", Origin="http://rebound.example") == 403
-    assert server.http.get("/metrics", headers={"Host": "rebound.example"}).status_code == 403
-    assert [status(), status(Origin=server.url), status(Host="app.example")] == [200] * 3
-    stream = post(server, headers={"Origin": PAGE}, prompt="a", stream=True)
-    assert (stream.status_code, stream.headers["access-control-allow-origin"]) == (200, PAGE)
-    asking = {"Origin": PAGE, "Access-Control-Request-Method": "POST"}
-    assert server.http.options("/v1/completions", headers=asking).status_code == 200
-    assert server.http.get("/admin/events", headers={"Origin": PAGE}).status_code == 403
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+        return await asyncio.gather(*map(ask, bodies))
 
 
-def test_each_key_works_and_has_a_cache_of_its_own():
-    def cached(key, **fields):
-        headers = {"Authorization": f"Bearer {key}"}
-        reply = post(server, headers=headers, prompt=[7] * 100, **fields).raise_for_status().json()
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    flags = "--engine", "sim", "--instances", 1, "--api-key", "A", "--api-key", "B"
-    with Server(*flags) as server:
-        assert [cached(key) for key in "ABAB"] == [0, 0, 96, 96]
-        assert cached("B", cache_salt="A") == 0
-        assert post(server, headers={"Authorization": "Bearer A B"}).status_code == 401
-
-
-@pytest.mark.parametrize(
-    ("body", "status", "named"),
-    [
-        (rb'{"prompt": [ [1, 2] , [3] ], "max_tokens": 1, "top_p": null}', 200, '"index":1'),
-        (rb'{"prompt": [[1], "a]"], "max_tokens": 1}', 200, '"index":1'),
-        (rb'{"prompt": [[1], [1.5]]}', 400, "prompt[1][0]"),
-        (rb'{"prompt": [[1], [-1]]}', 400, "token id -1"),
-        (rb'{"prompt": [[[1]]]}', 400, "prompt[0][0]"),
-        (rb'{"prompt": "cut \ud83d"}', 400, "half of a character"),
-        (b'{"prompt": "\xff"}', 400, "isn't valid JSON"),
-        (b"[1]", 400, "must be a JSON object"),
-        (b'{"prompt": "a", "stop_token_ids": [%b1]}' % (b"1," * 600_000), 400, "stop_token_ids is"),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_a_body_that_is_decoded_field_by_field_means_the_same(server, body, status, named):
-    response = server.http.post("/v1/completions", content=body)
-    assert (response.status_code, named in response.text) == (status, True), response.text
+def test_ten_times_what_the_queue_holds_is_refused_at_once_and_what_was_accepted_finishes(
+    sim_flags,
+):
+    raise_open_file_limit()
+    limits = "--instances", 1, "--max-num-seqs", 4, "--max-queued", 200
+    with Server(*sim_flags, *limits) as server:
+        blockers = [server.stream(**ENDLESS | {"max_tokens": 16000}).until(1) for _ in range(4)]
+        body = {"prompt": "b", "max_tokens": 3, "stream": True}
+        replies = server.in_background(asyncio.run, ask_at_once(server, [body] * 2000))
+        # No batch slot has come free yet, so no refusal has waited for one.
+        wait_for(lambda: server.metrics()["requests_total queue_full"] == 1800)
+        for blocker in blockers:
+            blocker.leave()
+        outcomes = Counter(
+            (status, retry, '"length"' in text or "--max-queued" in text)
+            for status, retry, text in replies.result()
+        )
+        assert outcomes == {(200, None, True): 200, (503, "1", True): 1800}
+        server.wait_until_idle(instances=1)

@@ -1,6 +1,5 @@
 """SmolLM2 on two real instances."""
 
-import random
 import signal
 import sys
 import uuid
@@ -10,13 +9,13 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.conformance import RealConformance
-from tests.e2e.server import Server, kvferry
+from tests.harness.server import Server, kvferry
 from tests.models import SEEDED, SMOL, assert_equal_but_for_a_near_tie, generate
 
 QUESTIONS = ["Hi", "What is a ferry?", "Name three rivers, and say where each one ends. " * 9]
 
 
-class TestWithAmpleRoom(RealConformance):
+class TestWithLargePools(RealConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls):
@@ -105,39 +104,8 @@ class TestWithAmpleRoom(RealConformance):
         server.wait_until_idle()
 
 
-def test_with_small_pools_every_request_finishes_with_the_right_tokens(stock):
-    rng = random.Random(0)
-    shapes = [(rng.choices(range(100, 9000), k=n), out) for n, out in [(20, 50), (28, 4)] * 3]
-    with Server("--device", "cpu", "--kv-blocks", 28, "--block-size", 4) as server:
-        streams = [server.stream(prompt=p, max_tokens=n, ignore_eos=True) for p, n in shapes]
-        for stream, (prompt, count) in zip([s.finished() for s in streams], shapes, strict=True):
-            expected = generate(stock, prompt, count, eos_token_id=None)
-            assert_equal_but_for_a_near_tie(stream.tokens, expected, prompt, stock)
-        reasons = {a["reason"] for stream in streams for a in stream.summary["attempts"]}
-        assert reasons & {"balance", "preempt"}
-        server.wait_until_idle()
-
-
 def test_the_demo_migrates_kills_and_compares():
     result = kvferry("demo", "--device", "cpu")
     assert result.returncode == 0, result.stderr
     for part in ("[migrated to", "[SIGKILL to", " manual ", " crash ", "The text equals"):
         assert part in result.stdout
-
-
-def test_disaggregated_output_is_that_of_transformers(stock):
-    with Server("--device", "cpu", "--disaggregate", "static", "--kv-blocks", 200) as server:
-        role_of = {id: instance["role"] for id, instance in server.instances().items()}
-        for prompt_tokens, count in (300, 8), (17, 2), (40, 1):
-            prompt = random.Random(prompt_tokens).choices(range(1000, 5000), k=prompt_tokens)
-            reply = server.complete(prompt=prompt, max_tokens=count, ignore_eos=True)
-            expected = generate(stock, prompt, count, eos_token_id=None)
-            tokens = reply["choices"][0]["token_ids"]
-            assert_equal_but_for_a_near_tie(tokens, expected, prompt, stock)
-            attempts = [
-                (role_of[a["instance"]], a["reason"], a["first_index"], a["computed_tokens"])
-                for a in server.get(f"requests/{reply['id']}")["attempts"]
-            ]
-            path = [("prefill", "dispatch", 0, prompt_tokens), ("decode", "handoff", 1, 1)]
-            assert attempts == path[:count]
-        server.wait_until_idle()

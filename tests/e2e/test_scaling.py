@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.e2e.load import ENDLESS, assert_undisturbed, lose_a_rank, start_load
-from tests.e2e.server import Server, kvferry, wait_for
+from tests.harness.load import ENDLESS, assert_undisturbed, lose_a_rank, start_load
+from tests.harness.server import Server, kvferry, wait_for
 
 
 def events(server, kind):

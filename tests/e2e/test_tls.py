@@ -12,7 +12,7 @@ import trustme
 from kvferry.gateway.http.tls import tls_context
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import UsageError
-from tests.e2e.server import Server, kvferry, raw_post, wait_for
+from tests.harness.server import Server, kvferry, raw_post, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def pems(tmp_path_factory):
         "cert": server.cert_chain_pems[0],
         "key": server.private_key_pem,
         "client": authority.issue_cert("client").private_key_and_cert_chain_pem,
-        "stranger": trustme.CA().issue_cert("client").private_key_and_cert_chain_pem,
+        "untrusted": trustme.CA().issue_cert("client").private_key_and_cert_chain_pem,
     }
     for name, blob in blobs.items():
         blob.write_to_path(folder / name)
@@ -50,7 +50,7 @@ def test_only_a_client_with_a_certificate_is_served(pems, gateways):
         plain = server.url.replace("https", "http")
         for url, verify in (
             (server.url, context()),
-            (server.url, context("stranger")),
+            (server.url, context("untrusted")),
             (plain, True),
         ):
             with pytest.raises(httpx.TransportError):

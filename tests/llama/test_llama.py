@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.conformance import RealConformance
-from tests.e2e.server import kvferry
-from tests.e2e.upstream import KillsTheUpstream, Upstream, remote
+from tests.harness.server import kvferry
+from tests.harness.upstream import KillsTheUpstream, Upstream, remote
 from tests.llama.features import QUESTION, STORY, RealFeatures, ask_upstream
 from tests.models import assert_equal_but_for_a_near_tie, generate
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.server import Server
-from tests.e2e.upstream import Upstream
+from tests.harness.server import Server
+from tests.harness.upstream import Upstream
 from tests.llama.features import RealFeatures, chat
 
 PROGRAM = shutil.which("ollama") or Path(__file__).parents[2] / ".venv-llama/ollama/bin/ollama"

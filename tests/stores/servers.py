@@ -11,7 +11,7 @@ from pathlib import Path
 from kvferry.kv.store.backend import StoreError
 from kvferry.kv.store.registry import connect
 from kvferry.kv.store.settings import StoreSettings
-from tests.e2e.server import wait_for
+from tests.harness.server import wait_for
 
 
 class StoreServer:

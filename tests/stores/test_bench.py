@@ -1,6 +1,6 @@
 import json
 
-from tests.e2e.server import kvferry
+from tests.harness.server import kvferry
 from tests.stores.servers import Redis
 
 

@@ -9,7 +9,7 @@ import pytest
 from kvferry.kv.store.backend import RefusedError
 from kvferry.kv.store.values import name_of
 from kvferry.protocol.block_hashes import HashChain, fingerprint, root_hash
-from tests.e2e.server import Server, wait_for
+from tests.harness.server import Server, wait_for
 from tests.models import SMOL
 
 BLOCKS, BLOCK_SIZE = 20, 1024

@@ -2,7 +2,7 @@
 
 import random
 
-from tests.e2e.server import Server, wait_for
+from tests.harness.server import Server, wait_for
 
 PROMPT = random.Random(0).choices(range(1000, 5000), k=2000)
 BLOCKS = 1999 // 16

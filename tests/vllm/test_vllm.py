@@ -12,9 +12,9 @@ import pytest
 
 from tests import features
 from tests.conformance import RealConformance
-from tests.e2e.load import lose_a_rank
-from tests.e2e.server import Server, is_gone, wait_for
-from tests.e2e.upstream import Upstream, remote
+from tests.harness.load import lose_a_rank
+from tests.harness.server import Server, is_gone, wait_for
+from tests.harness.upstream import Upstream, remote
 from tests.models import SEEDED, SMOL, assert_greedy, generate, save_tiny
 from tests.stores.servers import Vineyard
 

@@ -1,4 +1,4 @@
-"""The commands that simulate, profile and benchmark."""
+"""`kvferry simulate` and `kvferry fuzz`."""
 
 import json
 import re
@@ -7,20 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from kvferry.engines.settings import EngineSettings
-from kvferry.engines.sim.profile import choose_profile
 from kvferry.protocol.types import Capacity
 from kvferry.simulator.profiling import Measurement, fit
-from tests.e2e.server import Server, kvferry, wait_for
-from tests.models import save_tiny
+from tests.harness.server import kvferry, succeed
 
 CHAT = "--workload", "chat", "--rate", "3", "--requests", "150"
-
-
-def succeed(*args):
-    result = kvferry(*map(str, args))
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def lines(path):
@@ -111,14 +102,6 @@ def test_fuzz_prints_the_seed_that_replays_a_failure(tmp_path):
     assert "r0 arrives" in replay.stdout
 
 
-@pytest.mark.parametrize(("part", "rows"), [("comparison", 6), ("priority", 2), ("capacity", 8)])
-def test_bench_policy_runs_each_part(part, rows):
-    tables = json.loads(
-        succeed("bench", "policy", "--part", part, "--requests", 10, "--seeds", 1, "--json")
-    )
-    assert len(list(tables.values())[-1]) == rows
-
-
 def test_a_fit_recovers_the_costs_and_never_makes_one_negative():
     shapes = [[1, n, n * c, p, p * c] for n in (1, 8) for c in (10, 999) for p in (0, 50)]
     steps = [(s, 0.03 + 0.002 * s[1] - 1e-9 * s[2] + 0.004 * s[3]) for s in shapes]
@@ -128,71 +111,7 @@ def test_a_fit_recovers_the_costs_and_never_makes_one_negative():
     assert error < 0.001
 
 
-def test_profile_measures_a_real_engine_and_simulate_takes_the_result(tmp_path):
-    save_tiny(tmp_path)
-    succeed(
-        "profile",
-        tmp_path,
-        "--kv-blocks",
-        500,
-        "--instances",
-        2,
-        "--output",
-        output := tmp_path / "p.yaml",
-    )
-    profile = choose_profile(EngineSettings(profile=str(output)))
-    assert (profile.kv_blocks, profile.kv_bytes_per_token) == (500, 2 * 2 * 2 * 8 * 4)
-    assert profile.link_gb_per_s > 0
-    (run,) = json.loads(succeed("simulate", *CHAT, "--profile", output, "--json"))["runs"]
-    assert run["latency_s"]["mean"] > 0
-
-
-def test_live_traffic_is_benchmarked_recorded_and_replayed(tmp_path, sim_flags):
-    trace, seen, served = (tmp_path / name for name in ("trace.csv", "seen.jsonl", "served.jsonl"))
-    trace.write_text(
-        "arrival_s,prompt_tokens,output_tokens,priority,hash_ids\n"
-        "0,1100,150,0,1 2 3\n0.5,99999,5,0,\n1,1200,5,-1,1 2 4\n"
-    )
-    served.write_text("from the last time\n")
-    with Server(*sim_flags, "--policy", "cache-aware", "--records", served) as server:
-        table = succeed("bench", "serve", "--url", server.url, "--trace", trace, "--records", seen)
-        wait_for(lambda: served.read_text().count("\n") == 2)
-    assert "1 failed" in table
-    first, refused, last = lines(seen)
-    assert (first["policy"], first["instances"], first["output_tokens"]) == ("cache-aware", 2, 150)
-    assert 0 < first["ttft_s"] < first["latency_s"]
-    assert "maximum context length" in refused["error"]
-    assert last["cached_tokens"] == 1024
-
-    assert (tmp_path / "served.jsonl.1").read_text() == "from the last time\n"
-    first, last = lines(served)
-    assert [(r["prompt_tokens"], r["output_tokens"], r["priority"]) for r in (first, last)] == [
-        (1100, 150, 0),
-        (1200, 5, -1),
-    ]
-    assert [a == b for a, b in zip(first["hash_ids"], last["hash_ids"], strict=True)] == [
-        True,
-        True,
-        False,
-    ]
-    (run,) = json.loads(succeed("simulate", "--trace", served, "--instances", 1, "--json"))["runs"]
-    assert run["cached"] == pytest.approx(1024 / 2300)
-
-
-def test_bench_migration_finds_the_step_and_the_prefill_of_a_known_profile(tmp_path):
-    (profile := tmp_path / "p.yaml").write_text("base_ms: 20\nprefill_token_ms: 1\n")
-    flags = "--engine", "sim", "--profile", profile, "--max-model-len", "1000", "--rounds", "1"
-    result = kvferry("bench", "migration", *flags, "--json")
-    assert result.returncode == 0, result.stderr
-    figures = json.loads(result.stdout)
-    (move,) = figures["moves"]
-    assert (move["context_tokens"], move["computed_tokens"]) == (256, 1)
-    assert move["pause_ms"] >= 10
-    assert move["recompute_ms"] >= 256
-    assert figures["neighbours"].keys() == {"context_tokens", "at_source", "at_destination"}
-
-
-def test_simulate_plays_scripted_failures_on_units_with_sides(tmp_path):
+def test_simulate_runs_scripted_failures_on_disaggregated_units(tmp_path):
     (config := tmp_path / "units.yaml").write_text(
         "unit-size: 2\nenable-expert-parallel: true\ndisaggregate: adaptive\npd-ratio: 1:3\n"
         "event:\n  - kill:i2@10\n  - freeze:i4@20\n  - scale:10@25\n  - restart@40\n"
@@ -215,6 +134,6 @@ def test_simulate_plays_scripted_failures_on_units_with_sides(tmp_path):
         ("--swing 1,0", "--swing can't be '0'"),
     ],
 )
-def test_simulate_refuses_a_script_that_it_cant_play(flags, named):
+def test_simulate_refuses_a_script_that_it_cant_run(flags, named):
     result = kvferry("simulate", *CHAT, *flags.split())
     assert (result.returncode, named in result.stderr) == (2, True), result.stderr

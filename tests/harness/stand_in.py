@@ -15,8 +15,10 @@ kind, port, key = [*sys.argv[1:], None][:3]
 WORDS = [" the", " ferry", " sea", " wind", " and", " night", " crew", " shore", " light"]
 OPENAI_FIELDS = {"model", "prompt", "max_tokens", "seed", "temperature", "top_p", "stream", "min_p"}
 OPENAI_FIELDS |= {"presence_penalty", "frequency_penalty", "logit_bias", "stream_options"}
-state = {"running": 0, "strangers": 0, "served": 0, "snaps": 8, "status": 200}
-state |= {"model": "theirs", "mute": 0}
+EMPTY_OBJECT = [107, 109]
+"""`{` and `}`, as SmolLM2's tokens."""
+state = {"running": 0, "external_requests": 0, "served": 0, "snaps": 8, "status": 200}
+state |= {"model": "theirs", "mute": 0, "json": EMPTY_OBJECT}
 
 
 def failure(status, message):
@@ -97,13 +99,13 @@ async def completions(request):
 
 async def generate(request):
     body = await request.json()
-    context, knobs, output = body["input_ids"], body["sampling_params"], []
-    if knobs["top_k"] == 0:
+    context, sampling, output = body["input_ids"], body["sampling_params"], []
+    if sampling["top_k"] == 0:
         return failure(400, "top_k must be -1 (disable) or at least 1")
 
     def json_events():
         """The tokens of `state["json"]`. Only with a schema does it keep to them."""
-        tokens = state.get("json", [5, 6, 7])
+        tokens = state["json"]
         for count, token in enumerate(tokens, 1):
             if count == state.get("mute_at"):
                 yield "mute"
@@ -113,17 +115,17 @@ async def generate(request):
 
     def events():
         reason = None
-        if "json_schema" in knobs:
+        if "json_schema" in sampling:
             yield from json_events()
             return
         while not reason:
             token = 1000 + crc32(str(context + output).encode()) % 9000
-            while token in knobs["stop_token_ids"] and len(output) < knobs["min_new_tokens"]:
+            while token in sampling["stop_token_ids"] and len(output) < sampling["min_new_tokens"]:
                 token += 1
             output.append(token)
-            if token in knobs["stop_token_ids"]:
+            if token in sampling["stop_token_ids"]:
                 reason = {"type": "stop", "matched": token}
-            elif len(output) == knobs["max_new_tokens"]:
+            elif len(output) == sampling["max_new_tokens"]:
                 reason = {"type": "length", "length": len(output)}
             meta = {"completion_tokens": len(output), "finish_reason": reason}
             if body.get("return_logprob"):
@@ -147,7 +149,7 @@ async def server_info(request):
 async def metrics(request):
     if state["status"] != 200:
         return failure(state["status"], "not today")
-    labels, others = '{model_name="theirs",tp_rank="0"}', state["strangers"]
+    labels, others = '{model_name="theirs",tp_rank="0"}', state["external_requests"]
     return web.Response(
         text=f"# TYPE sglang:num_running_reqs gauge\n"
         f"sglang:num_running_reqs{labels} {state['running'] + others}.0\n"

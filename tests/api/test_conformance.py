@@ -3,8 +3,8 @@
 import pytest
 
 from tests.conformance import Conformance
-from tests.e2e.server import Server
-from tests.e2e.upstream import KillsTheUpstream, remote, stand_in
+from tests.harness.in_process import InProcessServer
+from tests.harness.upstream import KillsTheUpstream, remote, stand_in
 
 
 class TestSim(Conformance):
@@ -13,7 +13,7 @@ class TestSim(Conformance):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, sim_flags):
-        with Server(*sim_flags) as server:
+        with InProcessServer(*sim_flags) as server:
             yield server
 
 
@@ -22,6 +22,8 @@ class TestStandIns(KillsTheUpstream, Conformance):
     @classmethod
     def server(cls, request):
         upstreams = [stand_in(request.param, "secret") for _ in range(2)]
-        kind = ["--upstream-kind", "bladellm"] * (request.param == "bladellm")
-        with remote(upstreams, "--upstream-api-key", "secret", *kind) as server:
+        flags = ["--upstream-kind", "bladellm"] * (request.param == "bladellm")
+        with remote(
+            upstreams, "--upstream-api-key", "secret", *flags, kind=InProcessServer
+        ) as server:
             yield server

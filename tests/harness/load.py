@@ -1,4 +1,4 @@
-"""Streams to disturb, and the check that they weren't."""
+"""Streams to inject faults into, and the check that no fault changed their output."""
 
 ENDLESS = {"prompt": "a", "max_tokens": 16000, "ignore_eos": True}
 

@@ -10,7 +10,10 @@ from pathlib import Path
 
 import httpx
 
-from tests.e2e.server import Server, wait_for
+from tests.harness.server import Server, wait_for
+
+# One client for all calls, since making one takes longer than a call.
+_HTTP = httpx.Client(limits=httpx.Limits(max_keepalive_connections=0), trust_env=False)
 
 
 class Upstream:
@@ -25,7 +28,7 @@ class Upstream:
         def answers():
             assert self.process.poll() is None
             with suppress(httpx.TransportError):
-                return httpx.get(f"{self.url}/health", trust_env=False).status_code != 503
+                return _HTTP.get(f"{self.url}/health").status_code != 503
 
         self.process = subprocess.Popen(self._command, process_group=0, **self._popen)
         try:
@@ -41,7 +44,7 @@ class Upstream:
         self.process.wait()
 
     def control(self, **state):
-        return httpx.post(f"{self.url}/control", json=state, trust_env=False).json()
+        return _HTTP.post(f"{self.url}/control", json=state).json()
 
 
 def stand_in(kind, *key):
@@ -50,12 +53,13 @@ def stand_in(kind, *key):
 
 
 @contextmanager
-def remote(upstreams, *flags, **options):
+def remote(upstreams, *flags, kind=Server, **options):
+    """Start the upstreams, and a server of that kind in front of them."""
     with ExitStack() as stack:
         for upstream in upstreams:
             stack.enter_context(upstream)
         urls = [word for upstream in upstreams for word in ("--upstream", upstream.url)]
-        server = stack.enter_context(Server("--engine", "remote", *urls, *flags, **options))
+        server = stack.enter_context(kind("--engine", "remote", *urls, *flags, **options))
         server.upstreams = {upstream.url: upstream for upstream in upstreams}
         yield server
 

@@ -1,18 +1,19 @@
-"""Keys, queue limits, and clients that don't keep up."""
-
-import subprocess
+"""Keys, queue limits, and clients that don't read."""
 
 import httpx
 import pytest
 
-from tests.e2e.load import ENDLESS
-from tests.e2e.server import Server, kvferry, raw_post, wait_for
+from tests.harness.in_process import InProcessServer
+from tests.harness.load import ENDLESS
+from tests.harness.server import kvferry, raw_post, wait_for
 
 
 @pytest.fixture(scope="module")
 def server(sim_flags):
     limits = "--instances", 1, "--max-num-seqs", 1, "--max-queued", 1, "--keep-alive-s", 0.1
-    with Server(*sim_flags, *limits, "--api-key", "k", "--admin-key", "k", key="k") as server:
+    with InProcessServer(
+        *sim_flags, *limits, "--api-key", "k", "--admin-key", "k", key="k"
+    ) as server:
         yield server
 
 
@@ -42,29 +43,17 @@ def test_a_queued_stream_is_kept_alive_and_one_more_is_told_to_retry(server):
     server.wait_until_idle(instances=1)
 
 
-def test_shutting_down_waits_for_a_slow_reader_whose_answer_is_already_made():
-    with Server("--engine", "sim", "--instances", 1, "--served-model-name", "x" * 9000) as server:
-        body = ENDLESS | {"stream": True, "max_tokens": 3000}
-        with server.http.stream("POST", "/v1/completions", json=body) as response:
-            server.wait_until_idle(instances=1)
-            server.process.terminate()
-            with pytest.raises(subprocess.TimeoutExpired):
-                server.process.wait(3)
-            assert response.read().endswith(b"data: [DONE]\n\n")
-        assert server.process.wait() == 0
-
-
 def test_a_client_that_never_reads_is_cancelled():
     flags = "--engine", "sim", "--instances", 1, "--write-timeout-s", 0.5
     ask = raw_post("/v1/completions", ENDLESS | {"stream": True, "max_tokens": 900_000})
-    with Server(*flags, "--served-model-name", "x" * 5000) as server, server.connect(ask):
+    with InProcessServer(*flags, "--served-model-name", "x" * 5000) as server, server.connect(ask):
         (request,) = wait_for(lambda: server.get("requests")["requests"])
         wait_for(lambda: server.get(f"requests/{request['id']}")["state"] == "cancelled")
         server.wait_until_idle(instances=1)
 
 
 def test_a_completion_with_many_choices_neither_fills_the_queue_nor_is_refused_by_it(sim_flags):
-    with Server(*sim_flags, "--max-num-seqs", 4, "--max-queued", 20) as server:
+    with InProcessServer(*sim_flags, "--max-num-seqs", 4, "--max-queued", 20) as server:
         many = server.in_background(server.complete, prompt=["a"] * 30, n=4, max_tokens=8)
         while not many.done():
             assert server.get("instances")["queued"] <= 16

@@ -1,12 +1,13 @@
 """An upstream that recites the tokens it is given, and a server in front of it.
 
-It runs as `python -m tests.e2e.scripted MODE PORT FOLDER`. In the mode `ids` it speaks as SGLang
-does, and in the mode `text` as a server with only OpenAI's completions. `Upstream.control` reads
-and sets its `State`.
+It runs as `python -m tests.harness.scripted MODE PORT FOLDER`. In the mode `ids` it speaks as
+SGLang does, and in the mode `text` as a server with only OpenAI's completions. `Upstream.control`
+reads and sets its `State`.
 """
 
 import asyncio
 import json
+import re
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
@@ -16,22 +17,27 @@ from pathlib import Path
 from aiohttp import web
 from tokenizers import Tokenizer
 
+_SPECIAL_TOKEN_TRIAL = r" one(\S+) two(?: one\1 two)* one"
+"""With this prompt, a server finds out whether special tokens reach it. A model repeats it."""
+
 
 def scripted(mode, folder):
-    from tests.e2e.upstream import Upstream  # slow to import, and the upstream has no use for it
+    from tests.harness.upstream import (
+        Upstream,  # slow to import, and the upstream has no use for it
+    )
 
     command, root = [sys.executable, "-m", __name__, mode], Path(__file__).parents[2]
     return Upstream(lambda port: [*command, port, folder], cwd=root)
 
 
 @contextmanager
-def serving(family):
+def serving(family, **options):
     """The server is told nothing about the family but its folder."""
-    from tests.e2e.upstream import remote
+    from tests.harness.upstream import remote
 
     with tempfile.TemporaryDirectory() as folder:
         tokenizer, upstream = family.save(folder), scripted("ids", folder)
-        with remote([upstream], model=folder) as server:
+        with remote([upstream], model=folder, **options) as server:
             server.family, server.tokenizer, server.upstream = family, tokenizer, upstream
             yield server
 
@@ -45,6 +51,14 @@ def recite(server, *messages):
 def prompts_of(server):
     """The text of each since `recite`."""
     return [server.tokenizer.decode(prompt) for prompt in server.upstream.control()["prompts"]]
+
+
+def message_of(choice):
+    """The `(reasoning, text, calls)` of one of the official client's choices."""
+    message = choice.message
+    functions = [call.function for call in message.tool_calls or ()]
+    calls = [(function.name, json.loads(function.arguments)) for function in functions]
+    return getattr(message, "reasoning", ""), message.content or "", calls
 
 
 def said_by(mode, tokenizer, script, count):
@@ -98,6 +112,8 @@ class Reciter:
         state.prompts.append(prompt)
         script = state.scripts.pop(0) if state.scripts[1:] else state.scripts[0]
         said = said_by(self._mode, self._tokenizer, script, seed if state.hangs else len(script))
+        if self._mode == "text" and (trial := re.fullmatch(_SPECIAL_TOKEN_TRIAL, prompt)):
+            said = trial[1]
         rest = said[len(prompt) - (state.prompt_length or len(prompt)) :]
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

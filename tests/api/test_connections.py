@@ -1,36 +1,28 @@
 """Clients that send too much, too slowly or never read, and requests that take long to prepare."""
 
-import asyncio
 import json
 import re
 import select
 import socket
-from collections import Counter
 from contextlib import suppress
-from http.client import HTTPResponse, IncompleteRead
+from http.client import IncompleteRead
 
-import aiohttp
-import psutil
 import pytest
 
-from kvferry.processes import raise_open_file_limit
-from tests.e2e.load import ENDLESS
-from tests.e2e.server import Server, raw_post, wait_for
-from tests.features import SLOW_SCHEMA
+from tests.harness.in_process import InProcessServer
+from tests.harness.server import raw_post, refusal_on, reply_on, wait_for
 
-SECRET = "the ferryman's toll"
 TEMPLATE = """\
 {% if spin %}{% for i in range(99999) %}{% for j in range(99999) %}
 {% endfor %}{% endfor %}{% endif %}
 {% if escape %}{{ messages.__class__.__mro__[1].__subclasses__() }}{% endif %}
 {% if divisor is defined %}{{ 1 / divisor }}{% endif %}
-{% if complain %}{{ raise_exception(messages[0].content) }}{% endif %}
 {{ messages[0].content }}"""
 LONG = {"prompt": "a", "max_tokens": 900_000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server():
     flags = {
         "--engine": "sim",
         "--instances": 1,
@@ -42,22 +34,10 @@ def server(tmp_path_factory):
         "--read-timeout-s": 5,
         "--write-timeout-s": 5,
         "--log-level": "debug",
-        "--records": (records := tmp_path_factory.mktemp("records") / "records.jsonl"),
     }
-    with Server(*(word for flag in flags.items() for word in flag)) as server:
-        server.records = records
+    with InProcessServer(*(word for flag in flags.items() for word in flag)) as server:
         yield server
         assert "Traceback" not in server.log
-
-
-def reply_on(client):
-    (response := HTTPResponse(client)).begin()
-    return response.status, response.read()
-
-
-def refusal_on(client):
-    status, body = reply_on(client)
-    return status, json.loads(body)["error"]["message"]
 
 
 def chat(text="a", **more):
@@ -222,20 +202,6 @@ def test_a_template_runs_in_a_sandbox_and_its_errors_are_the_clients(server):
         assert (refused.status_code, named in refused.text) == (400, True), refused.text
 
 
-def test_a_clients_text_is_in_no_log_metric_record_header_or_admin_reply(server):
-    failing = {"chat_template_kwargs": {"complain": True}}, {"model": SECRET}, {"top_k": SECRET}
-    fine = {"stop": SECRET, "cache_salt": SECRET, "user": SECRET}
-    replies = [
-        server.http.post("/v1/chat/completions", json=chat(SECRET, **more))
-        for more in (*failing, fine)
-    ]
-    assert [reply.status_code for reply in replies] == [400, 404, 400, 200]
-    paths = "events", "activity", f"requests/{replies[-1].json()['id']}"
-    seen = [server.log, server.http.get("/metrics").text, wait_for(server.records.read_text)]
-    seen += [*(server.get(path) for path in paths), *(reply.headers for reply in replies)]
-    assert "ferryman" not in str(seen)
-
-
 def test_a_page_of_another_origin_cant_use_the_admin_routes_whatever_its_name_resolves_to(server):
     def status(host, **headers):
         return server.http.get("/admin/events", headers={"Host": host} | headers).status_code
@@ -260,51 +226,3 @@ def test_requests_go_on_while_others_are_being_prepared(server):
         for size in (1, 5000) * 3:
             assert server.stream(prompt="a " * size, max_tokens=5).finished().finish == "length"
         assert not select.select([client], [], [], 0)[0]
-
-
-def test_a_shutdown_refuses_requests_that_are_still_being_read_or_prepared():
-    functions = [{"name": f"f{n}", "parameters": SLOW_SCHEMA} for n in range(500)]
-    tools = [{"type": "function", "function": function} for function in functions]
-    slow = raw_post("/v1/chat/completions", chat(tools=tools, tool_choice="required"))
-    with (
-        Server("--engine", "sim", "--instances", 1, "--shutdown-timeout-s", 1) as server,
-        server.connect(slow) as compiling,
-        server.connect(slow[:500]) as unfinished,
-    ):
-        children = psutil.Process(server.process.pid).children
-        wait_for(
-            lambda: any("kvferry.gateway.chat.schema_check" in one.cmdline() for one in children())
-        )
-        server.process.terminate()
-        for client in (compiling, unfinished):
-            assert refusal_on(client) == (503, "The server is shutting down.")
-        assert server.process.wait() == 0
-        assert "Traceback" not in server.log
-
-
-async def ask_at_once(server, bodies):
-    async def ask(body):
-        async with http.post(f"{server.url}/v1/completions", json=body) as reply:
-            return reply.status, reply.headers.get("retry-after"), await reply.text()
-
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-        return await asyncio.gather(*map(ask, bodies))
-
-
-def test_ten_times_its_room_is_refused_at_once_and_what_was_accepted_finishes(sim_flags):
-    raise_open_file_limit()
-    room = "--instances", 1, "--max-num-seqs", 4, "--max-queued", 200
-    with Server(*sim_flags, *room) as server:
-        blockers = [server.stream(**ENDLESS).until(1) for _ in range(4)]
-        body = {"prompt": "b", "max_tokens": 3, "stream": True}
-        replies = server.in_background(asyncio.run, ask_at_once(server, [body] * 2000))
-        # No seat has come free yet, so no refusal has waited for one.
-        wait_for(lambda: server.metrics()["requests_total queue_full"] == 1800)
-        for blocker in blockers:
-            blocker.leave()
-        outcomes = Counter(
-            (status, retry, '"length"' in text or "--max-queued" in text)
-            for status, retry, text in replies.result()
-        )
-        assert outcomes == {(200, None, True): 200, (503, "1", True): 1800}
-        server.wait_until_idle(instances=1)

@@ -9,8 +9,9 @@ import openai
 import pytest
 
 from kvferry.models.model import find_model
-from tests.e2e.server import Server, wait_for
 from tests.features import TOOLS, Call
+from tests.harness.in_process import InProcessServer
+from tests.harness.server import wait_for
 from tests.models import SMOL
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -19,7 +20,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 @pytest.fixture(scope="module")
 def server(sim_flags):
     flags = "--served-model-name", "ferry", "--max-model-len", 20000, "--max-body-bytes", 500000
-    with Server(*sim_flags, *flags, "--min-priority", -1) as server:
+    with InProcessServer(*sim_flags, *flags, "--min-priority", -1) as server:
         yield server
         server.wait_until_idle()
 
@@ -330,7 +331,7 @@ def test_the_generation_config_gives_the_defaults(tmp_path, sim_flags):
     for file in Path(find_model(SMOL).folder).glob("tokenizer*.json"):
         shutil.copy(file, tmp_path)
     (tmp_path / "generation_config.json").write_text('{"do_sample": false, "max_new_tokens": 7}')
-    with Server(*sim_flags, "--instances", 1, model=tmp_path) as server:
+    with InProcessServer(*sim_flags, "--instances", 1, model=tmp_path) as server:
 
         def ask(**fields):
             return server.openai.chat.completions.create(

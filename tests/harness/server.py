@@ -1,4 +1,4 @@
-"""A real `kvferry serve` process, and the means to talk to it."""
+"""A real `kvferry serve` process, and a client for it."""
 
 import json
 import os
@@ -11,10 +11,11 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
+from http.client import HTTPResponse
 from pathlib import Path
 
 import httpx
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -24,11 +25,14 @@ KVFERRY = str(Path(sys.executable).with_name("kvferry"))
 
 
 def wait_for(condition, within_s=120):
+    """A costly condition is checked less often, to leave the cores to what is waited for."""
     deadline = time.monotonic() + within_s
-    while not (result := condition()):
+    while True:
+        cpu_s = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return result
+        time.sleep(0.01 + min(0.1, 5 * (time.thread_time() - cpu_s)))
 
 
 def is_gone(pid):
@@ -42,53 +46,63 @@ def kvferry(*args):
     return subprocess.run([KVFERRY, *args], capture_output=True, text=True, check=False)
 
 
+def succeed(*args):
+    """Run a command that must succeed, and return what it prints."""
+    result = kvferry(*map(str, args))
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def environment_with(folder, **variables):
+    """This process's environment, in which the modules of `folder` come before all others."""
+    paths = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
+    return os.environ | {"PYTHONPATH": paths} | variables
+
+
 def raw_post(path, body, length=None):
     content = json.dumps(body)
     head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(content)}\r\n\r\n"
     return (head + content).encode()
 
 
-class Server:
-    def __init__(self, *flags, model=SMOL, program=KVFERRY, key=None, verify=True, **popen):
+def reply_on(client):
+    (response := HTTPResponse(client)).begin()
+    return response.status, response.read()
+
+
+def refusal_on(client):
+    status, body = reply_on(client)
+    return status, json.loads(body)["error"]["message"]
+
+
+class Client:
+    """The calls that tests make to a running server. A subclass starts the server."""
+
+    def __init__(self, flags, model, key, verify):
         self.model = str(model)
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [program, "serve", self.model, "--port", "0", *map(str, flags)]
-        self.process = subprocess.Popen(command, stderr=self._log, **popen)
+        self._arguments = ["serve", self.model, "--port", "0", *map(str, flags)]
         self._key, self._verify = key, verify
         self._threads = ThreadPoolExecutor(64)
 
-    def __enter__(self):
-        def announced():
-            assert self.process.poll() is None, self.log
-            return re.search(r"Serving .* at (http\S+)", self.log)
-
-        try:
-            self.url = wait_for(announced, within_s=600)[1]
-        except BaseException:
-            self.process.kill()
-            raise
+    def _connect_to(self, url):
+        self.url = url
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         # Each call has a new connection, and so may reach any gateway.
         limits = httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(
-            base_url=self.url,
+            base_url=url,
             headers=headers,
             timeout=200,
             limits=limits,
             trust_env=False,
             verify=self._verify,
         )
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        return self
 
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-        print(self.log)
+    @cached_property
+    def openai(self):
+        import openai  # It takes seconds, and most suites have no use for it.
 
-    @property
-    def log(self):
-        return Path(self._log.name).read_text()
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def get(self, path):
         return self.http.get(f"/admin/{path}").raise_for_status().json()
@@ -147,11 +161,42 @@ class Server:
         return client
 
     def open_connections(self):
-        found = psutil.Process(self.process.pid).net_connections("tcp")
+        found = psutil.Process(self.pid).net_connections("tcp")
         return {one.raddr.port for one in found if one.raddr}
 
     def in_background(self, function, *args, **kwargs):
         return self._threads.submit(function, *args, **kwargs)
+
+
+class Server(Client):
+    """A `kvferry serve` process. It is killed at the end."""
+
+    def __init__(self, *flags, model=SMOL, program=KVFERRY, key=None, verify=True, **popen):
+        super().__init__(flags, model, key, verify)
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen([program, *self._arguments], stderr=self._log, **popen)
+        self.pid = self.process.pid
+
+    def __enter__(self):
+        def announced():
+            assert self.process.poll() is None, self.log
+            return re.search(r"Serving .* at (http\S+)", self.log)
+
+        try:
+            self._connect_to(wait_for(announced, within_s=600)[1])
+        except BaseException:
+            self.process.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        print(self.log)
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
 
 
 class Stream:

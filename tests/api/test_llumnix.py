@@ -7,8 +7,9 @@ from itertools import pairwise
 import httpx
 import pytest
 
-from tests.e2e.load import ENDLESS
-from tests.e2e.server import Server, wait_for
+from tests.harness.in_process import InProcessServer
+from tests.harness.load import ENDLESS
+from tests.harness.server import wait_for
 
 KEY = "from-the-file"
 CONFIG = f"""\
@@ -35,7 +36,7 @@ INSTANCE:
 def server(tmp_path_factory, sim_flags):
     (config := tmp_path_factory.mktemp("llumnix") / "llumnix.yml").write_text(CONFIG)
     *_, profile = sim_flags
-    with Server("--config", config, "--profile", profile, key=KEY) as server:
+    with InProcessServer("--config", config, "--profile", profile, key=KEY) as server:
         yield server
 
 
@@ -105,6 +106,6 @@ def test_its_routes_need_the_key_and_name_what_they_cant_do(server, route):
 def test_is_ready_is_true_or_false_and_needs_no_key(server):
     assert httpx.get(f"{server.url}/is_ready").json() is True
     stream = server.stream(**ENDLESS).until(1)
-    server.process.terminate()
+    server.stop()
     wait_for(lambda: httpx.get(f"{server.url}/is_ready").json() is False)
     stream.leave()
