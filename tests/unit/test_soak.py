@@ -11,7 +11,6 @@ from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
 
-import aiohttp
 import pytest
 from aiohttp import web
 
@@ -20,23 +19,24 @@ from kvferry.bench.soak import mix, plan, servers
 from kvferry.bench.soak.answers import Choice, Received, difference
 from kvferry.bench.soak.client import SoakClient
 from kvferry.bench.soak.faults import signal_descendant
-from kvferry.bench.soak.mix import Order
-from kvferry.bench.soak.plan import Fault, Kind
+from kvferry.bench.soak.mix import PlannedRequest
+from kvferry.bench.soak.plan import Fault, FaultKind
 from kvferry.bench.soak.settings import LoadSettings
 from kvferry.bench.soak.verdict import (
     FLAT_BYTES,
     Findings,
-    Use,
+    Usage,
     causes,
     left_at_rest,
     own_files,
     unhealed,
 )
+from kvferry.cli.api_client import ApiClient
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 SERVER = 100
-STREAM = Order(0, {"prompt": "a", "stream": True})
+STREAM = PlannedRequest(0, {"prompt": "a", "stream": True})
 RIGHT = Received("r", {0: Choice([1, 2, 3], "abc", ["stop"]), 1: Choice([4], "d", ["length"])})
 PICKS = [n / 50 for n in range(50)]
 
@@ -56,7 +56,7 @@ def cluster(unit_size=1, units=4):
 
 
 def passing():
-    uses = {"server": Use(300_000_000, 40)}
+    uses = {"server": Usage(300_000_000, 40)}
     found = Findings(faults=Counter(kill=1), early=uses, late=dict(uses), exit_code=0)
     found.count(STREAM, RIGHT, RIGHT)
     assert causes(found) == []
@@ -69,43 +69,51 @@ def targets(kind, status, hit=frozenset()):
 
 
 def test_a_seed_decides_the_requests_and_the_faults():
-    for draw in (lambda seed: mix.orders(seed, 10), lambda seed: plan.faults(seed, 0)):
-        assert list(islice(draw(1), 30)) == list(islice(draw(1), 30)) != list(islice(draw(2), 30))
+    for sample in (lambda seed: mix.requests(seed, 10), lambda seed: plan.faults(seed, 0)):
+        assert (
+            list(islice(sample(1), 30))
+            == list(islice(sample(1), 30))
+            != list(islice(sample(2), 30))
+        )
 
 
 def test_the_mix_keeps_its_rate_and_has_every_kind_of_request():
-    orders = list(islice(mix.orders(0, 20), 1600))
-    assert sum(order.gap_s for order in orders) == pytest.approx(80, rel=0.1)
-    fields = Counter(field for order in orders for field in order.body)
+    requests = list(islice(mix.requests(0, 20), 1600))
+    assert sum(request.gap_s for request in requests) == pytest.approx(80, rel=0.1)
+    fields = Counter(field for request in requests for field in request.body)
     for field in "messages", "prompt", "seed", "stop", "n", "priority", "cache_salt":
-        assert 0 < fields[field] < len(orders)
-    assert all("seed" in order.body for order in orders if order.body["temperature"])
-    leaving = {(o.body["stream"], bool(o.patience_s), bool(o.leaves_after_tokens)) for o in orders}
+        assert 0 < fields[field] < len(requests)
+    assert all("seed" in request.body for request in requests if request.body["temperature"])
+    leaving = {
+        (o.body["stream"], bool(o.patience_s), bool(o.leaves_after_tokens)) for o in requests
+    }
     assert {(True, True, False), (False, True, False), (True, False, True)} < leaving
 
 
 def test_faults_come_in_every_kind_and_keep_the_size_in_bounds():
     faults, units = list(islice(plan.faults(3, 0), 200)), plan.UNITS
-    assert {fault.kind for fault in faults[:9]} == set(Kind)
+    assert {fault.kind for fault in faults[:9]} == set(FaultKind)
     assert sum(fault.gap_s for fault in faults) < 900
     for fault in faults:
-        units += (fault.kind is Kind.SCALE_OUT) - (fault.kind in (Kind.SCALE_IN, Kind.REMOVE))
+        units += (fault.kind is FaultKind.SCALE_OUT) - (
+            fault.kind in (FaultKind.SCALE_IN, FaultKind.REMOVE)
+        )
         assert 3 <= fault.units == units <= 5
 
 
 def test_a_fault_passes_over_the_spared_unit_and_those_that_are_hurt():
     status = cluster(unit_size=2)
     status["instances"][2]["state"] = "starting"
-    assert targets(Kind.KILL, status, {"i5"}) == {"i6", "i7"}
-    assert targets(Kind.KILL, status, {"i5", "i6"}) == {None}
+    assert targets(FaultKind.KILL, status, {"i5"}) == {"i6", "i7"}
+    assert targets(FaultKind.KILL, status, {"i5", "i6"}) == {None}
 
 
 def test_the_scheduler_is_signalled_only_if_it_has_a_process_of_its_own():
     status = cluster()
-    assert targets(Kind.FREEZE, status) == {"i1", "i2", "i3"}
+    assert targets(FaultKind.FREEZE, status) == {"i1", "i2", "i3"}
     status["scheduler"]["pid"] = 101
-    assert targets(Kind.FREEZE, status) == {"s0", "i1", "i2", "i3"}
-    assert "s0" not in targets(Kind.RESTART, status)
+    assert targets(FaultKind.FREEZE, status) == {"s0", "i1", "i2", "i3"}
+    assert "s0" not in targets(FaultKind.RESTART, status)
 
 
 def test_scaling_in_waits_while_it_might_take_the_spared_unit():
@@ -155,9 +163,9 @@ def test_a_request_without_an_end_fails_the_soak(ending):
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        ({"late": {"server": Use(300_000_001 + FLAT_BYTES, 40)}}, "memory of server grew"),
-        ({"late": {"server": Use(300_000_000, 41)}}, "files of server grew from 40 to 41"),
-        ({"late": {"i9": Use(1, 1)}}, "No process was measured"),
+        ({"late": {"server": Usage(300_000_001 + FLAT_BYTES, 40)}}, "memory of server grew"),
+        ({"late": {"server": Usage(300_000_000, 41)}}, "files of server grew from 40 to 41"),
+        ({"late": {"i9": Usage(1, 1)}}, "No process was measured"),
         ({"requests": Counter(dropped=5)}, "No request was answered"),
         ({"faults": Counter()}, "no fault"),
         ({"unprovoked_deaths": {"i3": "it exited"}}, "i3: it exited"),
@@ -175,20 +183,20 @@ def test_each_other_check_can_fail(change, why):
 
 def test_a_gateway_may_grow_by_the_fillers_that_real_requests_replace_and_no_more():
     def grown(by, fillers):
-        early, late = Use(0, 40, 3000), Use(FLAT_BYTES + by, 40, fillers)
+        early, late = Usage(0, 40, 3000), Usage(FLAT_BYTES + by, 40, fillers)
         return causes(replace(passing(), early={"g0": early}, late={"g0": late}))
 
     assert not grown(2_000_000, fillers=2000)
     assert grown(2_000_001, fillers=2000)
     assert grown(1, fillers=3000)
-    warm_up = islice(mix.orders(0, LoadSettings.rate), round(LoadSettings.rate * 300))
-    assert mix.fillers_left(sum(order.body.get("n", 1) for order in warm_up), gateways=1) == 0
+    warm_up = islice(mix.requests(0, LoadSettings.rate), round(LoadSettings.rate * 300))
+    assert mix.fillers_left(sum(request.body.get("n", 1) for request in warm_up), gateways=1) == 0
 
 
 def test_a_connection_counts_among_open_files_only_once_its_peer_is_dead():
-    lender, reader = [None] * 10 + [None, 7, 7], [None] * 10 + [None, 7]
-    assert own_files({"i0": lender, "i1": reader}) == {"i0": 10, "i1": 10}
-    assert own_files({"i0": lender}) == {"i0": 13}
+    source, reader = [None] * 10 + [None, 7, 7], [None] * 10 + [None, 7]
+    assert own_files({"i0": source, "i1": reader}) == {"i0": 10, "i1": 10}
+    assert own_files({"i0": source}) == {"i0": 13}
 
 
 def test_whatever_a_cluster_at_rest_holds_is_named():
@@ -212,7 +220,7 @@ ERROR = {"error": {"code": "engine_failed", "message": "It broke."}}
 
 
 @pytest.mark.parametrize(
-    ("order", "status", "events", "ending", "error"),
+    ("planned", "status", "events", "ending", "error"),
     [
         (STREAM, 200, [CHUNK, "[DONE]"], "answered", ""),
         (STREAM, 200, [CHUNK], "failed", "without [DONE]"),
@@ -223,7 +231,7 @@ ERROR = {"error": {"code": "engine_failed", "message": "It broke."}}
         (replace(STREAM, leaves_after_tokens=1), 200, [CHUNK, None], "dropped", ""),
     ],
 )
-def test_the_client_tells_how_a_request_ended(order, status, events, ending, error):
+def test_the_client_tells_how_a_request_ended(planned, status, events, ending, error):
     async def reply(request):
         await (response := web.StreamResponse(status=status)).prepare(request)
         for event in events:
@@ -238,8 +246,8 @@ def test_the_client_tells_how_a_request_ended(order, status, events, ending, err
         try:
             await web.TCPSite(runner, "127.0.0.1", 0).start()
             url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-            async with aiohttp.ClientSession() as http:
-                return await SoakClient(http, url, 0.05 if ending == "stuck" else 60).send(order)
+            async with ApiClient(url) as client:
+                return await SoakClient(client, 0.05 if ending == "stuck" else 60).send(planned)
         finally:
             await runner.cleanup()
 
@@ -270,20 +278,24 @@ def test_what_a_server_leaves_on_the_machine_is_found(children, tmp_path, monkey
     monkeypatch.setattr(servers, "_SHM", shm := tmp_path / "shm")
     shm.mkdir()
     (shm / "older").touch()
-    site = servers.SoakSite(tmp_path)
-    site.note_processes(os.getpid())
+    footprint = servers.Footprint(tmp_path)
+    footprint.note_processes(os.getpid())
     children[0].kill()
     children[0].wait()
     (shm / "new").touch()
-    (site.temporary / "folder").mkdir()
-    left = set(site.left_behind())
-    assert {f"process {children[1].pid}", str(shm / "new"), str(site.temporary / "folder")} <= left
+    (footprint.temporary / "folder").mkdir()
+    left = set(footprint.left_behind())
+    assert {
+        f"process {children[1].pid}",
+        str(shm / "new"),
+        str(footprint.temporary / "folder"),
+    } <= left
     assert not {f"process {children[0].pid}", str(shm / "older")} & left
 
-    site.logs.mkdir()
+    footprint.logs.mkdir()
     lines = "d t WARNING i1 death", "d t ERROR   It broke", "i1: Traceback (most recent call last):"
-    (site.logs / "kvferry.log").write_text("\n".join(lines))
-    assert site.logged_errors() == list(lines[1:])
+    (footprint.logs / "kvferry.log").write_text("\n".join(lines))
+    assert footprint.logged_errors() == list(lines[1:])
 
 
 @on_linux
@@ -294,7 +306,7 @@ def test_a_leak_shows_in_what_is_measured():
         uses = []
         for _ in range(2):
             p.stdout.readline()
-            uses.append({"server": Use(own_bytes(p.pid), len(open_files(p.pid)))})
+            uses.append({"server": Usage(own_bytes(p.pid), len(open_files(p.pid)))})
             p.stdin.write(b"\n")
     memory, files = causes(replace(passing(), early=uses[0], late=uses[1]))
     assert "memory" in memory

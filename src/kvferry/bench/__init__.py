@@ -1,1 +1,1 @@
-"""Measuring: the load client, the benchmarks, and fitting a cost profile."""
+"""The benchmarks and the soak, each with its command. A server never imports them."""

@@ -1,75 +1,100 @@
-"""What metrics and tracing cost a gateway: the same streams, from servers with and without them."""
+"""`kvferry bench observe`: the same streams from servers with and without metrics and tracing."""
 
 import asyncio
-import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
-import aiohttp
 from aiohttp import web
 
-from kvferry.bench.processes import Served, children_of, cpu_s, serving
+from kvferry.bench.harness import OutputSettings, medians, report, take_turns
+from kvferry.bench.processes import children_of, cpu_s, require_linux
+from kvferry.bench.servers import RunningServer, sim_server, unwind_on_signals
+from kvferry.cli.tables import table
+from kvferry.config.bounds import PositiveInt
+from kvferry.config.plugins import require_extra
 from kvferry.protocol.errors import CommandError
 from kvferry.rpc.addresses import LOOPBACK
 
-STREAMS = 64
-TOKENS = 100
-_PROFILE = "base_ms: 10\n"
+_STREAMS = 64
+_TOKENS = 100
+_PROFILE = {"base_ms": 10}
 
 
-class Cost(NamedTuple):
+@dataclass(frozen=True)
+class RoundSettings:
+    rounds: PositiveInt = 30
+    """Turns for each server. The figures are their medians."""
+
+
+@dataclass(frozen=True)
+class BenchObserveSettings:
+    benchmark: RoundSettings
+    output: OutputSettings
+
+
+@dataclass(frozen=True)
+class ObservingCost:
     without: float
     """Chunks for each CPU-second of the gateway's process, which also derives the metrics."""
     observed: float
     loss: float
-    """The median of the rounds' shares."""
+    """The share of throughput that is lost, as a median over the rounds."""
     exporter: float
     """The CPU time of the process that exports traces, as a share of the gateway's."""
 
 
-async def measure(model: str, rounds: int) -> Cost:
-    async with AsyncExitStack() as stack:
-        profile = Path(stack.enter_context(tempfile.TemporaryDirectory()), "profile.yaml")
-        await asyncio.to_thread(profile.write_text, _PROFILE)
-        common = model, "--engine", "sim", "--profile", str(profile)
-        tracing = "--otlp-traces-endpoint", await stack.enter_async_context(_collector())
-        servers = [
-            await stack.enter_async_context(serving(*common, *flags))
-            for flags in (("--no-observe",), tracing)
-        ]
-        http = await stack.enter_async_context(aiohttp.ClientSession())
-        rates: dict[Served, list[float]] = {server: [] for server in servers}
-        for server in servers:
-            await _round(http, server)
-        pids = _exporter_of(servers[1].process.pid), servers[1].process.pid
+def bench_observe(settings: BenchObserveSettings) -> None:
+    """Measure what metrics and tracing take from a gateway's throughput."""
+    require_linux("This benchmark")
+    require_extra("This benchmark", "opentelemetry.exporter.otlp.proto.http", "otel")
+    unwind_on_signals()
+    cost = asyncio.run(_measure(settings.benchmark.rounds))
+    rows = ("--no-observe", f"{cost.without:,.0f}"), ("metrics and traces", f"{cost.observed:,.0f}")
+    text = (
+        table(("", "chunks a CPU-second"), rows),
+        f"\nOn {_STREAMS} streams of {_TOKENS} tokens, they cost {cost.loss:.1%} (target 5%).",
+        f"The exporter's own process takes {cost.exporter:.1%} as much CPU as the gateway.",
+    )
+    report(settings.output.json, cost, text)
+
+
+async def _measure(count: int) -> ObservingCost:
+    async with (
+        _collector() as collector,
+        sim_server("--no-observe", profile=_PROFILE) as without,
+        sim_server("--otlp-traces-endpoint", collector, profile=_PROFILE) as observed,
+    ):
+        servers = {"without": without, "observed": observed}
+        for server in servers.values():
+            await _chunks_per_cpu_s(server)
+        pids = _exporter_of(observed.pid), observed.pid
         before = list(map(cpu_s, pids))
-        for number in range(rounds):
-            for server in servers[:: 1 if number % 2 else -1]:
-                rates[server].append(await _round(http, server))
+        rounds = await take_turns(servers, _chunks_per_cpu_s, count)
         exporter_s, gateway_s = (cpu_s(pid) - s for pid, s in zip(pids, before, strict=True))
-    without, observed = rates.values()
-    loss = median(1 - one / other for one, other in zip(observed, without, strict=True))
-    return Cost(median(without), median(observed), loss, exporter_s / gateway_s)
+    loss = median(1 - one["observed"] / one["without"] for one in rounds)
+    return ObservingCost(**medians(rounds, servers), loss=loss, exporter=exporter_s / gateway_s)
 
 
-async def _round(http: aiohttp.ClientSession, server: Served) -> float:
+async def _chunks_per_cpu_s(server: RunningServer) -> float:
     async def stream(number: int) -> None:
-        body = {"prompt": f"Count from {number}.", "max_tokens": TOKENS, "ignore_eos": True}
-        async with http.post(f"{server.url}/v1/completions", json=body | {"stream": True}) as reply:
+        body = {"prompt": f"Count from {number}.", "max_tokens": _TOKENS, "ignore_eos": True}
+        async with server.client.request("/v1/completions", body | {"stream": True}) as reply:
             if not (await reply.read()).endswith(b"[DONE]\n\n"):
                 raise CommandError(f"A stream failed, with status {reply.status}.")
 
-    began = cpu_s(server.process.pid)
-    await asyncio.gather(*map(stream, range(STREAMS)))
-    await asyncio.sleep(0.15)  # Its last events are still on their way.
-    return STREAMS * TOKENS / (cpu_s(server.process.pid) - began)
+    began = cpu_s(server.pid)
+    await asyncio.gather(*map(stream, range(_STREAMS)))
+    await asyncio.sleep(0.15)  # The last events are still on their way to the observers.
+    return _STREAMS * _TOKENS / (cpu_s(server.pid) - began)
 
 
 @asynccontextmanager
 async def _collector() -> AsyncIterator[str]:
+    """Yield the URL of a trace collector that discards what it gets."""
+
     async def discard(request: web.BaseRequest) -> web.Response:
         await request.content.read()
         return web.Response()

@@ -1,18 +1,28 @@
-"""The policy benchmark: which runs it makes, and what it concludes from them."""
+"""`kvferry bench policy`: ferry against the baselines, in the simulator."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from random import Random
 from statistics import geometric_mean, mean
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta
+from rich.console import RenderableType
+
+from kvferry.bench.harness import OutputSettings, report
+from kvferry.cli.results import progress
+from kvferry.cli.tables import table
+from kvferry.config.bounds import PositiveInt, Text
 from kvferry.config.files import user_path
 from kvferry.engines.sim.profile import BUILT_IN as PROFILES
 from kvferry.gateway.state.settings import RequestSettings
-from kvferry.observe.records import Arrival
+from kvferry.observe.records import Arrival, Record
 from kvferry.scheduler.policies.registry import BUILT_IN as POLICIES
 from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.simulator.parallel import replay_all
 from kvferry.simulator.replay import UNLIMITED, Scenario
-from kvferry.simulator.workloads.figures import Figures
+from kvferry.simulator.workloads.figures import GOOD_SHARE, Figures
+from kvferry.simulator.workloads.settings import GoalSettings
 from kvferry.simulator.workloads.synthetic import generate
 from kvferry.simulator.workloads.traces import read_trace
 from kvferry.simulator.world import WorldSettings
@@ -22,7 +32,7 @@ LLUMNIX_AS_CODED = "llumnix (-3)"
 CONTENDERS = (*POLICIES, LLUMNIX_AS_CODED)
 
 # The light rate, and then those near saturation, where llumnix serves 30-95% of requests well.
-# A trace's is its speed.
+# For a trace, the rate is how many times faster than recorded it is replayed.
 _RATES = {
     "chat": (6, 11.25, 11.5, 12),
     "rag": (6, 10.75, 11, 11.5),
@@ -30,7 +40,10 @@ _RATES = {
     "azure": (1, 2.0, 2.1, 2.2),
 }
 _MOONCAKE_REQUESTS = 3000
+_CAPACITY_RATES = 4.0, 12.0
+_CAPACITY_HALVINGS = 5
 
+Tables = dict[str, list[dict[str, Any]]]
 Metric = Callable[[Figures], float]
 
 METRICS: dict[str, Metric] = {
@@ -43,6 +56,31 @@ METRICS: dict[str, Metric] = {
 TARGETS = dict(zip(METRICS, (2.0, 1.5, 5.0, 1.3), strict=False))
 GUARDED = ("p99 TTFT", "mean latency")
 """At no point may these be over 10% worse than the best baseline's."""
+
+
+@dataclass(frozen=True)
+class SuiteSettings:
+    part: Literal["comparison", "priority", "capacity"] = "comparison"
+    """Every policy at every point; ferry with a tenth of requests urgent; or the highest rate of
+    chat at which each policy has 95% good requests, searched from 4 to 12 a second."""
+
+    azure: Text | None = None
+    """The Azure 2023 conversation trace. Without it, its points are left out."""
+
+    mooncake: Text | None = None
+    """The Mooncake conversation trace. Without it, its point is left out."""
+
+    requests: Annotated[int, Meta(ge=10)] = 4000
+    """Requests in each run."""
+
+    seeds: PositiveInt = 3
+    """Runs at each point."""
+
+
+@dataclass(frozen=True)
+class BenchPolicySettings:
+    benchmark: SuiteSettings
+    output: OutputSettings
 
 
 @dataclass(frozen=True)
@@ -76,7 +114,7 @@ class Suite:
             self.points.append(Point("mooncake", 1, False, 8, "pro6000-8b"))
 
     def scenarios(self, point: Point, contender: str) -> list[Scenario]:
-        """One for each seed; but a trace has nothing to draw, and is played once."""
+        """One for each seed; a trace has nothing random in it, so it is run once."""
         if trace := self._traces.get(point.workload):
             workloads = [[replace(a, arrival_s=a.arrival_s / point.rate) for a in trace]]
         else:
@@ -125,8 +163,102 @@ class Results:
         return min(ratios, key=lambda pair: pair[0])
 
 
+def bench_policy(settings: BenchPolicySettings) -> None:
+    """Compare ferry with the baselines, in virtual time."""
+    own = settings.benchmark
+    part = {"comparison": _comparison, "priority": _priority, "capacity": _capacity}[own.part]
+    tables = part(Suite(own.requests, own.seeds, own.azure, own.mooncake))
+    report(settings.output.json, tables, _text(tables))
+
+
 def with_urgent_tenth(scenario: Scenario) -> Scenario:
     count = len(scenario.arrivals)
     urgent = set(Random(0).sample(range(count), count // 10))
     arrivals = [replace(a, priority=-(n in urgent)) for n, a in enumerate(scenario.arrivals)]
     return replace(scenario, arrivals=arrivals)
+
+
+def _comparison(suite: Suite) -> Tables:
+    runs = _simulate(suite, [(p, contender) for p in suite.points for contender in CONTENDERS])
+    points = [
+        {"point": str(point), "policy": contender, "good": runs.good(point, contender)}
+        | {metric: runs.value(point, contender, metric) for metric in METRICS}
+        for point in suite.points
+        for contender in CONTENDERS
+    ]
+    verdicts = [
+        _verdict(f"{m}, against llumnix", runs.gain(m), goal) for m, goal in TARGETS.items()
+    ]
+    for metric in GUARDED:
+        ratio, point = runs.worst(metric)
+        figure = f"{metric}, against the best baseline, at worst ({point})"
+        verdicts.append(_verdict(figure, ratio, 1 / 1.1))
+    for point in (point for point in suite.points if point.workload == "mooncake"):
+        for metric in "p99 TTFT", "mean TTFT":
+            figure = f"{metric} on Mooncake, against the best baseline"
+            verdicts.append(_verdict(figure, runs.ratio(point, CONTENDERS[1:], metric), 1.0))
+    return {"points": points, "targets": verdicts}
+
+
+def _priority(suite: Suite) -> Tables:
+    plain = suite.scenarios(Point("chat", 12, is_near_saturation=True), "ferry")
+    ranked = list(map(with_urgent_tenth, plain))
+    runs = _records(plain + ranked)
+    is_urgent = [arrival.priority < 0 for scenario in ranked for arrival in scenario.arrivals]
+
+    def value(half: list[list[Record]], metric: str, *, urgent: bool) -> float:
+        records = (record for run in half for record in run)
+        chosen = [r for r, flag in zip(records, is_urgent, strict=True) if flag == urgent]
+        return METRICS[metric](Figures.of(chosen, GoalSettings()))
+
+    rows = []
+    for who, metric, target in (("urgent", "p99 TTFT", 5.0), ("other", "mean latency", 1 / 1.1)):
+        before, after = (
+            value(half, metric, urgent=who == "urgent")
+            for half in (runs[: len(plain)], runs[len(plain) :])
+        )
+        verdict = _verdict(f"{metric} of {who} requests", before / after, target)
+        rows.append(verdict | {"without priorities": before, "with": after})
+    return {"targets": rows}
+
+
+def _capacity(suite: Suite) -> Tables:
+    bounds = dict.fromkeys(CONTENDERS, _CAPACITY_RATES)
+    for _ in range(_CAPACITY_HALVINGS):
+        trials = [(Point("chat", sum(pair) / 2, True), name) for name, pair in bounds.items()]
+        runs = _simulate(suite, trials)
+        for point, contender in trials:
+            low, high = bounds[contender]
+            is_met = runs.good(point, contender) >= GOOD_SHARE
+            bounds[contender] = (point.rate, high) if is_met else (low, point.rate)
+    unmet = _CAPACITY_RATES[0]
+    return {
+        "capacity": [
+            {"policy": contender, "chat requests a second": None if low == unmet else low}
+            for contender, (low, _) in bounds.items()
+        ]
+    }
+
+
+def _records(scenarios: list[Scenario]) -> list[list[Record]]:
+    with progress("Simulating", sum(len(s.arrivals) for s in scenarios)) as advance:
+        return [run.records for run in replay_all(scenarios, advance)]
+
+
+def _simulate(suite: Suite, trials: list[tuple[Point, str]]) -> Results:
+    jobs = [(*trial, scenario) for trial in trials for scenario in suite.scenarios(*trial)]
+    runs: dict[Point, dict[str, list[Figures]]] = {}
+    for (point, contender, _), records in zip(jobs, _records([j[2] for j in jobs]), strict=True):
+        figures = Figures.of(records, GoalSettings())
+        runs.setdefault(point, {}).setdefault(contender, []).append(figures)
+    return Results(runs)
+
+
+def _verdict(figure: str, ratio: float, target: float) -> dict[str, Any]:
+    return {"figure": figure, "times better": ratio, "target": target, "met": ratio >= target}
+
+
+def _text(tables: Tables) -> Iterator[RenderableType]:
+    for rows in tables.values():
+        cells = ([f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in rows)
+        yield from (table(rows[0], cells), "")

@@ -1,25 +1,10 @@
-"""Servers that a benchmark starts, and what they use of the machine. Linux only."""
+"""What processes use of the machine, read from /proc. Linux only."""
 
-import asyncio
 import re
-import signal
 import sys
-from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-from kvferry.protocol.errors import CommandError, UsageError
-
-_LINES_KEPT = 200
-
-
-@dataclass(frozen=True, eq=False)
-class Served:
-    url: str
-    process: asyncio.subprocess.Process
-    last_lines: deque[str]
+from kvferry.protocol.errors import UsageError
 
 
 def require_linux(what: str) -> None:
@@ -27,42 +12,8 @@ def require_linux(what: str) -> None:
         raise UsageError(f"{what} measures processes through /proc, so it needs Linux.")
 
 
-def unwind_on_signals() -> None:
-    """Have SIGTERM act as Ctrl-C, which `asyncio.run` turns into a cancel: servers get stopped."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-
-
-@asynccontextmanager
-async def serving(*arguments: str) -> AsyncIterator[Served]:
-    """`kvferry serve`, on any free port."""
-    command = sys.executable, "-m", "kvferry", "serve", "--port", "0", *arguments
-    process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
-    lines, url = deque[str](maxlen=_LINES_KEPT), asyncio.Future[str | None]()
-
-    async def read_log() -> None:
-        assert process.stderr
-        async for line in process.stderr:
-            lines.append(line.decode(errors="replace").rstrip())
-            if not url.done() and (found := re.search(r"Serving .* at (http\S+)", lines[-1])):
-                url.set_result(found[1])
-        if not url.done():
-            url.set_result(None)
-
-    reading = asyncio.create_task(read_log())
-    try:
-        if not (address := await url):
-            raise CommandError(f"The server didn't start. {lines[-1] if lines else ''}")
-        yield Served(address, process, lines)
-    finally:
-        if process.returncode is None:
-            process.terminate()
-        await process.wait()
-        reading.cancel()
-
-
 def cpu_s(pid: int) -> float:
-    """Of its living threads, to the nanosecond."""
+    """The CPU time of the process's living threads, to the nanosecond."""
     threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
@@ -86,20 +37,20 @@ def descendants_of(pid: int) -> set[int]:
     return found
 
 
-def born_at(pid: int) -> int | None:
-    """In clock ticks, which tell a process from a later one with its pid. None once it is dead."""
+def start_ticks(pid: int) -> int | None:
+    """The start time, which tells a process from a later one with its pid. None if it is dead."""
     stat = _stat(Path(f"/proc/{pid}"))
     return int(stat[19]) if stat and stat[0] != "Z" else None
 
 
 def own_bytes(pid: int) -> int:
-    """Its memory without mapped files, whose pages come and go as the kernel likes."""
+    """The process's memory without mapped files, whose pages come and go as the kernel likes."""
     status = Path(f"/proc/{pid}/status").read_text()
     return 1024 * sum(map(int, re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s*(\d+)", status, re.M)))
 
 
 def open_files(pid: int) -> list[int | None]:
-    """For each, its inode if it is shared memory."""
+    """For each open file, its inode if it is shared memory, and otherwise None."""
     files = []
     for link in Path(f"/proc/{pid}/fd").iterdir():
         try:

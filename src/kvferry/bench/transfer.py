@@ -1,36 +1,71 @@
-"""Timing a backend between the block pools of two processes, in turns with its limit."""
+"""`kvferry bench transfer`: each backend between two processes, in turns with its limit."""
 
 import asyncio
-import multiprocessing
+import logging
+import pickle
 import random
-import statistics
-import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from typing import Any
+from statistics import median
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import uvloop
+from msgspec import Meta
 
+from kvferry.bench.harness import OutputSettings, medians, report, take_turns, timed
 from kvferry.bench.transfer_limits import LIMITS
+from kvferry.cli.tables import table
+from kvferry.config.bounds import PositiveInt, Text
+from kvferry.config.values import Value
 from kvferry.kv.transfer.backend import TransferContext
 from kvferry.kv.transfer.kv_transfer import KVTransfer
+from kvferry.kv.transfer.registry import check_backend
 from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.kv.transfer.shared_memory import allocate
 from kvferry.launcher.ray.cluster import ray_cluster
+from kvferry.processes import follow_parent, start_module
 from kvferry.protocol.block_hashes import BlockHash
-from kvferry.protocol.errors import CommandError
+from kvferry.protocol.errors import CommandError, UsageError
 from kvferry.rpc.addresses import LOOPBACK
 from kvferry.rpc.auth import Secret
 
+log = logging.getLogger(__name__)
+
+_Megabytes = Annotated[int, Meta(gt=0, le=4096)]
 MB = 1 << 20
 TARGET = 0.8
+_LEAST_POOL_MB = 256
+_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
-class Setup:
+class CopySettings:
+    backends: Text | None = None
+    """Backends, with commas between them. By default all that are installed, but for nccl."""
+
+    sizes_mb: Text = "8,64,256"
+    """The sizes of a copy, with commas between them."""
+
+    block_kb: Annotated[int, Meta(ge=4, le=65536)] = 1024
+    """The size of a block."""
+
+    kvtransfer_protocol: Literal["tcp", "rdma"] = "tcp"
+    """As for serve."""
+
+    rounds: PositiveInt = 5
+    """Turns for a backend and its limit, at each size. The figures are their medians."""
+
+
+@dataclass(frozen=True)
+class BenchTransferSettings:
+    benchmark: CopySettings
+    output: OutputSettings
+
+
+@dataclass(frozen=True)
+class TransferSetup:
     transfer: TransferSettings
     secret: Secret
     block_bytes: int
@@ -48,10 +83,42 @@ class Speed:
     """The median of the rounds' ratios."""
 
 
-class Peer:
-    """A pool in which the key of a block is its number, and so are its bytes."""
+def bench_transfer(settings: BenchTransferSettings) -> None:
+    """Copy blocks between two processes with each backend, beside what its library can do."""
+    own = settings.benchmark
+    sizes = [Value(n.strip(), "--sizes-mb").parse(_Megabytes) for n in own.sizes_mb.split(",")]
+    names = (own.backends or ",".join(LIMITS)).split(",")
+    one_with_a_limit: Any = Literal[tuple(LIMITS)]
+    block_bytes, speeds = own.block_kb << 10, []
+    for name in [Value(name.strip(), "--backends").parse(one_with_a_limit) for name in names]:
+        transfer = TransferSettings(name, own.kvtransfer_protocol, transfer_timeout_s=_TIMEOUT_S)
+        try:
+            check_backend(name, transfer, "cpu")
+        except UsageError as error:
+            if own.backends:
+                raise
+            log.warning("Left out: %s", error)
+            continue
+        log.info("Timing %s", name)
+        blocks = max(_LEAST_POOL_MB, *sizes) * MB // block_bytes
+        setup = TransferSetup(transfer, Secret(), block_bytes, blocks)
+        speeds += uvloop.run(_time_backend(setup, sizes, own.rounds))
+    rows = [
+        (
+            *(s.backend, s.megabytes, f"{s.gb_per_s:.2f}", s.limit, f"{s.limit_gb_per_s:.2f}"),
+            f"{s.share:.0%}" + ", missed" * (s.share < TARGET),
+        )
+        for s in speeds
+    ]
+    headers = "backend", "MB", "GB/s", "limit", "GB/s", "share"
+    text = table(headers, rows), f"\nThe target is {TARGET:.0%} of the limit."
+    report(settings.output.json, {"speeds": speeds}, text)
 
-    def __init__(self, setup: Setup) -> None:
+
+class Peer:
+    """A block pool in which a block's hash is its number, and so is each of its bytes."""
+
+    def __init__(self, setup: TransferSetup) -> None:
         pool = np.frombuffer(allocate(setup.blocks * setup.block_bytes, shared=True), np.uint8)
         self.blocks = pool.reshape(setup.blocks, -1)
         self.blocks[:] = np.arange(setup.blocks).astype(np.uint8)[:, None]
@@ -64,31 +131,27 @@ class Peer:
         self._open = AsyncExitStack()
 
     async def offer(self) -> tuple[str, Any]:
-        return await self._open.enter_async_context(
-            self.transfer.listen()
-        ), await self.limit.offer()
+        address = await self._open.enter_async_context(self.transfer.listen())
+        return address, await self.limit.offer()
 
     async def part(self, start: int, end: int) -> np.ndarray:
         return self.limit.pool[start:end]
 
     @asynccontextmanager
     async def _pin_blocks(self, hashes: list[BlockHash]) -> AsyncIterator[list[memoryview]]:
-        yield [self.blocks[int.from_bytes(key)].data for key in hashes]
+        yield [self.blocks[int.from_bytes(block_hash)].data for block_hash in hashes]
 
 
-def time_backend(setup: Setup, sizes_mb: list[int], rounds: int) -> list[Speed]:
-    async def run() -> list[Speed]:
-        is_ray = setup.transfer.migration_backend == "rayrpc"
-        async with (_actor if is_ray else _child)(setup) as (source, address):
-            reader = _TimedReader(setup, source)
-            await reader.prepare(address)
-            return [await reader.compare(megabytes, rounds) for megabytes in sizes_mb]
-
-    return uvloop.run(run())
+async def _time_backend(setup: TransferSetup, sizes_mb: list[int], rounds: int) -> list[Speed]:
+    is_ray = setup.transfer.migration_backend == "rayrpc"
+    async with (_source_actor if is_ray else _source_process)(setup) as (source, address):
+        reader = _TimedReader(setup, source)
+        await reader.prepare(address)
+        return [await reader.compare(megabytes, rounds) for megabytes in sizes_mb]
 
 
 class _TimedReader(Peer):
-    def __init__(self, setup: Setup, source: str) -> None:
+    def __init__(self, setup: TransferSetup, source: str) -> None:
         super().__init__(setup)
         self._setup = setup
         self._source = source
@@ -101,32 +164,27 @@ class _TimedReader(Peer):
         """Each turn goes through the whole pool, so that neither finds its bytes in a cache."""
         setup, count = self._setup, max(1, megabytes * MB // self._setup.block_bytes)
         size, firsts = count * setup.block_bytes, range(0, setup.blocks - count + 1, count)
-        ours, theirs = [], []
-        for _ in range(rounds + 1):  # The first makes connections.
-            theirs.append(
-                statistics.median(
-                    [
-                        await _timed(self._copy(at := n * setup.block_bytes, at + size))
-                        for n in firsts
-                    ]
-                )
-            )
-            sources, targets = (
-                self._random.sample(range(setup.blocks), setup.blocks) for _ in "st"
-            )
+
+        async def limit_s() -> float:
+            starts = [n * setup.block_bytes for n in firsts]
+            return median([await timed(self._copy(start, start + size)) for start in starts])
+
+        async def backend_s() -> float:
+            sources = self._random.sample(range(setup.blocks), setup.blocks)
+            targets = self._random.sample(range(setup.blocks), setup.blocks)
             parts = [(sources[n : n + count], targets[n : n + count]) for n in firsts]
-            ours.append(statistics.median([await _timed(self._fetch(*part)) for part in parts]))
+            seconds = median([await timed(self._fetch(*part)) for part in parts])
             for part in parts:
                 self._check(*part)
-        ours, theirs = ours[1:], theirs[1:]
-        return Speed(
-            setup.transfer.migration_backend,
-            megabytes,
-            size / statistics.median(ours) / 1e9,
-            self.limit.name,
-            size / statistics.median(theirs) / 1e9,
-            statistics.median(limit_s / own_s for own_s, limit_s in zip(ours, theirs, strict=True)),
-        )
+            return seconds
+
+        turns = {"limit": limit_s, "backend": backend_s}
+        # The first round makes the connections, and isn't counted.
+        _, *times = await take_turns(turns, lambda turn: turn(), rounds + 1, alternate=False)
+        rates = {name: size / seconds / 1e9 for name, seconds in medians(times, turns).items()}
+        share = median(one["limit"] / one["backend"] for one in times)
+        backend = setup.transfer.migration_backend
+        return Speed(backend, megabytes, rates["backend"], self.limit.name, rates["limit"], share)
 
     async def _fetch(self, sources: list[int], targets: list[int]) -> None:
         hashes, into = [n.to_bytes(24) for n in sources], [self.blocks[n].data for n in targets]
@@ -138,41 +196,34 @@ class _TimedReader(Peer):
             raise CommandError(f"{self._setup.transfer.migration_backend} delivered wrong bytes.")
 
 
-async def _timed(work: Awaitable[None]) -> float:
-    began = time.perf_counter()
-    await work
-    return time.perf_counter() - began
-
-
 @asynccontextmanager
-async def _child(setup: Setup) -> AsyncIterator[tuple[str, Any]]:
-    ours, theirs = multiprocessing.Pipe()
-    child = multiprocessing.get_context("spawn").Process(target=_pin_blocks, args=(setup, theirs))
-    child.start()
-    theirs.close()
+async def _source_process(setup: TransferSetup) -> AsyncIterator[tuple[str, Any]]:
+    child = start_module(__name__)
     try:
-        yield await asyncio.to_thread(ours.recv)
+        child.socket.sendall(pickle.dumps(setup))
+        yield await asyncio.to_thread(pickle.load, child.socket.makefile("rb"))
     finally:
-        child.kill()
-        child.join()
-
-
-def _pin_blocks(setup: Setup, parent: Connection) -> None:
-    async def run() -> None:
-        parent.send(await (peer := Peer(setup)).offer())
-        await asyncio.to_thread(parent.poll, None)
-        del peer
-
-    uvloop.run(run())
+        await child.stop()
 
 
 @asynccontextmanager
-async def _actor(setup: Setup) -> AsyncIterator[tuple[str, Any]]:
+async def _source_actor(setup: TransferSetup) -> AsyncIterator[tuple[str, Any]]:
     with ray_cluster(None):
         import ray
 
         from kvferry.kv.transfer.rayrpc import BlockServer
 
-        kind = type("LendingPeer", (Peer, BlockServer), {})
-        actor: Any = ray.remote(kind).options(name="lender", num_cpus=0).remote(setup)
+        kind = type("SourcePeer", (Peer, BlockServer), {})
+        actor: Any = ray.remote(kind).options(name="source", num_cpus=0).remote(setup)
         yield await actor.offer.remote()
+
+
+async def _source_main() -> None:
+    parent = follow_parent()
+    peer = Peer(pickle.load(parent.makefile("rb")))
+    parent.sendall(pickle.dumps(await peer.offer()))
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(_source_main())

@@ -1,6 +1,6 @@
 """What each backend's own library can do: one unbroken range of bytes, from pool to pool.
 
-The lender's process runs `offer`, and the reader's `copier`, with the address that `offer` gave.
+The source's process runs `offer`, and the reader's `copier`, with the address that `offer` gave.
 """
 
 import socket
@@ -16,7 +16,7 @@ import numpy as np
 from kvferry.rpc.addresses import LOOPBACK, join_address
 
 Copy = Callable[[int, int], Awaitable[None]]
-"""From a start to an end, which are the same in both pools."""
+"""Copies the bytes from a start to an end, to the same place in the reader's pool."""
 
 _RANGE = struct.Struct("QQ")
 _GRPC_MESSAGE_BYTES = 1 << 20
@@ -44,21 +44,21 @@ class RawSocket(Limit):
     name = "a raw socket"
 
     async def offer(self) -> Any:
-        listener, meeting = socket.create_server((LOOPBACK, 0)), tempfile.mktemp()
+        listener, rendezvous = socket.create_server((LOOPBACK, 0)), tempfile.mktemp()
 
-        def answer() -> None:
+        def serve() -> None:
             with listener, listener.accept()[0] as sock:
-                send = self._sender(sock, meeting)
-                while asked := sock.recv(_RANGE.size, socket.MSG_WAITALL):
-                    send(self.pool[slice(*_RANGE.unpack(asked))])
+                send = self._sender(sock, rendezvous)
+                while request := sock.recv(_RANGE.size, socket.MSG_WAITALL):
+                    send(self.pool[slice(*_RANGE.unpack(request))])
 
-        threading.Thread(target=answer, daemon=True).start()
-        return listener.getsockname()[1], meeting
+        threading.Thread(target=serve, daemon=True).start()
+        return listener.getsockname()[1], rendezvous
 
     async def copier(self, address: Any) -> Copy:
-        port, meeting = address
+        port, rendezvous = address
         sock = socket.create_connection((LOOPBACK, port))
-        receive = self._receiver(sock, meeting)
+        receive = self._receiver(sock, rendezvous)
 
         async def copy(start: int, end: int) -> None:
             sock.sendall(_RANGE.pack(start, end))
@@ -66,29 +66,29 @@ class RawSocket(Limit):
 
         return copy
 
-    def _sender(self, sock: socket.socket, meeting: str) -> Callable[[Any], object]:
+    def _sender(self, sock: socket.socket, rendezvous: str) -> Callable[[Any], object]:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return sock.sendall
 
-    def _receiver(self, sock: socket.socket, meeting: str) -> Callable[[Any], object]:
+    def _receiver(self, sock: socket.socket, rendezvous: str) -> Callable[[Any], object]:
         return lambda part: sock.recv_into(part, len(part), socket.MSG_WAITALL)
 
 
 class OneTensor(RawSocket):
     name = "gloo, one tensor"
 
-    def _sender(self, sock: socket.socket, meeting: str) -> Callable[[Any], object]:
-        return self._end(meeting, 0)
+    def _sender(self, sock: socket.socket, rendezvous: str) -> Callable[[Any], object]:
+        return self._join_group(rendezvous, 0)
 
-    def _receiver(self, sock: socket.socket, meeting: str) -> Callable[[Any], object]:
-        return self._end(meeting, 1)
+    def _receiver(self, sock: socket.socket, rendezvous: str) -> Callable[[Any], object]:
+        return self._join_group(rendezvous, 1)
 
-    def _end(self, meeting: str, rank: int) -> Callable[[Any], object]:
+    def _join_group(self, rendezvous: str, rank: int) -> Callable[[Any], object]:
         import torch
 
         from kvferry.kv.transfer.collective import dist, gloo_group
 
-        group = gloo_group(dist.FileStore(meeting, 2), rank, 2, LOOPBACK, timedelta(minutes=1))
+        group = gloo_group(dist.FileStore(rendezvous, 2), rank, 2, LOOPBACK, timedelta(minutes=1))
         post = group.recv if rank else group.send
         return lambda part: post([torch.from_numpy(part)], 1 - rank, 0).wait()
 
@@ -99,12 +99,12 @@ class GrpcStream(Limit):
     async def offer(self) -> Any:
         import grpc
 
-        async def answer(asked: bytes, context: Any) -> AsyncIterator[bytes]:
-            start, end = _RANGE.unpack(asked)
+        async def serve(request: bytes, context: Any) -> AsyncIterator[bytes]:
+            start, end = _RANGE.unpack(request)
             for at in range(start, end, _GRPC_MESSAGE_BYTES):
                 yield self.pool[at : min(end, at + _GRPC_MESSAGE_BYTES)].tobytes()
 
-        methods = {"Read": grpc.unary_stream_rpc_method_handler(answer)}
+        methods = {"Read": grpc.unary_stream_rpc_method_handler(serve)}
         self._server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler("B", methods)]
         )

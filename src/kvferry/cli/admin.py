@@ -1,18 +1,21 @@
-"""The clients of the admin routes."""
+"""The commands that call a running server's admin routes."""
 
 import argparse
+import asyncio
 import json
 import os
 import ssl
 import time
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-import httpx
+from aiohttp import ClientTimeout
 from rich.console import RenderableType
 from rich.live import Live
 
+from kvferry.cli.api_client import BAD_REPLIES, FAILURES, ApiClient, ApiError, describe
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.tables import (
     attempts_table,
@@ -24,8 +27,10 @@ from kvferry.cli.tables import (
 )
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import CommandError, UsageError, blaming_input
+from kvferry.rpc.addresses import is_loopback
 
 DEFAULT_URL = f"http://{GatewaySettings.host}:{GatewaySettings.port}"
+_TIMEOUT_S = 30
 
 
 def register(commands: Commands) -> None:
@@ -52,13 +57,10 @@ def register(commands: Commands) -> None:
 
     add("status", status).add_argument("--watch", action="store_true", help="Refresh every second.")
     add("events", events)
-    parser = add("migrate", migrate)
-    parser.add_argument("request", metavar="REQUEST", help="The id of its completion.")
-    parser.add_argument("--to", metavar="INSTANCE", help="By default, the scheduler chooses.")
-    add("cancel", cancel).add_argument(
-        "request", metavar="REQUEST", help="The id of its completion."
-    )
-    add("trace", trace).add_argument("request", metavar="REQUEST", help="The id of its completion.")
+    migrating = add("migrate", migrate)
+    migrating.add_argument("--to", metavar="INSTANCE", help="By default, the scheduler chooses.")
+    for parser in (migrating, add("cancel", cancel), add("trace", trace)):
+        parser.add_argument("request", metavar="REQUEST", help="The id of its completion.")
     add("add", add_upstream).add_argument("upstream", metavar="UPSTREAM", help="Its URL.")
     parser = add("drain", drain)
     parser.add_argument("instance", metavar="INSTANCE")
@@ -121,9 +123,9 @@ def add_upstream(args: argparse.Namespace) -> None:
 def drain(args: argparse.Namespace) -> None:
     """Move all requests off an instance, then remove or restart it."""
     path = f"/instances/{quote(args.instance, safe='')}/drain"
-    fate = "is being replaced" if args.restart else "removed"
+    outcome = "is being replaced" if args.restart else "removed"
     reply = _call(args, path, {"restart": args.restart, "cordon": args.cordon})
-    _show(args, reply, lambda _: f"{args.instance} is drained and {fate}.")
+    _show(args, reply, lambda _: f"{args.instance} is drained and {outcome}.")
 
 
 def scale(args: argparse.Namespace) -> None:
@@ -153,32 +155,49 @@ def uncordon(args: argparse.Namespace) -> None:
 
 
 def base_url(given: str) -> str:
-    return (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
+    return _with_scheme(given).rstrip("/").removesuffix("/v1")
+
+
+def proxy_for(url: str) -> str | None:
+    """The proxy that the environment names. It would take loopback for its own machine."""
+    parts, proxies = urlsplit(url), getproxies()
+    if is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc):
+        return None
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    return _with_scheme(proxy) if proxy else None
+
+
+def _with_scheme(address: str) -> str:
+    return address if "://" in address else f"http://{address}"
 
 
 def _call(args: argparse.Namespace, path: str, body: dict[str, Any] | None = None) -> Any:
     url = base_url(args.url)
+    # A drain, a restart or a migration answers when it is done.
+    timeout = ClientTimeout(connect=_TIMEOUT_S, sock_read=_TIMEOUT_S if body is None else None)
+
+    async def call() -> Any:
+        async with ApiClient(
+            url,
+            admin_key=args.admin_key,
+            ssl=_tls(args) if args.cacert or args.cert else True,
+            proxy=proxy_for(url),
+            timeout=timeout,
+            allow_redirects=False,
+        ) as client:
+            return await client.call(f"/admin{path}", body)
+
     try:
-        response = httpx.request(
-            "GET" if body is None else "POST",
-            f"{url}/admin{path}",
-            json=body,
-            verify=_tls(args) if args.cacert or args.cert else True,
-            headers={b"Authorization": f"Bearer {args.admin_key}".encode()}
-            if args.admin_key
-            else {},
-            # A drain, a restart or a migration answers when it is done.
-            timeout=httpx.Timeout(30) if body is None else httpx.Timeout(30, read=None),
-        )
-        content = response.json()
-        if response.is_success:
-            return content
-        message = content["error"]["message"]
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise UsageError(f"Can't reach a server at {url}: {error}. Check --url.") from None
-    except (ValueError, KeyError, TypeError):
+        return asyncio.run(call())
+    except (ApiError, *BAD_REPLIES) as error:
+        if isinstance(error, ApiError) and error.message:
+            kind = UsageError if error.status in range(400, 500) else CommandError
+            raise kind(error.message) from None
         raise UsageError(f"{url} doesn't answer as kvferry does. Check --url.") from None
-    raise (UsageError if response.is_client_error else CommandError)(message)
+    except FAILURES as error:
+        raise UsageError(
+            f"Can't reach a server at {url}: {describe(error)}. Check --url."
+        ) from None
 
 
 def _tls(args: argparse.Namespace) -> ssl.SSLContext:

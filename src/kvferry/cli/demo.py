@@ -2,17 +2,14 @@
 
 import argparse
 import asyncio
-import json
 import os
 import signal
 import statistics
 import time
 from collections.abc import AsyncIterator
 from itertools import pairwise
-from typing import Any
 
-import httpx
-
+from kvferry.cli.api_client import ApiClient
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.config import options
 from kvferry.cli.own_cluster import OWN_CLUSTER, with_own_cluster
@@ -21,7 +18,7 @@ from kvferry.launcher.settings import ServeSettings
 from kvferry.observe.logs import log_held_back
 from kvferry.protocol.errors import CommandError, UsageError
 
-_QUESTION = "Tell me a story about a ferry that crosses a stormy sea."
+_PROMPT = "Tell me a story about a ferry that crosses a stormy sea."
 _TOKENS, _MIGRATE_AT, _KILL_AFTER = 120, 30, 40
 
 
@@ -36,18 +33,17 @@ def demo(args: argparse.Namespace) -> None:
     settings = options.load(ServeSettings, args, os.environ, OWN_CLUSTER)
     if settings.cluster.ray_address:
         raise UsageError("The demo kills a process on this machine, so it takes no --ray-address.")
-    with_own_cluster(settings, lambda api, admin: _Demo(api, admin).run())
+    with_own_cluster(settings, lambda client: _Demo(client).run())
 
 
 class _Demo:
-    def __init__(self, api: httpx.AsyncClient, admin: httpx.AsyncClient) -> None:
-        self._api = api
-        self._admin = admin
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
         self._id = ""
 
     async def run(self) -> None:
         with log_held_back():
-            console.print(f"\n> {_QUESTION}\n\nFirst, undisturbed:\n", style="bold")
+            console.print(f"\n> {_PROMPT}\n\nFirst, undisturbed:\n", style="bold")
             expected, times = "", []
             async for text in self._stream("undisturbed"):
                 expected += text
@@ -59,7 +55,7 @@ class _Demo:
             console.print("\n")
 
         console.print()
-        console.print(attempts_table(await self._call(f"/admin/requests/{self._id}")))
+        console.print(attempts_table(await self._client.call(f"/admin/requests/{self._id}")))
         gap_s = statistics.median(later - earlier for earlier, later in pairwise(times))
         console.print(f"\nThe usual gap between tokens is {gap_s * 1000:.0f} ms.")
         if actual != expected:
@@ -70,29 +66,28 @@ class _Demo:
         console.print("The text equals the undisturbed run's.\n", style="bold green")
 
     async def _disturbed(self) -> str:
-        pieces: list[str] = []
+        deltas: list[str] = []
         style, migration, kill_at = "cyan", None, None
         async for text in self._stream("disturbed"):
-            pieces.append(text)
+            deltas.append(text)
             _print(text, style)
-            if len(pieces) == _MIGRATE_AT:
-                migrate = self._call(f"/admin/requests/{self._id}/migrate", {})
+            if len(deltas) == _MIGRATE_AT:
+                migrate = self._client.call(f"/admin/requests/{self._id}/migrate", {})
                 migration = asyncio.create_task(migrate)
             elif migration and migration.done() and not kill_at:
                 _print(f" [migrated to {migration.result()['instance']}]", "bold yellow")
-                style, kill_at = "magenta", len(pieces) + _KILL_AFTER
-            elif migration and len(pieces) == kill_at:
-                _print(
-                    f" [SIGKILL to {await self._kill(migration.result()['instance'])}]", "bold red"
-                )
+                style, kill_at = "magenta", len(deltas) + _KILL_AFTER
+            elif migration and len(deltas) == kill_at:
+                killed = await self._kill(migration.result()["instance"])
+                _print(f" [SIGKILL to {killed}]", "bold red")
                 style = "cyan"
-        if not kill_at or kill_at >= len(pieces):
+        if not kill_at or kill_at >= len(deltas):
             await asyncio.gather(*filter(None, [migration]), return_exceptions=True)
             raise CommandError("The answer was over before it could be both migrated and killed.")
-        return "".join(pieces)
+        return "".join(deltas)
 
     async def _kill(self, id: str) -> str:
-        for instance in (await self._call("/admin/instances"))["instances"]:
+        for instance in (await self._client.call("/admin/instances"))["instances"]:
             if instance["id"] == id:
                 os.kill(instance["pid"], signal.SIGKILL)
         return id
@@ -100,7 +95,7 @@ class _Demo:
     async def _stream(self, salt: str) -> AsyncIterator[str]:
         """Each token's text. The salt keeps one run from using the other's blocks."""
         body = {
-            "messages": [{"role": "user", "content": _QUESTION}],
+            "messages": [{"role": "user", "content": _PROMPT}],
             "temperature": 0,
             "min_tokens": _TOKENS,
             "max_tokens": _TOKENS,
@@ -108,25 +103,10 @@ class _Demo:
             "return_token_ids": True,
             "stream": True,
         }
-        async with self._api.stream("POST", "/v1/chat/completions", json=body) as response:
-            if response.is_error:
-                _checked(json.loads(await response.aread()))
-            async for line in response.aiter_lines():
-                if line.startswith("data: {"):
-                    chunk = _checked(json.loads(line.removeprefix("data: ")))
-                    self._id = chunk["id"]
-                    if chunk["choices"][0]["token_ids"]:
-                        yield chunk["choices"][0]["delta"]["content"]
-
-    async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        response = await self._admin.request("GET" if body is None else "POST", path, json=body)
-        return _checked(response.json())
-
-
-def _checked(reply: Any) -> Any:
-    if isinstance(reply.get("error"), dict):
-        raise CommandError(reply["error"]["message"])
-    return reply
+        async for chunk in self._client.stream("/v1/chat/completions", body):
+            self._id = chunk["id"]
+            if chunk["choices"][0]["token_ids"]:
+                yield chunk["choices"][0]["delta"]["content"]
 
 
 def _print(text: str, style: str) -> None:

@@ -1,7 +1,9 @@
-"""Streamed chats, from clients that read them and from clients that don't."""
+"""StreamTimes chats, from clients that read them and from clients that don't.
+
+No event is parsed, so that the clients leave the processors to the servers.
+"""
 
 import asyncio
-import io
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
+from kvferry.cli.api_client import ApiClient
 from kvferry.protocol.errors import CommandError
 from kvferry.rpc.addresses import split_address
 
@@ -22,34 +25,34 @@ _SMALL_WINDOW_BYTES = 2048
 """So that a stream that isn't read backs up into the server, and not into this machine's kernel."""
 
 
-class Streamed(NamedTuple):
+class StreamTimes(NamedTuple):
     sent_at: float
     first_token_at: float
     ended_at: float
     chunks: int
 
 
-async def stream(http: aiohttp.ClientSession, url: str, tokens: int) -> Streamed:
+async def stream(client: ApiClient, tokens: int) -> StreamTimes:
     sent_at = time.perf_counter()
     try:
-        async with http.post(url + _ROUTE, json=_chat(tokens)) as reply:
+        async with client.request(_ROUTE, _chat(tokens)) as reply:
             first, first_token_at = await reply.content.readany(), time.perf_counter()
             data = first + await reply.content.read()
     except aiohttp.ClientError as error:
-        raise CommandError(f"A stream from {url} broke: {error!r}") from None
+        raise CommandError(f"A stream from {client.url} broke: {error!r}") from None
     if not data.endswith(b"[DONE]\n\n") or b'data: {"error"' in data:
-        raise CommandError(f"A stream from {url} failed: {reply.status} {data[-300:]!r}")
-    return Streamed(sent_at, first_token_at, time.perf_counter(), data.count(b"data: {"))
+        raise CommandError(f"A stream from {client.url} failed: {reply.status} {data[-300:]!r}")
+    return StreamTimes(sent_at, first_token_at, time.perf_counter(), data.count(b"data: {"))
 
 
-async def first_token_s(http: aiohttp.ClientSession, url: str) -> float:
-    streamed = await stream(http, url, 1)
+async def first_token_s(client: ApiClient) -> float:
+    streamed = await stream(client, 1)
     return streamed.first_token_at - streamed.sent_at
 
 
-async def worst_gap_s(http: aiohttp.ClientSession, url: str, meanwhile: Awaitable[object]) -> float:
-    """Between a stream's chunks."""
-    async with http.post(url + _ROUTE, json=_chat(100_000)) as reply:
+async def worst_gap_s(client: ApiClient, meanwhile: Awaitable[object]) -> float:
+    """The longest time between two chunks of a stream, until `meanwhile` is done."""
+    async with client.request(_ROUTE, _chat(100_000)) as reply:
         await reply.content.readany()
         times, work = [time.perf_counter()], asyncio.ensure_future(meanwhile)
         while not work.done() and await reply.content.readany():
@@ -72,30 +75,34 @@ def heavy_bodies() -> dict[str, bytes]:
     return {name: msgspec.json.encode(_chat(1) | change) for name, change in changes.items()}
 
 
-async def send(http: aiohttp.ClientSession, url: str, body: bytes) -> None:
-    async with http.post(url + _ROUTE, data=io.BytesIO(body)) as reply:
+async def send(client: ApiClient, body: bytes) -> None:
+    async with client.request(_ROUTE, body) as reply:
         if reply.status not in (200, 400):
             raise CommandError(f"A large request failed: {await reply.text()}")
 
 
 @asynccontextmanager
 async def never_reading(url: str, count: int, tokens: int) -> AsyncIterator[None]:
-    loop, address = asyncio.get_running_loop(), url.removeprefix("http://")
-    body = msgspec.json.encode(_chat(tokens))
+    request = raw_request(_ROUTE, url, _chat(tokens))
     with ExitStack() as stack:
         for _ in range(count):
-            client = stack.enter_context(socket.socket())
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SMALL_WINDOW_BYTES)
-            client.setblocking(False)
-            await loop.sock_connect(client, split_address(address))
-            await loop.sock_sendall(client, request_head(_ROUTE, address, body) + body)
+            sock = stack.enter_context(socket.socket())
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SMALL_WINDOW_BYTES)
+            await send_raw(sock, url, request)
         yield
 
 
-def request_head(route: str, address: str, body: bytes) -> bytes:
-    return (
-        f"POST {route} HTTP/1.1\r\nHost: {address}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-    )
+def raw_request(route: str, url: str, body: dict[str, Any]) -> memoryview:
+    data, host = msgspec.json.encode(body), url.removeprefix("http://")
+    head = f"POST {route} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(data)}\r\n\r\n"
+    return memoryview(head.encode() + data)
+
+
+async def send_raw(sock: socket.socket, url: str, request: memoryview) -> None:
+    sock.setblocking(False)
+    loop = asyncio.get_running_loop()
+    await loop.sock_connect(sock, split_address(url.removeprefix("http://")))
+    await loop.sock_sendall(sock, request)
 
 
 def _chat(tokens: int) -> dict[str, Any]:

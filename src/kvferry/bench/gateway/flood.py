@@ -5,23 +5,27 @@ import socket
 import time
 from collections import Counter
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import aiohttp
-import msgspec
-
-from kvferry.bench.gateway.clients import MODEL_NAME, first_token_s, request_head, worst_gap_s
-from kvferry.bench.gateway.contenders import Contender
+from kvferry.bench.gateway.clients import (
+    MODEL_NAME,
+    first_token_s,
+    raw_request,
+    send_raw,
+    worst_gap_s,
+)
 from kvferry.bench.processes import peak_resident_bytes
-from kvferry.rpc.addresses import split_address
+from kvferry.bench.servers import RunningServer
 
 _SENDERS = 32
 _MOST_OPEN = 400
 _PATIENCE_S = 0.5
-"""A sender then sends the next, and leaves the last one open."""
+"""After this long without a reply, a sender leaves its request open and sends the next."""
 
 
-class Flooded(NamedTuple):
+@dataclass(frozen=True)
+class FloodResult:
     statuses: dict[int, int]
     worst_gap_ms: float
     slowest_small_request_ms: float
@@ -56,23 +60,18 @@ def largest_bodies(context: int) -> dict[str, tuple[str, dict[str, Any]]]:
     }
 
 
-async def flood(
-    http: aiohttp.ClientSession, server: Contender, route: str, body: Any, duration_s: float
-) -> Flooded:
-    data = msgspec.json.encode({"model": MODEL_NAME, "max_tokens": 16} | body)
-    loop, address = asyncio.get_running_loop(), server.url.removeprefix("http://")
-    request = memoryview(request_head(route, address, data) + data)
+async def flood(server: RunningServer, route: str, body: Any, duration_s: float) -> FloodResult:
+    client, loop = server.client, asyncio.get_running_loop()
+    request = raw_request(route, client.url, {"model": MODEL_NAME, "max_tokens": 16} | body)
     statuses, waits_s = Counter[int](), [0.0]
     open_requests: set[asyncio.Task[None]] = set()
     end = time.monotonic() + duration_s
 
     async def post() -> None:
         # A bare socket, as a client library's copies of the body would hold up our own stream.
-        with socket.socket() as client, suppress(ConnectionError):
-            client.setblocking(False)
-            await loop.sock_connect(client, split_address(address))
-            await loop.sock_sendall(client, request)
-            if head := (await loop.sock_recv(client, 100)).split():
+        with socket.socket() as sock, suppress(ConnectionError):
+            await send_raw(sock, client.url, request)
+            if head := (await loop.sock_recv(sock, 100)).split():
                 statuses[int(head[1])] += 1
 
     async def keep_sending() -> None:
@@ -84,16 +83,16 @@ async def flood(
             sent.add_done_callback(open_requests.discard)
             await asyncio.wait([sent], timeout=_PATIENCE_S)
 
-    async def keep_asking() -> None:
+    async def keep_probing() -> None:
         while time.monotonic() < end:
-            waits_s.append(await first_token_s(http, server.url))
+            waits_s.append(await first_token_s(client))
             await asyncio.sleep(0.1)
 
     try:
-        work = asyncio.gather(keep_asking(), *(keep_sending() for _ in range(_SENDERS)))
-        gap_s = await worst_gap_s(http, server.url, work)
+        work = asyncio.gather(keep_probing(), *(keep_sending() for _ in range(_SENDERS)))
+        gap_s = await worst_gap_s(client, work)
     finally:
         for sent in open_requests:
             sent.cancel()
     peak_mb = peak_resident_bytes(server.pid) / 1e6
-    return Flooded(dict(sorted(statuses.items())), gap_s * 1000, max(waits_s) * 1000, peak_mb)
+    return FloodResult(dict(sorted(statuses.items())), gap_s * 1000, max(waits_s) * 1000, peak_mb)

@@ -1,10 +1,9 @@
 """An upstream for the routers. It streams as a `sim` instance does: a chunk for each stream a step.
 
-Its arguments are a listening socket's descriptor, `base_ms` and `sequence_ms`.
+Its arguments are a port, `base_ms` and `sequence_ms`.
 """
 
 import asyncio
-import socket
 import sys
 import time
 from typing import Any, NoReturn
@@ -12,6 +11,9 @@ from typing import Any, NoReturn
 import httptools
 import msgspec
 import uvloop
+
+from kvferry.processes import follow_parent
+from kvferry.rpc.addresses import LOOPBACK
 
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -32,16 +34,16 @@ _TOKEN = _framed(
 _END = _framed(b"[DONE]") + b"0\r\n\r\n"
 
 
-class _Batch:
+class _StubBatch:
     def __init__(self, base_ms: float, sequence_ms: float) -> None:
         self._base_s, self._sequence_s = base_ms / 1000, sequence_ms / 1000
         self._tokens_left: dict[asyncio.Transport, int] = {}
-        self._unbegun: set[asyncio.Transport] = set()
+        self._needs_head: set[asyncio.Transport] = set()
         self._has_work = asyncio.Event()
 
     def add(self, transport: asyncio.Transport, tokens: int) -> None:
         self._tokens_left[transport] = tokens
-        self._unbegun.add(transport)
+        self._needs_head.add(transport)
         self._has_work.set()
 
     async def run(self) -> NoReturn:
@@ -58,16 +60,16 @@ class _Batch:
 
     def _send_token(self, transport: asyncio.Transport) -> None:
         left = self._tokens_left.pop(transport) - 1
-        head = _STREAM_HEAD if transport in self._unbegun else b""
-        self._unbegun.discard(transport)
+        head = _STREAM_HEAD if transport in self._needs_head else b""
+        self._needs_head.discard(transport)
         if not transport.is_closing():
             transport.write(head + _TOKEN + (b"" if left else _END))
             if left:
                 self._tokens_left[transport] = left
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, batch: _Batch) -> None:
+class _StubConnection(asyncio.Protocol):
+    def __init__(self, batch: _StubBatch) -> None:
         self._batch = batch
         self._parser = httptools.HttpRequestParser(self)
         self._body = b""
@@ -95,15 +97,14 @@ class _Connection(asyncio.Protocol):
             )
 
 
-async def _serve(descriptor: str, base_ms: str, sequence_ms: str) -> None:
-    batch, listener = (
-        _Batch(float(base_ms), float(sequence_ms)),
-        socket.socket(fileno=int(descriptor)),
-    )
-    loop = asyncio.get_running_loop()
-    async with await loop.create_server(lambda: _Connection(batch), sock=listener, backlog=4096):
+async def _serve(port: str, base_ms: str, sequence_ms: str) -> None:
+    batch, loop = _StubBatch(float(base_ms), float(sequence_ms)), asyncio.get_running_loop()
+    async with await loop.create_server(
+        lambda: _StubConnection(batch), LOOPBACK, int(port), backlog=4096
+    ):
         await batch.run()
 
 
 if __name__ == "__main__":
+    follow_parent().close()
     uvloop.run(_serve(*sys.argv[1:]))

@@ -26,15 +26,13 @@ class Received:
         return sum(len(choice.tokens) for choice in self.choices.values())
 
     def take(self, reply: dict[str, Any]) -> None:
-        """A whole reply, or a chunk of a stream."""
-        if error := reply.get("error"):
-            raise ValueError(f"{error['code']}: {error['message']}")
+        """Add a whole reply, or a chunk of a stream."""
         self.id = reply["id"]
         for part in reply["choices"]:
             choice = self.choices.setdefault(part["index"], Choice())
-            said = part.get("delta") or part.get("message") or {"content": part.get("text")}
+            message = part.get("delta") or part.get("message") or {"content": part.get("text")}
             choice.tokens += part["token_ids"]
-            choice.text += said.get("content") or ""
+            choice.text += message.get("content") or ""
             choice.finishes += filter(None, [part["finish_reason"]])
 
 
@@ -42,18 +40,20 @@ def difference(got: Received, undisturbed: Received) -> str | None:
     """A client that left must have had the beginning of each choice."""
     if extra := got.choices.keys() - undisturbed.choices.keys():
         return f"it has a choice {min(extra)}, and shouldn't"
-    for index, right in undisturbed.choices.items():
+    for index, expected in undisturbed.choices.items():
         choice = got.choices.get(index, Choice())
         if got.ending == "dropped" and not choice.finishes:
-            right = Choice(right.tokens[: len(choice.tokens)], right.text[: len(choice.text)])
-        if choice.tokens != right.tokens:
-            pairs = zip(choice.tokens, right.tokens, strict=False)
-            shorter = min(len(choice.tokens), len(right.tokens))
+            expected = Choice(
+                expected.tokens[: len(choice.tokens)], expected.text[: len(choice.text)]
+            )
+        if choice.tokens != expected.tokens:
+            pairs = zip(choice.tokens, expected.tokens, strict=False)
+            shorter = min(len(choice.tokens), len(expected.tokens))
             at = next((i for i, (one, other) in enumerate(pairs) if one != other), shorter)
-            ours, theirs = choice.tokens[at : at + 3], right.tokens[at : at + 3]
+            ours, theirs = choice.tokens[at : at + 3], expected.tokens[at : at + 3]
             return f"choice {index} has {ours} from token {at}, not {theirs}"
-        if choice.text != right.text:
-            return f"choice {index} reads {choice.text!r}, not {right.text!r}"
-        if choice.finishes != right.finishes:
-            return f"choice {index} finishes with {choice.finishes}, not {right.finishes}"
+        if choice.text != expected.text:
+            return f"choice {index} reads {choice.text!r}, not {expected.text!r}"
+        if choice.finishes != expected.finishes:
+            return f"choice {index} finishes with {choice.finishes}, not {expected.finishes}"
     return None

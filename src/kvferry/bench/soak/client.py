@@ -2,93 +2,78 @@
 
 import asyncio
 from collections import Counter
+from contextlib import aclosing
 from typing import Any
 
-import aiohttp
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvferry.bench.soak.answers import Received
-from kvferry.bench.soak.mix import Order
+from kvferry.bench.soak.mix import PlannedRequest
 from kvferry.bench.soak.verdict import STUCK_S
+from kvferry.cli.api_client import FAILURES, ApiClient, ApiError, describe
 from kvferry.protocol.errors import CommandError
-
-_FAILURES = (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError)
-"""The network's, and those of reading a reply that isn't what it should be."""
 
 
 class SoakClient:
-    def __init__(self, http: aiohttp.ClientSession, url: str, stuck_s: float = STUCK_S) -> None:
-        self._http = http
-        self._url = url
+    def __init__(self, client: ApiClient, stuck_s: float = STUCK_S) -> None:
+        self._client = client
         self._stuck_s = stuck_s
 
-    async def send(self, order: Order) -> Received:
+    async def send(self, request: PlannedRequest) -> Received:
         got = Received()
-        limit, patience = asyncio.timeout(self._stuck_s), asyncio.timeout(order.patience_s)
+        limit, patience = asyncio.timeout(self._stuck_s), asyncio.timeout(request.patience_s)
         try:
             async with limit, patience:
-                await self._read(order, got, patience)
-        except _FAILURES as error:
+                await self._receive(request, got, patience)
+        except FAILURES as error:
             if patience.expired():
                 got.ending = "dropped"
             elif limit.expired():
                 got.ending, got.error = "stuck", f"it had {got.tokens} tokens"
             else:
-                got.ending, got.error = "failed", str(error) or type(error).__name__
+                got.ending, got.error = "failed", describe(error)
         return got
 
     async def get(self, route: str) -> Any:
-        return msgspec.json.decode(await self._call("GET", f"/admin/{route}"))
+        return msgspec.json.decode(await self._read_in_time(f"/admin/{route}"))
 
     async def post(self, route: str, body: dict[str, Any], may_refuse: bool = False) -> bool:
-        """Returns whether it was done."""
-        return bool(await self._call("POST", f"/admin/{route}", body, may_refuse))
+        """Returns False if the server refused, as `may_refuse` allows."""
+        return bool(await self._read_in_time(f"/admin/{route}", body, may_refuse))
 
     async def metrics(self) -> Counter[tuple[str, ...]]:
-        """By name and then labels, in the order of the labels' names."""
-        text, found = (await self._call("GET", "/metrics")).decode(), Counter[tuple[str, ...]]()
+        """Each sample's value, by its name and then its labels, in the order of their names."""
+        text, found = (await self._read_in_time("/metrics")).decode(), Counter[tuple[str, ...]]()
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
                 labels = (value for _, value in sorted(sample.labels.items()))
                 found[sample.name.removeprefix("kvferry_"), *labels] = int(sample.value)
         return found
 
-    async def _read(self, order: Order, got: Received, patience: asyncio.Timeout) -> None:
-        async with self._http.post(self._url + order.route, json=order.body) as reply:
-            if not reply.ok:
-                raise ValueError(f"HTTP {reply.status}: {await reply.text()}")
-            if not order.body.get("stream"):
-                got.take(msgspec.json.decode(await reply.read()))
-                return
-            is_done = False
-            async for line in reply.content:
-                is_done |= line == b"data: [DONE]\n"
-                if line.startswith(b"data: {"):
-                    got.take(msgspec.json.decode(line.removeprefix(b"data: ")))
-                    if got.tokens and patience.when() and not patience.expired():
-                        patience.reschedule(None)
-                    if order.leaves_after_tokens and got.tokens >= order.leaves_after_tokens:
-                        got.ending = "dropped"
-                        return
-            if not is_done:
-                raise ValueError("The stream ended without [DONE].")
+    async def _receive(
+        self, request: PlannedRequest, got: Received, patience: asyncio.Timeout
+    ) -> None:
+        if not request.body.get("stream"):
+            got.take(await self._client.call(request.route, request.body))
+            return
+        async with aclosing(self._client.stream(request.route, request.body)) as chunks:
+            async for chunk in chunks:
+                got.take(chunk)
+                if got.tokens and patience.when() and not patience.expired():
+                    patience.reschedule(None)
+                if request.leaves_after_tokens and got.tokens >= request.leaves_after_tokens:
+                    got.ending = "dropped"
+                    return
 
-    async def _call(
-        self, method: str, path: str, body: dict[str, Any] | None = None, may_refuse: bool = False
-    ) -> bytes:
+    async def _read_in_time(self, path: str, body: Any = None, may_refuse: bool = False) -> bytes:
         try:
-            async with (
-                asyncio.timeout(self._stuck_s),
-                self._http.request(method, self._url + path, json=body) as reply,
-            ):
-                if may_refuse and reply.status == 409:
-                    return b""
-                if reply.ok:
-                    return await reply.read()
-                why = f"HTTP {reply.status}: {await reply.text()}"
+            async with asyncio.timeout(self._stuck_s):
+                return await self._client.read(path, body)
         except TimeoutError:
             why = f"It had no reply within {self._stuck_s:g} s."
-        except _FAILURES as error:
-            why = str(error) or type(error).__name__
-        raise CommandError(f"{method} {path} failed. {why}")
+        except FAILURES as error:
+            if may_refuse and isinstance(error, ApiError) and error.status == 409:
+                return b""
+            why = describe(error)
+        raise CommandError(f"{'GET' if body is None else 'POST'} {path} failed. {why}")

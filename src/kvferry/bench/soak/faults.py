@@ -1,4 +1,4 @@
-"""Carrying faults out, with signals and through the admin routes."""
+"""Injecting faults, with signals and through the admin routes."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from random import Random
 from kvferry.bench.processes import descendants_of
 from kvferry.bench.soak import plan
 from kvferry.bench.soak.client import SoakClient
-from kvferry.bench.soak.plan import Fault, Kind, Member
+from kvferry.bench.soak.plan import Fault, FaultKind, MemberStatus
 from kvferry.bench.soak.verdict import Findings, unhealed
 
 _POLL_S = 0.2
@@ -21,7 +21,7 @@ _MIGRATIONS_PER_S = 1.0
 
 
 def signal_descendant(server: int, pid: int, number: signal.Signals) -> bool:
-    """Returns whether it was sent."""
+    """Signal `pid` only if it descends from the server. Returns whether it was sent."""
     if pid in descendants_of(server):
         with suppress(ProcessLookupError):
             os.kill(pid, number)
@@ -35,12 +35,12 @@ class Faults:
         self._server = server
         self._unit_size = unit_size
         self._findings = findings
-        self._hit: set[str] = set()
-        self._doomed: set[str] = set()
-        """Those whose death would be our doing."""
+        self._affected: set[str] = set()
+        self._signalled: set[str] = set()
+        """The ids of processes whose death would be our doing."""
         self._frozen: set[int] = set()
 
-    async def inflict(self, faults: Iterable[Fault], until: float) -> None:
+    async def inject(self, faults: Iterable[Fault], until: float) -> None:
         """Time that is lost in waiting for a target is made up."""
         due = time.monotonic()
         async with asyncio.TaskGroup() as under_way:
@@ -50,8 +50,8 @@ class Faults:
                     return
                 await asyncio.sleep(at - time.monotonic())
                 await self.note_deaths()
-                if aimed := await self._aim(fault, until):
-                    under_way.create_task(self._strike(*aimed))
+                if chosen := await self._await_target(fault, until):
+                    under_way.create_task(self._apply(*chosen))
 
     async def migrate(self, random: Random, until: float) -> None:
         async with asyncio.TaskGroup() as under_way:
@@ -62,12 +62,12 @@ class Faults:
     async def note_deaths(self) -> None:
         """Requests survive a process that crashes by itself, so nothing else would show it."""
         for event in (await self._client.get("events"))["events"]:
-            if event["kind"] == "death" and event["instance"] not in self._doomed:
+            if event["kind"] == "death" and event["instance"] not in self._signalled:
                 why = [event["reason"], *event["last_lines"][-1:]]
                 self._findings.unprovoked_deaths[event["instance"]] = ": ".join(why)
 
     async def unhealed(self) -> list[str]:
-        return unhealed(await self._client.get("instances"), self._hit)
+        return unhealed(await self._client.get("instances"), self._affected)
 
     async def scale_to(self, units: int) -> None:
         await self._client.post("scale", {"instances": units * self._unit_size})
@@ -76,44 +76,46 @@ class Faults:
         for pid in list(self._frozen):
             self._thaw(pid)
 
-    async def _aim(self, fault: Fault, until: float) -> tuple[Fault, Member | None] | None:
+    async def _await_target(
+        self, fault: Fault, until: float
+    ) -> tuple[Fault, MemberStatus | None] | None:
         began = time.monotonic()
         while time.monotonic() < until:
             status = await self._client.get("instances")
-            if fault.kind is Kind.SCALE_OUT:
+            if fault.kind is FaultKind.SCALE_OUT:
                 return fault, None
-            if fault.kind is Kind.SCALE_IN:
+            if fault.kind is FaultKind.SCALE_IN:
                 if plan.may_scale_in(status):
                     return fault, None
                 if time.monotonic() > began + _SCALE_IN_WAIT_S:
-                    fault = replace(fault, kind=Kind.REMOVE)
-            elif member := plan.target(fault, status, self._hit, self._server):
-                self._hit.add(member["id"])
+                    fault = replace(fault, kind=FaultKind.REMOVE)
+            elif member := plan.target(fault, status, self._affected, self._server):
+                self._affected.add(member["id"])
                 return fault, member
             await asyncio.sleep(_POLL_S)
         return None
 
-    async def _strike(self, fault: Fault, member: Member | None) -> None:
+    async def _apply(self, fault: Fault, member: MemberStatus | None) -> None:
         if not member:
             await self.scale_to(fault.units)
-        elif fault.kind in (Kind.RESTART, Kind.REMOVE):
-            body = {"restart": fault.kind is Kind.RESTART}
+        elif fault.kind in (FaultKind.RESTART, FaultKind.REMOVE):
+            body = {"restart": fault.kind is FaultKind.RESTART}
             await self._client.post(f"instances/{member['id']}/drain", body)
         elif not await self._signal(fault, member):
             return
         self._findings.faults[fault.kind] += 1
 
-    async def _signal(self, fault: Fault, member: Member) -> bool:
-        number = signal.SIGKILL if fault.kind is Kind.KILL else signal.SIGSTOP
+    async def _signal(self, fault: Fault, member: MemberStatus) -> bool:
+        number = signal.SIGKILL if fault.kind is FaultKind.KILL else signal.SIGSTOP
         if not signal_descendant(self._server, member["pid"], number):
             return False
-        self._doomed.add(member["id"])
+        self._signalled.add(member["id"])
         if number is signal.SIGSTOP:
             self._frozen.add(member["pid"])
-        if fault.kind is Kind.THAW:
+        if fault.kind is FaultKind.THAW:
             await asyncio.sleep(fault.frozen_s)
             self._thaw(member["pid"])
-            self._hit.remove(member["id"])
+            self._affected.remove(member["id"])
         return True
 
     def _thaw(self, pid: int) -> None:
@@ -121,7 +123,7 @@ class Faults:
         signal_descendant(self._server, pid, signal.SIGCONT)
 
     async def _migrate_one(self, which: float, where: float) -> None:
-        """Below 0, `where` leaves it to the scheduler. A refusal is fair: there may be no room."""
+        """Below 0, `where` leaves it to the scheduler. A refusal is fair: blocks may run out."""
         live = (await self._client.get("requests"))["requests"]
         if not (request := plan.picked([r for r in live if r["state"] == "running"], which)):
             return

@@ -10,21 +10,21 @@ _WORDS = (
     *("north", "slowly", "cargo", "bell", "fog", "1887", "naïve", "港", "⛴"),
 )
 _STOPS = "tion", "s t", "e s", "ing c", "ly", "ed p"
-"""They turn up in made-up text, and some only across two tokens."""
+"""Stop strings that turn up in made-up text, and some only across two tokens."""
 _PREFIXES = 6
 _BURST = 40
 _BURST_SHARE = 0.25
-"""Of all requests. Bursts make a queue, however fast the machine is."""
+"""The share of requests that come in bursts. They queue, however fast the machine is."""
 _FINISHED_KEPT = 4096
 _FILLER_CHOICES = 16
 
 
 @dataclass(frozen=True)
-class Order:
+class PlannedRequest:
     """A request, and what its client does."""
 
     gap_s: float
-    """Since the one before."""
+    """The time since the previous request."""
     body: dict[str, Any]
     patience_s: float | None = None
     """The client leaves if it has had no token by then."""
@@ -34,43 +34,46 @@ class Order:
     def route(self) -> str:
         return "/v1/chat/completions" if "messages" in self.body else "/v1/completions"
 
-    def undisturbed(self) -> "Order":
-        """The same question, without what mustn't change its answer."""
+    def undisturbed(self) -> "PlannedRequest":
+        """The same request, without what mustn't change its answer."""
         left_out = "stream", "priority", "cache_salt"
-        return Order(0.0, {k: v for k, v in self.body.items() if k not in left_out})
+        return PlannedRequest(0.0, {k: v for k, v in self.body.items() if k not in left_out})
 
 
-def orders(seed: int, rate: float) -> Iterator[Order]:
-    """Without end."""
+def requests(seed: int, rate: float) -> Iterator[PlannedRequest]:
+    """Endless requests, at `rate` a second on average."""
     random = Random(f"orders {seed}")
     prefixes = [_text(random, random.randint(30, 120)) for _ in range(_PREFIXES)]
     steady = round(_BURST / _BURST_SHARE) - _BURST
     while True:
         for _ in range(steady):
-            yield _order(random, prefixes, random.expovariate(rate * (1 - _BURST_SHARE)), 0.04)
+            yield _request(random, prefixes, random.expovariate(rate * (1 - _BURST_SHARE)), 0.04)
         for _ in range(_BURST):
-            yield _order(random, prefixes, 0.0, 0.15)
+            yield _request(random, prefixes, 0.0, 0.15)
 
 
-def fillers(gateways: int) -> list[Order]:
+def fillers(gateways: int) -> list[PlannedRequest]:
     """Enough short choices to fill each gateway's list of finished requests, however they fall."""
     count = round(1.25 * gateways * _FINISHED_KEPT / _FILLER_CHOICES)
     body = {"n": _FILLER_CHOICES, "max_tokens": 6, "temperature": 1, "return_token_ids": True}
-    return [Order(0.0, body | {"prompt": f"Filler {i}", "seed": i}) for i in range(count)]
+    return [PlannedRequest(0.0, body | {"prompt": f"Filler {i}", "seed": i}) for i in range(count)]
 
 
 def fillers_left(choices: int, gateways: int) -> int:
-    """In each gateway's list, once that many other choices have ended in all."""
+    """The fillers still in each gateway's list, once `choices` others have ended in all."""
     return max(0, _FINISHED_KEPT - choices // gateways)
 
 
-def _order(random: Random, prefixes: list[str], gap_s: float, impatient_share: float) -> Order:
+def _request(
+    random: Random, prefixes: list[str], gap_s: float, impatient_share: float
+) -> PlannedRequest:
     body = _body(random, prefixes)
     if random.random() < impatient_share:
-        return Order(gap_s, body, patience_s=random.uniform(0.02, 0.6))
+        return PlannedRequest(gap_s, body, patience_s=random.uniform(0.02, 0.6))
     if body["stream"] and random.random() < 0.06:
-        return Order(gap_s, body, leaves_after_tokens=random.randint(1, body["max_tokens"]))
-    return Order(gap_s, body)
+        tokens = random.randint(1, body["max_tokens"])
+        return PlannedRequest(gap_s, body, leaves_after_tokens=tokens)
+    return PlannedRequest(gap_s, body)
 
 
 def _body(random: Random, prefixes: list[str]) -> dict[str, Any]:

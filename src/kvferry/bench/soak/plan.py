@@ -11,11 +11,11 @@ from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.sizes import UnitLoad, next_to_go
 
 T = TypeVar("T")
-Member = dict[str, Any]
-"""As `/admin/instances` describes it."""
+MemberStatus = dict[str, Any]
+"""An instance or the scheduler, as `/admin/instances` describes it."""
 
 UNITS = 4
-"""At the start and at each rest. Between them there may be one more, or one fewer."""
+"""The units at the start and at each rest. In between there may be one more, or one fewer."""
 SPARED = "u0"
 """No fault hits this unit, so that some instances live long enough to show a leak."""
 LEAST_GAP_S = 1.0
@@ -26,7 +26,7 @@ _FROZEN_S = 0.3, 8.0
 _SCHEDULER_SHARE = 0.25
 
 
-class Kind(StrEnum):
+class FaultKind(StrEnum):
     KILL = "kill"
     FREEZE = "freeze"
     THAW = "freeze and thaw"
@@ -36,24 +36,24 @@ class Kind(StrEnum):
     SCALE_IN = "scale in"
 
 
-_DECK = *Kind, Kind.KILL, Kind.SCALE_OUT
-_GROWTH = {Kind.SCALE_OUT: 1, Kind.SCALE_IN: -1, Kind.REMOVE: -1}
+_DECK = *FaultKind, FaultKind.KILL, FaultKind.SCALE_OUT
+_GROWTH = {FaultKind.SCALE_OUT: 1, FaultKind.SCALE_IN: -1, FaultKind.REMOVE: -1}
 
 
 @dataclass(frozen=True)
 class Fault:
     gap_s: float
-    """Since the one before."""
-    kind: Kind
+    """The time since the previous fault."""
+    kind: FaultKind
     units: int
-    """How many it leaves."""
+    """How many units there are afterwards."""
     pick: float
-    """Its place among those that it could hit, from 0 to 1."""
+    """Which of the possible targets it hits, from 0 to 1."""
     frozen_s: float
 
 
 def faults(seed: int, part: int) -> Iterator[Fault]:
-    """Without end. They are dealt from a deck, so that even a short soak has each kind."""
+    """Endless faults, dealt from a shuffled deck so that even a short soak has each kind."""
     random = Random(f"faults {seed} {part}")
     while True:
         deck = random.sample(_DECK, len(_DECK))
@@ -64,42 +64,45 @@ def faults(seed: int, part: int) -> Iterator[Fault]:
                 yield Fault(gap_s, kind, UNITS + growth, random.random(), frozen_s)
 
 
-def target(fault: Fault, status: dict[str, Any], hit: Set[str], server: int) -> Member | None:
+def target(fault: Fault, status: dict[str, Any], hit: Set[str], server: int) -> MemberStatus | None:
     """None while it has to wait. `hit` holds the ids of those that are dead, frozen or leaving."""
     scheduler, pick = status["scheduler"], fault.pick
-    if fault.kind in (Kind.KILL, Kind.FREEZE, Kind.THAW) and scheduler["pid"] != server:
+    if (
+        fault.kind in (FaultKind.KILL, FaultKind.FREEZE, FaultKind.THAW)
+        and scheduler["pid"] != server
+    ):
         if pick < _SCHEDULER_SHARE:
-            return scheduler if _is_sound([scheduler], hit) else None
+            return scheduler if _is_healthy([scheduler], hit) else None
         pick = (pick - _SCHEDULER_SHARE) / (1 - _SCHEDULER_SHARE)
     units = [unit for name, unit in _units(status).items() if name != SPARED]
-    return picked([member for unit in units if _is_sound(unit, hit) for member in unit], pick)
+    return picked([member for unit in units if _is_healthy(unit, hit) for member in unit], pick)
 
 
 def may_scale_in(status: dict[str, Any]) -> bool:
     """The server chooses who goes. This is whether it would pass the spared unit over, even if
     that lost half of its load on the way."""
     units = {name: unit for name, unit in _units(status).items() if unit[0]["state"] != "draining"}
-    standings = [
+    loads = [
         UnitLoad(
             unit[0]["role"],
-            _is_sound(unit, set()),
+            _is_healthy(unit, set()),
             sum(member["blocks_held"] for member in unit) // (2 if name == SPARED else 1),
         )
         for name, unit in units.items()
     ]
-    return bool(units) and list(units)[next_to_go(standings, SchedulerSettings())] != SPARED
+    return bool(units) and list(units)[next_to_go(loads, SchedulerSettings())] != SPARED
 
 
 def picked(candidates: list[T], pick: float) -> T | None:
     return candidates[int(pick * len(candidates))] if candidates else None
 
 
-def _units(status: dict[str, Any]) -> dict[str, list[Member]]:
-    units: dict[str, list[Member]] = {}
+def _units(status: dict[str, Any]) -> dict[str, list[MemberStatus]]:
+    units: dict[str, list[MemberStatus]] = {}
     for member in status["instances"]:
         units.setdefault(member["unit"], []).append(member)
     return units
 
 
-def _is_sound(unit: list[Member], hit: Set[str]) -> bool:
+def _is_healthy(unit: list[MemberStatus], hit: Set[str]) -> bool:
     return all(member["state"] == "ready" and member["id"] not in hit for member in unit)

@@ -1,48 +1,49 @@
 """A soak's servers, and what they leave on the machine."""
 
-import asyncio
 import os
 import re
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 
-from kvferry.bench.processes import Served, born_at, descendants_of, serving
+from kvferry.bench.processes import descendants_of, start_ticks
+from kvferry.bench.servers import RunningServer, sim_server
 from kvferry.bench.soak.plan import UNITS
 from kvferry.bench.soak.settings import ClusterSettings
 
-_PROFILE = """\
-base_ms: 25
-prefill_token_ms: 0.1
-max_num_batched_tokens: 256
-kv_bytes_per_token: 524288
-link_gb_per_s: 3
-"""
+_Starting = AbstractAsyncContextManager[RunningServer]
+
+_PROFILE = {
+    "base_ms": 25,
+    "prefill_token_ms": 0.1,
+    "max_num_batched_tokens": 256,
+    "kv_bytes_per_token": 524288,
+    "link_gb_per_s": 3,
+}
 _BLOCKS = 64
 """At the default rate a burst or a lost unit overfills the cluster, and it recovers between."""
-_EXIT_WAIT_S = 60.0
 _SHM = Path("/dev/shm")
 
 
-class SoakSite:
-    """The folder of the server that is soaked, and all that tells its traces from others'."""
+class Footprint:
+    """The soaked server's folders, and the processes and files that it could leave behind."""
 
     def __init__(self, folder: Path) -> None:
-        self.temporary, self.logs, self.profile = (folder / n for n in ("tmp", "log", "sim.yaml"))
+        self.temporary, self.logs = folder / "tmp", folder / "log"
         self.temporary.mkdir()
-        self.profile.write_text(_PROFILE)
         self._shm_before = set(_SHM.glob("*"))
         self._processes: dict[int, int] = {}
 
     def note_processes(self, server: int) -> None:
-        """An orphan is nobody's descendant, so they are noted while they are."""
+        """Remember the server's descendants now, since an orphan can't be traced back later."""
         pids = *self._processes, *descendants_of(server)
-        births = {pid: born for pid in pids if (born := born_at(pid))}
+        births = {pid: born for pid in pids if (born := start_ticks(pid))}
         self._processes = {p: b for p, b in births.items() if self._processes.get(p, b) == b}
 
     def left_behind(self) -> list[str]:
-        living = [f"process {pid}" for pid, born in self._processes.items() if born_at(pid) == born]
-        shared = [file for file in set(_SHM.glob("*")) - self._shm_before if not _is_anothers(file)]
+        living = [
+            f"process {pid}" for pid, born in self._processes.items() if start_ticks(pid) == born
+        ]
+        shared = [file for file in set(_SHM.glob("*")) - self._shm_before if not _is_foreign(file)]
         return living + sorted(map(str, (*shared, *self.temporary.iterdir())))
 
     def logged_errors(self) -> list[str]:
@@ -51,10 +52,9 @@ class SoakSite:
         return [line for log in logs for line in error.findall(log)]
 
 
-def soaked_flags(cluster: ClusterSettings, site: SoakSite) -> list[str]:
+def soaked_server(cluster: ClusterSettings, footprint: Footprint) -> _Starting:
     flags = {
-        "profile": site.profile,
-        "log-dir": site.logs,
+        "log-dir": footprint.logs,
         "instances": UNITS * cluster.unit_size,
         "kv-blocks": _BLOCKS,
         "unit-size": cluster.unit_size,
@@ -62,49 +62,25 @@ def soaked_flags(cluster: ClusterSettings, site: SoakSite) -> list[str]:
         "policy": cluster.policy,
         "gateways": cluster.gateways,
     }
-    return [f"--{name}={value}" for name, value in flags.items()]
+    words = (f"--{name}={value}" for name, value in flags.items())
+    return _server(str(footprint.temporary), *words, profile=_PROFILE)
 
 
-CALM_FLAGS = "--profile=instant", "--instances=1", "--no-enable-prefix-caching", "--no-observe"
+def reference_server(temporary: str) -> _Starting:
+    """The server whose answers count as right."""
+    flags = "--profile=instant", "--instances=1", "--no-enable-prefix-caching", "--no-observe"
+    return _server(temporary, *flags)
 
 
-@asynccontextmanager
-async def sim_server(model: str, temporary: Path, *flags: str) -> AsyncIterator[Served]:
-    """It is killed if it won't stop."""
-    async with AsyncExitStack() as stack:
-        with _environment(temporary):
-            served = await stack.enter_async_context(serving(model, "--engine=sim", *flags))
-        try:
-            yield served
-        finally:
-            await stop(served)
+def _server(temporary: str, *flags: str, profile: dict[str, float] | None = None) -> _Starting:
+    # Settings that are meant for the soak, or for a real server, must not reach it.
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("KVFERRY_")}
+    environment = kept | {"TMPDIR": temporary}
+    # No connection outlives its request, so that open files can be counted at rest.
+    return sim_server(*flags, profile=profile, environment=environment, keep_alive=False)
 
 
-async def stop(served: Served) -> int:
-    for end in served.process.terminate, served.process.kill:
-        with suppress(ProcessLookupError, TimeoutError):
-            end()
-            await asyncio.wait_for(served.process.wait(), _EXIT_WAIT_S)
-            break
-    code = served.process.returncode
-    return await served.process.wait() if code is None else code
-
-
-@contextmanager
-def _environment(temporary: Path) -> Iterator[None]:
-    """For a child. Settings that are meant for the soak, or for a real server, stay out of it."""
-    before = dict(os.environ)
-    for name in filter(lambda name: name.startswith("KVFERRY_"), before):
-        del os.environ[name]
-    os.environ["TMPDIR"] = str(temporary)
-    try:
-        yield
-    finally:
-        del os.environ["TMPDIR"]
-        os.environ.update(before)
-
-
-def _is_anothers(file: Path) -> bool:
+def _is_foreign(file: Path) -> bool:
     """Ours have all ended, so only another program can have it mapped, or have just removed it."""
     try:
         mapping = b" %d +/dev/shm/" % file.stat().st_ino  # A semaphore is mapped by another name.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvferry.bench.soak.answers import Received, difference
-from kvferry.bench.soak.mix import Order
+from kvferry.bench.soak.mix import PlannedRequest
 
 STUCK_S = 120.0
 FLAT_BYTES = 4_000_000
@@ -16,13 +16,13 @@ _EXAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Use:
-    """Of one process, at rest."""
+class Usage:
+    """What one process uses, at rest."""
 
     memory_bytes: int
     files: int
     fillers: int = 0
-    """Among a gateway's finished requests. After the warm-up of a long soak there are none."""
+    """Fillers among a gateway's finished requests. After a long soak's warm-up there are none."""
 
 
 @dataclass
@@ -38,8 +38,8 @@ class Findings:
     moves: dict[str, int] = field(default_factory=dict)
     """Migrations and resumes, by reason."""
     pressure: dict[str, int] = field(default_factory=dict)
-    early: dict[str, Use] = field(default_factory=dict)
-    late: dict[str, Use] = field(default_factory=dict)
+    early: dict[str, Usage] = field(default_factory=dict)
+    late: dict[str, Usage] = field(default_factory=dict)
     unprovoked_deaths: dict[str, str] = field(default_factory=dict)
     logged_errors: list[str] = field(default_factory=list)
     left_at_rest: list[str] = field(default_factory=list)
@@ -47,7 +47,7 @@ class Findings:
     left_after_exit: list[str] = field(default_factory=list)
     cut_short_by: str | None = None
 
-    def count(self, order: Order, got: Received, undisturbed: Received) -> None:
+    def count(self, request: PlannedRequest, got: Received, undisturbed: Received) -> None:
         outcome, why = str(got.ending), got.error
         if not why and (why := difference(got, undisturbed)):
             outcome = "wrong"
@@ -57,9 +57,9 @@ class Findings:
             examples.append(f"{got.id or 'one without a reply'}: {why}")
         if got.ending == "dropped":
             streaming = "mid-stream" if got.tokens else "before a first token"
-            self.drops[streaming if order.body["stream"] else "awaiting a whole reply"] += 1
+            self.drops[streaming if request.body["stream"] else "awaiting a whole reply"] += 1
 
-    def long_lived(self) -> list[tuple[str, Use, Use]]:
+    def long_lived(self) -> list[tuple[str, Usage, Usage]]:
         return [(id, use, self.late[id]) for id, use in self.early.items() if id in self.late]
 
 
@@ -111,7 +111,9 @@ def causes(found: Findings) -> list[str]:
         "Left at rest": found.left_at_rest,
         "Left after the server's exit": found.left_after_exit,
     }
-    result = [f"It was cut short. {found.cut_short_by}"] if found.cut_short_by else _gaps(found)
+    result = (
+        [f"It was cut short. {found.cut_short_by}"] if found.cut_short_by else _unchecked(found)
+    )
     for outcome in "failed", "wrong", "stuck":
         if count := found.requests[outcome]:
             result.append(f"Requests {outcome}: {count}. {'; '.join(found.examples[outcome])}")
@@ -134,7 +136,7 @@ def grown_files(found: Findings) -> list[str]:
     ]
 
 
-def _gaps(found: Findings) -> list[str]:
+def _unchecked(found: Findings) -> list[str]:
     """A soak mustn't pass for having checked nothing."""
     needs = {
         "No request was answered.": found.requests["answered"],

@@ -1,33 +1,26 @@
 """`kvferry soak`."""
 
-import argparse
 import asyncio
 import math
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import msgspec
+from rich.console import RenderableType
 
-from kvferry.bench.processes import require_linux, unwind_on_signals
+from kvferry.bench.harness import OutputSettings, report
+from kvferry.bench.processes import require_linux
+from kvferry.bench.servers import unwind_on_signals
+from kvferry.bench.soak.run import run_soak
 from kvferry.bench.soak.settings import ClusterSettings, LoadSettings
 from kvferry.bench.soak.verdict import Findings, causes
-from kvferry.cli import results
-from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.config import options
-from kvferry.cli.own_cluster import SMALL_MODEL
-from kvferry.cli.tables import console, table
+from kvferry.cli.results import progress
+from kvferry.cli.tables import table
 from kvferry.protocol.errors import CommandError
 from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.settings import SchedulerSettings
 
 _OUTCOMES = "answered", "dropped", "failed", "wrong", "stuck"
-
-
-@dataclass(frozen=True)
-class OutputSettings:
-    json: bool = False
-    """Print the findings as JSON, not as tables."""
 
 
 @dataclass(frozen=True)
@@ -37,34 +30,22 @@ class SoakSettings:
     output: OutputSettings
 
 
-def register(commands: Commands) -> None:
-    options.add_flags(add_command(commands, "soak", soak), SoakSettings)
-
-
-def soak(args: argparse.Namespace) -> None:
+def soak(settings: SoakSettings) -> None:
     """Load a live sim cluster through faults, and check every answer and every leak."""
-    from kvferry.bench.soak import run
-
-    settings = options.load(SoakSettings, args, os.environ)
     require_linux("A soak")
     make_policy(settings.cluster.policy, SchedulerSettings())
     unwind_on_signals()
-    with results.progress("Soak", math.ceil(settings.load.duration_s)) as advance:
-        found = asyncio.run(run.soak(SMALL_MODEL, settings.load, settings.cluster, advance))
+    with progress("Soak", math.ceil(settings.load.duration_s)) as advance:
+        found = asyncio.run(run_soak(settings.load, settings.cluster, advance))
     failures = causes(found)
-    if settings.output.json:
-        results.print_json(msgspec.to_builtins(found) | {"causes": failures})
-    else:
-        _show(found)
+    report(settings.output.json, msgspec.to_builtins(found) | {"causes": failures}, _text(found))
     if failures:
         raise CommandError(
             "\n- ".join((f"The soak of seed {settings.load.seed} fails.", *failures))
         )
-    if not settings.output.json:
-        console.print("\nThe soak passes, and left nothing behind.")
 
 
-def _show(found: Findings) -> None:
+def _text(found: Findings) -> Iterator[RenderableType]:
     totals = {
         "Requests": {outcome: found.requests[outcome] for outcome in _OUTCOMES},
         "Faults": found.faults,
@@ -73,13 +54,15 @@ def _show(found: Findings) -> None:
         "Migrations and resumes": found.moves,
     }
     for what, counts in totals.items():
-        console.print(f"{what}: {sum(counts.values()):,}", _listed(counts))
-    console.print("Pressure:", _listed(found.pressure).strip("()"), "\n")
+        yield f"{what}: {sum(counts.values()):,} {_listed(counts)}"
+    yield f"Pressure: {_listed(found.pressure).strip('()')}\n"
     rows = (
         (id, *(f"{use.memory_bytes / 1e6:.1f}" for use in uses), *(use.files for use in uses))
         for id, *uses in found.long_lived()
     )
-    console.print(table(("process", "early MB", "late MB", "early files", "late files"), rows))
+    yield table(("process", "early MB", "late MB", "early files", "late files"), rows)
+    if not causes(found):
+        yield "\nThe soak passes, and left nothing behind."
 
 
 def _listed(counts: Mapping[str, int]) -> str:

@@ -1,0 +1,190 @@
+"""`kvferry bench serve`: sending a workload to any OpenAI-style server, in real time."""
+
+import argparse
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple, dataclass, fields, replace
+from itertools import count, pairwise
+from typing import Any
+
+import aiohttp
+import uvloop
+
+from kvferry.bench.harness import report
+from kvferry.cli import results
+from kvferry.cli.admin import DEFAULT_URL, base_url
+from kvferry.cli.api_client import FAILURES, ApiClient, describe
+from kvferry.cli.config import options
+from kvferry.cli.tables import table
+from kvferry.config.bounds import PositiveFloat, Text
+from kvferry.observe.records import MIGRATION_REASONS, Arrival, Record
+from kvferry.processes import raise_open_file_limit
+from kvferry.protocol.errors import CommandError, UsageError, counted
+from kvferry.simulator.workloads.figures import Figures, Spread
+from kvferry.simulator.workloads.run import RunResult
+from kvferry.simulator.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
+
+
+@dataclass(frozen=True)
+class TargetSettings:
+    url: Text = DEFAULT_URL
+    """Any OpenAI-style server whose /v1/completions takes token ids."""
+
+    served_model_name: Text | None = None
+    """The model to ask for. By default, the first that the server lists."""
+
+    api_key: Text | None = None
+    """The server's API key."""
+
+    admin_key: Text | None = None
+    """A kvferry server's admin key, to count migrations and preemptions."""
+
+    read_timeout_s: PositiveFloat = 600.0
+    """How long a request may hear nothing before it counts as failed."""
+
+
+@dataclass(frozen=True)
+class BenchServeSettings:
+    server: TargetSettings
+    workload: WorkloadSettings
+    goals: GoalSettings
+    results: ResultSettings
+
+
+def bench_serve(args: argparse.Namespace) -> None:
+    """Send a workload to a live server."""
+    settings = options.load(BenchServeSettings, args, os.environ)
+    server, output = settings.server, replace(settings.results, records=args.records)
+    results.check_outputs(
+        reads=settings.workload.trace, records=output.records, report=output.report
+    )
+    arrivals, done = settings.workload.arrivals(), count(1)
+    raise_open_file_limit()
+    with results.progress("Requests", len(arrivals)) as advance:
+        run = uvloop.run(_run(server, arrivals, lambda: advance(next(done))))
+
+    figures = Figures.of(run.records, settings.goals)
+    notes = [
+        f"Measured: {counted(figures.requests, 'request')} at {server.url}. "
+        f"{settings.goals.describe()}",
+        f"{figures.good:.1%} were good, and {figures.errors} failed.",
+        f"There were {figures.migrations} migrations and {figures.preemptions} preemptions."
+        if figures.policy
+        else "Migrations and preemptions are counted only through kvferry's admin routes.",
+        *results.first_error([run]),
+    ]
+    spreads = {
+        "first token": figures.ttft_s,
+        "per token": figures.token_s,
+        "worst gap": figures.worst_gap_s,
+        "whole request": figures.latency_s,
+    }
+    rows = [
+        (name, *(f"{s * 1000:.1f}" for s in astuple(one))) for name, one in spreads.items() if one
+    ]
+    headers = "ms", *(field.name for field in fields(Spread))
+    report(output.json, {"runs": [figures]}, (table(headers, rows), "", *notes))
+    results.save(output, notes, [run], [figures])
+    if figures.errors == figures.requests:
+        raise CommandError(f"Every request failed. The first: {run.records[0].error}")
+
+
+async def _run(
+    server: TargetSettings, arrivals: list[Arrival], on_request_done: Callable[[], object]
+) -> RunResult:
+    url, keys = base_url(server.url), (server.api_key, server.admin_key)
+    timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=server.read_timeout_s)
+    async with ApiClient(url, *keys, keep_alive=False, timeout=timeout) as client:
+        return await _LoadClient(client).run(arrivals, server.served_model_name, on_request_done)
+
+
+class _LoadClient:
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+        self._salt = secrets.token_hex()  # so that no run finds an earlier one's prefixes cached
+
+    async def run(
+        self, arrivals: list[Arrival], model: str | None, on_request_done: Callable[[], object]
+    ) -> RunResult:
+        """Each request is sent at its time, however many are still open."""
+        model = await self._find_model(model)
+        cluster = await self._call_admin("instances")
+        policy, instances = cluster.get("policy"), len(cluster.get("instances", ())) or None
+
+        async def one(number: int, arrival: Arrival) -> Record:
+            outcome = await self._send(model, number, arrival, has_admin=bool(cluster))
+            on_request_done()
+            return Record.of(arrival, policy, instances, **outcome)
+
+        began, tasks = time.monotonic(), []
+        async with asyncio.TaskGroup() as group:
+            for number, arrival in enumerate(arrivals):
+                await asyncio.sleep(began + arrival.arrival_s - time.monotonic())
+                tasks.append(group.create_task(one(number, arrival)))
+        return RunResult([task.result() for task in tasks])
+
+    async def _find_model(self, given: str | None) -> str:
+        url = self._client.url
+        try:
+            async with self._client.request("/v1/models") as response:
+                if response.status == 401:
+                    raise UsageError(f"{url} needs its --api-key.")
+                return given or str((await response.json())["data"][0]["id"])
+        except FAILURES as error:
+            raise UsageError(f"Can't list the models at {url}: {error}. Check --url.") from None
+
+    async def _call_admin(self, path: str) -> dict[str, Any]:
+        """Empty if the server is another kind, or its admin routes are closed to us."""
+        with suppress(*FAILURES):
+            return dict(await self._client.call(f"/admin/{path}"))
+        return {}
+
+    async def _send(
+        self, model: str, number: int, arrival: Arrival, *, has_admin: bool
+    ) -> dict[str, Any]:
+        body = {
+            "model": model,
+            "prompt": arrival.prompt(number, self._salt),
+            "max_tokens": arrival.output_tokens,
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "return_token_ids": True,  # so that a token with no text still has its chunk
+            **({"priority": arrival.priority} if arrival.priority else {}),
+        }
+        sent = time.monotonic()
+        try:
+            times, last = await self._stream(body)
+            usage = last.get("usage") or {}
+            outcome = {
+                "output_tokens": usage.get("completion_tokens", len(times)),
+                "ttft_s": times[0] - sent,
+                "latency_s": times[-1] - sent,
+                "worst_gap_s": max((later - t for t, later in pairwise(times)), default=0.0),
+                "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+                or 0,
+            }
+        except FAILURES as error:
+            return {"error": describe(error)}
+        if has_admin and (request := await self._call_admin(f"requests/{last['id']}")):
+            outcome["migrations"] = sum(
+                a["reason"] in MIGRATION_REASONS for a in request["attempts"]
+            )
+            outcome["preemptions"] = request["preemptions"]
+        return outcome
+
+    async def _stream(self, body: dict[str, Any]) -> tuple[list[float], dict[str, Any]]:
+        """When each chunk with a choice came, and the last chunk."""
+        times, chunk, has_finished = [], {}, False
+        async for chunk in self._client.stream("/v1/completions", body, must_end_in_done=False):
+            for choice in chunk.get("choices") or ():
+                times.append(time.monotonic())
+                has_finished |= bool(choice.get("finish_reason"))
+        if not has_finished:
+            raise ValueError("The stream ended before its answer did.")
+        return times, chunk
