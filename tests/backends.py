@@ -37,7 +37,7 @@ def contents(block):
 
 
 class End:
-    """Holds the block n under the key bytes([n]). Every third lies outside its shared pool."""
+    """Holds the block n under the hash bytes([n]). Every third lies outside its shared pool."""
 
     def __init__(self, backend, secret):
         pool = np.frombuffer(allocate(BLOCKS * BLOCK_BYTES, shared=True), np.uint8)
@@ -49,17 +49,19 @@ class End:
         self.transfer = KVTransfer(
             TransferContext("127.0.0.1", secret, settings, BLOCK_BYTES, self.pin_blocks)
         )
-        self.stack, self.lent, self.most_lent, self.loans = AsyncExitStack(), 0, 0, 0
+        self.stack, self.pinned, self.most_pinned, self.pins = AsyncExitStack(), 0, 0, 0
 
     @asynccontextmanager
     async def pin_blocks(self, hashes):
-        count = next((n for n, key in enumerate(hashes) if key[0] >= BLOCKS), len(hashes))
-        self.lent, self.loans = self.lent + count, self.loans + 1
-        self.most_lent = max(self.most_lent, self.lent)
+        count = next(
+            (n for n, block_hash in enumerate(hashes) if block_hash[0] >= BLOCKS), len(hashes)
+        )
+        self.pinned, self.pins = self.pinned + count, self.pins + 1
+        self.most_pinned = max(self.most_pinned, self.pinned)
         try:
-            yield [self.own[key[0]].data for key in hashes[:count]]
+            yield [self.own[block_hash[0]].data for block_hash in hashes[:count]]
         finally:
-            self.lent -= count
+            self.pinned -= count
 
     async def open(self):
         return await self.stack.enter_async_context(self.transfer.listen()), os.getpid()
@@ -122,10 +124,10 @@ def in_a_child(*args):
 class Peer:
     def __init__(self, call):
         self.call = call
-        self.source, self.pid = call("open")
+        self.address, self.pid = call("open")
 
-    def fetch(self, lender, blocks=EVERY, target=0, signal_at=None):
-        return self.call("fetch", lender.source, blocks, target, signal_at)
+    def fetch(self, source, blocks=EVERY, target=0, signal_at=None):
+        return self.call("fetch", source.address, blocks, target, signal_at)
 
     def open_files(self):
         self.call("collect")
@@ -169,81 +171,81 @@ class BackendConformance:
         with ThreadPoolExecutor() as threads:
             return tuple(threads.map(start, [SECRET] * 2))
 
-    def test_the_prefix_that_the_lender_holds_arrives_byte_for_byte(self, pair):
-        lender, reader = pair
+    def test_the_prefix_that_the_source_holds_arrives_byte_for_byte(self, pair):
+        source, reader = pair
         shuffled = random.Random(0).sample(EVERY, BLOCKS)
-        assert reader.fetch(lender, shuffled) == WHOLE
-        assert reader.fetch(lender, shuffled, target=None) == WHOLE
-        assert lender.fetch(reader) == WHOLE
+        assert reader.fetch(source, shuffled) == WHOLE
+        assert reader.fetch(source, shuffled, target=None) == WHOLE
+        assert source.fetch(reader) == WHOLE
         for held in (0, 1, 5, 23):
-            assert reader.fetch(lender, [*shuffled[:held], 99, *shuffled[:30]]) == (
+            assert reader.fetch(source, [*shuffled[:held], 99, *shuffled[:30]]) == (
                 held,
                 True,
                 None,
             )
-        wait_for(lambda: lender.call("get", "lent") == 0)
+        wait_for(lambda: source.call("get", "pinned") == 0)
 
     def test_a_copy_goes_in_bounded_batches(self, pair):
-        lender, reader = pair
-        assert reader.fetch(lender) == WHOLE
-        assert 0 < lender.call("get", "most_lent") * BLOCK_BYTES <= 4 * (3 << 20)
+        source, reader = pair
+        assert reader.fetch(source) == WHOLE
+        assert 0 < source.call("get", "most_pinned") * BLOCK_BYTES <= 4 * (3 << 20)
 
     def test_it_listens_on_loopback_alone(self, pair):
-        lender, reader = pair
-        assert reader.fetch(lender) == WHOLE
+        source, reader = pair
+        assert reader.fetch(source) == WHOLE
         sockets = [s for peer in pair for s in psutil.Process(peer.pid).net_connections()]
         hosts = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
         assert hosts <= {"127.0.0.1"}
 
-    def test_a_stranger_gets_nothing(self, pair, start):
-        lender, stranger = pair[0], start(Secret(b"theirs"))
-        loans = lender.call("get", "loans")
-        count, _, error = stranger.fetch(lender)
-        assert (count, "secret" in error, lender.call("get", "loans")) == (0, True, loans)
+    def test_a_peer_without_the_secret_gets_nothing(self, pair, start):
+        source, unknown = pair[0], start(Secret(b"theirs"))
+        pins = source.call("get", "pins")
+        count, _, error = unknown.fetch(source)
+        assert (count, "secret" in error, source.call("get", "pins")) == (0, True, pins)
 
     @pytest.mark.parametrize("delay_s", [0, 0.003])
-    def test_a_reader_gives_up_on_a_frozen_lender_and_nothing_lands_later(self, pair, delay_s):
-        lender, reader = pair
+    def test_a_reader_gives_up_on_a_frozen_source_and_nothing_lands_later(self, pair, delay_s):
+        source, reader = pair
         try:
             count, are_right, error = reader.fetch(
-                lender, signal_at=(1, delay_s, lender.pid, signal.SIGSTOP)
+                source, signal_at=(1, delay_s, source.pid, signal.SIGSTOP)
             )
         finally:
-            os.kill(lender.pid, signal.SIGCONT)
+            os.kill(source.pid, signal.SIGCONT)
         assert (0 < count < BLOCKS, are_right, bool(error)) == (True, True, True)
-        assert reader.fetch(lender, target=1) == WHOLE
-        wait_for(lambda: lender.call("get", "lent") == 0)
+        assert reader.fetch(source, target=1) == WHOLE
+        wait_for(lambda: source.call("get", "pinned") == 0)
         assert reader.call("is_untouched")
 
-    def test_a_lender_takes_its_blocks_back_from_a_frozen_reader(self, pair):
-        lender, reader = pair
+    def test_a_source_takes_its_blocks_back_from_a_frozen_reader(self, pair):
+        source, reader = pair
         with ThreadPoolExecutor() as threads:
             freeze = (1, 0.001, reader.pid, signal.SIGSTOP)
-            fetch = threads.submit(reader.fetch, lender, signal_at=freeze)
+            fetch = threads.submit(reader.fetch, source, signal_at=freeze)
             try:
                 wait_for(lambda: psutil.Process(reader.pid).status() == psutil.STATUS_STOPPED)
                 frozen_at = time.monotonic()
                 wait_for(lambda: time.monotonic() > frozen_at + TIMEOUT_S)
-                wait_for(lambda: lender.call("get", "lent") == 0)
+                wait_for(lambda: source.call("get", "pinned") == 0)
             finally:
                 os.kill(reader.pid, signal.SIGCONT)
         assert fetch.result()[1]
-        assert reader.fetch(lender) == WHOLE
+        assert reader.fetch(source) == WHOLE
 
     def test_peers_that_are_killed_mid_copy_leave_nothing_behind(self, pair, start):
         other, survivor = pair
         assert survivor.fetch(other) == other.fetch(survivor) == WHOLE
         files, names = survivor.open_files(), shared_files()
 
-        lender = start()
-        count, are_right, error = survivor.fetch(lender, signal_at=(1, 0, lender.pid, 9))
+        source = start()
+        count, are_right, error = survivor.fetch(source, signal_at=(1, 0, source.pid, 9))
         assert (0 < count < BLOCKS, are_right, bool(error)) == (True, True, True)
-        assert survivor.fetch(lender)[0] == 0
+        assert survivor.fetch(source)[0] == 0
 
         reader = start()
         with pytest.raises(EOFError):
             reader.fetch(survivor, signal_at=(1, 0, reader.pid, 9))
 
-        wait_for(lambda: survivor.call("get", "lent") == 0 and survivor.open_files() <= files)
+        wait_for(lambda: survivor.call("get", "pinned") == 0 and survivor.open_files() <= files)
         assert shared_files() <= names
         assert survivor.fetch(other) == WHOLE

@@ -146,7 +146,7 @@ def test_a_caller_without_the_secret_learns_nothing(path):
     asyncio.run(story())
 
 
-def test_a_question_gets_its_answer_its_refusal_or_word_that_the_link_is_down(path):
+def test_a_call_gets_its_answer_its_refusal_or_word_that_the_link_is_down(path):
     async def story():
         linked = asyncio.Event()
 

@@ -9,37 +9,37 @@ from kvferry.instance.store_policy import StoreCostModel
 from kvferry.kv.store import values
 from kvferry.kv.store.client import StoreClient
 from kvferry.kv.store.registry import checked_url, describe
-from kvferry.kv.store.session import Session
+from kvferry.kv.store.session import StoreSession
 from kvferry.kv.store.settings import StoreSettings
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.events import StoreWriteDropped
 
-KEY, BLOCK = b"k" * 24, memoryview(bytes(range(64)))
+HASH, BLOCK = b"k" * 24, memoryview(bytes(range(64)))
 
 
-def sealed(key=KEY):
-    values.seal(key, value := values.copy_out(key, BLOCK))
+def sealed(block_hash=HASH):
+    values.seal(block_hash, value := values.copy_out(block_hash, BLOCK))
     return value
 
 
-def test_a_value_opens_only_whole_and_under_its_own_key():
+def test_a_value_opens_only_whole_and_under_its_own_block_hash():
     value = sealed()
-    assert values.unseal(KEY, value, 64) == BLOCK
-    assert values.size_of(values.name_of(KEY, 64)) == len(value)
+    assert values.unseal(HASH, value, 64) == BLOCK
+    assert values.size_of(values.name_of(HASH, 64)) == len(value)
     assert values.unseal(b"j" * 24, value, 64) is None
-    assert values.unseal(KEY, value, 32) is None
+    assert values.unseal(HASH, value, 32) is None
     for index in range(len(value)):
-        assert values.unseal(KEY, value[:index], 64) is None
+        assert values.unseal(HASH, value[:index], 64) is None
         value[index] ^= 1
-        assert values.unseal(KEY, value, 64) is None
+        assert values.unseal(HASH, value, 64) is None
         value[index] ^= 1
 
 
 def test_a_value_of_another_version_is_a_miss(monkeypatch):
-    value, name = sealed(), values.name_of(KEY, 64)
+    value, name = sealed(), values.name_of(HASH, 64)
     monkeypatch.setattr(values, "_VERSION", 2)
-    assert values.unseal(KEY, value, 64) is None
-    assert values.name_of(KEY, 64) != name
+    assert values.unseal(HASH, value, 64) is None
+    assert values.name_of(HASH, 64) != name
 
 
 def test_a_full_write_queue_drops_and_counts():
@@ -48,7 +48,7 @@ def test_a_full_write_queue_drops_and_counts():
             StoreSettings("redis://x", kv_store_queue=2), "i", 64, None, events.append
         )
         for count in range(1, 5):
-            client.keep([KEY] * count)
+            client.keep([HASH] * count)
 
     events = []
     asyncio.run(overfill())
@@ -90,7 +90,7 @@ def test_a_load_ends_at_its_deadline_with_what_has_come():
         )
         client.session._store = store
         deadline = asyncio.get_running_loop().time() + 2
-        return [block async for block in client.load([KEY] * 1000, deadline)], client.session.is_up
+        return [block async for block in client.load([HASH] * 1000, deadline)], client.session.is_up
 
     store, events = Slow(), []
     try:
@@ -103,9 +103,9 @@ def test_a_load_ends_at_its_deadline_with_what_has_come():
 class Evicting:
     """It has every block when it is asked, and loses one before they are read."""
 
-    def __init__(self, keys, lost):
-        self.values = {values.name_of(key, 64): sealed(key) for key in keys}
-        self.lost = values.name_of(keys[lost], 64)
+    def __init__(self, hashes, lost):
+        self.values = {values.name_of(block_hash, 64): sealed(block_hash) for block_hash in hashes}
+        self.lost = values.name_of(hashes[lost], 64)
 
     def touch(self, names):
         return [name in self.values for name in names]
@@ -120,18 +120,18 @@ def test_a_value_that_vanishes_after_the_look_up_ends_the_hit_and_is_no_failure(
     async def load():
         settings = StoreSettings("redis://x", kv_store_timeout_s=60)
         client = StoreClient(settings, "i", 64, None, events.append)
-        client.session._store, deadline = Evicting(keys, lost), client.deadline(None)
-        assert await client.find(keys, deadline) == len(keys)
-        return [block async for block in client.load(keys, deadline)], client.session.is_up
+        client.session._store, deadline = Evicting(hashes, lost), client.deadline(None)
+        assert await client.find(hashes, deadline) == len(hashes)
+        return [block async for block in client.load(hashes, deadline)], client.session.is_up
 
-    keys, events = [number.to_bytes(24) for number in range(600)], []
+    hashes, events = [number.to_bytes(24) for number in range(600)], []
     assert asyncio.run(load()) == ([BLOCK] * lost, True)
     assert not any(event.failed for event in events)
 
 
 def test_any_failure_to_connect_leaves_the_store_down(caplog):
     async def try_once():
-        session = Session(StoreSettings("redis://127.0.0.1:1?socket_connect_timeout=-1"))
+        session = StoreSession(StoreSettings("redis://127.0.0.1:1?socket_connect_timeout=-1"))
         running = asyncio.create_task(session.run())
         await asyncio.wait_for(session.has_tried.wait(), 60)
         assert (session.is_up, running.done()) == (False, False)

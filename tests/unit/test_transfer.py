@@ -56,7 +56,7 @@ def test_auto_turns_to_the_next_backend_for_a_pair_on_which_one_has_failed():
     asyncio.run(story())
 
 
-def test_a_kept_connection_that_the_lender_hangs_up_on_is_replaced_but_a_new_one_is_not():
+def test_a_kept_connection_that_the_source_hangs_up_on_is_replaced_but_a_new_one_is_not():
     hang_ups = [False, True, False, True, True, False]
 
     @asynccontextmanager
@@ -94,7 +94,7 @@ def test_migrations_past_the_limit_wait_their_turn_but_a_tail_does_not():
             return len([block async for block in reader.fetch(source, hashes)])
 
         async with transfer(pin_blocks, transfer_timeout_s=60).listen() as source:
-            copies = [asyncio.create_task(count([key] * 9)) for key in (b"a", b"b", b"c")]
+            copies = [asyncio.create_task(count([name] * 9)) for name in (b"a", b"b", b"c")]
             for _ in range(3):
                 assert await count([b"tail"]) == 1
             assert set(asked) == {b"a", b"b", b"tail"}

@@ -46,8 +46,8 @@ def tiny(folder, family="llama", **overrides):
 
 def processes_of(server, instance):
     """`vllm serve` comes first."""
-    (keeper,) = psutil.Process(server.instances()[instance]["pid"]).children()
-    return keeper.children(recursive=True)
+    (watchdog,) = psutil.Process(server.instances()[instance]["pid"]).children()
+    return watchdog.children(recursive=True)
 
 
 def metric(server, instance, pattern):

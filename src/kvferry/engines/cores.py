@@ -1,4 +1,4 @@
-"""Sharing this machine's cores between processes that compute."""
+"""Shares this machine's cores between processes that compute."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def share_of_cores(processes: int) -> dict[str, str]:
-    """The environment that keeps each of them to its share."""
+    """The environment that keeps each of `processes` to its share."""
     return thread_limits(max(1, usable_cores() // processes), is_alone=processes == 1)
 
 

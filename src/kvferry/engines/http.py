@@ -1,15 +1,19 @@
-"""Talking to a model server. Every failure comes out as an `EngineError`."""
+"""The HTTP client for model servers. It raises every failure as an `EngineError`."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import aiohttp
 import msgspec
 
 from kvferry.protocol.errors import BusyError, EngineError, RefusalError
+
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
 
 _BUSY = (408, 429)
 _JSON = {"Content-Type": "application/json"}
@@ -41,34 +45,18 @@ class Http:
 
     async def text(self, path: str, body: Any = None) -> str:
         """Raises `RefusalError` if the server answers, but not with what was asked for."""
-        async with self._request(path, body) as response:
+        async with self.request(path, body) as response:
             return await response.text(errors="replace")
 
     async def optional(self, path: str, body: Any = None, *, wait_s: float = _OPTIONAL_S) -> str:
-        """Empty if the route is missing, failing or slow."""
+        """Like `text`, but returns "" if the route is missing, failing or slow."""
         with suppress(EngineError, TimeoutError):
             async with asyncio.timeout(wait_s):
                 return await self.text(path, body)
         return ""
 
-    async def events(
-        self,
-        path: str,
-        body: Any,
-        when_sent: Callable[[], None] | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> AsyncGenerator[dict[str, Any], None]:
-        """Those of a stream of server-sent events, or of lines of JSON."""
-        async with self._request(path, body, when_sent, headers) as response:
-            rest, lead = b"", b"" if response.content_type == "application/x-ndjson" else b"data:"
-            async for data in response.content.iter_any():
-                *lines, rest = (rest + data).split(b"\n")
-                for line in lines:
-                    payload = line.removeprefix(lead).strip()
-                    if line.startswith(lead) and payload not in _NO_EVENT:
-                        yield self._event(payload)
-
-    def _event(self, payload: bytes) -> dict[str, Any]:
+    def decode_event(self, payload: bytes) -> dict[str, Any]:
+        """Raises the error that the event reports, if it reports one."""
         try:
             event = msgspec.json.decode(payload, type=dict[str, Any])
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -79,7 +67,7 @@ class Http:
         return event
 
     @asynccontextmanager
-    async def _request(
+    async def request(
         self,
         path: str,
         body: Any,
@@ -107,8 +95,36 @@ class Http:
         return kind(f"{self.name} answered {status}: {_message(body)}")
 
 
+async def event_payloads(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
+    """Yields the JSON of each server-sent event but `[DONE]`, or of each line of NDJSON.
+
+    This runs for every token. Libraries take half as long again, and aiohttp's own line reader
+    refuses the long events that SGLang sends with log-probabilities.
+    """
+    rest, prefix = b"", b"" if response.content_type == "application/x-ndjson" else b"data:"
+    async for data in response.content.iter_any():
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            payload = line.removeprefix(prefix).strip()
+            if line.startswith(prefix) and payload not in _NO_EVENT:
+                yield payload
+
+
+def metric_samples(page: str, *names: str) -> "list[Sample]":
+    """The usable samples of these metrics, on a page in Prometheus's text format."""
+    from prometheus_client.parser import text_string_to_metric_families  # slow, and seldom needed
+
+    samples = []
+    # Parsing all of vLLM's page would hold up the streams for 8 ms, twice a second.
+    for line in page.splitlines():
+        if line.startswith(names):
+            with suppress(ValueError):
+                samples += [s for one in text_string_to_metric_families(line) for s in one.samples]
+    return [sample for sample in samples if sample.name in names and 0 <= sample.value < math.inf]
+
+
 def as_object(text: str) -> dict[str, Any]:
-    """Empty unless `text` is a JSON object."""
+    """Decodes a JSON object. Any other text gives an empty one."""
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except msgspec.DecodeError:
@@ -121,7 +137,7 @@ async def _on_sent(_session: object, context: SimpleNamespace, _parameters: obje
 
 
 def _message(body: bytes) -> str:
-    """The words in an error's body, wherever this server keeps them."""
+    """Finds the message in an error's body, which each kind of server nests differently."""
     try:
         found = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError):

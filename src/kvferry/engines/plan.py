@@ -1,24 +1,32 @@
 """An engine is planned once, in the server's process, and loaded in each instance's."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
+from urllib.parse import urlsplit
 
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import Profile
 from kvferry.engines.step_engine import Engine, Rank
 from kvferry.engines.stream_engine import StreamEngine
-from kvferry.engines.urls import upstream_url
 from kvferry.models.model import Model, Vocabulary, find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.errors import UsageError
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+CPU = ("cpu",)
+_CPU_INSTANCES = 2
 
 
 @dataclass(frozen=True)
 class DeviceAssignment:
     """Where one instance runs, and its share of what is there."""
 
-    devices: tuple[str, ...] = ("cpu",)
+    devices: tuple[str, ...] = CPU
     sharers: int = 1
     environment: dict[str, str] = field(default_factory=dict)
     upstream: str | None = None
@@ -45,10 +53,34 @@ class Plan:
     profile: Profile | None = None
     vocabulary: Vocabulary | None = None
     version: str | None = None
-    """That of an engine which is installed apart from kvferry."""
+    """The version of an engine that is installed apart from kvferry."""
     has_weights: bool = False
     spare_assignments: list[DeviceAssignment] = field(default_factory=list)
     """Where more instances could run."""
+
+    @classmethod
+    def of(cls, model: Model, settings: EngineSettings, vocabulary: Vocabulary) -> "Plan":
+        """A plan with no instances yet, for an engine that knows its limits only once it runs."""
+        size = model.vocab_size or vocabulary.size
+        length = settings.max_model_len or model.max_length
+        return cls(model, settings, [], size, length, vocabulary=vocabulary)
+
+    def on_devices(
+        self, assign: Callable[[int | None], list[DeviceAssignment]], instances: int | None
+    ) -> "Plan":
+        """For an engine that loads weights, which this fetches. The GPUs left over are spare."""
+        assignments = assign(instances)
+        spare = assign(None)[len(assignments) :] if assignments[0].gpus else []
+        self.model.fetch_weights()
+        return replace(self, assignments=assignments, spare_assignments=spare, has_weights=True)
+
+    def grammar_tokenizer(self) -> "LLTokenizer":
+        """Raises `OSError` or `ValueError` if llguidance can't use the model's tokenizer."""
+        from llguidance import LLTokenizer  # slow to import, and most instances never need it
+
+        assert self.vocabulary
+        text, size = self.vocabulary.file.read_text("utf-8"), self.vocabulary.size
+        return LLTokenizer(text, max(self.vocab_size, size), self.vocabulary.eos_token_id)
 
     def starting_with(self, instances: int) -> "Plan":
         spare = self.assignments[instances:] + self.spare_assignments
@@ -62,7 +94,7 @@ class Plan:
         return free
 
     def on_this_node(self, *, with_weights: bool) -> "Plan":
-        """For a machine other than the one that made the plan, which may lack the files."""
+        """The same plan on another machine, which first fetches the files that it lacks."""
         model, vocabulary = self.model.on_this_node(), self.vocabulary
         if with_weights and self.has_weights:
             model.fetch_weights()
@@ -85,7 +117,7 @@ class EngineKind(Protocol):
     ) -> Plan:
         """Settle the defaults, and fetch what is needed. Refuses what it can't do, by name.
 
-        With `cluster_gpus`, the seats are on that many GPUs, and not on this machine's.
+        With `cluster_gpus`, instances are assigned to that many GPUs, and not to this machine's.
         """
 
     def fingerprint(self, plan: Plan) -> str: ...
@@ -101,14 +133,21 @@ def engine_kind(settings: EngineSettings) -> EngineKind:
 
 
 def plan_for_timing(chosen: ModelSettings, settings: EngineSettings, instances: int | None) -> Plan:
-    """Timing steps takes no text, so no tokenizer is loaded."""
+    """A plan for timing steps. That takes no text, so no tokenizer is loaded."""
     model = find_model(chosen.model, chosen.revision)
     vocabulary = Vocabulary(model.vocab_size or 1, model.folder)
     return engine_kind(settings).plan(model, settings, instances, vocabulary)
 
 
+def round_robin(groups: list[tuple[str, ...]], instances: int | None) -> list[DeviceAssignment]:
+    """Gives each instance a group of devices. By default each group of GPUs gets one instance."""
+    count = instances or (_CPU_INSTANCES if groups == [CPU] else len(groups))
+    chosen = [groups[index % len(groups)] for index in range(count)]
+    return [DeviceAssignment(group, chosen.count(group)) for group in chosen]
+
+
 def assign_upstream(given: str, taken: list[DeviceAssignment]) -> DeviceAssignment:
-    url = upstream_url(given)
+    url = _upstream_url(given)
     if any(assignment.upstream == url for assignment in taken):
         raise UsageError(f"{url} is an upstream already.")
     return DeviceAssignment(
@@ -122,3 +161,18 @@ def assign_added_upstream(
     if not plan.assignments[0].upstream:
         raise UsageError(f"Upstreams are for --engine remote, and this is {plan.settings.engine}.")
     return assign_upstream(upstream, taken)
+
+
+def _upstream_url(given: str) -> str:
+    """Normalizes a URL, so that each server has one spelling: a scheme, and no `/v1`."""
+    given = given.strip()
+    if "@" in given:
+        raise UsageError("An upstream's URL can't hold credentials. Use --upstream-api-key.")
+    with suppress(ValueError):
+        parts = urlsplit(given if "://" in given else f"http://{given}")
+        is_plain = not (parts.query or parts.fragment) and len(given.split()) == 1
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
+            path = parts.path.rstrip("/").removesuffix("/chat/completions")
+            path = path.removesuffix("/completions").removesuffix("/v1")
+            return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+    raise UsageError(f"The upstream {given!r} isn't a URL such as http://HOST:PORT.")

@@ -1,4 +1,4 @@
-"""What the batcher asks of an engine, and what a transfer asks of its memory."""
+"""The interface of an engine that kvferry batches for, one step at a time, and of its memory."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -11,11 +11,11 @@ GrammarState = object
 """An engine's own form of one sequence's grammar. It is only a cache of the output so far."""
 
 CompileGrammar = Callable[[str, list[int]], GrammarState]
-"""From a grammar and the output so far. It is slow, and may be called during a step."""
+"""Takes a grammar and the output so far. It is slow, and may be called during a step."""
 
 
 class SamplerInput(Struct, frozen=True, gc=False):
-    """The choice of the token that follows `tokens`. Given the logits, nothing else bears on it."""
+    """All that decides, with the logits, which token follows `tokens`."""
 
     tokens: list[int]
     prompt_tokens: int
@@ -56,17 +56,17 @@ class Chunk(Struct, frozen=True, gc=False):
     def inputs(self) -> list[int]:
         return [*self.tokens[self.start : self.end], *self.draft]
 
-    def draws(self) -> list[SamplerInput]:
-        """One after its last token, and one after each token of the draft."""
+    def sampler_inputs(self) -> list[SamplerInput]:
+        """One for the position after its last token, and one after each draft token."""
         if not self.samples:
             return []
         guesses = ([*self.tokens, *self.draft[: n + 1]] for n in range(len(self.draft)))
         return [SamplerInput(t, self.prompt_tokens, self.sampling) for t in (self.tokens, *guesses)]
 
-    def accepted(self, drawn: list[int]) -> list[int]:
-        """Those that plain decoding would have drawn: up to the first that wasn't guessed."""
-        misses = (n for n, guess in enumerate(self.draft) if guess != drawn[n])
-        return drawn[: next(misses, len(self.draft)) + 1]
+    def accepted(self, sampled: list[int]) -> list[int]:
+        """The tokens that plain decoding would give: up to the first that the draft missed."""
+        misses = (n for n, guess in enumerate(self.draft) if guess != sampled[n])
+        return sampled[: next(misses, len(self.draft)) + 1]
 
 
 class StepOutput(Struct, frozen=True, gc=False):
@@ -156,6 +156,3 @@ class Engine(Protocol):
 
     def swap(self, swaps: list[Swap]) -> None:
         """Make the copies, in order. A step may be running, on other blocks."""
-
-    def transfer_delay_s(self, blocks: int) -> float:
-        """How much longer than the real copy a fetch should take. Only a simulation adds any."""

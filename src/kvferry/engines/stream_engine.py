@@ -1,4 +1,4 @@
-"""What an instance asks of an engine that batches by itself, and streams each request's tokens."""
+"""The interface of an engine that batches by itself, and streams each request's tokens."""
 
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
@@ -29,19 +29,19 @@ class Job(Struct, frozen=True, eq=False):
 
 
 class JobStarted(Struct, frozen=True):
-    """The engine has taken the job up."""
+    """The engine has started the job."""
 
     reused_tokens: int = 0
 
 
 class Reused(Struct, frozen=True):
-    """From an engine that says only after `JobStarted` how many tokens it had in its cache."""
+    """How many tokens were cached, from an engine that knows only after `JobStarted`."""
 
     tokens: int
 
 
 class Computed(Struct, frozen=True):
-    """It is still prefilling, and can lend the blocks of this many tokens."""
+    """The job is still prefilling, and the blocks of this many tokens can be read."""
 
     tokens: int
 
@@ -70,7 +70,7 @@ class Preloaded(Struct, frozen=True):
 
 
 class EngineStats(Struct, frozen=True):
-    """The engine's own word on its load, which may include the work of other clients."""
+    """The load that the engine reports, which may include the work of other clients."""
 
     usage: float = 0.0
     """The share of its blocks that can't be evicted."""
@@ -80,7 +80,7 @@ class EngineStats(Struct, frozen=True):
 
 @runtime_checkable
 class StreamEngine(Protocol):
-    """Any of these may raise `EngineError`, and may be cancelled."""
+    """Any method may raise `EngineError`, and may be cancelled."""
 
     async def open(self, folder: str) -> Capacity:
         """Return once it can serve. `folder` is private, and is removed with the instance."""
@@ -88,8 +88,8 @@ class StreamEngine(Protocol):
     async def probe(self) -> EngineStats:
         """Raises if the engine is gone, or if a job has just failed and any other would too."""
 
-    async def generate(self, job: Job, tell: OnJobEvent) -> None:
-        """Return after telling of a finish."""
+    async def generate(self, job: Job, on_event: OnJobEvent) -> None:
+        """Returns after `on_event` has been given a finish."""
 
     async def pin_blocks(self, hashes: list[BlockHash]) -> list[memoryview]:
         """A copy of the longest prefix of `hashes` that it holds. This must not wait for a step."""
@@ -97,4 +97,4 @@ class StreamEngine(Protocol):
     async def preload(
         self, root: BlockHash, tokens: list[int], fetch: Callable[[list[BlockHash]], Blocks]
     ) -> Preloaded:
-        """Put the full blocks of `tokens` in its cache, as far as another engine lends them."""
+        """Put the full blocks of `tokens` in its cache, as far as `fetch` supplies them."""

@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanage
 from functools import partial
 from typing import NoReturn, TypeVar
 
+from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.step_engine import BlockMemory, Engine
 from kvferry.instance.actions import STORE, Compile, Fetch, Step, Swaps
 from kvferry.instance.host import Instance
@@ -123,7 +124,8 @@ class SteppingInstance(Instance):
                     if not into:
                         memory.write(fetch.blocks[count], data)
                     count += 1
-            await asyncio.sleep(self._engine.transfer_delay_s(count))
+            if isinstance(self._engine, SimEngine):  # Its tiny blocks stand for large ones.
+                await asyncio.sleep(self._engine.profile.transfer_s(count))
 
         failed = await self._copy(fetch.attempt, write())
         self.transport.perform(self._core.fetched(fetch.attempt, count, failed, time.monotonic()))

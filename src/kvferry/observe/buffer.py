@@ -1,4 +1,4 @@
-"""Events on their way from a role to the supervisor."""
+"""Batches events on their way from a role to the supervisor."""
 
 import asyncio
 from collections.abc import Callable

@@ -22,7 +22,7 @@ class LineWriter:
         """`on_resume` gets the number of dropped lines, once the writer has caught up again."""
         self.dropped = 0
         self._write = write
-        self._room_bytes = backlog_bytes
+        self._free_bytes = backlog_bytes
         self._on_resume = on_resume
         self._backlog: deque[bytes] = deque()
         self._changed = threading.Condition()
@@ -31,8 +31,8 @@ class LineWriter:
 
     def put(self, lines: bytes) -> None:
         with self._changed:
-            if self._room_bytes > 0:
-                self._room_bytes -= len(lines)
+            if self._free_bytes > 0:
+                self._free_bytes -= len(lines)
                 self._backlog.append(lines)
                 self._changed.notify_all()
             else:
@@ -44,7 +44,7 @@ class LineWriter:
             self._changed.wait_for(lambda: not self._backlog, _LAST_WRITES_S)
 
     def _run(self) -> None:
-        told = 0
+        reported = 0
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._backlog)
@@ -54,13 +54,13 @@ class LineWriter:
             except OSError:
                 lost = lines.count(b"\n")
             with self._changed:
-                self._room_bytes += len(self._backlog.popleft())
+                self._free_bytes += len(self._backlog.popleft())
                 self.dropped += lost
                 self._changed.notify_all()
-                untold = 0 if lost or self._backlog else self.dropped - told
-            if untold:
-                told += untold
-                self._on_resume(untold)
+                unreported = 0 if lost or self._backlog else self.dropped - reported
+            if unreported:
+                reported += unreported
+                self._on_resume(unreported)
 
 
 def write_whole(file: int, lines: bytes) -> None:

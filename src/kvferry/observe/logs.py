@@ -22,7 +22,7 @@ _FILE_BYTES = 50 << 20
 _OLD_FILES = 4
 
 writers: dict[str, LineWriter] = {}
-"""By destination: `stderr`, and `log_dir`."""
+"""The log's writers, by destination: `stderr` and `log_dir`."""
 
 
 def set_up_logging(settings: LogSettings) -> None:
@@ -80,7 +80,7 @@ class _LogStream(io.TextIOBase):
 
 
 class _StandardError(_LogStream):
-    """Progress bars and child processes ask for the real one."""
+    """Progress bars and child processes ask for the real file."""
 
     def fileno(self) -> int:
         return 2

@@ -1,4 +1,4 @@
-"""What an observer is."""
+"""The base class of observers, and the guard that keeps their failures from spreading."""
 
 import logging
 from abc import ABC, abstractmethod

@@ -2,12 +2,17 @@
 
 import asyncio
 import logging
+import os
+import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from kvferry.processes import ChildProcess, start_module
-from kvferry.protocol.errors import UsageError
-from kvferry.rpc.framing import frame, read_frame
+from kvferry.config.plugins import users_class
+from kvferry.observe.buffer import decode
+from kvferry.observe.observer import Guarded, Observer
+from kvferry.processes import ChildProcess, follow_parent, start_module
+from kvferry.protocol.errors import UsageError, blaming_input
+from kvferry.rpc.framing import frame, read_frame, receive_frames
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +20,7 @@ _BACKLOG_BYTES = 4 << 20
 _START_S = 60.0
 _RESTART_S = 5.0
 _LAST_WORK_S = 3.0
+_NICENESS = 10
 
 
 class ObserverProcess:
@@ -27,7 +33,7 @@ class ObserverProcess:
         self._is_ready = False
 
     def send(self, events: bytes) -> bool:
-        """Returns whether they are on their way."""
+        """Returns False if it drops the events, because the observer is down or behind."""
         pipe = self._input if self._is_ready else None
         if not pipe or pipe.is_closing() or pipe.transport.get_write_buffer_size() > _BACKLOG_BYTES:
             return False
@@ -37,7 +43,7 @@ class ObserverProcess:
     async def start(self) -> None:
         """Raises `UsageError` if the observer can't be made."""
         log.info("Starting the observer %s", self.name)
-        self._process = start_module("kvferry.observe.observer_main", self.name, *self._arguments)
+        self._process = start_module(__name__, self.name, *self._arguments)
         reader, self._input = await asyncio.open_unix_connection(sock=self._process.socket)
         try:
             error = await asyncio.wait_for(read_frame(reader.readexactly), _START_S)
@@ -69,3 +75,30 @@ class ObserverProcess:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._process.wait(), _LAST_WORK_S if was_ready else 0)
             await asyncio.wrap_future(self._process.kill())
+
+
+def _main(name: str, *arguments: str) -> None:
+    """Runs in the child. It sends the server an error or an empty frame, and then reads events."""
+    server = follow_parent()
+    logging.basicConfig(
+        format=f"%(asctime)s %(levelname)-7s {name.replace('%', '%%')}: %(message)s"
+    )
+    os.dup2(2, 1)  # What the observer prints goes to the server's log.
+    try:
+        kind = users_class("--observer", name, Observer, "kvferry.observe")
+        with blaming_input(f"Can't make --observer {name}."):
+            observer = kind(*arguments)
+    except UsageError as error:
+        server.sendall(frame(str(error).encode(errors="replace")))
+        return
+    server.sendall(frame(b""))
+    os.nice(_NICENESS)
+    guarded = Guarded(observer)
+    for batch in receive_frames(server):
+        guarded.take(decode(batch))
+        sys.stdout.flush()
+    observer.close()
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""The figures behind `/metrics`."""
+"""The metrics that `/metrics` serves."""
 
 from collections import Counter as Tally
 from itertools import product
@@ -40,14 +40,14 @@ class Prometheus(Observer):
         self._moves = count("migrations", "Attempts after a request's first", "reason", "outcome")
         self._bytes = count("migration_bytes", "KV that they fetched", "reason")
         self._pause = time("migration_pause", "The gap that they left in the stream", "reason")
-        self._preemptions = count("preemptions", "Requests that lost their room")
+        self._preemptions = count("preemptions", "Requests that lost their blocks")
         self._swaps = count("swaps", "Those whose KV went to host memory")
         self._step = time("step", "A step of the torch or the sim engine")
         self._step_tokens = count("step_tokens", "Tokens computed in them")
 
         self._queued = gauge("queued_requests", "In the central queue")
         self._states = gauge("instances", "Instances by state", "state")
-        self._residents = gauge("instance_requests", "Running or waiting", "instance_id", "state")
+        self._load = gauge("instance_requests", "Running or waiting", "instance_id", "state")
         self._blocks = gauge("instance_blocks", "Held, cached or swapped", "instance_id", "state")
         self._capacity = gauge("instance_capacity_blocks", "All of its blocks", "instance_id")
         self._restarts = count("restarts", "Processes started in place of another", "role")
@@ -159,11 +159,11 @@ class Prometheus(Observer):
         self._queued.set(snapshot.queued)
         for state in _STATES:
             self._states.labels(state).set(sum(i.state == state for i in snapshot.instances))
-        for gauge in self._residents, self._blocks, self._capacity:
+        for gauge in self._load, self._blocks, self._capacity:
             gauge.clear()
         for instance in snapshot.instances:
-            self._residents.labels(instance.id, "running").set(instance.running)
-            self._residents.labels(instance.id, "waiting").set(instance.waiting)
+            self._load.labels(instance.id, "running").set(instance.running)
+            self._load.labels(instance.id, "waiting").set(instance.waiting)
             self._blocks.labels(instance.id, "held").set(instance.blocks_held)
             self._blocks.labels(instance.id, "cached").set(instance.blocks_cached)
             self._blocks.labels(instance.id, "swapped").set(instance.blocks_swapped)

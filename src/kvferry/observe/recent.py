@@ -19,7 +19,7 @@ _MIGRATIONS_KEPT = 100
 
 @dataclass
 class IntervalTotals:
-    """Of a stretch of time."""
+    """Counts and sums over one interval."""
 
     first_tokens: int = 0
     ttft_s: float = 0.0

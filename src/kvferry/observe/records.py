@@ -12,7 +12,7 @@ from kvferry.protocol.types import Reason
 HASH_BLOCK_TOKENS = 512
 
 _FIRST_TOKEN = 1000
-"""Past the special tokens of common vocabularies. The last is 5,095, which all of them have."""
+"""Made-up tokens start past the special tokens. Any vocabulary has the last, 5,095."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Arrival:
     output_tokens: int
     priority: int = 0
     hash_ids: tuple[int, ...] = ()
-    """One for each block of the prompt. Equal ids mean equal blocks."""
+    """An id for each block of the prompt. Equal ids mean equal blocks."""
     hash_block_tokens: int = HASH_BLOCK_TOKENS
 
     def prompt(self, number: int, salt: str = "") -> list[int]:

@@ -25,7 +25,7 @@ class Secret:
         *,
         is_caller: bool,
     ) -> None:
-        """Raises `PeerError` at a stranger. One that calls gets nothing to test guesses against."""
+        """Raises `PeerError` if the peer lacks the secret. Such a caller gets no proof of ours."""
         await send(ours := secrets.token_bytes(_NONCE_BYTES))
         theirs = await receive(_NONCE_BYTES)
         proof = self.sign(f"caller={is_caller}", theirs + ours)

@@ -36,13 +36,15 @@ class Link:
         return self._writer.is_closing()
 
     async def open(self, ours: Hello, secret: Secret, *, is_caller: bool) -> Hello:
-        """Exchange greetings. Raises `PeerError` at a mismatch, and `OSError` at silence."""
+        """Exchanges `Hello`s. Raises `PeerError` at a mismatch, and `OSError` at silence."""
         try:
             async with asyncio.timeout(self._timeout_s):
-                await secret.challenge(self._say, self.reader.readexactly, is_caller=is_caller)
+                await secret.challenge(
+                    self._write_raw, self.reader.readexactly, is_caller=is_caller
+                )
                 self.send(ours)
                 hello = await read_frame(self.reader.readexactly, _MAX_HELLO_BYTES)
-            # Only this much of a greeting can be read whatever its version.
+            # Only these fields are the same in every version's `Hello`.
             _, version, fingerprint, name, *_ = msgspec.msgpack.decode(hello, type=list)
         except EOFError:
             raise ConnectionResetError from None
@@ -57,13 +59,13 @@ class Link:
             self.write(frame(_encode(message)))
 
     async def receive(self) -> Message:
-        """One message, before the heartbeat has begun."""
+        """Reads one message, before the heartbeat has begun."""
         async with asyncio.timeout(self._timeout_s):
             message: Message = _decode(await read_frame(self.reader.readexactly))
         return message
 
     async def messages(self) -> AsyncIterator[Message]:
-        """Ends when the link does."""
+        """Yields messages and keeps the heartbeat, until the link ends."""
         beating = asyncio.create_task(self._beat())
         try:
             while True:
@@ -82,7 +84,7 @@ class Link:
     def close(self) -> None:
         self._writer.transport.abort()
 
-    async def _say(self, data: bytes) -> None:
+    async def _write_raw(self, data: bytes) -> None:
         if not self.is_closed:
             self.write(data)
 

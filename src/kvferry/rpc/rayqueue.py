@@ -1,6 +1,6 @@
-"""`--output-queue rayqueue`: what instances say to a gateway goes through a Ray actor.
+"""`--output-queue rayqueue`: instances' messages to a gateway go through a Ray actor.
 
-Their heartbeats take the same way, so a link still delivers in order or breaks.
+Their heartbeats take the same path, so a link still delivers in order or breaks.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ _LONG_POLL_S = 0.5
 
 
 class OutputQueue:
-    """The actor. What it holds is bounded, as instances hang up on a gateway that is silent."""
+    """The actor. Its size is bounded, because instances disconnect from a silent gateway."""
 
     def __init__(self) -> None:
         self._items: list[tuple[str, bytes]] = []
@@ -44,7 +44,7 @@ class OutputQueue:
 
 
 class Inbox:
-    """A gateway's end."""
+    """The gateway's end of the queue."""
 
     def __init__(self, settings: LinkSettings) -> None:
         self._timeout_s = settings.heartbeat_timeout_s
@@ -53,7 +53,7 @@ class Inbox:
         self._is_up = asyncio.Event()
 
     async def run(self) -> NoReturn:
-        """Keep a queue, and empty it."""
+        """Keeps a queue actor alive, and passes what arrives there to its links."""
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         while True:
             self._name = f"queue-{secrets.token_hex(8)}"
@@ -106,7 +106,7 @@ class Inbox:
 
 @asynccontextmanager
 async def outbox(link: Link, peer: Hello) -> AsyncIterator[None]:
-    """An instance's end. One put is under way at a time, with all that was said since the last."""
+    """The instance's end of the queue. Each put carries all that was sent since the last."""
     if peer.name == SCHEDULER:
         yield
         return

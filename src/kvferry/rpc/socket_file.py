@@ -17,7 +17,7 @@ _CHECK_S = 1.0
 
 
 def make_private_folder(folder: Path) -> None:
-    """Once a folder has been deleted, any user may take its name."""
+    """Checks the owner too, since any user may take the name of a folder that was deleted."""
     if not folder.parent.exists():
         make_private_folder(folder.parent)
     folder.mkdir(0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Hosts a role on real links and the real clock."""
+"""Runs a role's decisions on real links and the real clock."""
 
 import asyncio
 import logging
@@ -29,14 +29,14 @@ from kvferry.rpc.socket_file import listen_at_path
 log = logging.getLogger(__name__)
 
 Redirect = Callable[[Link, Hello], AbstractAsyncContextManager[object]]
-"""Meanwhile, one direction of a link that has just opened goes another way than its socket."""
+"""Within this context, one direction of a new link bypasses its socket."""
 
 _REDIAL_S = 0.05
 _REDIAL_AFTER_ERROR_S = 2.0
 
 
 class Transport:
-    """Feeds a role its messages and sends what it says. Other actions go to `on_action`."""
+    """Passes a role its messages, and sends its replies. Other actions go to `on_action`."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Transport:
             self.keep(())
 
     def join(self, other: "Transport") -> None:
-        """Link two roles that share a process."""
+        """Links two roles that share a process."""
         loop = asyncio.get_running_loop()
         for near, far in ((self, other), (other, self)):
             deliver = partial(far._receive, near.hello.name)
@@ -82,11 +82,11 @@ class Transport:
 
     @asynccontextmanager
     async def listen(self, where: str) -> AsyncIterator[str]:
-        """At a path, or at any free port of a host. The address goes into our greeting."""
+        """Listens at a path, or at any free port of a host, and puts the address in `hello`."""
 
         async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             try:
-                await self._carry(Link(reader, writer, self._timeout_s), is_caller=False)
+                await self._run_link(Link(reader, writer, self._timeout_s), is_caller=False)
             except PeerError as error:
                 log.warning("Refused a link. %s", error)
 
@@ -101,7 +101,7 @@ class Transport:
             yield address
 
     async def dial(self, address: str) -> NoReturn:
-        """Keep a link to whoever listens there, until cancelled or a `PeerError`."""
+        """Keeps a link to whoever listens there, until cancelled or a `PeerError`."""
         while True:
             with suppress(OSError):
                 async with asyncio.timeout(self._timeout_s):
@@ -110,34 +110,34 @@ class Transport:
                         if is_path(address)
                         else asyncio.open_connection(*split_address(address))
                     )
-                await self._carry(Link(*streams, self._timeout_s), is_caller=True)
+                await self._run_link(Link(*streams, self._timeout_s), is_caller=True)
             await asyncio.sleep(_REDIAL_S)
 
     def keep(self, addresses: Iterable[str]) -> None:
-        """From now on, keep links to these and to no others."""
+        """From now on, keeps links to these addresses and to no others."""
         wanted = set(addresses)
         for address in self._dials.keys() - wanted:
             self._dials.pop(address).cancel()
         for address in wanted - self._dials.keys():
-            self._dials[address] = asyncio.create_task(self._insist(address))
+            self._dials[address] = asyncio.create_task(self._redial(address))
 
-    async def _insist(self, address: str) -> None:
+    async def _redial(self, address: str) -> None:
         while True:
             try:
                 await self.dial(address)
-            except PeerError as error:  # A stranger may have taken the port of one that died.
+            except PeerError as error:  # Another program may have taken a dead peer's port.
                 log.warning("No link to %s. %s", address, error)
             except Exception:
                 log.exception("The link to %s failed", address)
             await asyncio.sleep(_REDIAL_AFTER_ERROR_S)
 
-    async def _carry(self, link: Link, *, is_caller: bool) -> None:
+    async def _run_link(self, link: Link, *, is_caller: bool) -> None:
         peer = None
         try:
             hello = await link.open(self.hello, self._secret, is_caller=is_caller)
             async with self.redirect(link, hello):
                 peer = hello.name
-                self._hang_up(peer)  # It gave up on its last link before we noticed.
+                self._disconnect(peer)  # It gave up on its last link before we noticed.
                 self._links[peer], self._senders[peer] = link, link.send
                 self._receive(peer, hello)
                 async for message in link.messages():
@@ -148,9 +148,9 @@ class Transport:
         finally:
             link.close()
             if peer and self._links.get(peer) is link:
-                self._hang_up(peer)
+                self._disconnect(peer)
 
-    def _hang_up(self, peer: str) -> None:
+    def _disconnect(self, peer: str) -> None:
         if link := self._links.pop(peer, None):
             link.close()
             del self._senders[peer]

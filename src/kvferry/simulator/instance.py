@@ -94,7 +94,7 @@ class VirtualInstance(Node[StepCore]):
             self._break_off(fetch, source, 0)
             return
         pinned = source.pin_blocks(fetch.hashes)
-        delay_s = self.engine.transfer_delay_s(sum(map(len, pinned)))
+        delay_s = self.engine.profile.transfer_s(sum(map(len, pinned)))
         self._clock.after(delay_s, self._copy, fetch, source, pinned)
 
     def _copy(self, fetch: Fetch, source: "VirtualInstance", pinned: PinnedBlocks) -> None:

@@ -35,7 +35,7 @@ class MultiStepInstance(VirtualInstance):
     def pin_blocks(self, hashes: list[BlockHash]) -> PinnedBlocks:
         self._catch_up()
         # A gateway is about to wait for the next token, in order to stop just after it.
-        linger_s = self.engine.transfer_delay_s(len(hashes)) + _READ_LINGER_S
+        linger_s = self.engine.profile.transfer_s(len(hashes)) + _READ_LINGER_S
         self._single_until = max(self._single_until, self._clock.now + linger_s)
         return super().pin_blocks(hashes)
 

@@ -125,7 +125,7 @@ def test_any_stop_token_may_end_a_finished_grammar_and_none_before(tokenizer):
     assert (tokenizer.decode(text), end) == ("yes", 0)
 
 
-def test_a_guide_made_halfway_allows_what_one_that_came_all_the_way_does(tokenizer):
+def test_a_grammar_state_made_halfway_allows_what_one_that_came_all_the_way_does(tokenizer):
     size = tokenizer.vocabulary.size
     compile_grammar = grammar_compiler(tokenizer.vocabulary, size)
     sampling = SamplingParams(99, grammar='start: /([a-z]+ [0-9] ){12}/ "."')

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 from llguidance import LLTokenizer
 
-from kvferry.engines.remote.constrained import Constrained
+from kvferry.engines.remote.constrained import ConstrainedJob
 from kvferry.engines.remote.text_codec import TextCodec
 from kvferry.engines.stream_engine import Job, Produced
 from kvferry.protocol.errors import RefusalError
@@ -54,7 +54,7 @@ class Model:
         """What a job that starts from `output` tells."""
         prompt, told = self.request.prompt, []
         job = Job(b"", [*prompt, *output], len(prompt), self.request.sampling)
-        asyncio.run(Constrained(self, job, self.form, told.append, self._tokenizer).run())
+        asyncio.run(ConstrainedJob(self, job, self.form, told.append, self._tokenizer).run())
         assert told[-1].finish == "stop"
         return [produced.tokens for produced in told]
 

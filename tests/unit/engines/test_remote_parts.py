@@ -1,9 +1,10 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from kvferry.engines.http import Http
+from kvferry.engines.http import Http, metric_samples
 from kvferry.engines.plan import engine_kind
 from kvferry.engines.remote.dialects import OpenAi, Vllm
 from kvferry.engines.remote.llama_cpp import LlamaCpp
@@ -142,3 +143,29 @@ def test_no_pool_of_connections_limits_the_requests_that_an_upstream_gets():
         return texts
 
     assert asyncio.run(story()) == ["ok"] * 150
+
+
+def test_only_the_usable_samples_of_the_named_metrics_are_read():
+    page = """# TYPE vllm:running gauge
+vllm:running{model="a} 9",engine="0"} 2.0
+vllm:running{engine="1"} 1e1 1700000000
+vllm:running{engine="2"} NaN
+vllm:running{engine="3"} +Inf
+vllm:running{engine="4"} -1
+vllm:running{engine="5 7
+vllm:running{engine="6"} many
+vllm:running
+vllm:running_total 5
+<html>
+vllm:waiting 3"""
+    samples = metric_samples(page, "vllm:running", "vllm:waiting")
+    assert [sample.value for sample in samples] == [2, 10, 3]
+    assert samples[0].labels == {"model": "a} 9", "engine": "0"}
+
+
+def test_a_vllms_pool_is_read_from_its_metrics():
+    async def optional(path):
+        return 'vllm:cache_config_info{block_size="16",dtype="auto",num_gpu_blocks="10"} 1.0\n'
+
+    limits = asyncio.run(Vllm.limits(SimpleNamespace(optional=optional), {}))
+    assert limits.pool_tokens == 160

@@ -60,7 +60,7 @@ def run(engine, *texts, tokens=20, chunk_limit=99):
 
 def test_only_a_chunk_that_ends_its_sequence_yields_a_token(engine):
     sampled = engine.step([Text().chunk(5), Text(blocks=range(16, 32)).chunk(99)])
-    assert [len(drawn.tokens) for drawn in sampled] == [0, 1]
+    assert [len(output.tokens) for output in sampled] == [0, 1]
 
 
 @either_sampling
@@ -109,9 +109,9 @@ def test_a_draft_yields_what_plain_decoding_would_up_to_its_first_miss(engine, s
     whole = run(engine, Text(sampling))
     draft = (*whole[:right], *((token + 1) % 200 for token in whole[right:4]))
     text, neighbour = Text(sampling, blocks=range(20, 36)), Text(prompt=[5])
-    drawn, _ = engine.step([replace(text.chunk(99), draft=draft), neighbour.chunk(99)])
-    assert drawn.tokens == whole[: right + 1]
-    text.tokens, text.computed = text.tokens + drawn.tokens, text.computed + right
+    output, _ = engine.step([replace(text.chunk(99), draft=draft), neighbour.chunk(99)])
+    assert output.tokens == whole[: right + 1]
+    text.tokens, text.computed = text.tokens + output.tokens, text.computed + right
     assert run(engine, text) == whole
 
 

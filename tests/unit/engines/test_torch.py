@@ -145,16 +145,16 @@ def test_a_cache_that_cant_be_written_costs_only_memory(tmp_path, load_engine):
     ],
 )
 def test_samples_follow_the_distribution_that_was_asked_for(fields, weights):
-    draws = 3000
-    logits = torch.tensor([0.5, 0.25, 0.15, 0.1]).log().repeat(draws, 1)
+    samples = 3000
+    logits = torch.tensor([0.5, 0.25, 0.15, 0.1]).log().repeat(samples, 1)
     sampling = SamplingParams(1, seed=7, **fields)
     sampled = scores(
-        logits, [SamplerInput([0] * position, 0, sampling) for position in range(draws)]
+        logits, [SamplerInput([0] * position, 0, sampling) for position in range(samples)]
     )
     counts = Counter(sampled.argmax(1).tolist())
     for token, weight in enumerate(weights):
         expected = pytest.approx(weight / sum(weights), abs=0.025 if weight else 0)
-        assert counts[token] / draws == expected
+        assert counts[token] / samples == expected
 
 
 def test_a_batch_keeps_for_each_row_the_tokens_that_transformers_would():
@@ -162,11 +162,11 @@ def test_a_batch_keeps_for_each_row_the_tokens_that_transformers_would():
 
     shapes = [(0, 0.99, 0), (500, 1, 0), (0, 1, 0), (40, 0.9, 0), (0, 0.3, 0), (900, 0.95, 0.05)]
     logits = torch.randn(len(shapes), 2000, generator=torch.Generator().manual_seed(0))
-    draws = [
+    samples = [
         SamplerInput([], 0, SamplingParams(1, top_k=k, top_p=p, min_p=least))
         for k, p, least in shapes
     ]
-    together = scores(logits.clone(), draws)
+    together = scores(logits.clone(), samples)
     for row, (top_k, top_p, min_p) in enumerate(shapes):
         theirs = logits[row][None]
         for warp in (
@@ -176,7 +176,7 @@ def test_a_batch_keeps_for_each_row_the_tokens_that_transformers_would():
         ):
             theirs = warp(None, theirs)
         assert together[row].isfinite().equal(theirs[0].isfinite())
-        torch.testing.assert_close(scores(logits[[row]], [draws[row]])[0], together[row])
+        torch.testing.assert_close(scores(logits[[row]], [samples[row]])[0], together[row])
 
 
 def test_the_extremes_that_the_api_admits_neither_crash_a_step_nor_touch_a_neighbour():
@@ -205,8 +205,8 @@ def test_the_extremes_that_the_api_admits_neither_crash_a_step_nor_touch_a_neigh
 
 def test_presence_and_frequency_count_the_output_and_repetition_the_prompt_too():
     penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 2}
-    draw = SamplerInput([0, 1, 2, 2], 1, SamplingParams(1, temperature=0, **penalties))
-    assert scores(torch.tensor([[4.0, -1, 4, 4]]), [draw]).tolist() == [[2, -2.75, 1, 4]]
+    sample = SamplerInput([0, 1, 2, 2], 1, SamplingParams(1, temperature=0, **penalties))
+    assert scores(torch.tensor([[4.0, -1, 4, 4]]), [sample]).tolist() == [[2, -2.75, 1, 4]]
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -237,16 +237,16 @@ def test_a_tokenizer_that_llguidance_cant_read_costs_only_grammars(tmp_path, loa
     assert EVERY_ABILITY - load_engine(tmp_path).capacity.abilities == {"grammar"}
 
 
-def test_two_models_two_dtypes_or_two_salts_have_no_key_in_common(tmp_path, plan_for):
+def test_two_models_two_dtypes_or_two_salts_have_no_hash_in_common(tmp_path, plan_for):
     save_tiny(tmp_path / "one", seed=1), save_tiny(tmp_path / "other", seed=2)
 
-    def keys(model, dtype="float32", salt=None):
+    def hashes(model, dtype="float32", salt=None):
         plan = plan_for(tmp_path / model, dtype=dtype)
         root = root_hash(engine_kind(plan.settings).fingerprint(plan), salt, None)
         return set(map(HashChain(root, list(range(40)), 4).full, range(10)))
 
-    assert keys("one") == keys("one")
-    # The two 16-bit types have blocks of one size, so only their keys tell them apart.
-    variants = [keys("one"), keys("other"), keys("one", salt="s")]
-    variants += [keys("one", "float16"), keys("one", "bfloat16")]
+    assert hashes("one") == hashes("one")
+    # The two 16-bit types have blocks of one size, so only their hashes tell them apart.
+    variants = [hashes("one"), hashes("other"), hashes("one", salt="s")]
+    variants += [hashes("one", "float16"), hashes("one", "bfloat16")]
     assert len(set().union(*variants)) == 50

@@ -10,7 +10,7 @@ from kvferry.engines.settings import EngineSettings
 from kvferry.engines.vllm.block_index import BlockIndex
 from kvferry.engines.vllm.command import checked_args, make_command
 from kvferry.engines.vllm.devices import assign_devices, visible_gpus
-from kvferry.engines.vllm.shards import Shares
+from kvferry.engines.vllm.shards import BlockShards
 from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol.errors import UsageError
 
@@ -89,24 +89,24 @@ def test_a_flag_and_its_value_may_be_one_item():
 
 
 def test_a_block_that_was_reused_is_never_mistaken_for_its_former_self():
-    directory, block = BlockIndex(), SimpleNamespace(block_id=3, block_hash=bytes(9))
-    directory.add(b"key", block)
-    before = directory.locate([b"key", b"absent", b"key"])
+    index, block = BlockIndex(), SimpleNamespace(block_id=3, block_hash=bytes(9))
+    index.add(b"hash", block)
+    before = index.locate([b"hash", b"absent", b"hash"])
     assert [id for id, _ in before] == [3]
     block.block_hash = bytes(bytearray(9))  # evicted, and promised the same tokens again
-    assert directory.locate([b"key"]) == []
-    directory.add(b"key", block)
-    assert [] != directory.locate([b"key"]) != before
+    assert index.locate([b"hash"]) == []
+    index.add(b"hash", block)
+    assert [] != index.locate([b"hash"]) != before
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-def test_a_share_moves_whole_from_a_strided_cache_of_split_blocks(dtype):
+def test_a_shard_moves_whole_from_a_strided_cache_of_split_blocks(dtype):
     def caches(seed):
         raw = torch.randn(6, 2, 4, 3, 8, generator=torch.manual_seed(seed)).to(dtype)
         return [raw[:, layer].transpose(1, 2) for layer in range(2)]
 
     source, target, untouched = caches(0), caches(1), caches(1)
-    Shares(target, blocks=3).write([0], Shares(source, blocks=3).read([2]))
+    BlockShards(target, blocks=3).write([0], BlockShards(source, blocks=3).read([2]))
     for theirs, ours, before in zip(source, target, untouched, strict=True):
         assert torch.equal(ours[:2].float(), theirs[4:].float())
         assert torch.equal(ours[2:].float(), before[2:].float())

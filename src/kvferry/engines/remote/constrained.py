@@ -8,8 +8,8 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
-from llguidance import LLMatcher, LLTokenizer
 from msgspec.structs import replace
 
 from kvferry.engines.remote.dialects import Json
@@ -18,32 +18,35 @@ from kvferry.engines.stream_engine import Job, JobEvent, OnJobEvent, Produced, R
 from kvferry.protocol.errors import RefusalError
 from kvferry.protocol.types import FinishReason, JsonBranch, JsonForm, Logprobs
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 _SPARE_TOKENS = 4
-"""For quotes and space, in a short request."""
-_LEFT = (
+"""Extra tokens for quotes and spaces, in a short request."""
+_LEFT_SCHEMA = (
     "This answer had to go on without its schema, since no upstream can take one up halfway, "
     "and the model then left the schema. Send the request again."
 )
 
 
 class _FinishedError(Exception):
-    """The answer is over, and has been told."""
+    """The answer has ended, and its finish has been reported."""
 
 
-class Constrained:
+class ConstrainedJob:
     def __init__(
         self,
         upstream: Upstream,
         job: Job,
         form: JsonForm,
-        tell: OnJobEvent,
-        tokenizer: Callable[[], LLTokenizer],
+        on_event: OnJobEvent,
+        tokenizer: Callable[[], "LLTokenizer"],
     ) -> None:
         self._upstream = upstream
         self._codec = upstream.codec
         self._job = job
         self._form = form
-        self._tell = tell
+        self._on_event = on_event
         self._tokenizer = tokenizer
         self._output = job.tokens[job.prompt_tokens :]
         self._stops = job.sampling.stop_token_ids
@@ -112,7 +115,7 @@ class Constrained:
         for branch in sorted(self._form.branches, key=lambda one: -len(one.opener)):
             if rest[: len(opener := self._codec.markup(branch.opener))] == opener:
                 return branch
-        raise RefusalError(_LEFT)
+        raise RefusalError(_LEFT_SCHEMA)
 
     async def _choose(self) -> JsonBranch:
         form = self._form
@@ -148,12 +151,12 @@ class Constrained:
     async def _look_ahead(
         self, characters: int, lead: list[int], schema: Json | None = None
     ) -> AsyncGenerator[str, None]:
-        """What the model says next, as it grows, without its space. It isn't part of the answer."""
-        said: list[int] = []
+        """Yields the model's next text as it grows, without spaces. It isn't in the answer."""
+        generated: list[int] = []
         async with aclosing(self._request(schema, lead, characters + _SPARE_TOKENS)) as stream:
             async for produced in stream:
-                said += produced.tokens
-                yield "".join(self._codec.text(said).split())
+                generated += produced.tokens
+                yield "".join(self._codec.text(generated).split())
 
     async def _start_json(self, branch: JsonBranch, start: int) -> None:
         end: list[int] = []
@@ -182,10 +185,12 @@ class Constrained:
                         break
                     self._emit([token], logprobs)
         if not matcher.is_accepting():
-            raise RefusalError(_LEFT)
+            raise RefusalError(_LEFT_SCHEMA)
         self._emit(self._codec.markup(branch.closer), finish="stop")
 
-    def _replay(self, schema: str, tokens: list[int]) -> LLMatcher:
+    def _replay(self, schema: str, tokens: list[int]) -> "LLMatcher":
+        from llguidance import LLMatcher  # Only an answer whose upstream was lost needs it.
+
         grammar = LLMatcher.grammar_from_json_schema(
             schema, overrides={"json_allow_general_unicode_escapes": True}
         )
@@ -200,10 +205,10 @@ class Constrained:
                     self._codec.continuation(self._codec.text_of(token).rstrip())
                 )
                 if not matcher.is_accepting():
-                    raise RefusalError(_LEFT)
+                    raise RefusalError(_LEFT_SCHEMA)
         return matcher
 
-    def _take_last_characters(self, matcher: LLMatcher, token: int) -> None:
+    def _take_last_characters(self, matcher: "LLMatcher", token: int) -> None:
         """One token may end the JSON and go beyond it."""
         characters = [t for c in self._codec.text_of(token) for t in self._codec.continuation(c)]
         count = matcher.try_consume_tokens(characters)
@@ -235,11 +240,11 @@ class Constrained:
         part = replace(job, tokens=tokens, sampling=sampling, known_tokens=self._known_tokens)
         self._known_tokens = len(tokens)
 
-        def tell(news: JobEvent) -> None:
-            if is_first or not isinstance(news, Reused):  # The others reuse the job's own work.
-                self._tell(news)
+        def on_event(event: JobEvent) -> None:
+            if is_first or not isinstance(event, Reused):  # The others reuse the job's own work.
+                self._on_event(event)
 
-        async with aclosing(self._upstream.stream(part, tell, schema)) as stream:
+        async with aclosing(self._upstream.stream(part, on_event, schema)) as stream:
             async for produced in stream:
                 yield produced
 
@@ -253,10 +258,9 @@ class Constrained:
         finish: FinishReason | None = None,
     ) -> None:
         if (count := self._job.sampling.logprobs) is not None and not logprobs:
-            logprobs = [
-                Logprobs(0.0, [(token, 0.0)][:count]) for token in tokens
-            ]  # It was certain.
+            # Our own markup was certain.
+            logprobs = [Logprobs(0.0, [(token, 0.0)][:count]) for token in tokens]
         self._output += tokens
-        self._tell(Produced(tokens, finish, logprobs))
+        self._on_event(Produced(tokens, finish, logprobs))
         if finish or len(self._output) >= self._job.sampling.max_tokens:
             raise _FinishedError

@@ -1,12 +1,11 @@
-"""OpenAI's completions, and the servers whose requests and events are close to those."""
+"""Requests and events in OpenAI's completions API, and in the dialects that are close to it."""
 
 import json
-import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvferry.engines.http import Http, as_object
+from kvferry.engines.http import Http, as_object, metric_samples
 from kvferry.engines.stream_engine import Job
 from kvferry.protocol.errors import RefusalError
 from kvferry.protocol.types import EVERY_ABILITY, Ability, FinishReason, Logprobs
@@ -37,7 +36,7 @@ class StreamEvent:
 
 @dataclass(frozen=True)
 class Limits:
-    """Each is None unless the server says."""
+    """A server's limits. Each is None unless the server reports it."""
 
     length: int | None = None
     pool_tokens: int | None = None
@@ -50,13 +49,13 @@ class Limits:
 
 
 class OpenAi:
-    """An object of any of these classes reads one stream."""
+    """The base dialect. An object builds one request's body, and reads its events."""
 
     path = "/v1/completions"
     authorization = "Bearer {}"
     abilities = frozenset[Ability]({"min_p", "presence_penalty", "frequency_penalty", "logit_bias"})
     may_drop_special_tokens = True
-    usage_metric: str | None = None
+    usage_metrics: tuple[str, ...] = ()
     request_metrics: tuple[str, ...] = ()
 
     def __init__(self, job: Job, schema: Json | None = None) -> None:
@@ -74,9 +73,9 @@ class OpenAi:
         return Limits(card.get("max_model_len"))
 
     def body(self, prompt: str | list[int]) -> Json:
-        # Servers refuse what they lack, and TGI even a top_p of 1, so a knob goes only if in use.
-        knobs = {k: v for k, v in self._knobs().items() if v != NEUTRAL.get(k)}
-        return {"prompt": prompt, "max_tokens": self.max_tokens, "seed": self.seed} | knobs
+        # Servers refuse what they lack, and TGI even a top_p of 1, so only those in use go.
+        params = {k: v for k, v in self._sampling_params().items() if v != NEUTRAL.get(k)}
+        return {"prompt": prompt, "max_tokens": self.max_tokens, "seed": self.seed} | params
 
     def read(self, event: Json) -> StreamEvent:
         choice: Json = next(iter(event.get("choices") or []), {})
@@ -85,19 +84,19 @@ class OpenAi:
         text, finish = choice.get("text") or "", finish_of(choice.get("finish_reason"))
         return StreamEvent(tokens, text, finish, cached_tokens=details.get("cached_tokens"))
 
-    def _knobs(self) -> Json:
+    def _sampling_params(self) -> Json:
         sampling = self.sampling
-        knobs = {name: getattr(sampling, name) for name in ("temperature", *NEUTRAL)}
+        params = {name: getattr(sampling, name) for name in ("temperature", *NEUTRAL)}
         optional = {
             "presence_penalty": sampling.presence_penalty,
             "frequency_penalty": sampling.frequency_penalty,
             "logit_bias": {str(token): amount for token, amount in self._bias().items()},
         }
-        knobs |= {name: value for name, value in optional.items() if value}
+        params |= {name: value for name, value in optional.items() if value}
         if not sampling.top_p or not sampling.temperature:
             # Either means the best token alone, and many servers refuse a top_p of 0.
-            return knobs | {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0}
-        return knobs | {"top_k": max(0, sampling.top_k)}
+            return params | {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0}
+        return params | {"top_k": max(0, sampling.top_k)}
 
     def _bias(self) -> dict[int, float]:
         """The server takes earlier output for prompt, so the penalties on that go as a bias."""
@@ -122,13 +121,14 @@ class BladeLlm(OpenAi):
 class Vllm(OpenAi):
     abilities = EVERY_ABILITY - {"kv", "same_draws", "resumes"}
     may_drop_special_tokens = False
-    usage_metric = "vllm:kv_cache_usage_perc"
+    usage_metrics = ("vllm:kv_cache_usage_perc",)
     request_metrics = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 
     @classmethod
     async def limits(cls, http: Http, card: Json) -> Limits:
-        info = re.search(r"^vllm:cache_config_info\{.*", await http.optional("/metrics"), re.M)
-        sizes = {k: int(v) for k, v in re.findall(r'(\w+)="(\d+)"', info[0] if info else "")}
+        infos = metric_samples(await http.optional("/metrics"), "vllm:cache_config_info")
+        labels = infos[0].labels if infos else {}
+        sizes = {name: int(value) for name, value in labels.items() if value.isdecimal()}
         tokens = sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)
         return Limits(card.get("max_model_len"), sizes.get("kv_cache_size_tokens", tokens))
 
@@ -139,10 +139,10 @@ class Vllm(OpenAi):
                 why = f"With min_tokens, vLLM takes {_VLLM_STOP_TOKENS} stop_token_ids at most."
                 raise RefusalError(why)
             stops = []  # The instance sees the stop token, and ends the job.
-        knobs = self._knobs()  # all of them, or vLLM would apply the model's defaults
+        params = self._sampling_params()  # all of them, or vLLM would apply the model's defaults
         body = super().body(prompt) | {
-            **knobs,
-            "top_k": knobs["top_k"] or -1,  # Older versions refuse 0.
+            **params,
+            "top_k": params["top_k"] or -1,  # Older versions refuse 0.
             "min_tokens": self.min_tokens,
             "stop_token_ids": stops,
             "ignore_eos": True,
@@ -173,7 +173,7 @@ class SgLang(OpenAi):
     path = "/generate"
     abilities = Vllm.abilities
     may_drop_special_tokens = False
-    usage_metric = "sglang:token_usage"
+    usage_metrics = ("sglang:token_usage",)
     request_metrics = ("sglang:num_running_reqs", "sglang:num_queue_reqs")
 
     @classmethod
@@ -189,9 +189,9 @@ class SgLang(OpenAi):
         )
 
     def body(self, prompt: str | list[int]) -> Json:
-        knobs, count = self._knobs(), self.sampling.logprobs
-        parameters = knobs | {
-            "top_k": knobs["top_k"] or -1,
+        params, count = self._sampling_params(), self.sampling.logprobs
+        parameters = params | {
+            "top_k": params["top_k"] or -1,
             "max_new_tokens": self.max_tokens,
             "min_new_tokens": self.min_tokens,
             "stop_token_ids": sorted(self.sampling.stop_token_ids),

@@ -1,21 +1,17 @@
-"""One upstream server."""
+"""The remote engine: one upstream, a server that someone else runs."""
 
 import asyncio
 import logging
-import math
-import re
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llguidance import LLTokenizer
-
-from kvferry.engines.http import Http, as_object
+from kvferry.engines.http import Http, as_object, metric_samples
 from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.remote import identity
-from kvferry.engines.remote.constrained import Constrained
+from kvferry.engines.remote.constrained import ConstrainedJob
 from kvferry.engines.remote.dialects import Json, OpenAi
 from kvferry.engines.remote.salts import SaltGuard
 from kvferry.engines.remote.text_codec import TextCodec
@@ -26,18 +22,21 @@ from kvferry.protocol.block_hashes import BlockHash, blocks_for
 from kvferry.protocol.errors import BusyError, EngineError, RefusalError, UsageError
 from kvferry.protocol.types import Ability, Capacity, SamplingParams
 
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
 log = logging.getLogger(__name__)
 
 _BLOCK_SIZE = 16
 _DEFAULT_SEQUENCES = 256
 _DEFAULT_POOL_TOKENS = 1 << 20
 _REDIAL_S = 0.5
-_GREETING_S = 60.0
+_DISCOVERY_S = 60.0
 _METRICS_S = 1.0
 _TRIAL_S = 1.0
 _SAMPLE = "A ferry, 1914 tonnes, sails to Zürich."
 _REPETITIVE = "one two three " * 3 + "one"
-_KNOB_TOKENS = 6
+_TRIAL_TOKENS = 6
 _REPEATS = 8
 _TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
 
@@ -60,19 +59,19 @@ class RemoteEngine:
         scheme = identity.DIALECTS.get(settings.upstream_kind, OpenAi).authorization
         self._authorization = settings.upstream_api_key and scheme.format(settings.upstream_api_key)
         self._http = Http("The upstream", self._url, self._authorization)
-        said = None
+        last_error = None
         while True:
             try:
-                async with asyncio.timeout(_GREETING_S):
-                    return await self._greet()
+                async with asyncio.timeout(_DISCOVERY_S):
+                    return await self._discover()
             except RefusalError as error:
                 raise UsageError(
                     f"{self._url} refuses a trial request. Check the URL, --upstream-api-key, "
                     f"--upstream-model and --upstream-kind. {error}"
                 ) from None
             except (EngineError, TimeoutError) as error:
-                if said != (said := str(error) or "It doesn't answer."):
-                    log.warning("Warning: Waiting for %s. %s", self._url, said)
+                if last_error != (last_error := str(error) or "It doesn't answer."):
+                    log.warning("Warning: Waiting for %s. %s", self._url, last_error)
             await asyncio.sleep(_REDIAL_S)
 
     async def probe(self) -> EngineStats:
@@ -80,20 +79,22 @@ class RemoteEngine:
             self._is_suspect = False
             with suppress(BusyError, TimeoutError):
                 async with asyncio.timeout(_TRIAL_S):
-                    await self._try_out()
+                    await self._try_text()
         with suppress(BusyError):  # Not /health or /metrics, which on some servers wait for a step.
             await identity.list_models(self._http)
         return (await self._stats() if self._has_metrics else None) or EngineStats()
 
-    async def generate(self, job: Job, tell: OnJobEvent) -> None:
+    async def generate(self, job: Job, on_event: OnJobEvent) -> None:
         form = job.sampling.json_form
         try:
             if form:
-                await Constrained(self._upstream, job, form, tell, self._grammar_tokenizer).run()
+                await ConstrainedJob(
+                    self._upstream, job, form, on_event, self._grammar_tokenizer
+                ).run()
                 return
-            async with aclosing(self._upstream.stream(job, tell)) as stream:
+            async with aclosing(self._upstream.stream(job, on_event)) as stream:
                 async for produced in stream:
-                    tell(produced)
+                    on_event(produced)
         except EngineError as error:
             self._is_suspect = True
             if form and "json schema" in str(error).lower():  # Ollama gives a 500 for a bad one.
@@ -108,30 +109,27 @@ class RemoteEngine:
     ) -> Preloaded:
         return Preloaded(0, 0)
 
-    def _load_grammar_tokenizer(self) -> LLTokenizer:
-        vocabulary = self._plan.vocabulary
-        assert vocabulary
-        size = max(self._plan.vocab_size, vocabulary.size)
+    def _load_grammar_tokenizer(self) -> "LLTokenizer":
         try:
-            return LLTokenizer(vocabulary.file.read_text("utf-8"), size, vocabulary.eos_token_id)
+            return self._plan.grammar_tokenizer()
         except (OSError, ValueError) as error:
             why = f"Its upstream was lost, and the rest of its JSON can't be checked ({error})."
             raise RefusalError(why) from None
 
-    async def _try_out(self, text: str = _SAMPLE, max_tokens: int = 1, **knobs: Any) -> list[int]:
+    async def _try_text(self, text: str = _SAMPLE, max_tokens: int = 1, **params: Any) -> list[int]:
         # A tokenizer may know tokens that its model doesn't, and vLLM dies of those.
         tokens = [min(token, self._plan.vocab_size - 1) for token in self._codec.tokens(text)]
-        return await self._try_tokens(tokens, max_tokens, **knobs)
+        return await self._try_tokens(tokens, max_tokens, **params)
 
-    async def _try_tokens(self, tokens: list[int], max_tokens: int, **knobs: Any) -> list[int]:
-        knobs.setdefault("temperature", 0)
-        sampling = SamplingParams(max_tokens, **knobs)
+    async def _try_tokens(self, tokens: list[int], max_tokens: int, **params: Any) -> list[int]:
+        params.setdefault("temperature", 0)
+        sampling = SamplingParams(max_tokens, **params)
         stream = self._upstream.stream(
             Job(TRIAL_ROOT, tokens, len(tokens), sampling), lambda _: None
         )
         return [token async for produced in stream for token in produced.tokens]
 
-    async def _greet(self) -> Capacity:
+    async def _discover(self) -> Capacity:
         settings, http = self._plan.settings, self._http
         card = await self._choose_card()
         kind = await identity.find_kind(http, card, settings.upstream_kind)
@@ -146,7 +144,7 @@ class RemoteEngine:
         await self._check_tokenizer()
         await self._first_trial(may_give_usage=kind in ("vllm", "openai"))
         if kind == "openai":
-            self._upstream.lacked_knobs = await self._find_lacked_knobs()
+            self._upstream.unsupported_params = await self._find_unsupported_params()
         if dialect.may_drop_special_tokens and await self._drops_special_tokens():
             log.info("It leaves special tokens out of its text")
             self._upstream.drops_special_tokens = True
@@ -182,28 +180,28 @@ class RemoteEngine:
         if may_give_usage:
             self._upstream.gives_usage = True
             with suppress(RefusalError):  # A strict server refuses the field.
-                await self._try_out()
+                await self._try_text()
                 return
             self._upstream.gives_usage = False
-        await self._try_out()
+        await self._try_text()
 
-    async def _find_lacked_knobs(self) -> Json:
-        """These aren't OpenAI's, and many servers take such a field only to ignore it."""
-        greedy, lacked = await self._try_out(_REPETITIVE, _KNOB_TOKENS), {}
-        for name, knobs, keeps_greedy_text in (
+    async def _find_unsupported_params(self) -> Json:
+        """Tries those that OpenAI lacks, since many servers accept them and ignore them."""
+        greedy, unsupported = await self._try_text(_REPETITIVE, _TRIAL_TOKENS), {}
+        for name, params, keeps_greedy_text in (
             ("top_k", {"top_k": 1, "temperature": 2}, True),
             ("min_p", {"min_p": 1, "temperature": 2}, True),
             ("repetition_penalty", {"repetition_penalty": 2}, False),
         ):
             with suppress(RefusalError):
-                tokens = await self._try_out(_REPETITIVE, _KNOB_TOKENS, **knobs)
+                tokens = await self._try_text(_REPETITIVE, _TRIAL_TOKENS, **params)
                 if (tokens == greedy) == keeps_greedy_text:
                     continue
-            lacked[name] = self._plan.model.generation_config.get(name)
-        return lacked
+            unsupported[name] = self._plan.model.generation_config.get(name)
+        return unsupported
 
     async def _drops_special_tokens(self) -> bool:
-        """It is asked to keep them, and the model is led to write one by a text that repeats it."""
+        """Asks the server to keep them, and prompts the model to repeat one."""
         if not (marker := self._usual_special_token()):
             return False
         self._upstream.asks_for_special_tokens = True
@@ -216,7 +214,7 @@ class RemoteEngine:
         return not text or text.lstrip().startswith("two")
 
     def _usual_special_token(self) -> str | None:
-        """The one that the chat template writes most, unless it would end the answer."""
+        """The special token that the chat template uses most, of those that end no answer."""
         assert self._plan.vocabulary
         vocabulary, codec = self._plan.vocabulary, self._codec
         files = (Path(vocabulary.folder, name) for name in _TEMPLATE_FILES)
@@ -230,9 +228,9 @@ class RemoteEngine:
         """With another tokenizer, the ids that we send would be nonsense to it."""
         if not self._upstream.takes_ids:
             return
-        ask: Json = {"prompt": _SAMPLE, "content": _SAMPLE, "add_special_tokens": False}
-        ask["model"] = self._upstream.model
-        reply = as_object(await self._http.optional("/tokenize", ask))
+        body: Json = {"prompt": _SAMPLE, "content": _SAMPLE, "add_special_tokens": False}
+        body["model"] = self._upstream.model
+        reply = as_object(await self._http.optional("/tokenize", body))
         theirs, ours = reply.get("tokens"), self._codec.tokens(_SAMPLE)[1:]  # but for a space
         if isinstance(theirs, list) and theirs[-len(ours) :] != ours:
             raise UsageError(
@@ -245,12 +243,6 @@ class RemoteEngine:
         if not dialect.request_metrics:
             return None
         page = await self._http.optional("/metrics", wait_s=_METRICS_S)
-        requests = [value for name in dialect.request_metrics for value in _samples(page, name)]
-        usage = _samples(page, dialect.usage_metric) if dialect.usage_metric else []
+        requests = [sample.value for sample in metric_samples(page, *dialect.request_metrics)]
+        usage = [sample.value for sample in metric_samples(page, *dialect.usage_metrics)]
         return EngineStats(max(usage, default=0.0), round(sum(requests))) if requests else None
-
-
-def _samples(page: str, name: str) -> list[float]:
-    """A Prometheus page is long, and only a few of its lines are wanted twice a second."""
-    found = re.findall(rf"^{name}(?:\{{.*\}})? +(\d[\d.]*(?:e[-+]?\d+)?)\b", page, re.MULTILINE)
-    return [value for value in map(float, found) if math.isfinite(value)]

@@ -1,4 +1,4 @@
-"""Which server an upstream is, and which model it serves."""
+"""Finds out which kind of server an upstream is, and which model it serves."""
 
 import asyncio
 from collections import Counter
@@ -55,7 +55,7 @@ async def find_kind(http: Http, card: Json, named: str) -> str:
 async def check_against_peers(
     url: str, own: str, model: str, peers: tuple[str, ...], authorization: str | None
 ) -> None:
-    """For an upstream whose only model has another name than MODEL. The majority is right."""
+    """If the upstream's only model isn't named MODEL, it must agree with most of its peers."""
 
     async def name_at(peer: str) -> str | None:
         http = Http("It", peer, authorization)

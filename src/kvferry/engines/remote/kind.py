@@ -39,8 +39,7 @@ def plan(
             f"--engine remote needs a tokenizer.json, and {model.name} has none. "
             "Name a copy of its tokenizer that has one, with --tokenizer."
         )
-    size, length = model.vocab_size or vocabulary.size, settings.max_model_len or model.max_length
-    return Plan(model, settings, assignments, size, length, vocabulary=vocabulary)
+    return replace(Plan.of(model, settings, vocabulary), assignments=assignments)
 
 
 def fingerprint(plan: Plan) -> str:

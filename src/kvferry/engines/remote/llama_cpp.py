@@ -28,8 +28,8 @@ class LlamaCpp(OpenAi):
         return Limits(length, length, props.get("total_slots"))
 
     def body(self, prompt: str | list[int]) -> Json:
-        sampling, knobs = self.sampling, self._knobs()
-        body: Json = knobs | {
+        sampling, params = self.sampling, self._sampling_params()
+        body: Json = params | {
             "prompt": prompt,
             "n_predict": self.max_tokens,
             "seed": self.seed,
@@ -69,7 +69,7 @@ class LlamaCpp(OpenAi):
         return StreamEvent(tokens if len(tokens) == new else None, event["content"], None, logprobs)
 
     def _bias(self) -> dict[int, float]:
-        """Its penalties count the prompt too. For frequency, a bias can give that back."""
+        """llama.cpp's penalties count the prompt too. For frequency, a bias can give that back."""
         sampling, bias = self.sampling, dict(self.sampling.logit_bias)
         # The bias comes first, so the repetition penalty divides it.
         if each := sampling.frequency_penalty * sampling.repetition_penalty:
@@ -79,7 +79,7 @@ class LlamaCpp(OpenAi):
 
 
 class LlamaCppSalts(SaltGuard):
-    """It would reuse the longest prefix that anyone has sent.
+    """llama.cpp would reuse the longest prefix that anyone has sent.
 
     So a first request cuts a slot back to the prefix that this salt has itself sent before, and
     the real one names that slot. Nothing here depends on what other salts sent, which would show.
@@ -96,7 +96,7 @@ class LlamaCppSalts(SaltGuard):
         known = job.tokens[: job.known_tokens]
         # A job is repeated if another request came between the two.
         if not job.is_repeat and len(known) >= _LEAST_KNOWN_SHARE * len(job.tokens):
-            ask = {"prompt": known, "n_predict": 1, "response_fields": ["id_slot"]}
-            if "id_slot" in (reply := as_object(await self._http.text(LlamaCpp.path, ask))):
+            body = {"prompt": known, "n_predict": 1, "response_fields": ["id_slot"]}
+            if "id_slot" in (reply := as_object(await self._http.text(LlamaCpp.path, body))):
                 return Reuse({"id_slot": reply["id_slot"]}, len(known))
         return Reuse({"cache_prompt": False}, 0)

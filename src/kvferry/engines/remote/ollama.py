@@ -31,7 +31,11 @@ class Ollama(OpenAi):
 
     def body(self, prompt: str | list[int]) -> Json:
         # Every option goes, or else the Modelfile's or Ollama's own default would apply.
-        options = {"presence_penalty": 0, "frequency_penalty": 0, "stop": []} | self._knobs()
+        options = {
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "stop": [],
+        } | self._sampling_params()
         options["repeat_penalty"] = options.pop("repetition_penalty")
         options |= {"num_predict": self.max_tokens, "seed": self.seed}
         options["repeat_last_n"] = self.job.prompt_tokens + self.sampling.max_tokens
@@ -54,7 +58,7 @@ class Ollama(OpenAi):
 
 
 class OllamaSalts(SaltGuard):
-    """It has no switch for its cache. So salts take turns, and the cache is emptied between."""
+    """Ollama can't turn its cache off. So salts take turns, and the cache is emptied between."""
 
     def __init__(self, http: Http, model: str | None, unsalted: BlockHash) -> None:
         super().__init__(http, model, unsalted)
@@ -82,12 +86,12 @@ class OllamaSalts(SaltGuard):
                 self._is_idle.set()
 
     async def _empty_cache(self) -> None:
-        ask = {"model": self._model, "stream": False}
+        body = {"model": self._model, "stream": False}
         if self._most_running <= 1:  # One slot has been used, and any prompt overwrites it.
             prompt = {"prompt": ".", "raw": True, "options": {"num_predict": 1}}
-            await self._http.text(Ollama.path, ask | prompt)
+            await self._http.text(Ollama.path, body | prompt)
             return
-        await self._http.text(Ollama.path, ask | {"keep_alive": 0})
+        await self._http.text(Ollama.path, body | {"keep_alive": 0})
         for _ in range(_UNLOAD_POLLS):
             if not _loaded(await self._http.text("/api/ps"), self._model):
                 return

@@ -1,4 +1,4 @@
-"""Keeping salts apart on a server that has no notion of them."""
+"""Keeps cache salts apart, on a server that has no notion of them."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,18 +8,23 @@ from kvferry.engines.http import Http
 from kvferry.engines.remote.dialects import Json
 from kvferry.engines.stream_engine import Job
 from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.errors import BusyError
 
 
 @dataclass(frozen=True)
 class Reuse:
     fields: Json = field(default_factory=dict)
-    """For the request's body."""
+    """Fields to add to the request's body."""
     most_tokens: int | None = None
     """If the server says that it reused more, they may be another salt's."""
 
+    def check(self, cached_tokens: int) -> None:
+        if self.most_tokens is not None and cached_tokens > self.most_tokens:
+            raise BusyError("The upstream reused what may be another salt's prompt.")
+
 
 class SaltGuard:
-    """This one leaves it all to the server."""
+    """This base class does nothing, and so leaves salts to the server."""
 
     def __init__(self, http: Http, model: str | None, unsalted: BlockHash) -> None:
         self._http = http
@@ -28,5 +33,5 @@ class SaltGuard:
 
     @asynccontextmanager
     async def guarding(self, job: Job) -> AsyncIterator[Reuse]:
-        """Around one request."""
+        """Wraps one request, and says what that may reuse."""
         yield Reuse()

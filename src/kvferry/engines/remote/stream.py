@@ -1,11 +1,11 @@
-"""Reading a server's answer."""
+"""Reads a server's streamed answer, in any dialect."""
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 import msgspec
 
-from kvferry.engines.http import Http
+from kvferry.engines.http import Http, event_payloads
 from kvferry.engines.remote.dialects import Json, OpenAi, StreamEvent
 from kvferry.protocol.errors import EngineError
 
@@ -15,12 +15,13 @@ _UNREADABLE = (LookupError, TypeError, AttributeError, ValueError, msgspec.Valid
 async def read_events(
     http: Http, dialect: OpenAi, body: Json, when_sent: Callable[[], None] | None = None
 ) -> AsyncGenerator[StreamEvent, None]:
-    """Up to the one that has a finish, or beyond it if the usage was asked for."""
+    """Yields events up to the one that finishes, or up to the usage if `body` asks for that."""
     has_finished = False
-    stream = http.events(dialect.path, body | {"stream": True}, when_sent, dialect.job.trace)
+    request = http.request(dialect.path, body | {"stream": True}, when_sent, dialect.job.trace)
     try:
-        async with aclosing(stream) as events:
-            async for raw in events:
+        async with request as response, aclosing(event_payloads(response)) as payloads:
+            async for payload in payloads:
+                raw = http.decode_event(payload)
                 yield (event := _read(http, dialect, raw))
                 has_finished |= bool(event.finish)
                 if has_finished and ("stream_options" not in body or raw.get("usage")):
@@ -30,14 +31,6 @@ async def read_events(
             raise
     if not has_finished:
         raise EngineError(f"{http.name} ended a stream without finishing it.")
-
-
-async def read_stream(
-    http: Http, dialect: OpenAi, body: Json, take: Callable[[StreamEvent], None]
-) -> None:
-    async with aclosing(read_events(http, dialect, body)) as events:
-        async for event in events:
-            take(event)
 
 
 def _read(http: Http, dialect: OpenAi, raw: Json) -> StreamEvent:

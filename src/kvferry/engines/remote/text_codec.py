@@ -1,10 +1,10 @@
-"""Between tokens and text, for servers that take or give only text."""
+"""Converts between tokens and text, for servers that take or give only text."""
 
 import re
 from itertools import groupby
 from pathlib import Path
 
-# Not our own `Tokenizer`, for which each instance would have to import transformers and torch.
+# Not our own `Tokenizer`, for which each instance would have to import transformers.
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -51,12 +51,12 @@ class TextCodec:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def text_of(self, token: int) -> str:
-        """In the middle of an answer, where no leading space is dropped."""
+        """The token's text in the middle of an answer, where no leading space is dropped."""
         anchor = self.tokens("a")
         return self.text([*anchor, token])[len(self.text(anchor)) :]
 
     def markup(self, text: str) -> list[int]:
-        """As `continuation`, but its markers are their tokens."""
+        """Like `continuation`, but a marker in `text` becomes its own token."""
         return [
             token
             for part in self._marker.split(text)

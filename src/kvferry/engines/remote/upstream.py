@@ -10,7 +10,7 @@ from kvferry.engines.remote.salts import Reuse, SaltGuard
 from kvferry.engines.remote.stream import read_events
 from kvferry.engines.remote.text_codec import TextCodec
 from kvferry.engines.stream_engine import Computed, Job, JobStarted, OnJobEvent, Produced, Reused
-from kvferry.protocol.errors import BusyError, EngineError, RefusalError
+from kvferry.protocol.errors import EngineError, RefusalError
 from kvferry.protocol.types import Logprobs
 
 TRIAL_ROOT = b"trial"
@@ -27,39 +27,33 @@ class Upstream:
     gives_usage: bool = False
     drops_special_tokens: bool = False
     asks_for_special_tokens: bool = False
-    lacked_knobs: Json = field(default_factory=dict)
-    """Those that it refuses or ignores, each with the model's default, which is left to it."""
+    unsupported_params: Json = field(default_factory=dict)
+    """The sampling parameters that it refuses or ignores, each with the model's default."""
 
     @property
     def takes_ids(self) -> bool:
         return "token_ids" in self.dialect.abilities
 
     async def stream(
-        self, job: Job, tell: OnJobEvent, schema: Json | None = None
+        self, job: Job, on_event: OnJobEvent, schema: Json | None = None
     ) -> AsyncGenerator[Produced, None]:
-        """It yields the tokens, and tells all other news."""
+        """Yields the tokens, and passes all other events to `on_event`."""
         dialect = self.dialect(job, schema)
         body = self._body(dialect)
         guard = nullcontext(Reuse()) if job.root == TRIAL_ROOT else self.salts.guarding(job)
-        left, last, has_figure = dialect.max_tokens, list[Produced](), False
+        left, last, knows_reuse = dialect.max_tokens, list[Produced](), False
         async with guard as reuse:
             stream = read_events(
-                self.http, dialect, body | reuse.fields, lambda: tell(JobStarted())
+                self.http, dialect, body | reuse.fields, lambda: on_event(JobStarted())
             )
             async with aclosing(stream) as events:
                 async for event in events:
-                    if event.cached_tokens is not None and not has_figure:
-                        if (
-                            reuse.most_tokens is not None
-                            and event.cached_tokens > reuse.most_tokens
-                        ):
-                            raise BusyError(
-                                "The upstream reused what may be another salt's prompt."
-                            )
-                        has_figure = True
-                        tell(Reused(max(0, event.cached_tokens)))
+                    if event.cached_tokens is not None and not knows_reuse:
+                        reuse.check(event.cached_tokens)
+                        knows_reuse = True
+                        on_event(Reused(max(0, event.cached_tokens)))
                     if event.is_prefill:
-                        tell(Computed(0))
+                        on_event(Computed(0))
                     produced = self._produced(event, job.sampling.logprobs)
                     left -= len(produced.tokens)
                     # The job ends with its last token, and the usage comes after that.
@@ -83,7 +77,7 @@ class Upstream:
         body = dialect.body(
             job.tokens if self.takes_ids else codec.prompt(job.tokens, job.prompt_tokens)
         )
-        for name, default in self.lacked_knobs.items():
+        for name, default in self.unsupported_params.items():
             if body.pop(name, default) != default:
                 raise RefusalError(f"The upstream doesn't support {name}.")
         if self.asks_for_special_tokens:
@@ -103,7 +97,7 @@ class Upstream:
         return Produced(tokens, event.finish, logprobs)
 
     def _logprobs(self, event: StreamEvent, tokens: int, top_count: int) -> list[Logprobs]:
-        """One for each of our tokens. If those aren't the upstream's, the first has the sum."""
+        """One for each of our tokens. If the upstream's tokens differ, the first gets the sum."""
         if not (given := event.logprobs):
             raise RefusalError("The upstream gives no logprobs. It may be too old for them.")
         if len(given) != tokens:

@@ -51,19 +51,16 @@ class SimEngine:
 
     def step(self, batch: list[Chunk]) -> list[StepOutput]:
         done_at = time.monotonic() + self.profile.step_s(batch)
-        drawn = self.compute(batch)
+        sampled = self.compute(batch)
         if (left_s := done_at - time.monotonic()) > 0:
             time.sleep(left_s)
-        return drawn
+        return sampled
 
     def compute(self, batch: list[Chunk]) -> list[StepOutput]:
         """A step without its delay, for a host that keeps virtual time."""
         for chunk in batch:
             self._write_kv(chunk)
-        return [
-            StepOutput(chunk.accepted([self._sample(draw, chunk.blocks) for draw in chunk.draws()]))
-            for chunk in batch
-        ]
+        return [StepOutput(chunk.accepted(self._sample_all(chunk))) for chunk in batch]
 
     def swap(self, swaps: list[Swap]) -> None:
         self.copy(swaps)
@@ -77,9 +74,6 @@ class SimEngine:
             else:
                 self.memory.write(device_block, self.host_memory.read(host_block))
 
-    def transfer_delay_s(self, blocks: int) -> float:
-        return self.profile.transfer_s(blocks)
-
     def _slot(self, chunk: Chunk, position: int) -> tuple[memoryview, int]:
         index, offset = divmod(position, self.capacity.block_size)
         return self.memory.read(chunk.blocks[index]), offset * _SLOT.size
@@ -91,10 +85,13 @@ class SimEngine:
             value = crc32(_SLOT.pack(token), value)
             _SLOT.pack_into(*self._slot(chunk, position), value)
 
-    def _sample(self, draw: SamplerInput, blocks: list[int]) -> int:
-        kv = b"".join(map(self.memory.read, blocks))[: len(draw.tokens) * _SLOT.size]
-        seed = draw.sampling.seed if draw.sampling.temperature else 0
+    def _sample_all(self, chunk: Chunk) -> list[int]:
+        return [self._sample(sample, chunk.blocks) for sample in chunk.sampler_inputs()]
+
+    def _sample(self, sample: SamplerInput, blocks: list[int]) -> int:
+        kv = b"".join(map(self.memory.read, blocks))[: len(sample.tokens) * _SLOT.size]
+        seed = sample.sampling.seed if sample.sampling.temperature else 0
         number = int.from_bytes(blake2b(kv, digest_size=8, salt=seed.to_bytes(8)).digest())
-        barred = draw.barred_tokens
+        barred = sample.barred_tokens
         candidates = ((number + shift) % self._vocab_size for shift in range(len(barred) + 1))
         return next((token for token in candidates if token not in barred), 0)

@@ -1,5 +1,7 @@
 """Planning and loading the sim engine."""
 
+from dataclasses import replace
+
 from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.engine import SimEngine
@@ -20,18 +22,10 @@ def plan(
     cluster_gpus: int | None = None,
 ) -> Plan:
     profile = choose_profile(settings)
-    max_model_len = settings.max_model_len or profile.kv_blocks * profile.block_size
+    length = settings.max_model_len or profile.kv_blocks * profile.block_size
     assignments = [DeviceAssignment()] * (instances or 2)
-    return Plan(
-        model,
-        settings,
-        assignments,
-        vocabulary.size,
-        max_model_len,
-        _DEFAULT_MAX_TOKENS,
-        profile,
-        vocabulary,
-    )
+    plan = Plan(model, settings, assignments, vocabulary.size, length, vocabulary=vocabulary)
+    return replace(plan, default_max_tokens=_DEFAULT_MAX_TOKENS, profile=profile)
 
 
 def fingerprint(plan: Plan) -> str:

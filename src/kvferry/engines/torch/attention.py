@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from kvferry.engines.step_engine import Chunk
-from kvferry.engines.torch.inplace import InPlace
+from kvferry.engines.torch.inplace import InPlaceAttention
 from kvferry.protocol.block_hashes import blocks_for
 
 ATTENTION = "kvferry_paged"
@@ -55,9 +55,9 @@ class PagedBatch:
             return torch.tensor(values, dtype=torch.long, device=kv.device)
 
         # Single tokens go first in the row, so that they can attend together.
-        is_single = [InPlace.works_for(kv) and len(chunk.inputs) == 1 for chunk in batch]
+        is_single = [InPlaceAttention.works_for(kv) and len(chunk.inputs) == 1 for chunk in batch]
         self._singles = list(compress(batch, is_single))
-        self._in_place: dict[int | None, InPlace] = {}
+        self._in_place: dict[int | None, InPlaceAttention] = {}
         self._spans: list[_Span] = []
         page_in_layer = torch.arange(self._pages_per_layer, device=kv.device)[:, None]
         tokens: list[int] = []
@@ -76,7 +76,7 @@ class PagedBatch:
         self.positions = tensor([position for position, _ in places])
         self._blocks = tensor([block for _, block in places])
         self._offsets = self.positions % size
-        self.drawing_rows = tensor(
+        self.sampling_rows = tensor(
             [
                 row
                 for chunk, last in zip(batch, last_rows, strict=True)
@@ -103,10 +103,10 @@ class PagedBatch:
             outputs.insert(0, self._in_place_for(window).attend(layer, queries, scale))
         return torch.cat(outputs)[None]
 
-    def _in_place_for(self, window: int | None) -> InPlace:
+    def _in_place_for(self, window: int | None) -> InPlaceAttention:
         if window not in self._in_place:
             contexts = [(c.blocks, _first_seen(c.start, window), c.end) for c in self._singles]
-            self._in_place[window] = InPlace(self._kv, self._heads, contexts)
+            self._in_place[window] = InPlaceAttention(self._kv, self._heads, contexts)
         return self._in_place[window]
 
     def _gathering(

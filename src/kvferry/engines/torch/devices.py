@@ -1,30 +1,21 @@
-"""Sharing this machine's GPUs between instances."""
+"""Assigns torch instances to the CPU or to GPUs."""
 
 import re
+from dataclasses import replace
 
 import torch
 
 from kvferry.engines.cores import share_of_cores
-from kvferry.engines.plan import DeviceAssignment
+from kvferry.engines.plan import DeviceAssignment, round_robin
 from kvferry.protocol.errors import UsageError
 
 
 def assign_devices(
     device: str, instances: int | None, cluster_gpus: int | None
 ) -> list[DeviceAssignment]:
-    devices = _devices(device, cluster_gpus)
-    count = instances or (2 if devices == ["cpu"] else len(devices))
-    chosen = [devices[index % len(devices)] for index in range(count)]
-    environment = share_of_cores(count)
-    return [DeviceAssignment((device,), chosen.count(device), environment) for device in chosen]
-
-
-def spare_assignments(
-    device: str, taken: list[DeviceAssignment], cluster_gpus: int | None
-) -> list[DeviceAssignment]:
-    """One on each GPU that is left."""
-    assignments = assign_devices(device, None, cluster_gpus)
-    return assignments[len(taken) :] if assignments[0].gpus else []
+    assignments = round_robin([(name,) for name in _devices(device, cluster_gpus)], instances)
+    environment = share_of_cores(len(assignments))
+    return [replace(assignment, environment=environment) for assignment in assignments]
 
 
 def _devices(device: str, cluster_gpus: int | None) -> list[str]:

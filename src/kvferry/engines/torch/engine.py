@@ -1,4 +1,4 @@
-"""One forward pass for a mixed batch."""
+"""The torch engine: each step is one forward pass over a mixed batch."""
 
 from itertools import accumulate
 from typing import Any
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kvferry.engines.step_engine import Chunk, CompileGrammar, SamplerInput, StepOutput, Swap
 from kvferry.engines.torch.attention import PagedBatch
-from kvferry.engines.torch.exchange import Exchange
+from kvferry.engines.torch.exchange import ExpertExchange
 from kvferry.engines.torch.experts import step_along
-from kvferry.engines.torch.grammars import GrammarState
+from kvferry.engines.torch.grammars import GrammarMatcher
 from kvferry.engines.torch.memory import KvMemory
 from kvferry.engines.torch.sampling import logprobs, scores
 from kvferry.protocol.errors import RefusalError
@@ -25,7 +25,7 @@ class TorchEngine:
         host_memory: KvMemory,
         compile_grammar: CompileGrammar | None,
         capacity: Capacity,
-        lockstep: Exchange | None,
+        lockstep: ExpertExchange | None,
     ) -> None:
         self.lockstep = lockstep
         self._network = network
@@ -41,20 +41,20 @@ class TorchEngine:
         if not batch:
             step_along(self._network)
             return []
-        drawn = self._draw(batch, self.logits(batch).float())
+        sampled = self._sample(batch, self.logits(batch).float())
         if self.memory.kv.is_cuda:
-            # Blocks get their keys when the step returns, and may be read at once.
+            # Blocks get their hashes when the step returns, and may be read at once.
             torch.cuda.current_stream(self.memory.kv.device).synchronize()
-        return drawn
+        return sampled
 
     @torch.inference_mode()
     def logits(self, batch: list[Chunk]) -> Tensor:
-        """Compute the batch's KV, and a row of logits for each draw."""
+        """Compute the batch's KV, and a row of logits for each sample."""
         paged = PagedBatch(batch, self.memory.kv, self._network.config.num_attention_heads)
         output = self._network(
             input_ids=paged.tokens[None],
             position_ids=paged.positions[None],
-            logits_to_keep=paged.drawing_rows,
+            logits_to_keep=paged.sampling_rows,
             use_cache=False,
             paged_batch=paged,
         )
@@ -64,30 +64,27 @@ class TorchEngine:
     def swap(self, swaps: list[Swap]) -> None:
         self.memory.swap(self.host_memory, swaps)
 
-    def transfer_delay_s(self, blocks: int) -> float:
-        return 0.0
-
-    def _draw(self, batch: list[Chunk], logits: Tensor) -> list[StepOutput]:
-        by_chunk = [chunk.draws() for chunk in batch]
-        draws = [draw for some in by_chunk for draw in some]
+    def _sample(self, batch: list[Chunk], logits: Tensor) -> list[StepOutput]:
+        by_chunk = [chunk.sampler_inputs() for chunk in batch]
+        samples = [sample for some in by_chunk for sample in some]
         firsts = list(accumulate(map(len, by_chunk), initial=0))
-        asking = [row for row, draw in enumerate(draws) if draw.sampling.logprobs is not None]
+        asking = [row for row, sample in enumerate(samples) if sample.sampling.logprobs is not None]
         distribution = logits[asking].log_softmax(1)  # the model's own, before any sampling field
         errors = [self._constrain(logits[firsts[i] :], chunk) for i, chunk in enumerate(batch)]
-        tokens = scores(logits, draws).argmax(1).tolist()
-        found = _logprobs_by_row(distribution, asking, tokens, draws)
+        tokens = scores(logits, samples).argmax(1).tolist()
+        found = _logprobs_by_row(distribution, asking, tokens, samples)
 
-        drawn = []
+        sampled = []
         for chunk, error, first, end in zip(batch, errors, firsts, firsts[1:], strict=False):
             new = [] if error else chunk.accepted(tokens[first:end])
             own = [found[row] for row in range(first, first + len(new)) if row in found]
-            drawn.append(StepOutput(new, own or None, error))
-        return drawn
+            sampled.append(StepOutput(new, own or None, error))
+        return sampled
 
     def _constrain(self, logits: Tensor, chunk: Chunk) -> str | None:
         """Returns why the sequence can't go on, if it can't."""
         if chunk.samples and chunk.sampling.grammar:
-            assert isinstance(chunk.grammar_state, GrammarState)
+            assert isinstance(chunk.grammar_state, GrammarMatcher)
             try:
                 chunk.grammar_state.constrain(logits, chunk)
             except RefusalError as error:
@@ -96,10 +93,10 @@ class TorchEngine:
 
 
 def _logprobs_by_row(
-    distribution: Tensor, rows: list[int], tokens: list[int], draws: list[SamplerInput]
+    distribution: Tensor, rows: list[int], tokens: list[int], samples: list[SamplerInput]
 ) -> dict[int, Logprobs]:
     if not rows:
         return {}
-    counts = [draws[row].sampling.logprobs or 0 for row in rows]
+    counts = [samples[row].sampling.logprobs or 0 for row in rows]
     found = logprobs(distribution, [tokens[row] for row in rows], counts)
     return dict(zip(rows, found, strict=True))

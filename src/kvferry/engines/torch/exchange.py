@@ -1,4 +1,4 @@
-"""The ranks of a unit: they begin each step together, and trade rows of tensors within it.
+"""The ranks of a unit: they begin each step together, and exchange rows of tensors within it.
 
 It all goes through gloo and host memory. A failed exchange then leaves the device as it was, so
 that a survivor's blocks can still be read.
@@ -22,7 +22,7 @@ _FOREVER = timedelta(days=36500)
 """Deadlines are the instance's and the supervisor's business."""
 
 
-class Exchange:
+class ExpertExchange:
     def __init__(self, rank: Rank) -> None:
         self.rank, self.size = rank.index, rank.size
         self.on_call: Callable[[], object] = lambda: None
@@ -45,7 +45,7 @@ class Exchange:
         for other in self._others if has_work else ():
             self._wait(self._group.send, [torch.tensor([self._steps])], other, 0)
 
-    def trade(self, rows: Tensor, to_each: list[int], from_each: list[int]) -> Tensor:
+    def all_to_all(self, rows: Tensor, to_each: list[int], from_each: list[int]) -> Tensor:
         """Send each rank its run of `rows`, and return what they send, in the order of ranks."""
         sent = rows.contiguous().cpu()
         received = sent.new_empty((sum(from_each), *sent.shape[1:]))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from kvferry.engines.step_engine import Rank
-from kvferry.engines.torch.exchange import Exchange
+from kvferry.engines.torch.exchange import ExpertExchange
 from kvferry.protocol.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -22,9 +22,9 @@ def check_experts(name: str, config: Any, ranks: int = 1) -> None:
         raise UsageError(f"--unit-size is {ranks}, and {name} has only {count} experts to share.")
 
 
-def share_experts(network: Any, rank: Rank) -> Exchange:
+def share_experts(network: Any, rank: Rank) -> ExpertExchange:
     """Returns once all ranks have come this far."""
-    exchange = Exchange(rank)
+    exchange = ExpertExchange(rank)
     layers = [module for module in network.modules() if hasattr(module, "experts")]
     for layer in layers:
         layer.experts = SharedExperts(layer.experts, exchange)
@@ -36,7 +36,7 @@ def share_experts(network: Any, rank: Rank) -> Exchange:
 
 
 def step_along(network: Any) -> None:
-    """A step with no tokens of this rank's own."""
+    """Takes part in the other ranks' step, with no tokens of this rank's own."""
     for module in network.modules():
         if isinstance(module, SharedExperts):
             nothing = module.down.new_empty(0, module.down.shape[1])
@@ -45,11 +45,11 @@ def step_along(network: Any) -> None:
 
 
 class SharedExperts(torch.nn.Module):
-    """It stands in for transformers' own module of experts, whose router stays."""
+    """Replaces transformers' module of experts. The router stays as it is."""
 
     owners: Tensor
 
-    def __init__(self, whole: Any, exchange: Exchange) -> None:
+    def __init__(self, whole: Any, exchange: ExpertExchange) -> None:
         super().__init__()
         count = len(whole.gate_up_proj)
         owners = torch.arange(count) * exchange.size // count
@@ -68,14 +68,14 @@ class SharedExperts(torch.nn.Module):
         wanted.scatter_(1, self.owners[experts], True)
         tokens = wanted.T.nonzero()[:, 1]
         to_each = wanted.sum(0).tolist()
-        from_each = exchange.trade(torch.tensor(to_each), ones, ones).tolist()
+        from_each = exchange.all_to_all(torch.tensor(to_each), ones, ones).tolist()
 
         # One message is quicker than three, and float32 holds all of them exactly.
         rows = torch.cat((hidden.float(), experts.float(), weights.float()), 1)[tokens]
         widths = [hidden.shape[1], experts.shape[1], weights.shape[1]]
-        theirs, chosen, shares = exchange.trade(rows, to_each, from_each).split(widths, 1)
+        theirs, chosen, shares = exchange.all_to_all(rows, to_each, from_each).split(widths, 1)
         sums = self._compute(theirs.to(hidden.dtype), chosen.long(), shares)
-        returned = exchange.trade(sums, from_each, to_each)
+        returned = exchange.all_to_all(sums, from_each, to_each)
         return returned.new_zeros(hidden.shape).index_add_(0, tokens, returned).to(hidden.dtype)
 
     def _compute(self, hidden: Tensor, experts: Tensor, weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next. A guide's state is only a cache of the output so far."""
+"""Which tokens a grammar allows next. A matcher's state is only a cache of the output so far."""
 
 import logging
 import math
@@ -9,26 +9,25 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
+from kvferry.engines.plan import Plan
 from kvferry.engines.step_engine import Chunk, CompileGrammar
-from kvferry.models.model import Vocabulary
 from kvferry.protocol.errors import RefusalError
 
 log = logging.getLogger(__name__)
 
 _REPLAY_TOKENS = 16
-"""So many at a time, since llguidance holds the GIL while it takes them."""
+"""Earlier output is replayed this many tokens at a time, since llguidance holds the GIL."""
 
 
-def grammar_compiler(vocabulary: Vocabulary, vocab_size: int) -> CompileGrammar | None:
+def grammar_compiler(plan: Plan) -> CompileGrammar | None:
     try:
-        text, size = vocabulary.file.read_text("utf-8"), max(vocab_size, vocabulary.size)
-        return partial(GrammarState, LLTokenizer(text, size, vocabulary.eos_token_id))
+        return partial(GrammarMatcher, plan.grammar_tokenizer())
     except (OSError, ValueError) as error:
         log.info("JSON and forced tool calls are off, as llguidance lacks a tokenizer: %s", error)
         return None
 
 
-class GrammarState:
+class GrammarMatcher:
     def __init__(self, tokenizer: LLTokenizer, grammar: str, output: list[int]) -> None:
         """A grammar that can't be used says so when it first constrains."""
         self._matcher = LLMatcher(tokenizer, grammar, log_level=0)
@@ -38,13 +37,13 @@ class GrammarState:
         self._matcher.compute_bitmask()  # The first builds much of the lexer.
 
     def constrain(self, logits: Tensor, chunk: Chunk) -> None:
-        """Bar what the grammar doesn't allow, in a row for each of the chunk's draws."""
+        """Masks what the grammar doesn't allow, in a row for each of the chunk's samples."""
         self._take(chunk.tokens[chunk.prompt_tokens + self._taken :])
         matcher, stops = self._matcher, list(chunk.sampling.stop_token_ids)
         allowed = self._bar(logits[0], matcher, stops)
         for row, guess in enumerate(chunk.draft, 1):
             if not allowed[guess]:
-                return  # It can't be drawn, so the rows that follow it are of no use.
+                return  # It can't be sampled, so the rows that follow it are of no use.
             matcher = matcher.deep_copy()
             matcher.consume_token(guess)
             allowed = self._bar(logits[row], matcher, stops)

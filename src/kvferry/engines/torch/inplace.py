@@ -14,7 +14,7 @@ from torch.nn.functional import embedding_bag
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
-class InPlace:
+class InPlaceAttention:
     @staticmethod
     def works_for(kv: Tensor) -> bool:
         return kv.device.type == "cpu" and kv.dtype == torch.float32

@@ -9,7 +9,7 @@ import torch
 from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.step_engine import Chunk, Rank
-from kvferry.engines.torch.devices import assign_devices, spare_assignments
+from kvferry.engines.torch.devices import assign_devices
 from kvferry.engines.torch.engine import TorchEngine
 from kvferry.engines.torch.experts import check_experts, share_experts
 from kvferry.engines.torch.grammars import grammar_compiler
@@ -25,7 +25,7 @@ _KV_LAYOUT = "block, layer, k/v, head, token, dimension"
 _DEFAULT_BLOCK_SIZE = 16
 _CPU_KV_BYTES = 1 << 30
 _GPU_SHARE = 0.85
-"""Of a GPU's memory, for weights and blocks. The rest is left for a step's activations."""
+"""The share of a GPU's memory for weights and blocks. The rest is for a step's activations."""
 
 
 def plan(
@@ -43,23 +43,14 @@ def plan(
         )
     if settings.enable_expert_parallel:
         check_experts(model.name, config)
-    assignments = assign_devices(settings.device, instances, cluster_gpus)
+    length = settings.max_model_len or limit
+    plan = Plan(model, settings, [], config.vocab_size, length, vocabulary=vocabulary)
+    plan = plan.on_devices(lambda n: assign_devices(settings.device, n, cluster_gpus), instances)
     if settings.dtype == "auto":
         own = {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype)
-        dtype = own if own and assignments[0].devices != ("cpu",) else "float32"
+        dtype = own if own and plan.assignments[0].gpus else "float32"
         settings = replace(settings, dtype=dtype)  # type: ignore[arg-type]
-    model.fetch_weights()
-    length = settings.max_model_len or limit
-    return Plan(
-        model,
-        settings,
-        assignments,
-        config.vocab_size,
-        length,
-        vocabulary=vocabulary,
-        has_weights=True,
-        spare_assignments=spare_assignments(settings.device, assignments, cluster_gpus),
-    )
+    return replace(plan, settings=settings)
 
 
 def fingerprint(plan: Plan) -> str:
@@ -95,8 +86,7 @@ def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> 
     # On a CPU a prompt token costs milliseconds, and the whole batch waits for it.
     step_tokens = settings.max_num_batched_tokens or (256 if on_cpu else 2048)
     sequences = min(settings.max_num_seqs or (64 if on_cpu else 256), step_tokens)
-    assert plan.vocabulary
-    compile_grammar = grammar_compiler(plan.vocabulary, plan.vocab_size)
+    compile_grammar = grammar_compiler(plan)
     abilities = EVERY_ABILITY if compile_grammar else EVERY_ABILITY - {"grammar"}
     capacity = settings.with_batching(
         Capacity(blocks, block_size, size, sequences, step_tokens, abilities=abilities), size
@@ -120,8 +110,6 @@ def _allocating(size: int, place: str, flag: str) -> Iterator[None]:
 
 
 def _gpu_kv_bytes(assignment: DeviceAssignment) -> int:
-    free, total = torch.cuda.mem_get_info(assignment.devices[0])
-    own_share = total * _GPU_SHARE / assignment.sharers - torch.cuda.memory_reserved(
-        assignment.devices[0]
-    )
+    free, total = torch.cuda.mem_get_info(device := assignment.devices[0])
+    own_share = total * _GPU_SHARE / assignment.sharers - torch.cuda.memory_reserved(device)
     return int(min(own_share, free - total * (1 - _GPU_SHARE)))

@@ -19,21 +19,21 @@ _LEAST_LOGPROB = -9999.0
 _USUAL_NUCLEUS = 256
 """Finding this many of the best tokens is much faster than sorting them all."""
 _NOISY_ROWS = {"cpu": 4, "cuda": 256}
-"""So many rows at a time. On a CPU, they then stay in its cache."""
+"""Noise is added to this many rows at a time. On a CPU, they then stay in its cache."""
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014).
 _GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-def scores(logits: Tensor, draws: list[SamplerInput]) -> Tensor:
+def scores(logits: Tensor, samples: list[SamplerInput]) -> Tensor:
     """In each row, the token with the highest score is the sample. Overwrites `logits`."""
-    for row, draw in zip(logits, draws, strict=True):
-        _adjust(row, draw)
-    noisy = [index for index, draw in enumerate(draws) if draw.sampling.temperature]
+    for row, sample in zip(logits, samples, strict=True):
+        _adjust(row, sample)
+    noisy = [index for index, sample in enumerate(samples) if sample.sampling.temperature]
     size = _NOISY_ROWS[logits.device.type]
     for start in range(0, len(noisy), size):
         rows = noisy[start : start + size]
-        logits[rows] = _perturbed(logits[rows], [draws[row] for row in rows])
+        logits[rows] = _perturbed(logits[rows], [samples[row] for row in rows])
     return logits
 
 
@@ -48,19 +48,19 @@ def logprobs(distribution: Tensor, tokens: list[int], counts: list[int]) -> list
     ]
 
 
-def _adjust(logits: Tensor, draw: SamplerInput) -> None:
-    """What concerns only a few tokens, in vLLM's order. Most draws have none of it."""
-    sampling = draw.sampling
+def _adjust(logits: Tensor, sample: SamplerInput) -> None:
+    """Applies the bias, the penalties and `min_tokens`, in vLLM's order."""
+    sampling = sample.sampling
     if sampling.logit_bias:
         _add(logits, dict(sampling.logit_bias))
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = list(set(draw.tokens))
+        seen = list(set(sample.tokens))
         before = logits[seen]
         logits[seen] = torch.where(before > 0, before / penalty, before * penalty)
     if sampling.presence_penalty or sampling.frequency_penalty:
         once, each = sampling.presence_penalty, sampling.frequency_penalty
-        _add(logits, {token: -once - each * n for token, n in Counter(draw.output).items()})
-    if barred := draw.barred_tokens:
+        _add(logits, {token: -once - each * n for token, n in Counter(sample.output).items()})
+    if barred := sample.barred_tokens:
         logits[list(barred)] = -math.inf
 
 
@@ -68,15 +68,15 @@ def _add(logits: Tensor, amounts: dict[int, float]) -> None:
     logits[list(amounts)] += logits.new_tensor(list(amounts.values()))
 
 
-def _perturbed(logits: Tensor, draws: list[SamplerInput]) -> Tensor:
-    samplings = [draw.sampling for draw in draws]
+def _perturbed(logits: Tensor, samples: list[SamplerInput]) -> Tensor:
+    samplings = [sample.sampling for sample in samples]
     logits -= logits.amax(1, keepdim=True)
     logits /= _column(logits, (s.temperature for s in samplings))
     floors = _column(logits, (math.log(s.min_p) if s.min_p else -math.inf for s in samplings))
     if any(s.top_k > 0 or s.top_p < 1 for s in samplings):
         floors = floors.maximum(_nucleus_floors(logits, samplings, _USUAL_NUCLEUS))
     logits.masked_fill_(logits < floors, -math.inf)
-    return logits.add_(_gumbel(draws, logits.shape[1], logits.device))
+    return logits.add_(_gumbel(samples, logits.shape[1], logits.device))
 
 
 def _nucleus_floors(logits: Tensor, samplings: list[SamplingParams], width: int) -> Tensor:
@@ -100,10 +100,10 @@ def _column(like: Tensor, values: Iterable[float]) -> Tensor:
     return like.new_tensor(list(values))[:, None]
 
 
-def _gumbel(draws: list[SamplerInput], size: int, device: torch.device) -> Tensor:
+def _gumbel(samples: list[SamplerInput], size: int, device: torch.device) -> Tensor:
     # Not torch's generator, which ignores a seed's upper 32 bits and differs between devices.
-    seeds = torch.tensor([_signed(draw.sampling.seed) for draw in draws])
-    starts = _mix(_mix(seeds) + torch.tensor([len(draw.tokens) for draw in draws])).to(device)
+    seeds = torch.tensor([_signed(sample.sampling.seed) for sample in samples])
+    starts = _mix(_mix(seeds) + torch.tensor([len(sample.tokens) for sample in samples])).to(device)
     bits = _mix(starts[:, None] + torch.arange(size, device=device) * _signed(_GOLDEN))
     # Small values of it make the winners, and they are where a float is finest.
     uniform = (bits.bitwise_and_(2**62 - 1) + 1).float().mul_(2**-62).clamp_(max=1 - 2**-24)

@@ -19,7 +19,7 @@ FAMILIES = (
     "qwen3_moe",
 )
 
-# The others change with the longest position in the batch, so a key wouldn't fix a block's bytes.
+# The others change with the longest position in the batch, so a hash wouldn't fix a block's bytes.
 _STATIC_ROPE = ("default", "linear", "llama3", "yarn")
 
 

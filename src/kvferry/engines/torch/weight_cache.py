@@ -13,13 +13,13 @@ from filelock import FileLock
 log = logging.getLogger(__name__)
 
 _UNUSED_BYTES = 20 << 30
-"""What is kept of weights that no process uses."""
+"""How much is kept of the weights that no process uses."""
 _SPARE_BYTES = 1 << 30
 """A cache mustn't take the last of a disk."""
 
 
 def entry_lock(path: Path, timeout_s: float = -1) -> FileLock:
-    """Held while an entry is made, taken into use or deleted."""
+    """The lock that is held while an entry is made, taken into use or deleted."""
     return FileLock(path.with_suffix(".lock"), timeout_s)
 
 

@@ -37,7 +37,7 @@ def move_network(network: Any, device: torch.device) -> Any:
 
 
 def map_network(model: Model, config: Any, dtype: torch.dtype) -> Any:
-    """A weight that is never used is never read."""
+    """Maps the cached weights, so that one which is never used is never read."""
     try:
         path = _converted(model, dtype)
     except OSError as error:
@@ -70,9 +70,7 @@ def _converted(model: Model, dtype: torch.dtype) -> Path:
         if not path.exists():
             log.info("Converting the weights to %s, once, into %s", dtype, folder)
             tensors = _tensors(_load_for_cpu(model, dtype))
-            sizes = {
-                tensor.data_ptr(): tensor.nbytes for tensor in tensors.values()
-            }  # Some are tied.
+            sizes = {one.data_ptr(): one.nbytes for one in tensors.values()}  # Some are tied.
             weight_cache.make_room(folder, sum(sizes.values()))
             partial = path.with_suffix(".partial")
             try:

@@ -1,4 +1,4 @@
-"""Which of vLLM's blocks holds which key.
+"""Which of vLLM's blocks holds which block hash.
 
 Nothing is pinned. vLLM drops a block's hash before it reuses the block, so a reader looks a block
 up, copies it, and looks it up again. The step loop writes here, and the connector's thread reads.
@@ -34,9 +34,9 @@ class BlockIndex:
         entry = self._entries.get(block_hash)
         if entry and entry.block is block and entry.is_intact:
             return
-        former = self._entries.get(former_key := self._hash_of.get(block.block_id, b""))
+        former = self._entries.get(former_hash := self._hash_of.get(block.block_id, b""))
         if former and former.block is block:
-            del self._entries[former_key]
+            del self._entries[former_hash]
         self._hash_of[block.block_id] = block_hash
         self._entries[block_hash] = _Entry(block, block.block_hash, next(self._serials))
 

@@ -63,7 +63,7 @@ class Command:
     environment: dict[str, str]
     has_our_sampler: bool
     socket: Path
-    """Its connectors'. It lies beside the one for HTTP, and is made before vLLM starts."""
+    """The connectors' socket. It lies beside the one for HTTP, and is made before vLLM starts."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def make_command(
         }
     environment = _environment(folder, ranks.host if ranks else LOOPBACK)
     is_0_32 = str(plan.version).startswith("0.32.")
-    if assignment.devices == ("cpu",):
+    if not assignment.gpus:
         flags["dtype"] = "float32" if settings.dtype == "auto" else settings.dtype
         flags["block-size"] = settings.block_size or _CPU_BLOCK_SIZE
         flags["kv-cache-memory-bytes"] = _CPU_KV_BYTES
@@ -135,7 +135,7 @@ def make_command(
             environment.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
     elif assignment.sharers > 1:
         flags["gpu-memory-utilization"] = round(_GPU_SHARE / assignment.sharers, 3)
-    # The V1 runner draws from a generator, which can't be continued; V2 needs no help.
+    # The V1 runner samples from a generator, which can't be continued; V2 needs no help.
     has_our_sampler = environment.get("VLLM_USE_V2_MODEL_RUNNER") == "0" and not any(
         flag.startswith(("spec", "logits-processors")) for flag in given
     )
@@ -154,7 +154,7 @@ def make_command(
 
 
 def _flags(args: tuple[str, ...]) -> list[str]:
-    """Their names, however vLLM lets them be spelt."""
+    """The flags' names, however vLLM lets them be spelt."""
     found = (re.match(r"--?([a-z][\w-]*)", arg) for arg in args)
     return [match[1].replace("_", "-") for match in found if match]
 

@@ -1,6 +1,10 @@
 """The KV connector that vLLM loads: once in its scheduler, and once in each worker."""
 
+import logging
 import os
+import socket
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -19,24 +23,54 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from kvferry.engines.stream_engine import EngineStats
 from kvferry.engines.vllm import wire
 from kvferry.engines.vllm.block_index import BlockIndex
-from kvferry.engines.vllm.connector_socket import Line
 from kvferry.engines.vllm.shards import BlockShards
 from kvferry.protocol.block_hashes import HashChain
+from kvferry.rpc.framing import msgpack_frame, receive_frames
+
+log = logging.getLogger(__name__)
 
 
 class NoMetadata(KVConnectorMetadata):
-    """The workers hear from the instance directly."""
+    """Empty, since the workers get their orders straight from the instance."""
 
 
 @dataclass
 class _Tracked:
     request: Any
-    note: wire.Note
+    info: wire.RequestInfo
     hashes: HashChain
     began_at: int | None = None
     """How many tokens it reused when it was last admitted, once it is in a step."""
     listed_blocks: int = 0
     was_admitted: bool = False
+
+
+class _InstanceSocket:
+    """A connector's connection to its instance. A thread answers the instance's calls."""
+
+    def __init__(
+        self, path: str, hello: wire.Frame, answer: Callable[[wire.Frame], wire.Frame | None]
+    ) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(path)
+        self._sending = threading.Lock()
+        self.send(hello)
+        threading.Thread(target=self._serve, args=(answer,), name="kvferry", daemon=True).start()
+
+    def send(self, frame: wire.Frame) -> None:
+        with self._sending:
+            self._socket.sendall(msgpack_frame(frame))
+
+    def _serve(self, answer: Callable[[wire.Frame], wire.Frame | None]) -> None:
+        try:
+            for payload in receive_frames(self._socket):
+                if reply := answer(wire.decode(payload)):
+                    self.send(reply)
+        except ConnectionError:
+            pass
+        except Exception:
+            log.exception("kvferry's connector failed")
+        os._exit(1)  # Without its instance, nobody can reach this vLLM or would ever stop it.
 
 
 class Connector(KVConnectorBase_V1, SupportsHMA):
@@ -60,9 +94,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             case wire.Measure():
                 return wire.Measured(EngineStats(self._kv_cache_manager.usage, steps=self._steps))
             case wire.Read(blocks):
-                return wire.ReadResult(self._shares.read(blocks))
+                return wire.ReadResult(self._shards.read(blocks))
             case wire.Write(blocks, data):
-                self._shares.write(blocks, data)
+                self._shards.write(blocks, data)
             case wire.Loaded():
                 self._loaded.put(call)
         return None
@@ -87,22 +121,22 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             is_v2 and not config.speculative_config,
             self._why_not_movable,
         )
-        self._line = Line(self._path, hello, self._answer)
+        self._instance = _InstanceSocket(self._path, hello, self._answer)
 
     def on_new_request(self, request: Any) -> None:
         if request.kv_transfer_params:
-            note = msgspec.convert(request.kv_transfer_params, wire.Note)
-            if note.output:
-                request.append_output_token_ids(note.output)
+            info = msgspec.convert(request.kv_transfer_params, wire.RequestInfo)
+            if info.output:
+                request.append_output_token_ids(info.output)
                 request.take_prefill_stats()  # They would count those tokens as prompt.
-            hashes = HashChain(note.root, request.all_token_ids, self._block_size)
-            self._tracked[request.request_id] = _Tracked(request, note, hashes)
+            hashes = HashChain(info.root, request.all_token_ids, self._block_size)
+            self._tracked[request.request_id] = _Tracked(request, info, hashes)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int, bool]:
         tracked = self._tracked.get(request.request_id)
-        if not (tracked and tracked.note.preloads) or tracked.was_admitted:
+        if not (tracked and tracked.info.preloads) or tracked.was_admitted:
             return 0, False
         missing = self._full_blocks(request) * self._block_size - num_computed_tokens
         return missing, missing > 0
@@ -111,14 +145,14 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         if not (tracked := self._tracked.get(request.request_id)):
             return
         if request.use_structured_output and not tracked.was_admitted:
-            earlier = request.all_token_ids[tracked.note.prompt_tokens :]
+            earlier = request.all_token_ids[tracked.info.prompt_tokens :]
             request.structured_output_request.grammar.accept_tokens(request.request_id, earlier)
         tracked.was_admitted, tracked.began_at, tracked.listed_blocks = True, None, 0
         if num_external_tokens:
             end = self._full_blocks(request)
             first = end - num_external_tokens // self._block_size
             ids = blocks.get_block_ids()[0][first:end]
-            self._line.send(wire.Offer(tracked.note.tag, request.request_id, first, ids))
+            self._instance.send(wire.Offer(tracked.info.tag, request.request_id, first, ids))
 
     def build_connector_meta(self, scheduler_output: Any) -> NoMetadata:
         self._steps += bool(scheduler_output.num_scheduled_tokens)
@@ -127,7 +161,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
                 continue
             if tracked.began_at is None:
                 tracked.began_at = tracked.request.num_computed_tokens
-                self._line.send(wire.Scheduled(tracked.note.tag, tracked.began_at))
+                self._instance.send(wire.Scheduled(tracked.info.tag, tracked.began_at))
             self._list_blocks(tracked)
         return NoMetadata()
 
@@ -154,21 +188,21 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
                     break
                 self._index.add(tracked.hashes.full(tracked.listed_blocks), block)
                 tracked.listed_blocks += 1
-            if computed < request.num_prompt_tokens and not tracked.note.preloads:
+            if computed < request.num_prompt_tokens and not tracked.info.preloads:
                 tokens = tracked.listed_blocks * self._block_size
-                self._line.send(wire.Listed(tracked.note.tag, tokens))
+                self._instance.send(wire.Listed(tracked.info.tag, tokens))
 
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         _unname_ranks_memory()
-        share_bytes, layout = 0, ""
+        shard_bytes, layout = 0, ""
         caches, blocks = list(kv_caches.values()), self._kv_cache_config.num_blocks
         if len(self._kv_cache_config.kv_cache_groups) == 1 and BlockShards.can_copy(caches, blocks):
-            self._shares = BlockShards(caches, blocks)
-            share_bytes, layout = self._shares.share_bytes, self._shares.layout
-        hello = wire.WorkerHello(get_tensor_model_parallel_rank(), share_bytes, layout)
-        self._line = Line(self._path, hello, self._answer)
+            self._shards = BlockShards(caches, blocks)
+            shard_bytes, layout = self._shards.shard_bytes, self._shards.layout
+        hello = wire.WorkerHello(get_tensor_model_parallel_rank(), shard_bytes, layout)
+        self._instance = _InstanceSocket(self._path, hello, self._answer)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
         loads = [self._loaded.get() for _ in range(self._loaded.qsize())]

@@ -20,7 +20,7 @@ _BATCH_BYTES = 8 << 20
 _GONE = "A process of vLLM's has ended."
 
 
-class _Line:
+class _Connection:
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self.writer = writer
         self.calls = deque[asyncio.Future[wire.Frame | None]]()
@@ -43,33 +43,34 @@ class _Line:
 
 
 class Connectors:
-    def __init__(self, on_news: Callable[[wire.JobEvent], None]) -> None:
-        self._on_news = on_news
-        self._lines: dict[wire.Frame, _Line] = {}
+    def __init__(self, on_event: Callable[[wire.ConnectorEvent], None]) -> None:
+        self._on_event = on_event
+        self._connections: dict[wire.Frame, _Connection] = {}
 
     async def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        line = _Line(writer)
+        connection = _Connection(writer)
         with suppress(OSError, EOFError):
             while True:
                 match frame := wire.decode(await read_frame(reader.readexactly)):
                     case wire.SchedulerHello() | wire.WorkerHello():
-                        self._lines[frame] = line
+                        self._connections[frame] = connection
                     case wire.Offer() | wire.Scheduled() | wire.Listed():
-                        self._on_news(frame)
+                        self._on_event(frame)
                     case _:
-                        line.answer(frame)
+                        connection.answer(frame)
         writer.close()
-        while line.calls:
-            line.answer(None)
+        while connection.calls:
+            connection.answer(None)
 
     def settle(self) -> wire.SchedulerHello:
-        """Once vLLM serves, all of its connectors have said hello."""
-        (hello,) = (h for h in self._lines if isinstance(h, wire.SchedulerHello))
-        ranks = sorted((h for h in self._lines if isinstance(h, wire.WorkerHello)), key=_rank)
-        self._scheduler, self._workers = self._lines[hello], [self._lines[h] for h in ranks]
-        self._bounds = list(pairwise(accumulate((h.share_bytes for h in ranks), initial=0)))
+        """Works out the block layout. Once vLLM serves, every connector has sent its hello."""
+        (hello,) = (h for h in self._connections if isinstance(h, wire.SchedulerHello))
+        ranks = sorted((h for h in self._connections if isinstance(h, wire.WorkerHello)), key=_rank)
+        self._scheduler = self._connections[hello]
+        self._workers = [self._connections[rank] for rank in ranks]
+        self._bounds = list(pairwise(accumulate((h.shard_bytes for h in ranks), initial=0)))
         self.block_bytes = self._bounds[-1][1]
-        self.can_copy = all(rank.share_bytes for rank in ranks)
+        self.can_copy = all(rank.shard_bytes for rank in ranks)
         self.layout = fingerprint(hello.block_size, ranks)
         self._batch = max(1, _BATCH_BYTES // max(1, self.block_bytes))
         return hello
@@ -80,22 +81,22 @@ class Connectors:
         return (await self._scheduler.call(wire.Measure(), wire.Measured)).stats
 
     async def read(self, hashes: list[BlockHash]) -> list[memoryview]:
-        """Those whose blocks weren't reused while they were read."""
+        """Reads the blocks, up to the first that vLLM reused while it was being read."""
         locate = wire.Locate(hashes)
         if not (places := (await self._scheduler.call(locate, wire.Located)).places):
             return []
         read = wire.Read([block for block, _ in places])
-        shares = await asyncio.gather(*(w.call(read, wire.ReadResult) for w in self._workers))
+        shards = await asyncio.gather(*(w.call(read, wire.ReadResult) for w in self._workers))
         now = (await self._scheduler.call(locate, wire.Located)).places
         blocks = []
-        for before, after, *parts in zip(places, now, *(s.data for s in shares), strict=False):
+        for before, after, *parts in zip(places, now, *(s.data for s in shards), strict=False):
             if before != after:
                 break
             blocks.append(parts[0] if len(parts) == 1 else memoryview(b"".join(parts)))
         return blocks
 
     async def fill(self, blocks: list[int], arriving: Blocks) -> int:
-        """Returns how many of `blocks` are written, or will be before any later word is read."""
+        """Returns how many of `blocks` are written, or will be before a later message is read."""
         count, batch = 0, list[memoryview]()
         async for data in arriving:
             batch.append(data)

@@ -1,18 +1,19 @@
-"""Giving each vLLM its GPUs."""
+"""Assigns each vLLM its GPUs, or its share of the cores."""
 
 import os
 import re
 import subprocess
 from contextlib import suppress
+from dataclasses import replace
 
 from kvferry.engines.cores import share_of_cores
-from kvferry.engines.plan import DeviceAssignment
+from kvferry.engines.plan import CPU, DeviceAssignment, round_robin
 from kvferry.engines.settings import EngineSettings
 from kvferry.protocol.errors import UsageError
 
 
 def visible_gpus() -> list[str]:
-    """As `CUDA_VISIBLE_DEVICES` would name them. Our own torch may be a build that sees none."""
+    """Their names in `CUDA_VISIBLE_DEVICES`. Our torch isn't asked, as it may be a CPU build."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu for gpu in visible.replace(" ", "").split(",") if gpu not in ("", "-1")]
     with suppress(OSError, subprocess.CalledProcessError):
@@ -28,9 +29,9 @@ def assign_devices(
     if has_cpu_build:
         if device not in ("auto", "cpu"):
             raise UsageError(f"--device is {device}, but this vLLM is built for the CPU.")
-        count = instances or 2
-        environment = share_of_cores(count * ranks) | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        return [DeviceAssignment(("cpu",), count, environment)] * count
+        assignments = round_robin([CPU], instances)
+        cores = share_of_cores(len(assignments) * ranks) | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        return [replace(assignment, environment=cores) for assignment in assignments]
 
     named = {f"cuda:{index}": gpu for index, gpu in enumerate(gpus)}
     usable = [name for name in named if device in ("auto", "cuda", name)]
@@ -41,12 +42,7 @@ def assign_devices(
             "To serve on a CPU, use --engine torch."
         )
     groups = [tuple(usable[n * ranks : (n + 1) * ranks]) for n in range(len(usable) // ranks)]
-    chosen = [groups[index % len(groups)] for index in range(instances or len(groups))]
     return [
-        DeviceAssignment(
-            group,
-            chosen.count(group),
-            {"CUDA_VISIBLE_DEVICES": ",".join(map(named.__getitem__, group))},
-        )
-        for group in chosen
+        replace(one, environment={"CUDA_VISIBLE_DEVICES": ",".join(named[d] for d in one.devices)})
+        for one in round_robin(groups, instances)
     ]

@@ -12,7 +12,7 @@ import msgspec
 from kvferry.engines.http import Http
 from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.remote.dialects import Json, StreamEvent, Vllm
-from kvferry.engines.remote.stream import read_stream
+from kvferry.engines.remote.stream import read_events
 from kvferry.engines.stream_engine import (
     Computed,
     EngineStats,
@@ -33,7 +33,7 @@ from kvferry.protocol.types import EVERY_ABILITY, Ability, Capacity, SamplingPar
 
 log = logging.getLogger(__name__)
 
-Listener = Callable[[wire.JobEvent], None]
+Listener = Callable[[wire.ConnectorEvent], None]
 
 _POLL_S = 0.1
 _READ_AHEAD_BYTES = 16 << 20
@@ -54,7 +54,7 @@ class VllmEngine:
         self._ranks = ranks
         self._plan = plan
         self._assignment = assignment
-        self._connectors = Connectors(self._on_news)
+        self._connectors = Connectors(self._on_event)
         self._listeners: dict[int, Listener] = {}
         self._tags = count()
 
@@ -92,16 +92,16 @@ class VllmEngine:
         except EngineError as error:
             raise EngineError(f"{error} {self._process.last_error}") from None
 
-    async def generate(self, job: Job, tell: OnJobEvent) -> None:
-        def listen(news: wire.JobEvent) -> None:
-            if isinstance(news, wire.Scheduled):
-                tell(JobStarted(news.reused_tokens))
-            elif isinstance(news, wire.Listed):
-                tell(Computed(news.tokens))
+    async def generate(self, job: Job, on_event: OnJobEvent) -> None:
+        def listen(event: wire.ConnectorEvent) -> None:
+            if isinstance(event, wire.Scheduled):
+                on_event(JobStarted(event.reused_tokens))
+            elif isinstance(event, wire.Listed):
+                on_event(Computed(event.tokens))
 
         with self._listening(listen) as tag:
             await self._run(
-                job, tag, lambda e: tell(Produced(e.tokens or [], e.finish, e.logprobs))
+                job, tag, lambda e: on_event(Produced(e.tokens or [], e.finish, e.logprobs))
             )
 
     async def pin_blocks(self, hashes: list[BlockHash]) -> list[memoryview]:
@@ -112,23 +112,23 @@ class VllmEngine:
     async def preload(
         self, root: BlockHash, tokens: list[int], fetch: Callable[[list[BlockHash]], Blocks]
     ) -> Preloaded:
-        """A request for one token, whose prompt's KV we supply. It leaves that in the cache."""
-        inbox = asyncio.Queue[wire.JobEvent | None]()
+        """Sends a request for one token, and supplies its prompt's KV, which stays cached."""
+        inbox = asyncio.Queue[wire.ConnectorEvent | None]()
         job, copied = Job(root, tokens, len(tokens), _ONE_TOKEN), 0
         with self._listening(inbox.put_nowait) as tag:
             request = asyncio.create_task(self._run(job, tag, lambda _: None, preloads=True))
             request.add_done_callback(lambda _: inbox.put_nowait(None))
             try:
-                if isinstance(news := await inbox.get(), wire.Offer):
-                    if not (copied := await self._fill(job, news, fetch)):
-                        return Preloaded(news.first * self._block_size, 0)
-                    news = await inbox.get()
-                if not isinstance(news, wire.Scheduled):
+                if isinstance(event := await inbox.get(), wire.Offer):
+                    if not (copied := await self._fill(job, event, fetch)):
+                        return Preloaded(event.first * self._block_size, 0)
+                    event = await inbox.get()
+                if not isinstance(event, wire.Scheduled):
                     await request
                     return Preloaded(0, copied)
-                if news.reused_tokens == len(tokens) - 1:  # Otherwise it would compute the rest.
+                if event.reused_tokens == len(tokens) - 1:  # Otherwise it would compute the rest.
                     await request
-                return Preloaded(news.reused_tokens, copied)
+                return Preloaded(event.reused_tokens, copied)
             finally:
                 request.cancel()
                 while not inbox.empty():
@@ -147,10 +147,15 @@ class VllmEngine:
         return written
 
     async def _run(
-        self, job: Job, tag: int, take: Callable[[StreamEvent], None], *, preloads: bool = False
+        self,
+        job: Job,
+        tag: int,
+        on_output: Callable[[StreamEvent], None],
+        *,
+        preloads: bool = False,
     ) -> None:
         sampling, has_our_sampler = job.sampling, self._command.has_our_sampler
-        # It draws by seed and position. Its seeds are signed, and -1 means none.
+        # vLLM samples by seed and position. Its seeds are signed, and -1 means none.
         own: Json = {"seed": seed if (seed := sampling.seed - 2**63) != -1 else 0}
         # With no penalties added to it, since vLLM refuses a bias under speculative decoding.
         own["logit_bias"] = {str(token): amount for token, amount in sampling.logit_bias} or None
@@ -160,7 +165,7 @@ class VllmEngine:
             own |= _LEFT_TO_OUR_SAMPLER
         # Penalties tell prompt from output, so either vLLM or our sampler must know which is which.
         cut = job.prompt_tokens if self._takes_output else len(job.tokens)
-        note = wire.Note(
+        info = wire.RequestInfo(
             tag,
             self._root(job),
             preloads,
@@ -168,9 +173,12 @@ class VllmEngine:
             job.prompt_tokens,
             job.tokens[cut:],
         )
-        own["kv_transfer_params"] = msgspec.to_builtins(note)
+        own["kv_transfer_params"] = msgspec.to_builtins(info)
         dialect = Vllm(Job(job.root, job.tokens[:cut], job.prompt_tokens, sampling, job.trace))
-        await read_stream(self._http, dialect, dialect.body(dialect.job.tokens) | own, take)
+        body = dialect.body(dialect.job.tokens) | own
+        async with aclosing(read_events(self._http, dialect, body)) as events:
+            async for event in events:
+                on_output(event)
 
     def _root(self, job: Job) -> BlockHash:
         return engine_root(job.root, self._connectors.layout)
@@ -183,13 +191,13 @@ class VllmEngine:
         finally:
             del self._listeners[tag]
 
-    def _on_news(self, news: wire.JobEvent) -> None:
-        self._listeners.get(news.tag, self._decline)(news)
+    def _on_event(self, event: wire.ConnectorEvent) -> None:
+        self._listeners.get(event.tag, self._decline)(event)
 
-    def _decline(self, news: wire.Frame | None) -> None:
+    def _decline(self, event: wire.Frame | None) -> None:
         """vLLM holds offered blocks until it is told, even if their request is gone."""
-        if isinstance(news, wire.Offer):
-            self._connectors.finish(news, written=0)
+        if isinstance(event, wire.Offer):
+            self._connectors.finish(event, written=0)
 
     async def _is_serving(self) -> bool:
         with suppress(EngineError, TimeoutError):
@@ -204,7 +212,7 @@ class VllmEngine:
             abilities.remove("kv")
             why = hello.why_not_movable or "kvferry doesn't know its layout"
             log.warning("This model's KV can't move, as %s. It is recomputed.", why)
-        if not (hello.draws_by_position or self._command.has_our_sampler):
+        if not (hello.samples_by_position or self._command.has_our_sampler):
             abilities.remove("same_draws")
             log.warning("With these flags of vLLM's, a move may change an answer.")
         return frozenset(abilities)

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kvferry.config.files import user_program
@@ -34,28 +35,14 @@ def plan(
     program = _find_program(settings.vllm_command)
     version = _tested_version(program)
     gpus = visible_gpus() if cluster_gpus is None else list(map(str, range(cluster_gpus)))
-    assignments, one_each = (
-        assign_devices(settings, count, gpus, has_cpu_build=version.endswith("cpu"))
-        for count in (instances, None)
-    )
     settings = replace(settings, vllm_command=program, engine_args=engine_args)
-    model.fetch_weights()
-    size, length = model.vocab_size or vocabulary.size, settings.max_model_len or model.max_length
-    return Plan(
-        model,
-        settings,
-        assignments,
-        size,
-        length,
-        vocabulary=vocabulary,
-        version=version,
-        has_weights=True,
-        spare_assignments=one_each[len(assignments) :] if assignments[0].gpus else [],
-    )
+    assign = partial(assign_devices, settings, gpus=gpus, has_cpu_build=version.endswith("cpu"))
+    plan = Plan.of(model, settings, vocabulary).on_devices(assign, instances)
+    return replace(plan, version=version)
 
 
 def fingerprint(plan: Plan) -> str:
-    """The layout of a block is known only once vLLM runs, and goes into its key then."""
+    """The layout of a block is known only once vLLM runs, and goes into its hash then."""
     model, settings = plan.model, plan.settings
     return block_hashes.fingerprint(
         "vllm",
@@ -69,10 +56,10 @@ def fingerprint(plan: Plan) -> str:
 
 
 def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> VllmEngine:
-    return VllmEngine(plan, assignment, _meet(rank) if rank else None)
+    return VllmEngine(plan, assignment, _data_parallel(rank) if rank else None)
 
 
-def _meet(rank: Rank) -> DataParallel:
+def _data_parallel(rank: Rank) -> DataParallel:
     """The first rank's vLLM listens for the others."""
     if rank.index == 0:
         with socket.create_server((rank.host, 0), family=family_of(rank.host)) as free:

@@ -12,7 +12,7 @@ from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
 from kvferry.engines.step_engine import SamplerInput
 from kvferry.engines.torch.sampling import scores
-from kvferry.engines.vllm.wire import Note
+from kvferry.engines.vllm.wire import RequestInfo
 
 
 class Sampler(AdapterLogitsProcessor):
@@ -23,12 +23,12 @@ class Sampler(AdapterLogitsProcessor):
         self, params: Any
     ) -> Callable[[list[int], list[int], Tensor], Tensor] | None:
         given = (params.extra_args or {}).get("kv_transfer_params")
-        if not given or not (sampling := (note := msgspec.convert(given, Note)).sampling):
+        if not given or not (sampling := (info := msgspec.convert(given, RequestInfo)).sampling):
             return None
 
         def process(context: list[int], output: list[int], logits: Tensor) -> Tensor:
             return scores(
-                logits[None], [SamplerInput(context + output, note.prompt_tokens, sampling)]
+                logits[None], [SamplerInput(context + output, info.prompt_tokens, sampling)]
             )[0]
 
         return process

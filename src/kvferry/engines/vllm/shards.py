@@ -1,4 +1,4 @@
-"""One worker's share of each block, as opaque bytes."""
+"""One worker's shard of each block, as opaque bytes."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -13,7 +13,7 @@ class BlockShards:
         distinct = {cache.data_ptr(): cache for cache in caches}.values()
         self._layers = [cache.view(torch.uint8).unflatten(0, (blocks, -1)) for cache in distinct]
         self._sizes = [layer[0].numel() for layer in self._layers]
-        self.share_bytes = sum(self._sizes)
+        self.shard_bytes = sum(self._sizes)
         self.layout = str([(c.dtype, c.shape[1:], c.stride()[1:]) for c in distinct])
         self._device = self._layers[0].device
         # On a stream of their own, copies don't queue behind a step.
@@ -35,7 +35,7 @@ class BlockShards:
 
     @torch.inference_mode()
     def write(self, blocks: list[int], data: list[memoryview]) -> None:
-        rows = torch.from_numpy(np.stack([np.frombuffer(share, np.uint8) for share in data]))
+        rows = torch.from_numpy(np.stack([np.frombuffer(shard, np.uint8) for shard in data]))
         with self._on_own_stream():
             index = torch.tensor(blocks, device=self._device)
             parts = rows.to(self._device).split(self._sizes, dim=1)

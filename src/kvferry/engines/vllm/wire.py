@@ -1,4 +1,4 @@
-"""What an instance and its vLLM's connectors say to each other, on a Unix socket each.
+"""The messages between an instance and its vLLM's connectors, each of which has a Unix socket.
 
 There is a connector in vLLM's scheduler, and one in each worker. Each answers calls in order, from
 a thread of its own, so none waits for a step.
@@ -12,17 +12,17 @@ from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.types import SamplingParams
 
 
-class Note(Struct, frozen=True):
-    """It travels with a request over HTTP, as its `kv_transfer_params`."""
+class RequestInfo(Struct, frozen=True):
+    """Sent with a request over HTTP, as its `kv_transfer_params`."""
 
     tag: int
     root: BlockHash
     preloads: bool = False
     sampling: SamplingParams | None = None
-    """If it is here, our sampler draws the tokens."""
+    """If it is set, our sampler samples the tokens."""
     prompt_tokens: int = 0
     output: list[int] = []
-    """That of earlier attempts, if it isn't sent as a part of the prompt."""
+    """The output of earlier attempts, if it isn't sent as a part of the prompt."""
 
 
 class Frame(Struct, frozen=True, array_like=True, tag=True):
@@ -40,14 +40,14 @@ class SchedulerHello(Frame, frozen=True):
     max_length: int
     takes_output: bool
     """Its runner can start a request that has output already."""
-    draws_by_position: bool
+    samples_by_position: bool
     why_not_movable: str | None
 
 
 class WorkerHello(Frame, frozen=True):
     rank: int
-    share_bytes: int
-    """Of each block. It is 0 if the worker can't copy them."""
+    shard_bytes: int
+    """The size of its shard of each block. It is 0 if the worker can't copy them."""
     layout: str
 
 
@@ -72,7 +72,7 @@ class Listed(Frame, frozen=True):
     tokens: int
 
 
-JobEvent = Offer | Scheduled | Listed
+ConnectorEvent = Offer | Scheduled | Listed
 
 
 # Calls, each followed by its answer.
@@ -84,7 +84,7 @@ class Locate(Frame, frozen=True):
 
 class Located(Frame, frozen=True):
     places: list[tuple[int, int]]
-    """For a prefix of the keys: the block, and a serial that changes if it is ever reused."""
+    """For a prefix of the hashes: the block, and a serial that changes if it is ever reused."""
 
 
 class Measure(Frame, frozen=True):
@@ -117,7 +117,7 @@ class Loaded(Frame, frozen=True):
 
 
 _Any = (
-    SchedulerHello | WorkerHello | JobEvent | Locate | Located | Measure | Measured
+    SchedulerHello | WorkerHello | ConnectorEvent | Locate | Located | Measure | Measured
     | Read | ReadResult | Write | Loaded
 )  # fmt: skip
 decode = msgspec.msgpack.Decoder(_Any).decode

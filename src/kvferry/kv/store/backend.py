@@ -1,4 +1,4 @@
-"""What a store is: named values, of which the least recently used make way."""
+"""The interface of a store: named values, of which the least recently used are evicted."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -11,7 +11,7 @@ class StoreError(Exception):
 
 
 class RefusedError(StoreError):
-    """It works, but wouldn't do this. If it was full, room has been made for next time."""
+    """The store is up, but refused the call. If it was full, it has evicted for next time."""
 
 
 class Store(Protocol):
@@ -21,7 +21,7 @@ class Store(Protocol):
     """
 
     def touch(self, names: list[str]) -> list[bool]:
-        """Which of them it has. They count as just used, and the first as the most recent."""
+        """Says which names exist, and marks them as used, the first as the most recent."""
 
     def get(self, names: list[str]) -> list[Value | None]: ...
 

@@ -1,4 +1,4 @@
-"""An instance's use of the store: finding and loading blocks, and writing them behind."""
+"""An instance's client of the store: it finds and loads blocks, and writes in the background."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 from kvferry.kv.blocks import Blocks, PinBlocks
 from kvferry.kv.store import values
 from kvferry.kv.store.backend import StoreError, Value
-from kvferry.kv.store.session import Session
+from kvferry.kv.store.session import StoreSession
 from kvferry.kv.store.settings import StoreSettings
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.events import Report, StoreOperation, StoreUsed, StoreWriteDropped
@@ -25,7 +25,7 @@ _LINGER_S = 0.05
 
 
 class StoreClient:
-    """No failure of the store's gets past it."""
+    """It never raises a store's failure: a failed look-up or load is a cache miss."""
 
     def __init__(
         self,
@@ -35,29 +35,29 @@ class StoreClient:
         pin_blocks: PinBlocks,
         report: Report,
     ) -> None:
-        self.session = Session(settings)
+        self.session = StoreSession(settings)
         self._timeout_s = settings.kv_store_timeout_s
         self._instance = instance
         self._block_bytes = block_bytes
         self._batch = max(1, min(_MOST_NAMES, _BATCH_BYTES // max(1, block_bytes)))
         self._pin_blocks = pin_blocks
         self._report = report
-        # It holds keys alone, so a block that is evicted before its turn is simply not written.
+        # It holds only hashes, so a block that is evicted before its turn is not written.
         self._writes = asyncio.Queue[list[BlockHash]](settings.kv_store_queue)
 
     def deadline(self, compute_s: float | None) -> float:
-        """For a look-up and its load: when computing the blocks would have been done, roughly."""
+        """The deadline of a look-up and its load: about when recomputing would have finished."""
         limit_s = max(self._timeout_s, compute_s or _LONGEST_LOAD_S / 2)
         return asyncio.get_running_loop().time() + min(limit_s, _LONGEST_LOAD_S)
 
     async def find(self, hashes: list[BlockHash], deadline: float) -> int:
-        """How long a prefix of them it has."""
+        """Returns the length of the prefix of `hashes` that the store has."""
         with suppress(StoreError), self._timed("query", len(hashes)):
-            return len(list(takewhile(bool, await _by(deadline, self._touch(hashes)))))
+            return len(list(takewhile(bool, await _wait_until(deadline, self._touch(hashes)))))
         return 0
 
     async def load(self, hashes: list[BlockHash], deadline: float) -> Blocks:
-        """Their blocks, up to the first that is gone, wrong or late."""
+        """Yields the blocks, up to the first that is missing, corrupt or late."""
         for first in range(0, len(hashes), self._batch):
             blocks = []
             with suppress(StoreError):
@@ -87,10 +87,10 @@ class StoreClient:
                 self._writes.task_done()
 
     async def _read(self, rest: list[BlockHash], deadline: float) -> list[memoryview]:
-        """The first batch of them."""
+        """Reads the first batch of `rest`."""
         names = self._names(hashes := rest[: self._batch])
         with self._timed("load", len(hashes)):
-            found = await _by(deadline, self.session.call(lambda store: store.get(names)))
+            found = await _wait_until(deadline, self.session.call(lambda store: store.get(names)))
         began = time.monotonic()
         blocks = await asyncio.to_thread(self._unseal, hashes, found)
         is_corrupt = len(blocks) < len(found) and found[len(blocks)] is not None
@@ -98,7 +98,7 @@ class StoreClient:
         if is_corrupt:  # Those after it may be too. They are all about to be computed, and written.
             suspects = self._names(rest[len(blocks) :])
             with suppress(StoreError):
-                await _by(deadline, self.session.call(lambda store: store.delete(suspects)))
+                await _wait_until(deadline, self.session.call(lambda store: store.delete(suspects)))
         return blocks
 
     async def _write(self, runs: list[list[BlockHash]]) -> None:
@@ -106,11 +106,8 @@ class StoreClient:
         hashes = list(dict.fromkeys(chain(*sorted(runs, key=len, reverse=True))))
         with self._noting_failure("update", 0):  # Its success is no update yet.
             found = await self._touch(hashes)
-        if not (
-            lacking := {
-                block_hash for block_hash, has in zip(hashes, found, strict=True) if not has
-            }
-        ):
+        lacking = {hash for hash, is_stored in zip(hashes, found, strict=True) if not is_stored}
+        if not lacking:
             return
         batch: dict[BlockHash, bytearray] = {}
         for run in runs:
@@ -149,10 +146,7 @@ class StoreClient:
 
     def _unseal(self, hashes: list[BlockHash], found: list[Value | None]) -> list[memoryview]:
         pairs = zip(hashes, found, strict=True)
-        blocks = (
-            values.unseal(block_hash, value or b"", self._block_bytes)
-            for block_hash, value in pairs
-        )
+        blocks = (values.unseal(hash, value or b"", self._block_bytes) for hash, value in pairs)
         return [block for block in takewhile(bool, blocks) if block]
 
     def _names(self, hashes: list[BlockHash]) -> list[str]:
@@ -180,8 +174,8 @@ class StoreClient:
         self._report(StoreUsed(self._instance, operation, time.monotonic() - began, blocks, failed))
 
 
-async def _by(deadline: float, work: Awaitable[T]) -> T:
-    """The work goes on without us, so that a store which never answers is still found out."""
+async def _wait_until(deadline: float, work: Awaitable[T]) -> T:
+    """Waits until `deadline`. The work goes on, so a store that hangs is still detected."""
     task = asyncio.ensure_future(work)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     try:

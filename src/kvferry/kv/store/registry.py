@@ -1,4 +1,4 @@
-"""From `--kv-store` to a store, or to why there can't be one."""
+"""Checks the URL of `--kv-store`, and connects to the store that it names."""
 
 from urllib.parse import urlsplit
 
@@ -12,7 +12,7 @@ _VINEYARD = "vineyard://"
 
 
 def checked_url(url: str) -> str:
-    """One that means the same in any folder. A message never repeats it: it may hold a password."""
+    """Returns the URL with any path absolute. Errors never quote it: it may hold a password."""
     scheme, _, rest = url.partition("://")
     if f"{scheme.lower()}://" == _VINEYARD and rest:
         require_extra("--kv-store vineyard://", "vineyard", "vineyard")
@@ -30,7 +30,7 @@ def checked_url(url: str) -> str:
 
 
 def describe(url: str) -> str:
-    """Without its credentials."""
+    """The URL without its credentials."""
     if url.startswith(_VINEYARD):
         return url
     parts = urlsplit(url)

@@ -1,4 +1,4 @@
-"""A store that may come and go: calls with a deadline, off the event loop, and reconnecting."""
+"""The connection to a store: calls run in threads with a deadline, and it reconnects."""
 
 import asyncio
 import logging
@@ -20,15 +20,15 @@ _PROBE_S = 1.0
 _NO_VALUE = name_of(b"", 0)
 
 
-class Session:
+class StoreSession:
     def __init__(self, settings: StoreSettings) -> None:
         self.has_tried = asyncio.Event()
         self._settings = settings
         self._name = describe(str(settings.kv_store))
         self._store: Store | None = None
-        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._call_slots = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._threads = ThreadPoolExecutor(2 * _CALLS_AT_ONCE, "store")
-        self._trouble: str | None = None
+        self._failure: str | None = None
         self._refusal: str | None = None
 
     @property
@@ -36,7 +36,7 @@ class Session:
         return self._store is not None
 
     async def run(self) -> NoReturn:
-        """An idle connection is probed too, so that it isn't a request that finds it dead."""
+        """Keeps connected. It probes while idle too, so that no request finds the store dead."""
         while True:
             try:
                 if self._store:
@@ -44,18 +44,18 @@ class Session:
                 else:
                     self._store = await asyncio.to_thread(connect, self._settings)
                     log.info("Using the KV store at %s", self._name)
-                    self._trouble = None
+                    self._failure = None
             except Exception as error:  # noqa: BLE001 - nothing in a cache may end the instance
-                self._complain(_cause(error))
+                self._log_failure(_cause(error))
             self.has_tried.set()
             await asyncio.sleep(_PROBE_S)
 
     async def call(self, work: Callable[[Store], T]) -> T:
         """Raises `StoreError`: at once, while the store is down."""
         limit_s = self._settings.kv_store_timeout_s
-        async with self._turns:
+        async with self._call_slots:
             if not (store := self._store):
-                raise StoreError(self._trouble)
+                raise StoreError(self._failure)
             try:
                 async with asyncio.timeout(limit_s):
                     return await asyncio.wrap_future(self._threads.submit(work, store))
@@ -71,15 +71,15 @@ class Session:
         if self._store is store:
             self._store = None
             store.close()
-            self._complain(why)
+            self._log_failure(why)
         raise StoreError(why)
 
-    def _complain(self, why: str) -> None:
-        if not self._trouble:
+    def _log_failure(self, why: str) -> None:
+        if not self._failure:
             log.warning(
                 "Going on without the KV store at %s, until it answers: %s", self._name, why
             )
-        self._trouble = why
+        self._failure = why
 
 
 def _cause(error: Exception) -> str:

@@ -1,8 +1,8 @@
-"""A block as a store holds it: a checksum of the rest, the format's version, its key, its bytes."""
+"""A block's format in a store: a checksum of the rest, a version, the block's hash, its bytes."""
 
-import numpy as np
 from blake3 import blake3
 
+from kvferry.kv.blocks import copy_blocks
 from kvferry.kv.store.backend import Value
 from kvferry.protocol.block_hashes import BlockHash
 
@@ -21,9 +21,9 @@ def size_of(name: str) -> int:
 
 
 def copy_out(block_hash: BlockHash, block: memoryview) -> bytearray:
-    """It has yet to be sealed."""
+    """Copies a block into a new value, whose header `seal` then fills in."""
     value = bytearray(_size(block_hash, len(block)))
-    np.frombuffer(value, np.uint8)[-len(block) :] = block  # Unlike a view, numpy frees the GIL.
+    copy_blocks([(block, memoryview(value)[-len(block) :])])
     return value
 
 
@@ -34,7 +34,7 @@ def seal(block_hash: BlockHash, value: bytearray) -> None:
 
 
 def unseal(block_hash: BlockHash, value: Value, block_bytes: int) -> memoryview | None:
-    """The block, if this is the whole of that key's, in this format."""
+    """Returns the block, unless the value is corrupt, or has another hash or version."""
     view, label = memoryview(value), _label(block_hash)
     is_right = (
         len(view) == _size(block_hash, block_bytes)

@@ -1,6 +1,7 @@
-"""What a migration backend is: a way to read one batch of blocks from a peer."""
+"""The interface of a migration backend, which reads one batch of blocks from a peer."""
 
 import asyncio
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
@@ -9,8 +10,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-
 from kvferry.kv.blocks import PinBlocks
 from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.protocol.block_hashes import BlockHash
@@ -18,12 +17,14 @@ from kvferry.rpc.auth import Secret
 
 T = TypeVar("T")
 
+CAN_SHARE_MEMORY = hasattr(os, "memfd_create")
+
 _threads = ThreadPoolExecutor(256, "transfer")
 
 
 @dataclass(frozen=True)
 class TransferContext:
-    """The instance that a backend works for."""
+    """What a backend needs from its instance."""
 
     host: str
     secret: Secret
@@ -38,16 +39,17 @@ class Backend(ABC):
     window = 2
     """How many batches of one copy are under way at once."""
     takes_tensors = False
-    """It copies from GPU to GPU, so it is lent and given blocks as they lie there."""
+    """Whether it copies from GPU to GPU, and so takes blocks as the tensors that hold them."""
 
     def __init__(self, context: TransferContext) -> None:
         self.context = context
         megabytes = context.settings.migration_batch_mb or self.batch_mb
-        self.batch_blocks = max(1, (megabytes << 20) // max(1, context.block_bytes))
+        self.batch_blocks = max(1, (megabytes << 20) // context.block_bytes)
+        self.batch_bytes = self.batch_blocks * context.block_bytes
 
     @abstractmethod
     def listen(self) -> AbstractAsyncContextManager[str]:
-        """Lend blocks to peers meanwhile. Gives the address that they read from."""
+        """Serves blocks to peers within the context, and yields the address to read from."""
 
     def reaches(self, address: str) -> bool:
         return True
@@ -62,7 +64,7 @@ class Backend(ABC):
 
     @asynccontextmanager
     async def in_time(self) -> AsyncIterator[None]:
-        """A lender waits no longer than this, so what a reader finishes late may not be whole."""
+        """The source unpins its blocks after this time, so a read that ends later is void."""
         limit_s = self.context.settings.transfer_timeout_s
         deadline = time.monotonic() + limit_s
         async with asyncio.timeout(limit_s):
@@ -72,7 +74,7 @@ class Backend(ABC):
 
 
 async def on_a_thread(function: Callable[..., T], *args: Any) -> T:
-    """If it is cancelled it still waits for the thread, which may be writing to a block."""
+    """Like `to_thread`, but if cancelled it waits for the thread, which may be writing a block."""
     work = asyncio.wrap_future(_threads.submit(function, *args))
     try:
         return await asyncio.shield(work)
@@ -83,11 +85,3 @@ async def on_a_thread(function: Callable[..., T], *args: Any) -> T:
             except asyncio.CancelledError:  # A deadline and an abort may both come.
                 continue
         work.exception()
-
-
-def scatter(data: Any, into: list[memoryview]) -> int:
-    """Copy blocks that lie end to end, and count them. Unlike a view, numpy frees the GIL."""
-    rows = np.frombuffer(data, np.uint8).reshape(-1, len(into[0]))
-    for row, block in zip(rows, into, strict=False):
-        np.asarray(block)[:] = row
-    return min(len(rows), len(into))

@@ -1,4 +1,4 @@
-"""Blocks through torch.distributed, in a group of two that the pair makes for itself."""
+"""The gloo and nccl backends: each pair makes a torch.distributed group of two for itself."""
 
 import asyncio
 import os
@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 dist: Any = torch.distributed
 
-_LENDER, _READER = 0, 1
+_SOURCE, _READER = 0, 1
 
-warnings.filterwarnings("ignore", "The given buffer is not writable")  # Such ones are only sent.
+warnings.filterwarnings("ignore", "The given buffer is not writable")  # Those are only sent.
 
 
 class KeyStore(dist.Store):  # type: ignore[misc]
@@ -52,7 +52,7 @@ class KeyStore(dist.Store):  # type: ignore[misc]
 
 
 def gloo_group(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
-    """One that listens on `host` alone, and that torch's global state knows nothing of."""
+    """Makes a group that listens only on `host`, and is outside torch's global state."""
     options = dist.ProcessGroupGloo._Options()
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
     options._timeout, options._threads = timeout, 1
@@ -73,23 +73,23 @@ class Gloo(PairedBackend[Any]):
 
     async def _pair(self, connection: PeerSocket, *, is_reader: bool) -> Any:
         limit_s = self.context.settings.transfer_timeout_s + self.pairing_s
-        store, rank = _pair_store(connection, limit_s), _READER if is_reader else _LENDER
+        store, rank = _pair_store(connection, limit_s), _READER if is_reader else _SOURCE
         try:
             group = await on_a_thread(self._make_group, store, rank, timedelta(seconds=limit_s))
         except RuntimeError as error:
             raise ConnectionError(str(error)) from None
-        connection.belongings.callback(self._end_group, group, store)
+        connection.resources.callback(self._end_group, group, store)
         return group
 
     def _end_group(self, group: Any, store: Any) -> None:
         """The group holds only the C++ half of its store, so the rest is kept until now."""
         group.abort()
 
-    async def _give(self, connection: PeerSocket, pair: Any, blocks: list[memoryview]) -> None:
+    async def _send(self, connection: PeerSocket, pair: Any, blocks: list[memoryview]) -> None:
         await on_a_thread(self._exchange, pair.send, _READER, blocks)
 
-    async def _take(self, connection: PeerSocket, pair: Any, into: list[memoryview]) -> None:
-        await on_a_thread(self._exchange, pair.recv, _LENDER, into)
+    async def _receive(self, connection: PeerSocket, pair: Any, into: list[memoryview]) -> None:
+        await on_a_thread(self._exchange, pair.recv, _SOURCE, into)
 
     def _exchange(self, post: Any, peer: int, blocks: list[memoryview]) -> None:
         """A wait that runs out closes the group's sockets, so nothing arrives after it."""
@@ -122,7 +122,7 @@ class Nccl(Gloo):
         return torch.cuda.stream(torch.cuda.Stream(self.context.device))
 
     def _tensor(self, block: Any) -> torch.Tensor:
-        """A swapped block is lent from host memory."""
+        """A swapped block lies in host memory, so it is moved to the GPU first."""
         return super()._tensor(block).to(self.context.device)
 
 

@@ -1,4 +1,4 @@
-"""Blocks streamed in answer to gRPC calls. A call is signed with the cluster's secret."""
+"""The grpc backend: blocks stream in answer to calls, which the cluster's secret signs."""
 
 import hmac
 from collections import OrderedDict
@@ -9,7 +9,8 @@ from typing import Any
 import grpc
 import msgspec
 
-from kvferry.kv.transfer.backend import Backend, TransferContext, scatter
+from kvferry.kv.blocks import scatter
+from kvferry.kv.transfer.backend import Backend, TransferContext
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.rpc.addresses import join_address
 
@@ -46,11 +47,11 @@ class Grpc(Backend):
             await server.stop(None)
 
     async def read(self, address: str, hashes: list[BlockHash], into: list[memoryview]) -> int:
-        ask = msgspec.msgpack.encode(hashes)
+        request = msgspec.msgpack.encode(hashes)
         call = self._channel(address).unary_stream("/kvferry.Blocks/Read")
-        signature = [(_SIGNATURE, self.context.secret.sign("read", ask))]
-        # With the deadline, the lender too gives up.
-        stream = call(ask, metadata=signature, timeout=self.context.settings.transfer_timeout_s)
+        signature = [(_SIGNATURE, self.context.secret.sign("read", request))]
+        # With the deadline, the source gives up too.
+        stream = call(request, metadata=signature, timeout=self.context.settings.transfer_timeout_s)
         count = 0
         try:
             async for data in stream:
@@ -63,20 +64,19 @@ class Grpc(Backend):
         return count
 
     def _channel(self, address: str) -> Any:
-        """One that is dropped closes when its last call has ended."""
+        """Keeps the most recent channels. One that is dropped closes after its last call."""
         channels = self._channels
-        channels[address] = channels.pop(address, None) or grpc.aio.insecure_channel(
-            address, OPTIONS
-        )
+        channel = channels.pop(address, None) or grpc.aio.insecure_channel(address, OPTIONS)
+        channels[address] = channel
         if len(channels) > _CHANNELS_KEPT:
             channels.popitem(last=False)
-        return channels[address]
+        return channel
 
-    async def _answer(self, ask: bytes, context: Any) -> None:
+    async def _answer(self, request: bytes, context: Any) -> None:
         signature = dict(context.invocation_metadata()).get(_SIGNATURE, b"")
-        if not hmac.compare_digest(signature, self.context.secret.sign("read", ask)):
+        if not hmac.compare_digest(signature, self.context.secret.sign("read", request)):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "It lacks the cluster's secret.")
-        hashes = msgspec.msgpack.decode(ask, type=list[BlockHash])
+        hashes = msgspec.msgpack.decode(request, type=list[BlockHash])
         async with self.context.pin_blocks(hashes[: self.batch_blocks]) as blocks:
             step = max(1, _MESSAGE_BYTES // self.context.block_bytes)
             for start in range(0, len(blocks), step):

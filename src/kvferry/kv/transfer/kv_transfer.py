@@ -1,4 +1,4 @@
-"""An instance's block traffic: which backend serves a pair, and the batches of a copy."""
+"""Copies KV between instances: chooses the backend for each peer, and splits copies in batches."""
 
 import asyncio
 import logging
@@ -8,9 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from itertools import islice
 
-import numpy as np
-
-from kvferry.kv.blocks import Blocks
+from kvferry.kv.blocks import Blocks, empty_blocks
 from kvferry.kv.transfer.backend import Backend, TransferContext
 from kvferry.kv.transfer.registry import backend_names, make_backend
 from kvferry.protocol.block_hashes import BlockHash
@@ -18,22 +16,21 @@ from kvferry.protocol.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_SHUNNED_S = 60.0
+_AVOID_FAILED_S = 60.0
 _UNQUEUED_BLOCKS = 4
-"""A request is paused while its tail is copied, so that waits for no other copy."""
+"""A request is paused while its tail is copied, so a copy this small waits for no other."""
 
 
 class KVTransfer:
     def __init__(self, context: TransferContext) -> None:
-        self._block_bytes = context.block_bytes
-        self._backends = _working_backends(context)
+        self._backends = _working_backends(context) if context.block_bytes else {}
         self._failed_at: dict[tuple[str, str], float] = {}
-        self._turns = asyncio.Semaphore(context.settings.max_migration_concurrency)
+        self._copy_slots = asyncio.Semaphore(context.settings.max_migration_concurrency)
         self.takes_tensors = any(backend.takes_tensors for backend in self._backends.values())
 
     @asynccontextmanager
     async def listen(self) -> AsyncIterator[str]:
-        """Gives the source that peers fetch from: an address for each backend."""
+        """Serves blocks to peers. Yields the `source` to fetch from: each backend's address."""
         async with AsyncExitStack() as stack:
             yield " ".join(
                 [
@@ -43,8 +40,8 @@ class KVTransfer:
             )
 
     def backend_for(self, source: str) -> str | None:
-        """The fastest that reaches it, of those that haven't lately failed to."""
-        addresses, since = _addresses(source), time.monotonic() - _SHUNNED_S
+        """The fastest backend that reaches `source`, and hasn't recently failed to."""
+        addresses, since = _addresses(source), time.monotonic() - _AVOID_FAILED_S
         self._failed_at = {pair: at for pair, at in self._failed_at.items() if at > since}
         shared = ((name, b) for name, b in self._backends.items() if name in addresses)
         able = (name for name, backend in shared if backend.reaches(addresses[name]))
@@ -53,43 +50,40 @@ class KVTransfer:
     async def fetch(
         self, source: str, hashes: list[BlockHash], into: list[memoryview] | None = None
     ) -> Blocks:
-        """The prefix of `hashes` that `source` holds: in `into`, or else in buffers of their own.
+        """Yields the prefix of `hashes` that `source` holds, in `into` or else in new buffers.
 
         Raises `OSError` if the source breaks or stalls. Once this is closed, nothing is written.
         """
         if not (name := self.backend_for(source)):
             raise ConnectionError(f"{', '.join(self._backends)} can't reach another machine")
         backend, address = self._backends[name], _addresses(source)[name]
-        size = backend.batch_blocks
+        size, block_bytes = backend.batch_blocks, backend.context.block_bytes
 
         def begin(start: int) -> tuple[asyncio.Task[int], list[memoryview]]:
-            some = hashes[start : start + size]
-            room = into[start : start + size] if into else self._buffers(len(some))
-            return asyncio.create_task(backend.read(address, some, room)), room
+            batch = hashes[start : start + size]
+            targets = into[start : start + size] if into else empty_blocks(len(batch), block_bytes)
+            return asyncio.create_task(backend.read(address, batch, targets)), targets
 
-        async with self._turns if len(hashes) > _UNQUEUED_BLOCKS else nullcontext():
+        async with self._copy_slots if len(hashes) > _UNQUEUED_BLOCKS else nullcontext():
             batches = map(begin, range(0, len(hashes), size))
-            under_way = deque(islice(batches, backend.window))
+            in_flight = deque(islice(batches, backend.window))
             try:
-                while under_way:
-                    reading, room = under_way[0]
+                while in_flight:
+                    reading, targets = in_flight[0]
                     count = await reading
-                    under_way.popleft()
-                    under_way.extend(islice(batches, int(count == len(room))))
-                    for block in room[:count]:
+                    in_flight.popleft()
+                    in_flight.extend(islice(batches, int(count == len(targets))))
+                    for block in targets[:count]:
                         yield block
-                    if count < len(room):
+                    if count < len(targets):
                         return
             except OSError:
                 self._failed_at[source, name] = time.monotonic()
                 raise
             finally:
-                for reading, _ in under_way:
+                for reading, _ in in_flight:
                     reading.cancel()
-                await asyncio.gather(*(task for task, _ in under_way), return_exceptions=True)
-
-    def _buffers(self, count: int) -> list[memoryview]:
-        return [row.data for row in np.empty((count, self._block_bytes), np.uint8)]
+                await asyncio.gather(*(task for task, _ in in_flight), return_exceptions=True)
 
 
 def _working_backends(context: TransferContext) -> dict[str, Backend]:

@@ -1,6 +1,6 @@
-"""Blocks through NIXL, the transfer engine that runs on RDMA or TCP.
+"""The kvtransfer backend, built on NIXL, which runs on RDMA or TCP.
 
-NIXL can't call a transfer off, so it never writes to a pool. Each end of a pair has an agent of its
+NIXL can't cancel a transfer, so it never writes to a pool. Each end of a pair has an agent of its
 own, which knows only one buffer, and which ends with the connection.
 """
 
@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from kvferry.kv.transfer.backend import TransferContext, on_a_thread, scatter
+from kvferry.kv.blocks import scatter
+from kvferry.kv.transfer.backend import TransferContext, on_a_thread
 from kvferry.kv.transfer.paired import PairedBackend
 from kvferry.kv.transfer.peer_socket import PeerSocket
 
@@ -24,7 +25,7 @@ _IDLE_WAIT_US = 100_000
 
 
 class Agent:
-    """It uses NIXL's bindings, as the class above them makes a thread that never sleeps."""
+    """One end of a pair. It uses NIXL's bindings, since its Python API starts a busy thread."""
 
     def __init__(self, buffer: np.ndarray) -> None:
         self._nixl = nixl = import_module("nixl_cu12._bindings")  # UCX reads its settings now.
@@ -34,9 +35,7 @@ class Agent:
         with _as_connection_error():
             self._agent: Any = nixl.nixlAgent(secrets.token_hex(8), config)
             self._agent.createBackend("UCX", {})
-            whole = nixl.nixlRegDList(
-                nixl.DRAM_SEG, [(self.buffer.ctypes.data, len(buffer), 0, "")]
-            )
+            whole = nixl.nixlRegDList(nixl.DRAM_SEG, [(buffer.ctypes.data, len(buffer), 0, "")])
             self._agent.registerMem(whole, [])
             self.card: tuple[bytes, int] = self._agent.getLocalMD(), self.buffer.ctypes.data
 
@@ -45,7 +44,7 @@ class Agent:
             self._peer, self._peers_buffer = self._agent.loadRemoteMD(card[0]), card[1]
 
     async def read(self, start: int, end: int) -> None:
-        """A range of the peer's buffer, into the same of ours."""
+        """Copies a range of the peer's buffer into the same range of ours."""
         nixl, agent = self._nixl, self._agent
         ours, theirs = (
             nixl.nixlXferDList(nixl.DRAM_SEG, [(address + start, end - start, 0)])
@@ -75,26 +74,23 @@ class Nixl(PairedBackend[Agent]):
     def __init__(self, context: TransferContext) -> None:
         super().__init__(context)
         configure(context.host, context.settings.kvtransfer_protocol)
-        Agent(
-            np.empty(1, np.uint8)
-        ).close()  # Load the libraries, and find a fault, before any request waits.
+        # Load the libraries, and find a fault, before any request waits.
+        Agent(np.empty(1, np.uint8)).close()
 
     async def _pair(self, connection: PeerSocket, *, is_reader: bool) -> Agent:
-        agent = await on_a_thread(
-            Agent, np.empty(self.batch_blocks * self.context.block_bytes, np.uint8)
-        )
-        connection.belongings.callback(agent.close)
+        agent = await on_a_thread(Agent, np.empty(self.batch_bytes, np.uint8))
+        connection.resources.callback(agent.close)
         if is_reader:
             agent.meet(await connection.receive_value(tuple[bytes, int]))
         else:
             await connection.send_value(agent.card)
         return agent
 
-    async def _give(self, connection: PeerSocket, pair: Agent, blocks: list[memoryview]) -> None:
+    async def _send(self, connection: PeerSocket, pair: Agent, blocks: list[memoryview]) -> None:
         np.concatenate(blocks, out=pair.buffer[: len(blocks) * self.context.block_bytes])
         await connection.send(b"!")
 
-    async def _take(self, connection: PeerSocket, pair: Agent, into: list[memoryview]) -> None:
+    async def _receive(self, connection: PeerSocket, pair: Agent, into: list[memoryview]) -> None:
         await connection.receive(1)
         await pair.read(0, size := len(into) * self.context.block_bytes)
         scatter(pair.buffer[:size], into)

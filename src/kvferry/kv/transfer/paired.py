@@ -1,8 +1,8 @@
-"""Backends in which two peers keep a connection, and set up between themselves what else they need.
+"""The base of the backends in which each pair of peers keeps a connection.
 
-So peers come and go with no group to rebuild. On a connection the reader sends a batch of keys,
-and the lender says how many of them it holds and hands those over. A key is rooted in the model's
-fingerprint, so a peer with another KV format holds none.
+A pair sets up whatever else it needs by itself, so peers come and go with no group to rebuild. The
+reader sends a batch of block hashes, and the source sends the count of those that it holds, and
+then the blocks. Hashes include the model's fingerprint, so a peer with another KV format has none.
 """
 
 import asyncio
@@ -31,8 +31,8 @@ class _UnansweredError(ConnectionError):
     pass
 
 
-async def _ask(connection: PeerSocket, hashes: list[BlockHash]) -> int:
-    """How many of them the lender is about to hand over."""
+async def _request_blocks(connection: PeerSocket, hashes: list[BlockHash]) -> int:
+    """Returns how many of the blocks the source is about to send."""
     try:
         await connection.send_value(hashes)
         return min(len(hashes), await connection.receive_value(int))
@@ -52,11 +52,13 @@ class PairedBackend(Backend, Generic[Pair]):
     async def _pair(self, connection: PeerSocket, *, is_reader: bool) -> Pair: ...
 
     @abstractmethod
-    async def _give(self, connection: PeerSocket, pair: Pair, blocks: list[memoryview]) -> None:
+    async def _send(self, connection: PeerSocket, pair: Pair, blocks: list[memoryview]) -> None:
         """Return once the blocks may change."""
 
     @abstractmethod
-    async def _take(self, connection: PeerSocket, pair: Pair, into: list[memoryview]) -> None: ...
+    async def _receive(
+        self, connection: PeerSocket, pair: Pair, into: list[memoryview]
+    ) -> None: ...
 
     def _bind(self) -> tuple[socket.socket, str]:
         listener = socket.create_server((self.context.host, 0), family=family_of(self.context.host))
@@ -80,9 +82,9 @@ class PairedBackend(Backend, Generic[Pair]):
 
     async def read(self, address: str, hashes: list[BlockHash], into: list[memoryview]) -> int:
         while idle := next((c for c, (peer, *_) in self._idle.items() if peer == address), None):
-            # A lender that was held up past its deadline closes a connection that looks sound here.
+            # A source that stalled past its deadline may have closed a connection that looks open.
             with suppress(_UnansweredError):
-                return await self._read(address, idle, self._wake(idle), hashes, into)
+                return await self._read(address, idle, self._take_idle(idle), hashes, into)
         return await self._read(address, *await self._connect(address), hashes, into)
 
     async def _read(
@@ -95,8 +97,8 @@ class PairedBackend(Backend, Generic[Pair]):
     ) -> int:
         try:
             async with self.in_time():
-                if count := await _ask(connection, hashes):
-                    await self._take(connection, pair, into[:count])
+                if count := await _request_blocks(connection, hashes):
+                    await self._receive(connection, pair, into[:count])
         except BaseException:
             connection.close()
             raise
@@ -105,14 +107,14 @@ class PairedBackend(Backend, Generic[Pair]):
         loop.add_reader(connection.socket.fileno(), self._discard, connection)  # Its peer is gone.
         return count
 
-    def _wake(self, connection: PeerSocket) -> Pair:
+    def _take_idle(self, connection: PeerSocket) -> Pair:
         _, pair, timer = self._idle.pop(connection)
         timer.cancel()
         asyncio.get_running_loop().remove_reader(connection.socket.fileno())
         return pair
 
     def _discard(self, connection: PeerSocket) -> None:
-        self._wake(connection)
+        self._take_idle(connection)
         connection.close()
 
     async def _connect(self, address: str) -> tuple[PeerSocket, Pair]:
@@ -160,9 +162,9 @@ class PairedBackend(Backend, Generic[Pair]):
                     ):
                         await connection.send_value(len(blocks))
                         if blocks:
-                            await self._give(connection, pair, blocks)
+                            await self._send(connection, pair, blocks)
                     await asyncio.sleep(0)  # A fast peer must not keep heartbeats waiting.
         except OSError as error:
             log.debug("A reader of blocks went away: %r", error)
         except Exception:
-            log.exception("Lending blocks failed")
+            log.exception("Serving blocks failed")

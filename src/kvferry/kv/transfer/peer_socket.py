@@ -23,12 +23,12 @@ class PeerSocket:
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
-        self.belongings = ExitStack()
-        """What ends with it."""
-        self.belongings.enter_context(sock)
+        self.resources = ExitStack()
+        """What is closed with the connection."""
+        self.resources.enter_context(sock)
 
     def close(self) -> None:
-        self.belongings.close()
+        self.resources.close()
 
     async def send(self, data: bytes | bytearray | memoryview) -> None:
         rest = memoryview(data)
@@ -59,10 +59,10 @@ class PeerSocket:
         await self._when_writable(partial(socket.send_fds, self.socket, [b"f"], files))
 
     async def receive_files(self, most: int) -> list[int]:
-        """They are closed with the connection."""
+        """Returns file descriptors, which are closed with the connection."""
         _, files, *_ = await self._when_readable(partial(socket.recv_fds, self.socket, 1, most))
         for file in files:
-            self.belongings.callback(os.close, file)
+            self.resources.callback(os.close, file)
         if not files:
             raise ConnectionResetError("the peer sent no file")
         return files

@@ -1,4 +1,4 @@
-"""Blocks as the results of calls to the lender's Ray actor, through Ray's object store."""
+"""The rayrpc backend: calls to the source's Ray actor return blocks through the object store."""
 
 import asyncio
 import hmac
@@ -10,17 +10,18 @@ from typing import Any, ClassVar
 import numpy as np
 import ray
 
+from kvferry.kv.blocks import copy_blocks
 from kvferry.kv.transfer.backend import Backend, TransferContext, on_a_thread
 from kvferry.protocol.block_hashes import BlockHash
 
 
 class BlockServer:
-    """An actor that uses this backend inherits from it, and has a name."""
+    """The base class of an actor that uses this backend. The actor must have a name."""
 
     context: ClassVar[TransferContext | None] = None
 
     async def read_blocks(self, hashes: list[BlockHash], signature: bytes) -> Any:
-        """Puts them in the store itself: a result is copied later, when they may have changed."""
+        """Calls `ray.put` itself, since Ray would copy a result after the blocks are unpinned."""
         context = BlockServer.context
         if not context or not hmac.compare_digest(signature, _signature(context, hashes)):
             return None
@@ -42,15 +43,14 @@ class RayRpc(Backend):
     async def read(self, address: str, hashes: list[BlockHash], into: list[memoryview]) -> int:
         try:
             async with self.in_time():
-                lender = await asyncio.to_thread(_actor, address)
-                stored = await lender.read_blocks.remote(hashes, _signature(self.context, hashes))
+                source = await asyncio.to_thread(_actor, address)
+                stored = await source.read_blocks.remote(hashes, _signature(self.context, hashes))
                 blocks = stored and await stored
         except (ray.exceptions.RayError, ValueError) as error:  # the latter if it has no such actor
             raise ConnectionError(str(error).partition("\n")[0]) from None
         if blocks is None:
-            raise PermissionError("The peer has stopped lending, or has another cluster's secret.")
-        for block, room in zip(blocks, into, strict=False):
-            np.asarray(room)[:] = block
+            raise PermissionError("The peer has stopped serving, or has another cluster's secret.")
+        copy_blocks(zip(blocks, into, strict=False))
         return len(blocks)
 
 

@@ -1,12 +1,11 @@
-"""From `--migration-backend` to backends, or to why one can't run here."""
+"""Makes the backends that `--migration-backend` names, or says why one can't run here."""
 
 from importlib import import_module
 from pathlib import Path
 
 from kvferry.config.plugins import require_extra
-from kvferry.kv.transfer.backend import Backend, TransferContext
+from kvferry.kv.transfer.backend import CAN_SHARE_MEMORY, Backend, TransferContext
 from kvferry.kv.transfer.settings import BackendName, TransferSettings
-from kvferry.kv.transfer.shared_memory import CAN_SHARE
 from kvferry.protocol.errors import UsageError
 
 _CLASSES: dict[BackendName, str] = {
@@ -27,10 +26,10 @@ _EXTRAS: dict[BackendName, tuple[str, str]] = {
 
 
 def backend_names(settings: TransferSettings) -> list[BackendName]:
-    """The fastest first."""
+    """The backends to use, fastest first."""
     if settings.migration_backend != "auto":
         return [settings.migration_backend]
-    within: list[BackendName] = ["shm"] if CAN_SHARE else []
+    within: list[BackendName] = ["shm"] if CAN_SHARE_MEMORY else []
     over_rdma: list[BackendName] = ["kvtransfer"] if settings.kvtransfer_protocol == "rdma" else []
     return [*within, *over_rdma, "tcp"]
 
@@ -53,7 +52,7 @@ def check_backend(
     flag = f"--migration-backend {name}"
     if name in _EXTRAS:
         require_extra(flag, *_EXTRAS[name])
-    if name == "shm" and not CAN_SHARE:
+    if name == "shm" and not CAN_SHARE_MEMORY:
         raise UsageError(f"{flag} needs Linux. Use tcp.")
     if name == "nccl" and not device.startswith("cuda"):
         raise UsageError(f"{flag} needs a CUDA device, and the instance has none. Use shm or tcp.")

@@ -1,4 +1,4 @@
-"""Memory that other processes can be let into. It has no name, so a kill leaves nothing behind."""
+"""Memory that can be shared with a peer. It has no name, so a kill leaves nothing behind."""
 
 import ctypes
 import mmap
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-CAN_SHARE = hasattr(os, "memfd_create")
+from kvferry.kv.transfer.backend import CAN_SHARE_MEMORY
 
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25
@@ -23,13 +23,13 @@ class Region(NamedTuple):
 
 
 regions: list[Region] = []
-"""All that this process has allocated."""
+"""The shared memory that this process has allocated."""
 
 
 def allocate(size: int, *, shared: bool) -> memoryview:
-    """In huge pages, where the system has them. Raises `OSError` if it could never be filled."""
+    """Uses huge pages where the system has them. Raises `OSError` if `size` can never fit."""
     pages = _private(size)
-    if shared and CAN_SHARE:
+    if shared and CAN_SHARE_MEMORY:
         os.ftruncate(file := os.memfd_create("kvferry-blocks"), len(pages))
         start = _map_over(pages, file, mmap.PROT_READ | mmap.PROT_WRITE)
         for offset in range(0, len(pages), _HUGE_PAGE):
@@ -41,8 +41,8 @@ def allocate(size: int, *, shared: bool) -> memoryview:
     return memoryview(pages)[:size]
 
 
-def look_into(file: int) -> np.ndarray:
-    """A peer's memory, for as long as the array lives."""
+def map_read_only(file: int) -> np.ndarray:
+    """Maps a peer's memory, for as long as the array lives."""
     pages = _private(size := os.fstat(file).st_size, mmap.PROT_READ)
     _map_over(pages, file, mmap.PROT_READ)
     return np.frombuffer(pages, np.uint8, size)

@@ -1,6 +1,6 @@
-"""Blocks through shared memory: the reader copies them out of the lender's pool, once.
+"""The shm backend: the reader copies blocks straight out of the source's pool, in shared memory.
 
-A block that lies elsewhere, such as on a GPU or in vLLM, passes through a buffer of the pair's.
+A block that lies elsewhere, such as on a GPU or in vLLM, passes through the pair's own buffer.
 """
 
 import mmap
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kvferry.kv.blocks import copy_blocks
 from kvferry.kv.transfer import shared_memory
 from kvferry.kv.transfer.backend import TransferContext
 from kvferry.kv.transfer.paired import PairedBackend
@@ -51,17 +52,15 @@ class Shm(PairedBackend[list[np.ndarray]]):
 
     async def _pair(self, connection: PeerSocket, *, is_reader: bool) -> list[np.ndarray]:
         if is_reader:
-            return [
-                shared_memory.look_into(file)
-                for file in await connection.receive_files(_MOST_FILES)
-            ]
-        size = self.batch_blocks * self.context.block_bytes
-        connection.belongings.callback(os.close, buffer := os.memfd_create("kvferry-buffer"))
-        os.ftruncate(buffer, size)
+            return list(
+                map(shared_memory.map_read_only, await connection.receive_files(_MOST_FILES))
+            )
+        connection.resources.callback(os.close, buffer := os.memfd_create("kvferry-buffer"))
+        os.ftruncate(buffer, self.batch_bytes)
         await connection.send_files([buffer, *(region.file for region in self._regions)])
-        return [np.frombuffer(mmap.mmap(buffer, size), np.uint8)]
+        return [np.frombuffer(mmap.mmap(buffer, self.batch_bytes), np.uint8)]
 
-    async def _give(
+    async def _send(
         self, connection: PeerSocket, pair: list[np.ndarray], blocks: list[memoryview]
     ) -> None:
         size = self.context.block_bytes
@@ -72,21 +71,18 @@ class Shm(PairedBackend[list[np.ndarray]]):
         await connection.send_value(places)
         await connection.receive(1)
 
-    async def _take(
+    async def _receive(
         self, connection: PeerSocket, pair: list[np.ndarray], into: list[memoryview]
     ) -> None:
         places = await connection.receive_value(list[Place])
-        work = zip(places, into, strict=True)
-
-        def copy() -> None:
-            for (file, offset), block in work:
-                np.asarray(block)[:] = pair[file][offset : offset + len(block)]
-
+        size = self.context.block_bytes
+        sources = [pair[file][offset : offset + size] for file, offset in places]
+        work = zip(sources, into, strict=True)
         # One core can't use all of the memory's bandwidth. Each takes the next block that is left.
-        helper = _second_core.submit(copy) if len(into) > 1 else None
-        copy()
-        if helper and not helper.cancel():
-            helper.result()
+        second = _second_core.submit(copy_blocks, work) if len(into) > 1 else None
+        copy_blocks(work)
+        if second and not second.cancel():
+            second.result()
         await connection.send(b"!")
 
     def _place(self, block: memoryview) -> Place | None:

@@ -45,10 +45,10 @@ class VineyardClient:
             self._open_index(file)
 
     def _open_index(self, file: Path) -> None:
-        """It is brought into line with what the server has."""
+        """Opens the index, and brings it into line with what the server has."""
         self._index = sqlite3.connect(file, _STUCK_S, isolation_level=None)
         self._index.execute("PRAGMA synchronous = OFF")
-        with self._alone() as index:
+        with self._locked_index() as index:
             index.execute("CREATE TABLE IF NOT EXISTS used (name PRIMARY KEY, size, time)")
             index.execute("CREATE INDEX IF NOT EXISTS by_time ON used (time, size)")
             held = self._vineyard.list_names(f"{PREFIX}*", False, 2**31)
@@ -60,7 +60,7 @@ class VineyardClient:
     def touch(self, names: list[str]) -> list[bool]:
         found = [self._find(name) is not None for name in names]
         if any(found):
-            with self._alone() as index:
+            with self._locked_index() as index:
                 index.executemany("UPDATE used SET time = ? WHERE name = ?", _stamped(names))
         return found
 
@@ -69,7 +69,7 @@ class VineyardClient:
 
     def put(self, values: dict[str, bytes]) -> bool:
         """Returns whether the server had room."""
-        with self._alone() as index:
+        with self._locked_index() as index:
             rows = [(name, size_of(name), time) for time, name in _stamped(list(values))]
             index.executemany("INSERT OR REPLACE INTO used VALUES (?, ?, ?)", rows)
             (total,) = index.execute("SELECT total(size) FROM used").fetchone()
@@ -93,8 +93,8 @@ class VineyardClient:
             self._index.execute("DELETE FROM used WHERE name = ?", [name])
 
     @contextmanager
-    def _alone(self) -> Iterator[sqlite3.Connection]:
-        """Two writers of one name would leave an object that nothing names."""
+    def _locked_index(self) -> Iterator[sqlite3.Connection]:
+        """Locks out other clients. Two writers of a name would leave an object unnamed."""
         self._index.execute("BEGIN IMMEDIATE")
         with self._index:
             yield self._index
