@@ -22,7 +22,9 @@ def test_the_survivors_requests_leave_together_with_their_kv_and_spread(make_clu
     world = make_cluster(6, size=PAIRS)
     requests, stranded = load(world)
     getattr(world, fault)(LOST)
-    world.run_until(lambda: not world.units[0].members, within_s=8 if fault == "freeze" else 0.5)
+    world.run_until(
+        lambda: not world.instances[SURVIVOR].is_alive, within_s=8 if fault == "freeze" else 0.5
+    )
     world.assert_all_finish_undisturbed(*requests)
     moves = [request.attempts[1] for request in stranded]
     assert [(move.reason, move.computed_tokens) for move in moves] == [("failover", 1)] * 4
@@ -75,7 +77,7 @@ def test_past_the_deadline_requests_are_recomputed_and_the_unit_restarts(make_cl
     world.kill(LOST)
     world.run_for(1.9)
     assert all(request.current.instance == SURVIVOR for request in stranded)
-    world.run_until(lambda: not world.units[0].members, within_s=0.2)
+    world.run_until(lambda: not world.instances[SURVIVOR].is_alive, within_s=0.2)
     world.assert_all_finish_undisturbed(*requests)
     assert {(r.attempts[1].reason, r.attempts[1].fetched_bytes) for r in stranded} == {
         ("failover", 0)
@@ -102,7 +104,7 @@ def test_with_no_healthy_unit_requests_wait_for_the_restart(make_cluster, limit_
     world = make_cluster(2, size=PAIRS, requests={"queue_timeout_s": limit_s})
     requests, _ = load(world, 4)
     world.kill(LOST)
-    world.run_until(lambda: not world.units[0].members, within_s=0.1)
+    world.run_until(lambda: not world.instances[SURVIVOR].is_alive, within_s=0.1)
     world.run_until(lambda: all(request.end for request in requests))
     assert {getattr(request.end, "code", request.end) for request in requests} == {end}
 

@@ -8,10 +8,12 @@ from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
+from kvferry.engines.plan import DeviceAssignment
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.sim.profile import Profile
-from kvferry.instance.settings import InstanceConfig, InstanceSettings
+from kvferry.instance.config import InstanceConfig
+from kvferry.instance.settings import InstanceSettings
 from kvferry.instance.step_host import SteppingInstance
 from kvferry.kv.store.settings import StoreSettings
 from kvferry.kv.transfer.settings import TransferSettings
@@ -19,6 +21,7 @@ from kvferry.protocol.actions import Send
 from kvferry.protocol.messages import VERSION, Hello, Output, Release, Run
 from kvferry.protocol.types import EVERY_ABILITY, Context, SamplingParams, Unit
 from kvferry.rpc.auth import Secret
+from kvferry.rpc.config import RpcConfig
 from kvferry.rpc.settings import LinkSettings
 from kvferry.rpc.transport import Transport
 
@@ -62,15 +65,15 @@ async def until(condition):
 
 @asynccontextmanager
 async def serving(engine):
-    settings = InstanceSettings(), LinkSettings(), TransferSettings(), StoreSettings()
-    config = InstanceConfig(
-        "i", Unit(), "", Secret(), "127.0.0.1", "cpu", *settings, lambda event: None
-    )
-    instance, gateway, is_up = SteppingInstance(config, engine), Gateway(), asyncio.Event()
+    folder = tempfile.TemporaryDirectory()
+    rpc = RpcConfig("i", "", LinkSettings(), Secret(), folder=folder.name)
+    settings = InstanceSettings(), TransferSettings(), StoreSettings()
+    config = InstanceConfig(rpc, None, DeviceAssignment(), Unit(), 0, *settings, observe=False)
+    instance, gateway, is_up = SteppingInstance(config, engine, print), Gateway(), asyncio.Event()
 
     async def serve():
-        with tempfile.TemporaryDirectory() as folder:
-            async with instance.serving(f"{folder}/link"):
+        with folder:
+            async with instance.serving():
                 is_up.set()
                 await asyncio.Event().wait()
 

@@ -11,10 +11,10 @@ from kvferry.cli.config import options
 from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.torch.devices import assign_devices
 from kvferry.launcher.checks import check_plan, check_settings
-from kvferry.launcher.process_spec import read_secret
 from kvferry.launcher.settings import ServeSettings
 from kvferry.models.model import Model
 from kvferry.protocol.errors import UsageError
+from kvferry.rpc.config import read_secret
 
 MODEL = Model("m", "/no/such/folder", on_hub=False, config={}, generation_config={})
 CPU, GPU = DeviceAssignment(), DeviceAssignment(("cuda:0",))

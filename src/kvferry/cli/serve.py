@@ -30,10 +30,10 @@ def serve(args: argparse.Namespace) -> None:
 
 def make_server(settings: ServeSettings) -> "Server":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    from kvferry.launcher.server import Server  # The clients start faster without it.
+    from kvferry.launcher.server import prepare_server  # The clients start faster without it.
 
     set_up_logging(settings.logging)
-    return Server(settings)
+    return prepare_server(settings)
 
 
 def run_server(server: "Server", when_ready: Callable[[], Awaitable[None]] | None = None) -> None:

@@ -2,15 +2,14 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from kvferry.launcher.process_spec import ProcessSpec
 from kvferry.protocol.control import Meet
 from kvferry.protocol.errors import CallError
 from kvferry.protocol.messages import SUPERVISOR
+from kvferry.protocol.types import Unit
 from kvferry.rpc.addresses import LOOPBACK
-from kvferry.rpc.control_channel import ControlChannel
+from kvferry.rpc.config import RpcConfig
 
 _POLL_S = 0.05
 
@@ -18,11 +17,13 @@ _POLL_S = 0.05
 class Rendezvous:
     """A `Rank`. It is made on the event loop, and used from the thread that loads."""
 
-    def __init__(self, spec: ProcessSpec) -> None:
-        self.size = spec.unit.size
-        self.index = spec.index % self.size
-        self.host = spec.host or LOOPBACK
-        self._spec = spec
+    def __init__(self, rpc: RpcConfig, unit: Unit, index: int) -> None:
+        self.size = unit.size
+        self.index = index
+        self.host = rpc.host or LOOPBACK
+        self._unit = unit.id
+        # Under its own name, the supervisor would take it for loaded.
+        self._rpc = replace(rpc, id=f"{rpc.id}, loading")
         self._loop = asyncio.get_running_loop()
         self._notes: dict[str, bytes] = {}
 
@@ -35,20 +36,11 @@ class Rendezvous:
         return self._notes[key]
 
     async def _meet(self, notes: dict[str, bytes], until: str) -> None:
-        spec = self._spec
-        # Under its own name, the supervisor would take it for loaded.
-        hello = replace(spec.hello, name=f"{spec.id}, loading")
-        calls = ControlChannel(
-            hello,
-            lambda *_: asyncio.sleep(0),
-            lambda *_: None,
-            spec.settings.links,
-            spec.secret,
-        )
+        channel = self._rpc.control_channel(lambda *_: asyncio.sleep(0))
         async with asyncio.TaskGroup() as tasks:
-            link = tasks.create_task(calls.transport.dial(spec.supervisor))
+            link = tasks.create_task(channel.transport.dial(self._rpc.supervisor))
             while until not in self._notes:
                 await asyncio.sleep(_POLL_S)
                 with suppress(CallError):
-                    self._notes = await calls.ask(SUPERVISOR, Meet(spec.unit.id, notes)) or {}
+                    self._notes = await channel.ask(SUPERVISOR, Meet(self._unit, notes)) or {}
             link.cancel()

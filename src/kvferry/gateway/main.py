@@ -1,4 +1,4 @@
-"""Playing a gateway: its HTTP server, from an open port to the end of the last stream."""
+"""A gateway's process: it joins the cluster, serves HTTP, and finishes its streams at the end."""
 
 import asyncio
 import logging
@@ -12,20 +12,19 @@ from functools import partial
 from typing import Any
 
 from kvferry.gateway.api.app import make_app
+from kvferry.gateway.config import GatewayConfig
 from kvferry.gateway.http.port import bind, url_of
 from kvferry.gateway.http.server import HttpServer
 from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.request_admin import answer_about_requests
 from kvferry.gateway.request_host import SHUTTING_DOWN, Gateway
-from kvferry.launcher.process_spec import ProcessSpec
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.buffer import EventBuffer
 from kvferry.processes import loading_for_good, raise_open_file_limit
 from kvferry.protocol import control
 from kvferry.protocol.errors import counted
 from kvferry.protocol.messages import SUPERVISOR, Hello
-from kvferry.rpc.control_channel import ControlChannel, give_notice
 
 log = logging.getLogger(__name__)
 
@@ -35,40 +34,31 @@ _POLL_S = 0.05
 _LINKS_WAIT_S = 2.0
 
 
-async def play_gateway(spec: ProcessSpec, terminated: asyncio.Event) -> None:
+async def run_gateway(config: GatewayConfig, terminated: asyncio.Event) -> None:
     raise_open_file_limit()
-    assert spec.plan.vocabulary
-    chosen = replace(spec.settings.model, tokenizer=spec.plan.vocabulary.folder)
+    assert config.plan.vocabulary
+    chosen = replace(config.model, tokenizer=config.plan.vocabulary.folder)
     with loading_for_good():
-        tokenizer = await asyncio.to_thread(Tokenizer, spec.plan.model, chosen)
-    host = GatewayHost(spec, tokenizer)
+        tokenizer = await asyncio.to_thread(Tokenizer, config.plan.model, chosen)
+    host = GatewayHost(config, tokenizer)
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(host.calls.transport.dial(spec.supervisor))
-        tasks.create_task(give_notice(terminated, host.calls))
-        await host.run(partial(bind, spec.settings.server, shared=True))
+        tasks.create_task(host.channel.transport.dial(config.rpc.supervisor))
+        tasks.create_task(host.channel.notify_when(terminated, control.Terminating))
+        await host.run(partial(bind, config.server, shared=True))
 
 
 class GatewayHost:
-    def __init__(self, spec: ProcessSpec, tokenizer: Tokenizer) -> None:
-        settings, secret = spec.settings, spec.secret
-        self._spec = spec
-        self.calls = ControlChannel(spec.hello, self._answer, self._on_link, settings.links, secret)
-        self._tell = partial(self.calls.tell, SUPERVISOR)
-        recorder = None
-        if settings.logging.records:
-            recorder = Recorder(
-                self._tell, secret, settings.policy.policy, len(spec.plan.assignments)
-            )
+    def __init__(self, config: GatewayConfig, tokenizer: Tokenizer) -> None:
+        self._config, rpc = config, config.rpc
+        self.channel = rpc.control_channel(self._handle, self._on_link)
+        self._tell = partial(self.channel.tell, SUPERVISOR)
+        recorder = Recorder(self._tell, rpc.secret, *config.records) if config.records else None
         self._events = EventBuffer(lambda batch: self._tell(control.Reported(batch)))
-        report = self._events.report if settings.observing.observe else None
-        self.gateway = Gateway(
-            spec.hello, settings.requests, settings.links, secret, recorder, report
-        )
-        input_processor = InputProcessor(spec.plan, tokenizer, settings.served_name, settings.model)
-        app = make_app(
-            self.gateway, input_processor, partial(self.calls.ask, SUPERVISOR), settings.server
-        )
-        self._http = HttpServer(app, settings.server, report)
+        report = self._events.report if config.observe else None
+        self.gateway = Gateway(rpc.hello, config.requests, rpc.links, rpc.secret, recorder, report)
+        inputs = InputProcessor(config.plan, tokenizer, config.served_name, config.model)
+        app = make_app(self.gateway, inputs, partial(self.channel.ask, SUPERVISOR), config.server)
+        self._http = HttpServer(app, config.server, report)
         self._url: str | None = None
         self._has_membership = asyncio.Event()
         self._closed = asyncio.Event()
@@ -76,7 +66,7 @@ class GatewayHost:
     async def run(self, open_port: Callable[[], socket.socket]) -> None:
         """Until cancelled."""
         sys.setswitchinterval(_GIL_TURN_S)
-        transport, links = self.gateway.transport, self._spec.settings.links
+        transport, links = self.gateway.transport, self._config.rpc.links
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(transport.keep_time())
             if links.output_queue == "rayqueue":
@@ -88,7 +78,7 @@ class GatewayHost:
             if self.gateway.is_closing:
                 return
             self._http.listen(listener := open_port())
-            self._url = url_of(self._spec.settings.server, listener, self._spec.host)
+            self._url = url_of(self._config.server, listener, self._config.rpc.host)
             self._tell(control.Listening(self._url))
             await self._http.serve(sockets=[])
             self._closed.set()
@@ -102,7 +92,7 @@ class GatewayHost:
                 return
             await asyncio.sleep(_POLL_S)
 
-    async def _answer(self, peer: str, call: control.Call) -> Any:
+    async def _handle(self, peer: str, call: control.Call) -> Any:
         match call:
             case control.Membership(scheduler, instances):
                 self.gateway.membership = call

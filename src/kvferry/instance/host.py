@@ -14,8 +14,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvferry.instance.actions import AbortFetch, SaveToStore
+from kvferry.instance.config import InstanceConfig
 from kvferry.instance.core import InstanceCore
-from kvferry.instance.settings import InstanceConfig
 from kvferry.instance.store_policy import StorePolicy
 from kvferry.kv.blocks import Blocks
 from kvferry.kv.store.client import StoreClient
@@ -24,8 +24,9 @@ from kvferry.kv.transfer.kv_transfer import KVTransfer
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import EngineError
-from kvferry.protocol.messages import VERSION, Hello
+from kvferry.protocol.events import Report
 from kvferry.protocol.types import InstanceInfo
+from kvferry.rpc.addresses import LOOPBACK
 from kvferry.rpc.transport import Transport
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,9 @@ _STORE_WAIT_S = 10.0
 
 
 class Instance(ABC):
-    def __init__(self, config: InstanceConfig, core: InstanceCore) -> None:
+    def __init__(self, config: InstanceConfig, core: InstanceCore, report: Report) -> None:
+        rpc = config.rpc
+        self._report = report
         self._config = config
         self._role = core
         self.capacity = core.capacity
@@ -44,23 +47,27 @@ class Instance(ABC):
         size = self.capacity.block_bytes
         self._transfer = KVTransfer(
             TransferContext(
-                config.host, config.secret, config.transfer, size, self._pin_blocks, config.device
+                rpc.host or LOOPBACK,
+                rpc.secret,
+                config.transfer,
+                size,
+                self._pin_blocks,
+                next(iter(config.assignment.devices), "cpu"),
             )
         )
         self.store: StoreClient | None = None
         if config.store.kv_store and self.capacity.moves_blocks:
-            self.store = StoreClient(config.store, config.id, size, self._pin_bytes, config.report)
-            core.store_policy = StorePolicy(config.id, self.capacity, config.report)
+            self.store = StoreClient(config.store, rpc.id, size, self._pin_bytes, report)
+            core.store_policy = StorePolicy(rpc.id, self.capacity, report)
         elif config.store.kv_store:
             log.warning("The KV store isn't used, as this model's KV can't move.")
-        hello = Hello(VERSION, config.fingerprint, config.id)
-        self.transport = Transport(hello, core, self._on_action, config.links, config.secret)
+        self.transport = Transport(rpc.hello, core, self._on_action, rpc.links, rpc.secret)
         self._tasks = asyncio.TaskGroup()
         self._aborts: dict[int, asyncio.Event] = {}
         self._broken: set[int] = set()
 
     @asynccontextmanager
-    async def serving(self, where: str) -> AsyncIterator[None]:
+    async def serving(self) -> AsyncIterator[None]:
         """Until something fails. An instance doesn't recover; it is replaced."""
         async with self._tasks, self._transfer.listen() as source:
             info = InstanceInfo(self.capacity, source, self._config.unit)
@@ -70,7 +77,7 @@ class Instance(ABC):
                 self._tasks.create_task(self.store.write_behind())
                 with suppress(TimeoutError):  # The first requests should find it.
                     await asyncio.wait_for(self.store.session.has_tried.wait(), _STORE_WAIT_S)
-            async with self.transport.listen(where):
+            async with self.transport.listen(self._config.rpc.listen_address()):
                 self._tasks.create_task(self._watch_engine())
                 self._tasks.create_task(self.transport.keep_time())
                 yield

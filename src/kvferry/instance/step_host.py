@@ -12,13 +12,13 @@ from typing import NoReturn, TypeVar
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.step_engine import BlockMemory, Engine
 from kvferry.instance.actions import STORE, Compile, Fetch, Step, Swaps
+from kvferry.instance.config import InstanceConfig
 from kvferry.instance.host import Instance
-from kvferry.instance.settings import InstanceConfig
 from kvferry.instance.step_core import StepCore
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import StrandedError
-from kvferry.protocol.events import StepTaken
+from kvferry.protocol.events import Report, StepTaken
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _COMPILES_AT_ONCE = 4
 
 
 class SteppingInstance(Instance):
-    def __init__(self, config: InstanceConfig, engine: Engine) -> None:
+    def __init__(self, config: InstanceConfig, engine: Engine, report: Report) -> None:
         self._engine = engine
         self._core = StepCore(engine.capacity)
         self._step: Step | None = None
@@ -39,7 +39,7 @@ class SteppingInstance(Instance):
         self._last_swaps: asyncio.Task[None] | None = None
         self._compiler = ThreadPoolExecutor(_COMPILES_AT_ONCE, "compiler")
         self._compile_turns = asyncio.Semaphore(_COMPILES_AT_ONCE)
-        super().__init__(config, self._core)
+        super().__init__(config, self._core, report)
 
     def _perform(self, action: Action) -> None:
         match action:
@@ -79,7 +79,7 @@ class SteppingInstance(Instance):
             if batch:
                 tokens, now = sum(chunk.end - chunk.start for chunk in batch), time.monotonic()
                 self.transport.perform(self._core.stepped(drawn, now))
-                self._config.report(StepTaken(self._config.id, now - began, len(batch), tokens))
+                self._report(StepTaken(self._config.rpc.id, now - began, len(batch), tokens))
 
     async def _in_time(self, work: Future[T]) -> T:
         waiter = asyncio.wrap_future(work)

@@ -19,13 +19,14 @@ from kvferry.engines.stream_engine import (
 )
 from kvferry.instance.actions import STORE, Preload
 from kvferry.instance.batching.job_queue import AbortJob, StartJob
+from kvferry.instance.config import InstanceConfig
 from kvferry.instance.host import Instance
-from kvferry.instance.settings import InstanceConfig
 from kvferry.instance.stream_core import StreamCore
 from kvferry.kv.blocks import Blocks
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import EngineError, RefusalError
+from kvferry.protocol.events import Report
 from kvferry.protocol.types import Capacity
 
 _PROBE_S = 0.5
@@ -33,14 +34,16 @@ _RETRY_S = 0.5
 
 
 class StreamingInstance(Instance):
-    def __init__(self, config: InstanceConfig, engine: StreamEngine, capacity: Capacity) -> None:
+    def __init__(
+        self, config: InstanceConfig, engine: StreamEngine, capacity: Capacity, report: Report
+    ) -> None:
         self._engine = engine
         self._core = StreamCore(capacity)
         self._jobs: dict[Job, asyncio.Task[None]] = {}
         self._token_at: dict[Job, float] = {}
         self._news: list[tuple[Job, JobEvent]] = []
         self._progress_at = time.monotonic()
-        super().__init__(config, self._core)
+        super().__init__(config, self._core, report)
 
     @asynccontextmanager
     async def _pin_blocks(self, hashes: list[BlockHash]) -> AsyncIterator[list[memoryview]]:
@@ -71,7 +74,7 @@ class StreamingInstance(Instance):
             await asyncio.sleep(_PROBE_S)
 
     async def _probe(self) -> EngineStats | None:
-        limit_s, began = self._config.links.heartbeat_timeout_s, time.monotonic()
+        limit_s, began = self._config.rpc.links.heartbeat_timeout_s, time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(limit_s):
                 return await self._engine.probe()

@@ -1,14 +1,12 @@
-"""A child process. It reads its `ProcessSpec` from standard input, and lives until that closes.
+"""A child process, which gets its `ProcessSpec` from its parent.
 
-Its argument is only there to be seen in a list of processes.
+Its one argument is its role, which is only there to be seen in a list of processes.
 """
 
 import asyncio
 import os
 import shutil
 import signal
-import sys
-import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -16,8 +14,17 @@ from typing import NoReturn
 import msgspec
 import uvloop
 
-from kvferry.launcher.process_spec import ProcessSpec
-from kvferry.launcher.role_main import play
+from kvferry.launcher.roles import ProcessSpec, run_role
+from kvferry.processes import follow_parent
+from kvferry.rpc.framing import read_frames
+
+
+def main() -> None:
+    folders: list[Path] = []
+    with follow_parent(lambda: list(map(_remove_sockets, folders))).makefile("rb") as parent:
+        spec = msgspec.json.decode(next(read_frames(parent)), type=ProcessSpec)
+    folders.append(Path(spec.config.rpc.folder))
+    uvloop.run(_run(spec))
 
 
 async def _run(spec: ProcessSpec) -> NoReturn:
@@ -25,23 +32,14 @@ async def _run(spec: ProcessSpec) -> NoReturn:
     if spec.role != "scheduler":
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     # A normal exit would wait for the engine's thread, which may be stuck.
-    os._exit(await play(spec, terminated))
+    os._exit(await run_role(spec, terminated))
 
 
-def _follow_parent(spec: ProcessSpec) -> NoReturn:
-    """The pipe closes however the parent ends, on any POSIX system."""
-    sys.stdin.buffer.read()
-    shutil.rmtree(spec.folder, ignore_errors=True)
-    with suppress(OSError):  # The last one out removes the server's folder.
-        (Path(spec.folder).parent / "link").unlink(missing_ok=True)
-        Path(spec.folder).parent.rmdir()
-    os._exit(0)
-
-
-def main() -> None:
-    spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=ProcessSpec)
-    threading.Thread(target=_follow_parent, args=(spec,), daemon=True).start()
-    uvloop.run(_run(spec))
+def _remove_sockets(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # The last process to end removes the server's folder.
+        (folder.parent / "link").unlink(missing_ok=True)
+        folder.parent.rmdir()
 
 
 if __name__ == "__main__":

@@ -1,36 +1,34 @@
-"""Answers what operators ask, through whichever gateway."""
+"""Handles the admin routes' calls, which come through any gateway."""
 
 import asyncio
+import time
 from typing import Any
 
 from kvferry.engines.plan import assign_added_upstream
-from kvferry.launcher.keeper import Keeper
-from kvferry.launcher.members import Member
 from kvferry.launcher.runtime import Location
 from kvferry.launcher.scaler import Scaler
 from kvferry.launcher.supervisor import Supervisor
-from kvferry.protocol import control
+from kvferry.launcher.units import Member, RestartPolicy, UnitState
+from kvferry.protocol import admin, control
 from kvferry.protocol.errors import CallError, UsageError
 
-_POLL_S = 0.05
 _FLUSH_WAIT_S = 0.5
-_NO_LOAD = dict.fromkeys(
-    ("running", "waiting", "blocks_held", "blocks_cached", "blocks_swapped"), 0
+_NO_USAGE = admin.InstanceUsage(
+    running=0, waiting=0, blocks_held=0, blocks_cached=0, blocks_swapped=0
 )
 
 
 class AdminService:
     def __init__(self, supervisor: Supervisor, scaler: Scaler) -> None:
-        self._supervisor = supervisor
-        self._events = supervisor.events
+        self._supervisor, self._controller = supervisor, supervisor.controller
         self._scaler = scaler
 
-    async def __call__(self, call: control.Call) -> Any:
+    async def handle(self, call: control.Call) -> Any:
         match call:
             case control.ListInstances():
                 return await self.status()
             case control.ListEvents():
-                return {"events": list(self._events.recent)}
+                return admin.EventList(events=list(self._supervisor.bus.cluster_events))
             case control.ShowMetrics():
                 return await self._metrics()
             case control.ShowActivity():
@@ -42,145 +40,166 @@ class AdminService:
             case control.ScaleTo(instances):
                 return await self._scaler.scale_by_hand(instances)
             case control.Restart():
-                return await self._scaler.restart()
+                return await self._restart()
             case control.Cordon(node, device):
                 return await self._cordon(Location(node, device))
             case control.Uncordon(node, device):
                 return await self._uncordon(Location(node, device))
             case control.ListRequests():
                 lists = await self._supervisor.ask_gateways(call)
-                return {"requests": [request for some in lists for request in some]}
+                return admin.RequestList(requests=[one for some in lists for one in some or ()])
             case control.CancelRequest(id):
                 return await self._ask_owner(call, f"There is no live request {id!r}.")
             case control.ShowRequest(id) | control.MigrateRequest(id):
                 return await self._ask_owner(call, f"There is no request {id!r}, live or recent.")
 
+    async def status(self) -> admin.ClusterStatus:
+        """While the scheduler is away, loads are the last that it gave."""
+        supervisor, members = self._supervisor, self._controller.members
+        await supervisor.update_loads()
+        return admin.ClusterStatus(
+            policy=supervisor.config.settings.policy.policy,
+            queued=supervisor.loads.queued,
+            instances=[self._instance_status(*found) for found in members("instance")],
+            gateways=[
+                {**self._process_status(unit, member), "url": supervisor.urls.get(member.id)}
+                for unit, member in members("gateway")
+            ],
+            scheduler=self._process_status(*members("scheduler")[0]),
+            cordons=self._cordons(),
+        )
+
+    def _process_status(self, unit: UnitState, member: Member) -> admin.ProcessStatus:
+        process = self._supervisor.processes.get(member.id)
+        return admin.ProcessStatus(
+            id=member.id,
+            state=unit.shown_state(member),
+            node=process.node if process else None,
+            pid=process.pid if process else None,
+            waits_for=unit.current.waits_for,
+        )
+
+    def _instance_status(self, unit: UnitState, member: Member) -> admin.InstanceStatus:
+        supervisor, process = self._supervisor, self._supervisor.processes.get(member.id)
+        info = member.hello.instance if member.hello and member.is_connected else None
+        return {
+            **self._process_status(unit, member),
+            "unit": unit.name,
+            "role": unit.pd_role,
+            "engine": supervisor.config.plan.settings.engine,
+            "devices": list(process.devices) if process else [],
+            "upstream": supervisor.assignments[unit][0].upstream,
+            "abilities": sorted(info.capacity.abilities) if info else [],
+            "blocks_total": info.capacity.blocks if info else 0,
+            "block_size": info.capacity.block_size if info else 0,
+            **(supervisor.loads.instances.get(member.id, _NO_USAGE) if info else _NO_USAGE),
+        }
+
     async def _ask_owner(self, call: control.Call, unknown: str) -> Any:
-        """The first answer will do, so a frozen gateway holds up only a search that fails."""
-        calls, gateways = self._supervisor.calls, self._supervisor.linked("gateway")
-        asks = [asyncio.create_task(calls.ask(gateway.id, call)) for gateway in gateways]
+        """The first reply will do, so a frozen gateway holds up only a search that fails."""
+        channel, gateways = self._supervisor.channel, self._supervisor.connected("gateway")
+        calls = [asyncio.create_task(channel.ask(gateway, call)) for gateway in gateways]
         try:
-            for ask in asyncio.as_completed(asks):
+            for finished in asyncio.as_completed(calls):
                 try:
-                    if answer := await ask:
-                        return answer
+                    if reply := await finished:
+                        return reply
                 except CallError as error:
                     if error.fields[0] != 503:  # A gateway's requests die with it.
                         raise
         finally:
-            for ask in asks:
-                ask.cancel()
+            for task in calls:
+                task.cancel()
         raise CallError(404, unknown, "not_found")
-
-    async def status(self) -> dict[str, Any]:
-        """While the scheduler is away, loads are the last that it gave."""
-        supervisor = self._supervisor
-        await supervisor.survey()
-        return {
-            "policy": supervisor.common.settings.policy.policy,
-            "queued": supervisor.last_survey["queued"],
-            "instances": [
-                self._describe(unit, m) for unit in self._supervisor.units() for m in unit.members
-            ],
-            "gateways": [_whereabouts(m) | {"url": m.url} for m in supervisor.members("gateway")],
-            "scheduler": next(map(_whereabouts, supervisor.members("scheduler"))),
-            "cordons": self._cordons(),
-        }
 
     async def _metrics(self) -> bytes:
         supervisor = self._supervisor
-        if not supervisor.common.settings.observing.observe:
+        if not supervisor.config.settings.observing.observe:
             raise CallError(404, "This server has no metrics (--no-observe).", "not_found")
         await supervisor.flush(_FLUSH_WAIT_S)
         supervisor.bus.note_status(await self.status())
         return supervisor.bus.prometheus.text()
 
-    def _describe(self, unit: Keeper, member: Member) -> dict[str, Any]:
-        info = member.hello.instance if member.hello and member.is_linked else None
-        load = self._supervisor.last_survey["loads"].get(member.id, _NO_LOAD) if info else _NO_LOAD
-        return _whereabouts(member) | {
-            "unit": unit.name,
-            "role": member.spec.unit.pd_role,
-            "engine": member.spec.plan.settings.engine,
-            "devices": member.devices,
-            "upstream": member.spec.assignment.upstream,
-            "abilities": sorted(info.capacity.abilities) if info else [],
-            "blocks_total": info.capacity.blocks if info else 0,
-            "block_size": info.capacity.block_size if info else 0,
-            **load,
-        }
-
-    async def _add(self, upstream: str) -> dict[str, Any]:
-        """Returns once it is ready or overdue."""
+    async def _add(self, upstream: str) -> admin.InstanceStatus:
+        """Returns once the upstream is ready or overdue."""
         supervisor = self._supervisor
-        taken = [member.spec.assignment for member in supervisor.members("instance")]
         try:
-            assignment = assign_added_upstream(supervisor.common.plan, taken, upstream)
+            assignment = assign_added_upstream(
+                supervisor.config.plan, supervisor.taken_assignments(), upstream
+            )
         except UsageError as error:
             raise CallError(400, str(error), param="upstream") from None
         unit = supervisor.add_unit([assignment], "an operator added it")
-        unit.is_on_trial = True
-        (member,) = unit.members
-        while not (member.ready_at or member.is_overdue):
-            if member.gone.is_set():
-                lines = (
-                    ()
-                    if member.drained.is_set() or not member.process
-                    else member.process.last_lines
-                )
-                why = next(reversed(lines), "It was drained before it was ready.")
-                raise CallError(400, why, param="upstream")
-            await asyncio.sleep(_POLL_S)
-        unit.is_on_trial = False
-        return self._describe(unit, member)
+        unit.restart_policy = RestartPolicy.ONCE_READY
+        first, (member,) = unit.current, unit.members
+        await supervisor.until(lambda: member.ready_at or first.is_overdue or first.is_gone)
+        if not first.is_gone:
+            return self._instance_status(unit, member)
+        process = supervisor.processes.get(member.id)
+        await supervisor.until(lambda: not self._controller.find(member.id))
+        lines = process.last_lines if process and not first.was_drained else ()
+        raise CallError(
+            400, next(reversed(lines), "It was drained before it was ready."), param="upstream"
+        )
 
-    async def _drain_instance(self, drain: control.DrainInstance) -> dict[str, Any]:
-        known = {
-            member.id: (unit, member)
-            for unit in self._supervisor.units()
-            for member in unit.members
-        }
+    async def _drain_instance(self, drain: control.DrainInstance) -> admin.DrainResult:
+        known = {member.id: unit for unit, member in self._controller.members("instance")}
         if drain.id not in known:
             message = f"There is no instance {drain.id!r}. There are: {', '.join(known) or 'none'}."
             raise CallError(404, message, "not_found")
-        unit, member = known[drain.id]
         if drain.cordon:
-            if not member.node or (drain.cordon == "device" and not member.devices):
+            process = self._supervisor.processes.get(drain.id)
+            if not process or (drain.cordon == "device" and not process.devices):
                 raise CallError(409, f"{drain.id} has no {drain.cordon} to cordon.", param="cordon")
-            for device in member.devices if drain.cordon == "device" else [None]:
-                self._close_off(Location(member.node, device))
-        if not drain.restart:
-            unit.retire()
-        self._supervisor.drain(
-            unit, f"an operator is {'restarting' if drain.restart else 'removing'} it"
-        )
-        await member.gone.wait()
-        return {"id": drain.id, "restart": drain.restart}
+            for device in process.devices if drain.cordon == "device" else [None]:
+                self._add_cordon(Location(process.node, device))
+        reason = f"an operator is {'restarting' if drain.restart else 'removing'} it"
+        self._controller.drain(known[drain.id], reason, time.monotonic(), restart=drain.restart)
+        await self._supervisor.until_replaced(known[drain.id])
+        return admin.DrainResult(id=drain.id, restart=drain.restart)
 
-    async def _cordon(self, location: Location) -> dict[str, Any]:
+    async def _restart(self) -> admin.RestartResult:
+        if self._controller.restart:
+            raise CallError(409, "A restart is under way already.", "restarting")
+        restart = self._controller.restart_all()
+        await self._supervisor.until(lambda: restart.is_done)
+        if restart.failed_at:
+            raise CallError(
+                409,
+                f"The restart stopped at {restart.failed_at.name}, which didn't come back. The "
+                "other units go on serving. `kvferry events` has the cause.",
+                "restart_failed",
+            )
+        return admin.RestartResult(replaced=restart.replaced)
+
+    async def _cordon(self, location: Location) -> admin.Cordons:
         supervisor = self._supervisor
-        used = {
-            Location(m.node, d) for m in supervisor.members() if m.node for d in (None, *m.devices)
-        }
+        processes = supervisor.processes.values()
+        used = {Location(p.node, device) for p in processes for device in (None, *p.devices)}
         if location not in (
-            locations := used | supervisor.cordons | await supervisor.runtime.locations()
+            known := used | supervisor.cordons | await supervisor.runtime.locations()
         ):
-            known = ", ".join(sorted(map(str, locations)))
-            raise CallError(404, f"There is no {location}. There are: {known}.", "not_found")
-        self._close_off(location)
-        units = [
-            unit
-            for unit in supervisor.keepers
-            if any(_must_leave(m, location) for m in unit.members)
-        ]
-        drained = [member for unit in units for member in unit.members]
+            names = ", ".join(sorted(map(str, known)))
+            raise CallError(404, f"There is no {location}. There are: {names}.", "not_found")
+        self._add_cordon(location)
+        units = [unit for unit in self._controller.units if self._must_leave(unit, location)]
+        drained = [member.id for unit in units for member in unit.members]
         for unit in units:
-            supervisor.drain(unit, f"{location} is cordoned")
-        # A gateway isn't waited for, as it may itself be waiting to pass this answer on.
-        await asyncio.gather(*(m.gone.wait() for m in drained if m.spec.role == "instance"))
-        return {"drained": [member.id for member in drained], "cordons": self._cordons()}
+            self._controller.drain(unit, f"{location} is cordoned", time.monotonic())
+        # A gateway isn't waited for, as it may itself be waiting to pass this reply on.
+        awaited = [unit.members[0].id for unit in units if unit.role == "instance"]
+        await supervisor.until(lambda: not any(map(self._controller.find, awaited)))
+        return admin.Cordons(drained=drained, cordons=self._cordons())
 
-    async def _uncordon(self, location: Location) -> dict[str, Any]:
+    def _must_leave(self, unit: UnitState, location: Location) -> bool:
+        """The scheduler stays, and so does a gateway on the supervisor's node."""
+        processes = filter(None, (self._supervisor.processes.get(m.id) for m in unit.members))
+        if unit.role == "instance":
+            return any(location.covers(process.node, process.devices) for process in processes)
+        home = self._supervisor.config.rpc.host
+        return any(home and p.node != home and location.covers(p.node, ()) for p in processes)
+
+    async def _uncordon(self, location: Location) -> admin.Cordons:
         """A node is let back in with all of its devices."""
         cordons = self._supervisor.cordons
         if not (lifted := {c for c in cordons if location.covers(c.node, [c.device or ""])}):
@@ -188,35 +207,17 @@ class AdminService:
             raise CallError(404, f"{location} has no cordon. There are: {known}.", "not_found")
         cordons -= lifted
         for one in lifted:
-            self._events.record("uncordon", str(one), "an operator let it back in")
+            self._supervisor.bus.record("uncordon", str(one), "an operator let it back in")
         await self._supervisor.runtime.lift(cordons)
-        return {"cordons": self._cordons()}
+        return admin.Cordons(cordons=self._cordons())
 
-    def _close_off(self, location: Location) -> None:
+    def _add_cordon(self, location: Location) -> None:
         if location not in self._supervisor.cordons:
             self._supervisor.cordons.add(location)
-            self._events.record("cordon", str(location), "an operator keeps new instances off it")
+            self._supervisor.bus.record(
+                "cordon", str(location), "an operator keeps new instances off it"
+            )
 
-    def _cordons(self) -> list[dict[str, Any]]:
-        return [location._asdict() for location in sorted(self._supervisor.cordons, key=str)]
-
-
-def _must_leave(member: Member, location: Location) -> bool:
-    """What has to run beside the supervisor stays."""
-    match member.spec.role:
-        case "instance":
-            return location.covers(member.node, member.devices)
-        case "gateway":
-            is_away = member.spec.host and member.node != member.spec.host
-            return bool(is_away) and location.covers(member.node, ())
-    return False
-
-
-def _whereabouts(member: Member) -> dict[str, Any]:
-    return {
-        "id": member.id,
-        "state": member.state,
-        "node": member.node,
-        "pid": member.process and member.process.pid,
-        "waits_for": member.waits_for,
-    }
+    def _cordons(self) -> list[admin.CordonStatus]:
+        cordons = sorted(self._supervisor.cordons, key=str)
+        return [admin.CordonStatus(node=node, device=device) for node, device in cordons]

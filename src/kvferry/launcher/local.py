@@ -3,21 +3,16 @@
 import asyncio
 import os
 import shutil
-import signal
-import subprocess
-import sys
 from collections.abc import Callable, Set
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
-from kvferry.launcher.process_spec import ProcessSpec
+from kvferry.launcher.roles import ProcessSpec
 from kvferry.launcher.runtime import Location, Process
+from kvferry.processes import start_module
 from kvferry.rpc.addresses import LOOPBACK
-
-_LAST_WORDS_WAIT_S = 1.0
-_POLL_S = 0.05
+from kvferry.rpc.framing import frame
 
 
 class LocalRuntime:
@@ -25,86 +20,62 @@ class LocalRuntime:
     gpus = None
     machines = 1
 
+    def __init__(self) -> None:
+        self._lifted = asyncio.Event()
+
     async def locations(self) -> set[Location]:
         return {Location(LOOPBACK)}
 
     async def place(
-        self, unit: list[ProcessSpec], cordons: Set[Location], wait_for: Callable[[str], None]
+        self, unit: list[ProcessSpec], cordons: Set[Location], on_waiting: Callable[[str], None]
     ) -> list[Process]:
         devices = [device for spec in unit for device in spec.assignment.devices]
         while unit[0].role == "instance" and (
-            closed := next(
-                (location for location in cordons if location.covers(LOOPBACK, devices)), None
-            )
+            cordon := next((one for one in cordons if one.covers(LOOPBACK, devices)), None)
         ):
-            wait_for(f"{closed} is cordoned")
-            await asyncio.sleep(_POLL_S)
+            self._lifted.clear()
+            on_waiting(f"{cordon} is cordoned")
+            await self._lifted.wait()
         children: list[Process] = []
         try:
             for spec in unit:
-                children.append(Child(spec))
+                children.append(LocalProcess(spec))
         except OSError:
             await asyncio.gather(*(child.end() for child in children))
             raise
         return children
 
     async def lift(self, cordons: Set[Location]) -> None:
-        pass
+        self._lifted.set()
 
 
-class Child(Process):
+class LocalProcess(Process):
     def __init__(self, spec: ProcessSpec) -> None:
-        self._folder = Path(spec.folder)
-        self._popen = subprocess.Popen(
-            # -P keeps the working directory, which may hold anything, off the module path.
-            [sys.executable, "-P", "-m", "kvferry.launcher", spec.role],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=os.environ | spec.assignment.environment,
-            # In a group of its own it doesn't get the terminal's Ctrl-C. And if it is frozen when
-            # we die, and so can't see its input close, POSIX sends the orphaned group SIGHUP.
-            process_group=0,
+        loop, rpc = asyncio.get_running_loop(), spec.config.rpc
+
+        def on_line(line: str) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._log_line, line)
+
+        environment = os.environ | spec.assignment.environment
+        self._child = start_module(
+            "kvferry.launcher", spec.role, environment=environment, on_line=on_line
         )
-        super().__init__(spec.id, spec.host or LOOPBACK, self._popen.pid, spec.assignment.devices)
-        self._relay = asyncio.create_task(self._relay_output())
-        assert self._popen.stdin
-        with suppress(BrokenPipeError):
-            self._popen.stdin.write(msgspec.json.encode(spec) + b"\n")
-            self._popen.stdin.flush()
+        super().__init__(spec.id, rpc.host or LOOPBACK, self._child.pid, spec.assignment.devices)
+        self._folder = rpc.folder
+        self._child.socket.setblocking(False)
+        self._sending = asyncio.create_task(self._send(frame(msgspec.json.encode(spec))))
 
-    @property
-    def ending(self) -> str | None:
-        if (code := self.exit_code) is None:
-            return None
-        if code >= 0:
-            return f"it exited with code {code}"
-        with suppress(ValueError):
-            return f"it was killed by {signal.Signals(-code).name}"
-        return f"it was killed by signal {-code}"
-
-    @property
-    def exit_code(self) -> int | None:
-        return self._popen.poll()
+    async def wait(self) -> str:
+        await self._child.wait()
+        return str(self._child.ending)
 
     async def end(self) -> None:
-        self._popen.kill()
-        await asyncio.to_thread(self._popen.wait)
-        await asyncio.wait([self._relay], timeout=_LAST_WORDS_WAIT_S)
-        self._relay.cancel()
-        assert self._popen.stdin
-        with suppress(BrokenPipeError):
-            self._popen.stdin.close()
+        self._sending.cancel()
+        await self._child.stop()
+        self.exit_code = self._child.exit_code
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _relay_output(self) -> None:
-        reader = asyncio.StreamReader()
-        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), self._popen.stdout
-        )
-        try:
-            while not reader.at_eof():
-                with suppress(ValueError):  # a line too long to keep
-                    self._hear(await reader.readline())
-        finally:
-            transport.close()
+    async def _send(self, spec: bytes) -> None:
+        with suppress(ConnectionError):  # `wait` reports the death.
+            await asyncio.get_running_loop().sock_sendall(self._child.socket, spec)

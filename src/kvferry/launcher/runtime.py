@@ -1,17 +1,14 @@
-"""What a runtime does: it starts processes somewhere, and tells how they fare."""
+"""A runtime starts processes, on this machine or on Ray, and reports how they end."""
 
+import asyncio
 import logging
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Set
 from typing import NamedTuple, Protocol
 
-from kvferry.launcher.process_spec import ProcessSpec
+from kvferry.launcher.roles import PREFIXES, ProcessSpec
 
 log = logging.getLogger(__name__)
-
-PREFIXES = {logging.DEBUG: "Debug: ", logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
-"""A line of a process's output that starts so is logged at that level, and any other as info."""
 
 _LINES_KEPT = 20
 
@@ -29,29 +26,26 @@ class Location(NamedTuple):
         return f"{self.device} of {self.node}" if self.device else self.node
 
 
-class Process(ABC):
-    def __init__(self, id: str, node: str, pid: int, devices: tuple[str, ...]) -> None:
+class Process:
+    """Each runtime extends this. As it is, it stands for a role in the supervisor's process."""
+
+    def __init__(self, id: str, node: str, pid: int, devices: tuple[str, ...] = ()) -> None:
         self.id = id
         self.node = node
         self.pid = pid
         self.devices = devices
+        self.exit_code: int | None = None
         self.last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
 
-    @property
-    @abstractmethod
-    def ending(self) -> str | None:
-        """How it ended, once it has."""
+    async def wait(self) -> str:
+        """Returns how it ended."""
+        return await asyncio.Future[str]()
 
-    @property
-    @abstractmethod
-    def exit_code(self) -> int | None: ...
-
-    @abstractmethod
     async def end(self) -> None:
         """It has nothing to save, so it is simply killed."""
 
-    def _hear(self, output: bytes) -> None:
-        if line := output.decode(errors="replace").rstrip():
+    def _log_line(self, line: str) -> None:
+        if line:
             level = next((n for n, p in PREFIXES.items() if line.startswith(p)), logging.INFO)
             self.last_lines.append(line := line.removeprefix(PREFIXES.get(level, "")))
             log.log(level, "%s: %s", self.id, line)
@@ -74,12 +68,12 @@ class Runtime(Protocol):
         """The nodes that there are, and those of their devices that it knows of."""
 
     async def place(
-        self, unit: list[ProcessSpec], cordons: Set[Location], wait_for: Callable[[str], None]
+        self, unit: list[ProcessSpec], cordons: Set[Location], on_waiting: Callable[[str], None]
     ) -> list[Process]:
-        """Start all of a unit once there is room for it all, and meanwhile say what is lacking.
+        """Start a whole unit once its resources are free, and meanwhile say what is lacking.
 
         `cordons` may change meanwhile. Raises `OSError` at a failure that may pass.
         """
 
     async def lift(self, cordons: Set[Location]) -> None:
-        """Only these are left."""
+        """Some cordons were lifted, and only these are left."""

@@ -1,198 +1,217 @@
-"""The whole server, from a model's name to an open port and back."""
+"""`kvferry serve`, from a model's name to an open port, and on to its shutdown."""
 
 import asyncio
 import logging
 import os
 import tempfile
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from typing import Any
 
 from kvferry.config.files import user_path
-from kvferry.engines.plan import DeviceAssignment, Plan, engine_kind
+from kvferry.engines.plan import engine_kind
 from kvferry.gateway.chat.formats import ChatFormats
-from kvferry.gateway.http.port import bind, hold_for_gateways, url_of
+from kvferry.gateway.http.port import bind, hold_port, url_of
+from kvferry.gateway.http.startup import StartupServer
 from kvferry.gateway.main import GatewayHost
 from kvferry.kv.store.registry import checked_url
 from kvferry.launcher.admin_service import AdminService
-from kvferry.launcher.checks import check_plan, check_settings
+from kvferry.launcher.checks import check_settings
+from kvferry.launcher.cluster_config import ClusterConfig, plan_engine
 from kvferry.launcher.local import LocalRuntime
-from kvferry.launcher.members import Member
-from kvferry.launcher.process_spec import ProcessSpec, read_secret
 from kvferry.launcher.ray.cluster import ray_cluster
-from kvferry.launcher.runtime import Process, Runtime
+from kvferry.launcher.runtime import Runtime
 from kvferry.launcher.scaler import Scaler
 from kvferry.launcher.settings import ServeSettings
 from kvferry.launcher.supervisor import Supervisor
-from kvferry.models.model import find_model
+from kvferry.models.model import Model, find_model
+from kvferry.models.settings import ModelSettings
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.records_file import RecordsFile
 from kvferry.processes import loading_for_good, raise_open_file_limit
 from kvferry.protocol.control import ListRequests
 from kvferry.protocol.errors import UsageError, counted, first_of
-from kvferry.rpc.addresses import LOOPBACK
+from kvferry.protocol.messages import SUPERVISOR
 from kvferry.rpc.auth import Secret
+from kvferry.rpc.config import RpcConfig, read_secret
 from kvferry.scheduler.main import SchedulerHost
+from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.policies.registry import make_policy
 
 log = logging.getLogger(__name__)
 
+WhenReady = Callable[[], Awaitable[None]]
+
 _LAST_WRITES_S = 3.0
 _LONGEST_TMPDIR = 64
 """A socket's whole path has room for about 100 bytes."""
+_SECRET_VARIABLES = ("API_KEY", "ADMIN_KEY", "UPSTREAM_API_KEY", "KV_STORE")
+
+
+def prepare_server(settings: ServeSettings) -> "Server":
+    """The slow, blocking part of starting. Mistakes are found before anything is downloaded."""
+    check_settings(settings)
+    settings = _resolve_secrets(settings)
+    policy = make_policy(settings.policy.policy, settings.scheduling)
+    raise_open_file_limit()
+    with ExitStack() as cleanup:
+        port = _Port(settings, cleanup)
+        kind = engine_kind(settings.engine)  # First, or transformers would be imported twice.
+        model, tokenizer = _load_model(settings.model)
+        settings = replace(settings, server=port.settings, model=tokenizer.settings)
+        runtime = _make_runtime(settings, cleanup)
+        plan = plan_engine(settings, model, tokenizer.vocabulary, runtime)
+        secret = None if settings.links.cluster_secret_file else Secret()
+        fingerprint = kind.fingerprint(plan)
+        folder = _make_temp_folder(cleanup)
+        rpc = RpcConfig(SUPERVISOR, fingerprint, settings.links, secret, runtime.host, folder)
+        records = RecordsFile(name) if (name := settings.logging.records) else None
+        supervisor = Supervisor(ClusterConfig(settings, plan, rpc), runtime, records)
+        return Server(supervisor, port, tokenizer, policy, cleanup.pop_all())
+
+
+class _Port:
+    """The clients' port, on which a `StartupServer` answers until a gateway does."""
+
+    def __init__(self, settings: ServeSettings, cleanup: ExitStack) -> None:
+        self.listener = bind(settings.server)  # Not shared yet, so that a port in use is noticed.
+        self.settings = replace(settings.server, port=self.listener.getsockname()[1])
+        self.url = url_of(self.settings, self.listener)
+        if is_shared := settings.cluster.gateways > 1:
+            self.listener.close()
+            cleanup.enter_context(hold_port(self.settings))
+            self.listener = bind(self.settings, shared=True)
+        self.startup = StartupServer(self.settings, cleanup.enter_context(self.listener))
+        cleanup.callback(self.startup.close)
+        if is_shared:
+            self.listener.close()
 
 
 class Server:
-    def __init__(self, settings: ServeSettings) -> None:
-        """Does the slow, blocking part of starting: downloads, and loading the tokenizer."""
-        check_settings(settings)
-        if file := settings.links.cluster_secret_file:
-            read_secret(file := str(user_path(file).absolute()))
-            settings = replace(settings, links=replace(settings.links, cluster_secret_file=file))
-        if url := settings.store.kv_store:
-            settings = replace(settings, store=replace(settings.store, kv_store=checked_url(url)))
-        self._policy = make_policy(settings.policy.policy, settings.scheduling)
-        raise_open_file_limit()
-        self._listener = bind(settings.server)  # A port in use is found before a download.
-        self.url = url_of(settings.server, self._listener)
-
-        chosen = settings.model
-        model = find_model(chosen.model, chosen.revision, with_code=chosen.trust_remote_code)
-        log.info("Loading the tokenizer")
-        with loading_for_good():
-            self._tokenizer = Tokenizer(model, chosen)
-            ChatFormats(self._tokenizer, chosen).report()
-            kind, vocabulary = engine_kind(settings.engine), self._tokenizer.vocabulary
-        self._belongings = ExitStack()
-        self._runtime = runtime = _make_runtime(settings, self._belongings)
-        plan = _plan(
-            settings, lambda n: kind.plan(model, settings.engine, n, vocabulary, runtime.gpus)
-        )
-        check_plan(settings, plan, runtime.machines)
-        server = replace(settings.server, port=self._listener.getsockname()[1])
-        settings = replace(settings, server=server, model=self._tokenizer.settings)
-        secret = None if file else Secret()
-        self._common = ProcessSpec(settings, plan, kind.fingerprint(plan), secret, runtime.host)
-        self._records = RecordsFile(name) if (name := settings.logging.records) else None
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        port: _Port,
+        tokenizer: Tokenizer,
+        policy: Policy,
+        cleanup: ExitStack,
+    ) -> None:
+        self.url = port.url
+        self._supervisor = supervisor
+        self._port = port
+        self._tokenizer = tokenizer
+        self._policy = policy
+        self._cleanup = cleanup
         self._stopping = asyncio.Event()
-        self._hurried = asyncio.Event()
+        self._stopping_now = asyncio.Event()
 
     def stop(self) -> None:
-        """Let streams finish, and end. Asked twice, don't wait for them."""
-        (self._hurried if self._stopping.is_set() else self._stopping).set()
+        """Let streams finish, and end. If it is called twice, don't wait for them."""
+        (self._stopping_now if self._stopping.is_set() else self._stopping).set()
 
-    async def run(self, when_ready: Callable[[], Awaitable[None]] | None = None) -> None:
+    async def run(self, when_ready: WhenReady | None = None) -> None:
         """Serve until stopped."""
-        with self._belongings:
-            folder = _make_temp_folder(self._belongings)
-            common = replace(self._common, folder=folder)
-            supervisor = Supervisor(common, self._runtime, self._records)
+        with self._cleanup:
             try:
                 async with AsyncExitStack() as stack:
-                    opening = stack.enter_async_context(supervisor.bus.open())
+                    opening = stack.enter_async_context(self._supervisor.bus.open())
                     if await self._unless_stopped(opening):
-                        await self._serve(supervisor, when_ready)
+                        await self._serve(when_ready)
             except ExceptionGroup as group:
                 raise first_of(group) from None
 
     async def _unless_stopped(self, work: Coroutine[Any, Any, None]) -> bool:
-        """Returns whether it was done."""
+        """Returns whether the work was done."""
         async with asyncio.TaskGroup() as group:
             tasks = group.create_task(work), group.create_task(self._stopping.wait())
             for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[1]:
                 task.cancel()
         return not self._stopping.is_set()
 
-    async def _serve(
-        self, supervisor: Supervisor, when_ready: Callable[[], Awaitable[None]] | None
-    ) -> None:
-        settings = self._common.settings
-
-        async def announce() -> None:
-            await supervisor.whole.wait()
-            await supervisor.ask_gateways(ListRequests())  # So they have heard that they are open.
-            count = sum(member.state == "ready" for member in supervisor.members("instance"))
-            instances = counted(count, "instance")
-            log.info("Serving %s on %s at %s", settings.served_name, instances, self.url)
-            if when_ready:
-                await when_ready()
-
-        async def hurry() -> None:
-            await self._hurried.wait()
-            await supervisor.close_gateways(0)
-
-        supervisor.admin = admin = AdminService(supervisor, scaler := Scaler(supervisor))
-        if settings.cluster.gateways == 1:
-            lodgers = self._lodge(supervisor)
-        else:
-            lodgers, self._listener = [], hold_for_gateways(self._listener)
+    async def _serve(self, when_ready: WhenReady | None) -> None:
+        supervisor, cluster = self._supervisor, self._supervisor.config.settings.cluster
+        admin = AdminService(supervisor, scaler := Scaler(supervisor))
+        roles = self._embed_roles() if cluster.gateways == 1 else []
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(work) for work in (*lodgers, supervisor.run(), hurry())]
-            works = announce(), scaler.autoscale(), supervisor.bus.watch(admin.status)
-            while_open = [group.create_task(work) for work in works]
+            works = *roles, supervisor.run(admin.handle), self._cut_streams_if_asked()
+            tasks = [group.create_task(work) for work in works]
+            extras = (
+                self._announce(when_ready),
+                scaler.autoscale(),
+                supervisor.bus.watch(admin.status),
+            )
+            while_open = [group.create_task(work) for work in extras]
             await self._stopping.wait()
             for task in while_open:
                 task.cancel()
-            await supervisor.close_gateways(settings.cluster.shutdown_timeout_s)
-            if not self._hurried.is_set():
+            await supervisor.close_gateways(cluster.shutdown_timeout_s)
+            if not self._stopping_now.is_set():
                 await supervisor.flush(_LAST_WRITES_S, writes=True)
             for task in tasks:
                 task.cancel()
 
-    def _lodge(self, supervisor: Supervisor) -> list[Coroutine[Any, Any, None]]:
+    def _embed_roles(self) -> list[Coroutine[Any, Any, None]]:
         """A lone gateway and the scheduler run in this process, where a link is a call."""
-        specs = [supervisor.spec(role, 0, DeviceAssignment()) for role in ("gateway", "scheduler")]
-        gateway = GatewayHost(specs[0], self._tokenizer)
-        scheduler = SchedulerHost(specs[1], self._policy)
-        for spec, calls in zip(specs, (gateway.calls, scheduler.calls), strict=True):
-            supervisor.lodgers.append(Member(spec, _Self(spec), ready_at=time.monotonic()))
-            supervisor.calls.transport.join(calls.transport)
+        supervisor, config = self._supervisor, self._supervisor.config
+        gateway = GatewayHost(config.gateway(supervisor.embed("gateway")), self._tokenizer)
+        scheduler = SchedulerHost(config.scheduler(supervisor.embed("scheduler")), self._policy)
+        for channel in (gateway.channel, scheduler.channel):
+            supervisor.channel.transport.join(channel.transport)
         scheduler.transport.join(gateway.gateway.transport)
-        return [gateway.run(lambda: self._listener), scheduler.run()]
+        return [gateway.run(lambda: self._port.listener), scheduler.run()]
+
+    async def _announce(self, when_ready: WhenReady | None) -> None:
+        supervisor, controller = self._supervisor, self._supervisor.controller
+        await supervisor.until(lambda: supervisor.urls)
+        self._port.startup.close()
+        await supervisor.until(lambda: controller.membership.is_open)
+        await supervisor.ask_gateways(ListRequests())  # So they have heard that they are open.
+        count = sum(u.shown_state(m) == "ready" for u, m in controller.members("instance"))
+        name = supervisor.config.settings.served_name
+        log.info("Serving %s on %s at %s", name, counted(count, "instance"), self.url)
+        if when_ready:
+            await when_ready()
+
+    async def _cut_streams_if_asked(self) -> None:
+        await self._stopping_now.wait()
+        await self._supervisor.close_gateways(0)
 
 
-class _Self(Process):
-    ending = exit_code = None
-
-    def __init__(self, spec: ProcessSpec) -> None:
-        super().__init__(spec.id, spec.host or LOOPBACK, os.getpid(), ())
-
-    async def end(self) -> None:
-        pass
-
-
-def _plan(settings: ServeSettings, plan_for: Callable[[int | None], Plan]) -> Plan:
-    """Cores are divided between as many as there may be, and GPUs only between the first."""
-    size = settings.size
-    is_given = settings.cluster.instances or size.min_instances or size.max_instances
-    plan = plan_for(settings.sizes(0).first if is_given else None)
-    if plan.assignments[0].gpus:
-        return plan
-    sizes = settings.sizes(
-        size.unit_size if len(plan.assignments) % size.unit_size else len(plan.assignments)
-    )
-    return (
-        plan
-        if sizes.most == len(plan.assignments)
-        else plan_for(sizes.most).starting_with(sizes.first)
-    )
+def _resolve_secrets(settings: ServeSettings) -> ServeSettings:
+    """Each secret reaches the role that needs it in its config, and no process inherits one."""
+    for name in _SECRET_VARIABLES:
+        os.environ.pop(f"KVFERRY_{name}", None)
+    if file := settings.links.cluster_secret_file:
+        read_secret(file := str(user_path(file).absolute()))
+        settings = replace(settings, links=replace(settings.links, cluster_secret_file=file))
+    if url := settings.store.kv_store:
+        settings = replace(settings, store=replace(settings.store, kv_store=checked_url(url)))
+    return settings
 
 
-def _make_temp_folder(belongings: ExitStack) -> str:
+def _load_model(settings: ModelSettings) -> tuple[Model, Tokenizer]:
+    model = find_model(settings.model, settings.revision, with_code=settings.trust_remote_code)
+    log.info("Loading the tokenizer")
+    with loading_for_good():
+        tokenizer = Tokenizer(model, settings)
+        ChatFormats(tokenizer, settings).report()
+    return model, tokenizer
+
+
+def _make_temp_folder(cleanup: ExitStack) -> str:
     try:
         within = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TMPDIR else None
         folder = tempfile.TemporaryDirectory("", "kvferry-", within, ignore_cleanup_errors=True)
     except OSError as error:
         raise UsageError(f"Can't make a temp folder: {error}. Set TMPDIR to another.") from None
-    return belongings.enter_context(folder)
+    return cleanup.enter_context(folder)
 
 
-def _make_runtime(settings: ServeSettings, belongings: ExitStack) -> Runtime:
+def _make_runtime(settings: ServeSettings, cleanup: ExitStack) -> Runtime:
     if settings.cluster.runtime == "local":
         return LocalRuntime()
-    belongings.enter_context(ray_cluster(settings.cluster.ray_address))
+    cleanup.enter_context(ray_cluster(settings.cluster.ray_address))
     from kvferry.launcher.ray.runtime import RayRuntime
 
-    return RayRuntime()
+    return RayRuntime(settings.cluster)

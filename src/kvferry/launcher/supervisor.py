@@ -1,254 +1,322 @@
-"""Keeps every process of the cluster alive, and tells them of each other."""
+"""Hosts the `Controller` over real processes, and is the far end of every role's control calls."""
 
 import asyncio
+import logging
+import math
+import os
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+import msgspec
+
 from kvferry.engines.plan import DeviceAssignment
-from kvferry.launcher.keeper import Keeper
-from kvferry.launcher.members import EventLog, Member
-from kvferry.launcher.process_spec import ProcessSpec, RoleName
-from kvferry.launcher.runtime import Location, Runtime
+from kvferry.launcher import controller as c
+from kvferry.launcher.cluster_config import ClusterConfig
+from kvferry.launcher.runtime import Location, Process, Runtime
+from kvferry.launcher.units import Generation, Lifecycle, Member, RestartPolicy, RoleName, UnitState
 from kvferry.observe.bus import EventBus
 from kvferry.observe.records_file import RecordsFile
 from kvferry.protocol import control
-from kvferry.protocol.errors import CallError
-from kvferry.protocol.messages import SUPERVISOR, Hello
-from kvferry.protocol.types import PdRole, Unit
-from kvferry.rpc.control_channel import ControlChannel
-from kvferry.scheduler.settings import GRACE_S
-from kvferry.scheduler.sizes import next_pd_role
+from kvferry.protocol.actions import Action
+from kvferry.protocol.errors import CallError, CommandError, UsageError
+from kvferry.protocol.messages import Hello
+from kvferry.rpc.addresses import LOOPBACK
 
-Answerer = Callable[[control.Call], Awaitable[Any]]
+log = logging.getLogger(__name__)
 
-_SURVEY_WAIT_S = 1.0
+AdminHandler = Callable[[control.Call], Awaitable[Any]]
+
+_LOADS_WAIT_S = 1.0
+_PROGRESS_S = 10.0
+
+
+@dataclass
+class _Running:
+    """What the supervisor holds for a unit's current generation."""
+
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+    deaths: dict[str, str] = field(default_factory=dict)
+    rendezvous: dict[str, bytes] = field(default_factory=dict)
 
 
 class Supervisor:
     def __init__(
-        self,
-        common: ProcessSpec,
-        runtime: Runtime,
-        records: RecordsFile | None,
+        self, config: ClusterConfig, runtime: Runtime, records: RecordsFile | None
     ) -> None:
-        """`common` is what all launches share."""
-        self.common = replace(common, id=SUPERVISOR)
-        self.runtime = runtime
-        self.bus = EventBus(common.settings.observing, records)
-        self.events = EventLog(self.bus.report)
-        self.cordons: set[Location] = set()
-        self.keepers: list[Keeper] = []
-        self.lodgers: list[Member] = []
-        """The roles that share this process."""
-        self.whole = asyncio.Event()
-        links = common.settings.links
-        self.calls = ControlChannel(
-            self.common.hello, self._answer, self._on_link, links, common.secret
+        settings = config.settings
+        serials = (f"{serial:04x}" for serial in count(secrets.randbelow(0xF000)))
+        self.controller = c.Controller(
+            settings.scheduling, serials, settings.cluster.startup_timeout_s
         )
-        self.admin: Answerer = lambda _: asyncio.sleep(0)
-        """It answers operators."""
-        self.last_survey: dict[str, Any] = {"queued": 0, "loads": {}}
+        self.config = config
+        self.runtime = runtime
+        self.bus = EventBus(settings.observing, records)
+        self.channel = config.rpc.control_channel(self._handle, self._on_link)
+        self.cordons: set[Location] = set()
+        self.assignments: dict[UnitState, list[DeviceAssignment]] = {}
+        self.processes: dict[str, Process] = {}
+        self.urls: dict[str, str] = {}
+        """Those of the gateways."""
+        self.loads = control.Loads()
+        """The last that the scheduler gave."""
         self._records = records
-        self._membership = control.Membership()
+        self._running: dict[UnitState, _Running] = {}
         self._tasks = asyncio.TaskGroup()
-        self._serials = count(secrets.randbelow(0xF000))
-        self._indexes = count()
+        self._changed = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_running = False
 
-    async def run(self) -> None:
-        """Until cancelled. Raises if a process fails before the cluster has ever been whole."""
-        common, reason = self.common, "the server is starting"
-        async with self.calls.transport.listen(common.listens_at) as address, self._tasks:
-            self.common = replace(common, supervisor=address)
-            if not self.lodgers:
-                self._keep("scheduler", 0, [DeviceAssignment()], reason)
-                for index in range(common.settings.cluster.gateways):
-                    self._keep("gateway", index, [DeviceAssignment()], reason)
-            assignments, size = common.plan.assignments, common.settings.size.unit_size
+    async def run(self, admin: AdminHandler) -> None:
+        """Until cancelled. Raises if a process fails before the cluster has first been ready."""
+        self._admin, settings, rpc = admin, self.config.settings, self.config.rpc
+        async with self.channel.transport.listen(rpc.listen_address()) as address, self._tasks:
+            self.config = replace(self.config, rpc=replace(rpc, supervisor=address))
+            reason, now = "the server is starting", time.monotonic()
+            if not self.controller.units:
+                self.controller.add("scheduler", 1, reason, now)
+                for _ in range(settings.cluster.gateways):
+                    self.controller.add("gateway", 1, reason, now)
+            assignments, size = self.config.plan.assignments, settings.size.unit_size
             for first in range(0, len(assignments), size):
                 self.add_unit(assignments[first : first + size], reason)
-            await asyncio.Event().wait()
+            try:
+                self._is_running = True
+                self.reconcile()
+                await asyncio.Event().wait()
+            finally:
+                self._is_running = False
 
-    def spec(self, role: RoleName, index: int, assignment: DeviceAssignment) -> ProcessSpec:
-        id = f"{role[0]}{index}-{next(self._serials):04x}"
-        folder = f"{self.common.folder}/{id}"
-        return replace(
-            self.common, role=role, id=id, index=index, folder=folder, assignment=assignment
+    def embed(self, role: RoleName) -> str:
+        """Returns the id of a role that is to run in this process."""
+        (member,) = self.controller.add(role, 1, None, time.monotonic()).members
+        self.processes[member.id] = Process(
+            member.id, self.config.rpc.host or LOOPBACK, os.getpid()
         )
+        return member.id
 
-    def add_unit(self, assignments: list[DeviceAssignment], reason: str) -> Keeper:
-        pd_roles = [
-            unit.members[0].spec.unit.pd_role for unit in self.units() if not unit.is_retired
-        ]
-        pd_role = next_pd_role(pd_roles, self.common.settings.scheduling)
-        return self._keep("instance", next(self._indexes), assignments, reason, pd_role)
-
-    def units(self) -> list[Keeper]:
-        return [keeper for keeper in self.keepers if keeper.role == "instance"]
-
-    def members(self, role: RoleName | None = None) -> Iterator[Member]:
-        kept = (member for keeper in self.keepers for member in keeper.members)
-        return (m for m in (*self.lodgers, *kept) if role in (None, m.spec.role))
-
-    def linked(self, role: RoleName) -> list[Member]:
-        return [member for member in self.members(role) if member.is_linked]
-
-    def could_serve(self) -> bool:
-        return self.whole.is_set() or any(member.ready_at for member in self.members("instance"))
-
-    def changed(self) -> None:
-        """Tell the gateways and the scheduler, if it concerns them."""
-        members, before = list(self.members()), self._membership
-        if self.keepers and all(member.ready_at or member.is_overdue for member in members):
-            self.whole.set()
-        hellos = [member.hello for member in self.linked("instance") if member.hello]
-        sizes = (hello.instance.capacity.longest for hello in hellos if hello.instance)
-        self._membership = control.Membership(
-            next((m.hello.address for m in self.members("scheduler") if m.hello), None),
-            # One that has lost only its link to us goes on serving, until it is killed.
-            {
-                m.id: str(m.hello.address)
-                for m in self.members("instance")
-                if m.is_alive and m.hello
-            },
-            {m.id: reason for m in self.members("instance") if (reason := m.leaves_for)},
-            min(sizes, default=before.pool_tokens),
-            self.whole.is_set(),
+    def add_unit(self, assignments: list[DeviceAssignment], reason: str) -> UnitState:
+        is_upstream = bool(assignments[0].upstream)
+        unit = self.controller.add(
+            "instance", len(assignments), reason, time.monotonic(), is_upstream
         )
-        if self._membership != before:
-            for member in (*self.linked("scheduler"), *self.linked("gateway")):
-                self.calls.tell(member.id, self._membership)
+        self.assignments[unit] = assignments
+        return unit
 
-    def drain(self, unit: Keeper, reason: str) -> None:
-        """Its members are `gone` when that is done."""
-        for member in unit.members:
-            if not member.is_draining:
-                member.is_draining = True
-                self.events.record("drain", member.id, reason)
-                self._tasks.create_task(self._drain(member))
-        self.changed()
+    def reconcile(self) -> None:
+        """Call it after any change to the controller."""
+        if self._timer:
+            self._timer.cancel()
+        if not self._is_running:
+            return
+        for action in self.controller.reconcile(now := time.monotonic()):
+            self._perform(action)
+        if (wake_at := self.controller.wake_at) < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(wake_at - now, self.reconcile)
+        self._changed.set()
+        self._changed.clear()
 
-    async def survey(self) -> bool:
-        """Bring `last_survey` up to date, unless the scheduler is away."""
-        for scheduler in self.linked("scheduler"):
+    async def until(self, condition: Callable[[], object]) -> None:
+        self.reconcile()
+        while not condition():
+            await self._changed.wait()
+
+    async def until_replaced(self, unit: UnitState) -> None:
+        """Or until it is removed."""
+        old = unit.members[0].id
+        await self.until(lambda: not self.controller.find(old))
+
+    def taken_assignments(self) -> list[DeviceAssignment]:
+        return [a for unit in self.controller.units for a in self.assignments.get(unit, ())]
+
+    def connected(self, *roles: RoleName) -> list[str]:
+        return [member.id for _, member in self.controller.members(*roles) if member.is_connected]
+
+    async def update_loads(self) -> bool:
+        """Returns whether the scheduler replied."""
+        for scheduler in self.connected("scheduler"):
             with suppress(CallError, TimeoutError):
-                async with asyncio.timeout(_SURVEY_WAIT_S):
-                    self.last_survey = await self.calls.ask(scheduler.id, control.GetLoads())
-                    return True
+                async with asyncio.timeout(_LOADS_WAIT_S):
+                    reply = await self.channel.ask(scheduler, control.GetLoads())
+                self.loads = msgspec.convert(reply, control.Loads)
+                return True
         return False
 
     async def flush(self, limit_s: float, *, writes: bool = False) -> None:
-        """Have everyone report what has happened so far. One that is frozen is left out."""
-        members = *self.linked("gateway"), *self.linked("instance")
-        asks = (self.calls.ask(member.id, control.Flush(writes)) for member in members)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*asks, return_exceptions=True), limit_s)
+        """Have every process report its events so far. One that is frozen is left out."""
+        ids = self.connected("gateway", "instance")
+        await asyncio.gather(*(self._try_call(id, control.Flush(writes), limit_s) for id in ids))
 
     async def ask_gateways(self, call: control.Call) -> list[Any]:
-        """The answers of those that live to give one."""
-
-        async def ask(gateway: Member) -> list[Any]:
-            with suppress(CallError):
-                return [await self.calls.ask(gateway.id, call)]
-            return []
-
-        answers = await asyncio.gather(*(ask(m) for m in self.linked("gateway")))
-        return [answer for some in answers for answer in some]
+        """A gateway that dies meanwhile gives None."""
+        return await asyncio.gather(*(self._try_call(id, call) for id in self.connected("gateway")))
 
     async def close_gateways(self, limit_s: float | None) -> None:
-        for keeper in self.keepers:
-            if keeper.role == "gateway":
-                keeper.retire()
+        for unit, _ in self.controller.members("gateway"):
+            unit.restart_policy = RestartPolicy.NEVER
         await self.ask_gateways(control.Close(limit_s))
 
-    def _keep(
-        self,
-        role: RoleName,
-        index: int,
-        assignments: list[DeviceAssignment],
-        reason: str,
-        pd_role: PdRole = "mixed",
-    ) -> Keeper:
-        def spec() -> list[ProcessSpec]:
-            first = index * len(assignments)
-            ranks = [
-                self.spec(role, first + rank, assignment)
-                for rank, assignment in enumerate(assignments)
-            ]
-            return [replace(rank, unit=Unit(ranks[0].id, len(ranks), pd_role)) for rank in ranks]
+    def _perform(self, action: Action) -> None:
+        match action:
+            case c.Publish(membership):
+                for id in self.connected("scheduler", "gateway"):
+                    self.channel.tell(id, membership)
+            case c.LogEvent(kind, subject, reason, replaces):
+                where = self._where(subject) if kind == "ready" else ""
+                self.bus.record(kind, subject, reason + where, replaces=replaces)
+            case c.StartUnit(unit):
+                self._running[unit] = _Running()
+                self._tasks.create_task(self._run_unit(unit))
+            case c.StopUnit(unit):
+                self._running[unit].stop.set()
+            case c.Died(id, cause) if found := self.controller.find(id):
+                self._running[found[0]].deaths[id] = cause
+            case c.CloseGateway(id):
+                self._tasks.create_task(self._close_gateway(id))
 
-        async def run() -> None:
-            await keeper.run()
-            self.keepers.remove(keeper)
-            self.changed()
+    async def _run_unit(self, unit: UnitState) -> None:
+        """One generation, from its start until it is replaced."""
+        running, ids = self._running[unit], [member.id for member in unit.members]
+        watching = self._tasks.create_task(self._start_and_watch(unit))
+        try:
+            await running.stop.wait()
+        finally:
+            watching.cancel()
+            await asyncio.wait([watching])
+            ends = asyncio.gather(*(self.processes[id].end() for id in ids if id in self.processes))
+            try:
+                await asyncio.shield(ends)
+            finally:
+                await ends  # even if the server stops meanwhile
+        for member in unit.members:
+            if cause := running.deaths.get(member.id):
+                self._record_death(unit, member, cause)
+        self.controller.on_stopped(unit, time.monotonic())
+        await self.until_replaced(unit)
+        for id in ids:
+            self.processes.pop(id, None)
+            self.urls.pop(id, None)
+        if unit not in self.controller.units:
+            self._running.pop(unit, None)
+            self.assignments.pop(unit, None)
 
-        self.keepers.append(keeper := Keeper(f"u{index}", spec, self, reason))
-        self._tasks.create_task(run())
-        return keeper
+    async def _start_and_watch(self, unit: UnitState) -> None:
+        def on_waiting(lack: str) -> None:
+            self.controller.on_waiting(unit, lack)
+            self.reconcile()
 
-    async def _drain(self, member: Member) -> None:
-        """The scheduler empties an instance, if it can reach it. Otherwise a kill does."""
-        settings = member.spec.settings
+        specs = self.config.specs(unit, self.assignments.get(unit, []))
+        try:
+            processes = await self.runtime.place(specs, self.cordons, on_waiting)
+        except OSError as error:  # out of files, memory or processes, which may pass
+            if not self.controller.membership.is_open:
+                raise CommandError(f"Can't start {specs[0].id}: {error}.") from None
+            log.warning("Can't start %s, and will try again: %s", specs[0].id, error)
+            self._running[unit].stop.set()
+            return
+        self.processes |= {process.id: process for process in processes}
+        self.controller.on_started(unit, time.monotonic())
+        self.reconcile()
+        await asyncio.gather(_log_progress(unit.current), *map(self._watch, processes))
+
+    async def _watch(self, process: Process) -> None:
+        self.controller.on_death(process.id, await process.wait(), time.monotonic())
+        self.reconcile()
+
+    def _record_death(self, unit: UnitState, member: Member, cause: str) -> None:
+        """Until the cluster has first been ready, a death ends the server."""
+        process, where = self.processes[member.id], self._where(member.id)
+        code, lines = process.exit_code, tuple(process.last_lines)
+        was_added = (
+            unit.is_upstream and self.assignments[unit][0] not in self.config.plan.assignments
+        )
+        if not (
+            self.controller.membership.is_open
+            or was_added
+            or (unit.is_upstream and member.ready_at)
+        ):
+            if code == 2 and lines:
+                raise UsageError(f"{member.id}{where}: {lines[-1]}" if where else lines[-1])
+            raise CommandError(
+                "\n".join((f"{member.id} didn't start{where}: {cause}.", *lines[-3:]))
+            )
+        self.bus.record("death", member.id, cause, exit_code=code, last_lines=lines)
+
+    def _where(self, id: str) -> str:
+        process = self.processes.get(id)
+        return f" on {process.node}" if process and self.config.rpc.host else ""
+
+    async def _close_gateway(self, id: str) -> None:
+        limit_s = self.config.settings.cluster.shutdown_timeout_s
+        await self._try_call(id, control.Close(limit_s, leaves_port=True))
+        self.controller.on_emptied(id)
+        self.reconcile()
+
+    async def _try_call(self, id: str, call: control.Call, limit_s: float | None = None) -> Any:
         with suppress(CallError, TimeoutError):
-            if member.spec.role == "gateway":
-                close = control.Close(settings.cluster.shutdown_timeout_s, leaves_port=True)
-                await self.calls.ask(member.id, close)
-            elif member.is_linked:
-                limit_s = settings.scheduling.drain_timeout_s + GRACE_S
-                await asyncio.wait_for(member.emptied.wait(), limit_s)
-                await asyncio.wait_for(
-                    self.calls.ask(member.id, control.Flush(writes=True)), GRACE_S
-                )
-        member.drained.set()
-
-    def _member(self, id: str) -> Member | None:
-        return next((member for member in self.members() if member.id == id), None)
+            return await asyncio.wait_for(self.channel.ask(id, call), limit_s)
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
         if not hello and self._records:
             self._records.lose(peer)
-        if not (member := self._member(peer)) or not member.is_alive:
-            return
-        member.is_linked, member.hello = bool(hello), hello or member.hello
-        member.is_serving |= member.spec.role == "scheduler"
-        self.changed()
-        if hello and member.spec.role != "instance":
-            self.calls.tell(peer, self._membership)
+        self.controller.on_link(peer, hello, time.monotonic())
+        self.reconcile()
+        if hello and peer in self.connected("scheduler", "gateway"):
+            self.channel.tell(peer, self.controller.membership)
 
-    async def _answer(self, peer: str, call: control.Call) -> Any:
+    async def _handle(self, peer: str, call: control.Call) -> Any:
         match call:
-            case control.Reachable(by_all, by_any):
-                for instance in self.members("instance"):
-                    instance.is_serving |= instance.id in by_all
-                    instance.is_cut_off = instance.id not in by_any
-            case control.Drained(id):
-                if member := self._member(id):
-                    member.emptied.set()
             case control.Reported(events):
                 self.bus.take(events)
-            case control.Stranded(why):
-                if member := self._member(peer):
-                    member.stranded_because = why
-            case control.Meet(id, notes):
-                for unit in self.keepers:
-                    if unit.members[0].spec.unit.id == id:
-                        unit.notes |= notes
-                        return unit.notes
-            case control.Terminating():  # Ray also says SIGTERM to an actor that we are ending.
-                for unit in self.keepers:
-                    if any(member.id == peer and member.is_alive for member in unit.members):
-                        self.drain(unit, f"{peer} got SIGTERM")
-            case control.Listening(url):
-                if member := self._member(peer):
-                    member.is_serving, member.url = True, url
             case control.Arrived(request) if self._records:
                 self._records.arrived(peer, request, time.monotonic())
             case control.Recorded(request, record) if self._records:
                 self._records.ended(request, record)
+            case control.Meet(id, notes):
+                if found := self.controller.find(id):
+                    self._running[found[0]].rendezvous |= notes
+                    return self._running[found[0]].rendezvous
+            case (
+                control.Reachable()
+                | control.Drained()
+                | control.Stranded()
+                | control.Terminating()
+                | control.Listening()
+            ):
+                await self._inform_controller(peer, call)
+                self.reconcile()
             case _:
-                return await self.admin(call)
+                return await self._admin(call)
         return None
+
+    async def _inform_controller(self, peer: str, call: control.Call) -> None:
+        controller, now = self.controller, time.monotonic()
+        match call:
+            case control.Reachable(by_all, by_any):
+                controller.on_reachable(by_all, by_any, now)
+            case control.Drained(id):
+                if (found := controller.find(id)) and found[1].state is Lifecycle.DRAINING:
+                    await self._try_call(id, control.Flush(writes=True), c.GRACE_S)
+                controller.on_emptied(id)
+            case control.Stranded(why):
+                controller.on_peers_lost(peer, why, now)
+            case control.Terminating():  # Ray also sends SIGTERM to an actor that we are ending.
+                if (found := controller.find(peer)) and found[1].state is not Lifecycle.GONE:
+                    controller.drain(found[0], f"{peer} got SIGTERM", now)
+            case control.Listening(url):
+                self.urls[peer] = url
+                controller.on_serving(peer, now)
+
+
+async def _log_progress(generation: Generation) -> None:
+    for rounds in count(1):
+        await asyncio.sleep(_PROGRESS_S)
+        if generation.is_overdue or not (
+            loading := [m.id for m in generation.members if not m.hello]
+        ):
+            return
+        log.info("%s: Still loading, after %.0f s", ", ".join(loading), rounds * _PROGRESS_S)

@@ -1,10 +1,12 @@
 """Hands the whole cluster's events to every observer, and answers for the built-in ones."""
 
 import asyncio
+import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,16 +20,29 @@ from kvferry.observe.prometheus import Prometheus
 from kvferry.observe.recent import LogLine, Recent
 from kvferry.observe.records_file import RecordsFile
 from kvferry.observe.settings import ObserveSettings
-from kvferry.protocol.events import Event, EventsDropped, InstanceLoad, LinesDropped, Snapshot
+from kvferry.protocol.admin import ClusterStatus, EventEntry
+from kvferry.protocol.events import (
+    ClusterEvent,
+    Event,
+    EventKind,
+    EventsDropped,
+    InstanceLoad,
+    LinesDropped,
+    Snapshot,
+)
+
+log = logging.getLogger(__name__)
 
 _SNAPSHOT_S = 1.0
+_EVENTS_KEPT = 1000
 
 
 class EventBus:
-    """Ours only count, so they run here. One that might block or fail gets a process."""
+    """The built-in observers only count, so they run here. Any other gets a process."""
 
     def __init__(self, settings: ObserveSettings, records: RecordsFile | None = None) -> None:
         self._writers = logs.writers | ({"records": records.writer} if records else {})
+        self.cluster_events: deque[EventEntry] = deque(maxlen=_EVENTS_KEPT)
         self._dropped_lines = Counter[str]()
         self.prometheus, self.recent = Prometheus(), Recent()
         own: list[Observer] = [self.prometheus, self.recent]
@@ -51,18 +66,26 @@ class EventBus:
                 stack.callback(asyncio.create_task(observer.keep()).cancel)
             yield
 
-    async def watch(self, status: Callable[[], Awaitable[dict[str, Any]]]) -> None:
+    async def watch(self, status: Callable[[], Awaitable[ClusterStatus]]) -> None:
         while self._is_on:
             await asyncio.sleep(_SNAPSHOT_S)
             self.note_status(await status())
 
-    def note_status(self, status: dict[str, Any]) -> None:
+    def note_status(self, status: ClusterStatus) -> None:
         instances = msgspec.convert(status["instances"], list[InstanceLoad])
         self.report(Snapshot(time.monotonic(), status["queued"], instances))
         for destination, writer in self._writers.items():
             if count := writer.dropped - self._dropped_lines[destination]:
                 self._dropped_lines[destination] += count
                 self.report(LinesDropped(destination, count))
+
+    def record(self, kind: EventKind, subject: str, reason: str, **details: Any) -> None:
+        """A cluster event goes to the log and to `/admin/events` as well as to the observers."""
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        self.report(event := ClusterEvent(now, kind, subject, reason, **details))
+        self.cluster_events.append(msgspec.convert(msgspec.to_builtins(event), EventEntry))
+        level = logging.WARNING if kind in ("death", "failover", "wait") else logging.INFO
+        log.log(level, "%s %s: %s", subject, kind, reason)
 
     def report(self, event: Event) -> None:
         if self._is_on:

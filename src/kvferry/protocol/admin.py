@@ -4,10 +4,12 @@ from typing import Literal, NotRequired, TypedDict
 
 from kvferry.protocol.types import PdRole, Reason
 
+ShownState = Literal["starting", "ready", "draining", "broken", "down"]
+
 
 class ProcessStatus(TypedDict):
     id: str
-    state: Literal["starting", "ready", "draining", "broken", "down"]
+    state: ShownState
     node: str | None
     pid: int | None
     waits_for: str | None
@@ -17,20 +19,23 @@ class GatewayStatus(ProcessStatus):
     url: str | None
 
 
-class InstanceStatus(ProcessStatus):
+class InstanceUsage(TypedDict):
+    running: int
+    waiting: int
+    blocks_held: int
+    blocks_cached: int
+    blocks_swapped: int
+
+
+class InstanceStatus(ProcessStatus, InstanceUsage):
     unit: str
     role: PdRole
     engine: str
     devices: list[str]
     upstream: str | None
     abilities: list[str]
-    running: int
-    waiting: int
     block_size: int
     blocks_total: int
-    blocks_held: int
-    blocks_cached: int
-    blocks_swapped: int
 
 
 class CordonStatus(TypedDict):

@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kvferry.protocol.types import Reason
+from kvferry.protocol.admin import InstanceUsage
+from kvferry.protocol.types import PdRole, Reason
 
 Scope = Literal["device", "node"]
 
@@ -34,7 +35,14 @@ class Membership(Call, frozen=True):
 
 
 class GetLoads(Call, frozen=True):
-    """To the scheduler: the queue's length, each instance's load, and each side's."""
+    """To the scheduler, which replies with `Loads`."""
+
+
+class Loads(Struct, frozen=True):
+    queued: int = 0
+    instances: dict[str, InstanceUsage] = {}
+    pd_roles: dict[PdRole, float] = {}
+    """How many instances each role's load would fill."""
 
 
 class Flush(Call, frozen=True):

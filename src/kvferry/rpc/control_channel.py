@@ -1,4 +1,4 @@
-"""Questions and their answers, over links."""
+"""Control calls and their replies, between the supervisor and the roles."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from kvferry.protocol.actions import Action, Send
-from kvferry.protocol.control import Call, Terminating
+from kvferry.protocol.control import Call
 from kvferry.protocol.errors import CallError
 from kvferry.protocol.messages import SUPERVISOR, CallReply, CallRequest, Closed, Hello, Message
 from kvferry.rpc.auth import Secret
@@ -20,76 +20,87 @@ from kvferry.rpc.transport import Transport
 
 log = logging.getLogger(__name__)
 
+Handler = Callable[[str, Call], Awaitable[Any]]
+OnLink = Callable[[str, Hello | None], None]
+"""It gets a peer's `Hello`, and None when the peer's link has closed."""
+
+_REPEAT_S = 1.0
 _decode = msgspec.msgpack.Decoder(reduce(or_, Call.__subclasses__())).decode
 
 
 class ControlChannel:
-    """Questions are taken up in the order in which they were asked, each in a task of its own."""
+    """Calls are handled in the order in which they were made, each in a task of its own."""
 
     def __init__(
         self,
         hello: Hello,
-        answer: Callable[[str, Call], Awaitable[Any]],
-        on_link: Callable[[str, Hello | None], None],
+        handler: Handler,
+        on_link: OnLink,
         settings: LinkSettings,
         secret: Secret,
     ) -> None:
-        """`on_link` gets a peer's greeting, and None when its link has ended."""
         self.transport = Transport(hello, self, lambda _: None, settings, secret)
-        self._answer = answer
+        self._handler = handler
         self._on_link = on_link
         self._ids = count()
-        self._unanswered: dict[str, dict[int, asyncio.Future[CallReply]]] = {}
+        self._pending: dict[str, dict[int, asyncio.Future[CallReply]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def ask(self, peer: str, call: Call) -> Any:
         """Raises `CallError` at a refusal, or without a link."""
-        if (unanswered := self._unanswered.get(peer)) is None:
+        if (pending := self._pending.get(peer)) is None:
             raise _unreachable(peer)
-        future = unanswered[id := next(self._ids)] = asyncio.Future[CallReply]()
+        future = pending[id := next(self._ids)] = asyncio.Future[CallReply]()
         self._send(peer, CallRequest(id, msgspec.msgpack.encode(call)))
         try:
-            answer = await future
+            reply = await future
         finally:
-            del unanswered[id]
-        if answer.error:
-            raise CallError(*answer.error)
-        return answer.value
+            del pending[id]
+        if reply.error:
+            raise CallError(*reply.error)
+        return reply.value
 
     def tell(self, peer: str, call: Call) -> None:
         """Without a link it is lost."""
         self._send(peer, CallRequest(None, msgspec.msgpack.encode(call)))
 
+    async def notify_when(self, cause: asyncio.Event, make_call: Callable[[], Call]) -> NoReturn:
+        """Notify the supervisor again and again, since the link may be down at first."""
+        await cause.wait()
+        while True:
+            self.tell(SUPERVISOR, make_call())
+            await asyncio.sleep(_REPEAT_S)
+
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
         match message:
             case Hello():
-                self._unanswered[sender] = {}
+                self._pending[sender] = {}
                 self._on_link(sender, message)
             case Closed():
-                for id in (unanswered := self._unanswered.pop(sender)):
-                    _settle(unanswered[id], CallReply(id, error=_unreachable(sender).fields))
+                for id in (pending := self._pending.pop(sender)):
+                    _settle(pending[id], CallReply(id, error=_unreachable(sender).fields))
                 self._on_link(sender, None)
             case CallRequest():
-                self._tasks.add(task := asyncio.create_task(self._take_up(sender, message)))
+                self._tasks.add(task := asyncio.create_task(self._serve(sender, message)))
                 task.add_done_callback(self._tasks.discard)
-            case CallReply(id) if future := self._unanswered[sender].get(id):
+            case CallReply(id) if future := self._pending[sender].get(id):
                 _settle(future, message)
         return []
 
     def tick(self, now: float) -> list[Action]:
         return []
 
-    async def _take_up(self, peer: str, ask: CallRequest) -> None:
+    async def _serve(self, peer: str, request: CallRequest) -> None:
         value, error = None, None
         try:
-            value = await self._answer(peer, _decode(ask.call))
+            value = await self._handler(peer, _decode(request.call))
         except CallError as refusal:
             error = refusal.fields
         except Exception:
-            log.exception("A question from %s failed", peer)
+            log.exception("A call from %s failed", peer)
             error = CallError(500, "The server failed. Its log has the cause.").fields
-        if ask.id is not None:
-            self._send(peer, CallReply(ask.id, value, error))
+        if request.id is not None:
+            self._send(peer, CallReply(request.id, value, error))
 
     def _send(self, peer: str, message: Message) -> None:
         self.transport.perform([Send(peer, message)])
@@ -99,18 +110,6 @@ def _unreachable(peer: str) -> CallError:
     return CallError(503, f"The link to {peer} is down.", "not_ready")
 
 
-def _settle(future: asyncio.Future[CallReply], answer: CallReply) -> None:
+def _settle(future: asyncio.Future[CallReply], reply: CallReply) -> None:
     if not future.done():
-        future.set_result(answer)
-
-
-_REPEAT_S = 1.0
-
-
-async def give_notice(
-    cause: asyncio.Event, calls: ControlChannel, notice: Callable[[], Call] = Terminating
-) -> NoReturn:
-    await cause.wait()
-    while True:  # The link may be down just now.
-        calls.tell(SUPERVISOR, notice())
-        await asyncio.sleep(_REPEAT_S)
+        future.set_result(reply)

@@ -3,9 +3,6 @@ from typing import Literal
 
 from kvferry.config.bounds import PositiveFloat, Text
 
-RELINK_S = 2.0
-"""A process whose link to the supervisor broke gets this long to answer again."""
-
 
 @dataclass(frozen=True)
 class LinkSettings:

@@ -8,9 +8,6 @@ from kvferry.config.bounds import NonNegativeInt, PositiveFloat, PositiveInt, Te
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.types import Reason
 
-GRACE_S = 1.0
-"""A unit is stopped this long after its drain deadline, so that the scheduler acts first."""
-
 LoadMetric = Literal["remaining_steps", "kv_blocks_ratio"]
 
 

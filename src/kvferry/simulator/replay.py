@@ -117,7 +117,7 @@ class _Replay(SupervisedWorld):
         held = {index: role.pool.held / role.pool.total for index, role in roles.items()}
         waiting = {index: len(role.batcher.waiting) for index, role in roles.items()}
         queued = self.scheduler.role.state.queued
-        if not queued or any(held.values()) or any(not unit.members for unit in self.units):
+        if not queued or any(held.values()) or any(not unit.is_ready for unit in self.units):
             self._last_worked_at = self.clock.now
         elif self.clock.now - self._last_worked_at > _STALL_S + 2 * self._sample_interval_s:
             raise CommandError(f"{self.settings.policy} leaves requests queued on an idle cluster.")

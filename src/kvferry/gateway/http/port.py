@@ -23,14 +23,13 @@ def bind(settings: GatewaySettings, *, shared: bool = False) -> socket.socket:
         ) from None
 
 
-def hold_for_gateways(listener: socket.socket) -> socket.socket:
-    """Swap a port that has proved to be free for a claim on it, which takes no connections."""
-    claim, address = socket.socket(listener.family), listener.getsockname()
-    listener.close()
+def hold_port(settings: GatewaySettings) -> socket.socket:
+    """Keeps a shared port ours while no gateway listens. The socket takes no connections."""
+    holder = socket.socket(family_of(settings.host))
     for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
-        claim.setsockopt(socket.SOL_SOCKET, option, 1)
-    claim.bind(address)
-    return claim
+        holder.setsockopt(socket.SOL_SOCKET, option, 1)
+    holder.bind((settings.host, settings.port))
+    return holder
 
 
 def address_on(node: str, host: str) -> str:

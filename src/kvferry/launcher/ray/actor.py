@@ -1,4 +1,4 @@
-"""The actor that plays a role, on Ray's own event loop."""
+"""The actor that runs a role, on Ray's own event loop."""
 
 import asyncio
 import os
@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from math import ceil
 from typing import Self
 
@@ -17,11 +18,14 @@ import msgspec
 import ray
 
 from kvferry.engines.cores import thread_limits
+from kvferry.engines.plan import DeviceAssignment
+from kvferry.gateway.config import GatewayConfig
 from kvferry.gateway.http.port import address_on
+from kvferry.instance.config import InstanceConfig
 from kvferry.kv.transfer.rayrpc import BlockServer
-from kvferry.launcher.process_spec import ProcessSpec
 from kvferry.launcher.ray.nodes import ActorInfo
-from kvferry.launcher.role_main import play
+from kvferry.launcher.roles import ProcessSpec, RoleConfig, run_role
+from kvferry.launcher.settings import RuntimeSettings
 from kvferry.protocol.errors import UsageError
 
 _LINES_BUFFERED = 1000
@@ -37,37 +41,36 @@ class RoleActor(BlockServer):
         return actor
 
     def __init__(self) -> None:
-        self._spec: ProcessSpec | None = None
+        self._folder = f"{tempfile.gettempdir()}/kvferry-{secrets.token_hex(6)}"
         self._lines: deque[bytes] = deque(maxlen=_LINES_BUFFERED)
-        self._playing: asyncio.Task[int] | None = None
+        self._role: asyncio.Task[int] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._terminated = asyncio.Event()
 
-    async def whereabouts(self) -> ActorInfo:
+    async def info(self) -> ActorInfo:
         gpus = [f"cuda:{gpu}" for gpu in ray.get_gpu_ids()]
         node_id = ray.get_runtime_context().get_node_id()
         return ActorInfo(node_id, ray.util.get_node_ip_address(), os.getpid(), gpus)
 
-    async def begin(self, spec: bytes) -> None:
+    async def begin(self, encoded: bytes, settings: RuntimeSettings) -> None:
         self._loop = asyncio.get_running_loop()
-        folder = f"{tempfile.gettempdir()}/kvferry-{secrets.token_hex(6)}"
-        self._spec = replace(msgspec.json.decode(spec, type=ProcessSpec), folder=folder)
         self._capture_output()
-        self._playing = asyncio.create_task(play(self._spec, self._terminated, _settle_in))
+        spec = msgspec.json.decode(encoded, type=ProcessSpec)
+        for_this_node = partial(_for_this_node, settings, self._folder)
+        self._role = asyncio.create_task(run_role(spec, self._terminated, for_this_node))
 
-    async def news(self) -> tuple[list[bytes], int | None]:
+    async def read_output(self) -> tuple[list[bytes], int | None]:
         """Waits for output, or for the role to fail with an exit code."""
-        assert self._playing
+        assert self._role
         for _ in range(_POLLS_PER_CALL):  # Ray won't let an actor exit in the middle of a call.
             if not self._lines:
-                await asyncio.wait([self._playing], timeout=_POLL_S)
-        code = self._playing.result() if self._playing.done() else None
-        await asyncio.sleep(0 if code is None else _POLL_S)  # Its last words are still in the pipe.
+                await asyncio.wait([self._role], timeout=_POLL_S)
+        code = self._role.result() if self._role.done() else None
+        await asyncio.sleep(0 if code is None else _POLL_S)  # Its last lines are still in the pipe.
         return [self._lines.popleft() for _ in range(len(self._lines))], code
 
-    async def clear_away(self) -> None:
-        if self._spec:
-            shutil.rmtree(self._spec.folder, ignore_errors=True)
+    async def remove_folder(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _on_sigterm(self, *_: object) -> None:
         if not self._loop:
@@ -86,27 +89,30 @@ class RoleActor(BlockServer):
         threading.Thread(target=keep, daemon=True).start()
 
 
-def _settle_in(spec: ProcessSpec) -> ProcessSpec:
-    """The launch, for the node and the GPUs that Ray has given it."""
-    host, assignment, settings = ray.util.get_node_ip_address(), spec.assignment, spec.settings
-    cluster, environment = (
-        settings.cluster,
-        assignment.environment | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
-    )
-    environment.pop("CUDA_VISIBLE_DEVICES", None)
-    if cluster.ray_address or cluster.cpus_per_instance:
-        environment |= thread_limits(ceil(cluster.cpus_per_instance or 1), is_alone=False)
+def _for_this_node(settings: RuntimeSettings, folder: str, config: RoleConfig) -> RoleConfig:
+    """Adapts a config to the node and the GPUs that Ray has given the actor."""
+    host, edit = ray.util.get_node_ip_address(), msgspec.structs.replace
+    is_elsewhere, environment = host != config.rpc.host, {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if isinstance(config, InstanceConfig):
+        environment |= config.assignment.environment
+        environment.pop("CUDA_VISIBLE_DEVICES", None)
+        config = edit(config, assignment=_with_rays_gpus(config.assignment, settings))
+    if settings.ray_address or settings.cpus_per_instance:
+        environment |= thread_limits(ceil(settings.cpus_per_instance or 1), is_alone=False)
     os.environ.update(environment)
-    if assignment.gpus:
-        if len(ray.get_gpu_ids()) < assignment.gpus:
-            raise UsageError(f"It needs {assignment.gpus} GPUs. Raise --gpus-per-instance.")
-        sharers = max(assignment.sharers, int(1 / (cluster.gpus_per_instance or 1)))
-        assignment = replace(
-            assignment, devices=tuple(f"cuda:{n}" for n in range(assignment.gpus)), sharers=sharers
-        )
-    spec = replace(spec, assignment=assignment)
-    if host == spec.host:
-        return spec
-    plan = spec.plan.on_this_node(with_weights=spec.role == "instance")
-    server = replace(settings.server, host=address_on(host, settings.server.host))
-    return replace(spec, host=host, plan=plan, settings=replace(settings, server=server))
+    if is_elsewhere and isinstance(config, InstanceConfig):
+        config = edit(config, plan=config.plan.on_this_node(with_weights=True))
+    if is_elsewhere and isinstance(config, GatewayConfig):
+        server = replace(config.server, host=address_on(host, config.server.host))
+        config = edit(config, plan=config.plan.on_this_node(with_weights=False), server=server)
+    return edit(config, rpc=replace(config.rpc, host=host, folder=folder))
+
+
+def _with_rays_gpus(assignment: DeviceAssignment, settings: RuntimeSettings) -> DeviceAssignment:
+    if not assignment.gpus:
+        return assignment
+    if len(ray.get_gpu_ids()) < assignment.gpus:
+        raise UsageError(f"It needs {assignment.gpus} GPUs. Raise --gpus-per-instance.")
+    sharers = max(assignment.sharers, int(1 / (settings.gpus_per_instance or 1)))
+    devices = tuple(f"cuda:{n}" for n in range(assignment.gpus))
+    return replace(assignment, devices=devices, sharers=sharers)

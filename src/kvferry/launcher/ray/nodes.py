@@ -3,8 +3,9 @@
 from collections.abc import Set
 from typing import NamedTuple
 
-from kvferry.launcher.process_spec import ProcessSpec
+from kvferry.engines.plan import DeviceAssignment
 from kvferry.launcher.runtime import Location
+from kvferry.launcher.settings import RuntimeSettings
 
 Bundle = dict[str, float]
 
@@ -32,8 +33,7 @@ class RayNode(NamedTuple):
         return all(self.resources.get(name, 0) >= count * n for name, n in bundle.items())
 
 
-def bundle_of(spec: ProcessSpec) -> Bundle:
-    cluster, assignment = spec.settings.cluster, spec.assignment
+def bundle_of(assignment: DeviceAssignment, cluster: RuntimeSettings) -> Bundle:
     gpus = cluster.gpus_per_instance or (
         1 / assignment.sharers if assignment.gpus == 1 else assignment.gpus
     )

@@ -8,55 +8,54 @@ from typing import Any
 import msgspec
 from ray.exceptions import ActorUnavailableError, RayError
 
-from kvferry.launcher.process_spec import ProcessSpec
 from kvferry.launcher.ray.nodes import ActorInfo
+from kvferry.launcher.roles import ProcessSpec
 from kvferry.launcher.runtime import Process
+from kvferry.launcher.settings import RuntimeSettings
 
-_CLEARING_WAIT_S = 0.5
+_CLEAN_UP_WAIT_S = 0.5
 
 
 class Actor(Process):
-    def __init__(self, spec: ProcessSpec, handle: Any, whereabouts: ActorInfo) -> None:
-        self._node_id, node, pid, gpus = whereabouts
+    def __init__(self, spec: ProcessSpec, handle: Any, info: ActorInfo) -> None:
+        self._node_id, node, pid, gpus = info
         super().__init__(spec.id, node, pid, tuple(gpus) or spec.assignment.devices)
         self._spec = spec
         self._handle = handle
-        self._ending: str | None = None
-        self._exit_code: int | None = None
 
-    def begin(self, kill: Callable[[], Awaitable[None]], on_silence: Callable[[str], None]) -> None:
+    def begin(
+        self,
+        settings: RuntimeSettings,
+        kill: Callable[[], Awaitable[None]],
+        on_silence: Callable[[str], None],
+    ) -> None:
         """`kill` ends it, and frees what it was given."""
         self._kill, self._on_silence = kill, on_silence
-        self._following = asyncio.create_task(self._follow())
+        self._following = asyncio.create_task(self._follow(settings))
 
-    @property
-    def ending(self) -> str | None:
-        return self._ending
-
-    @property
-    def exit_code(self) -> int | None:
-        return self._exit_code
+    async def wait(self) -> str:
+        return await asyncio.shield(self._following)
 
     async def end(self) -> None:
         self._following.cancel()
         try:
             with suppress(RayError):
-                async with asyncio.timeout(_CLEARING_WAIT_S):
-                    await self._handle.clear_away.remote()
+                async with asyncio.timeout(_CLEAN_UP_WAIT_S):
+                    await self._handle.remove_folder.remote()
         except TimeoutError:
             self._on_silence(self._node_id)
         await self._kill()
 
-    async def _follow(self) -> None:
+    async def _follow(self, settings: RuntimeSettings) -> str:
         try:
-            await self._handle.begin.remote(msgspec.json.encode(self._spec))
-            while self._exit_code is None:
-                lines, self._exit_code = await self._handle.news.remote()
+            await self._handle.begin.remote(msgspec.json.encode(self._spec), settings)
+            while self.exit_code is None:
+                lines, self.exit_code = await self._handle.read_output.remote()
                 for line in lines:
-                    self._hear(line)
-            self._ending = f"it exited with code {self._exit_code}"
+                    self._log_line(line.decode(errors="replace").rstrip())
+            return f"it exited with code {self.exit_code}"
         except RayError as error:
-            self._ending = f"Ray lost it: {cause_of(error)}"
+            return f"Ray lost it: {cause_of(error)}"
 
 
 def cause_of(error: Exception) -> str:

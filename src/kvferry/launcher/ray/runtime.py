@@ -15,13 +15,15 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from kvferry.launcher.local import Child
-from kvferry.launcher.process_spec import ProcessSpec
+from kvferry.gateway.config import GatewayConfig
+from kvferry.launcher.local import LocalProcess
 from kvferry.launcher.ray import api
 from kvferry.launcher.ray.actor import RoleActor
 from kvferry.launcher.ray.nodes import RayNode, bundle_of, describe_lack, emptiest
 from kvferry.launcher.ray.process import Actor, cause_of
+from kvferry.launcher.roles import ProcessSpec
 from kvferry.launcher.runtime import Location, Process
+from kvferry.launcher.settings import RuntimeSettings
 from kvferry.rpc.addresses import is_loopback
 
 _PATIENCE_S = 2.0
@@ -31,12 +33,13 @@ _SUSPECT_S = 90.0
 
 
 class RayRuntime:
-    def __init__(self) -> None:
+    def __init__(self, settings: RuntimeSettings) -> None:
+        self._settings = settings
         self.host: str = ray.util.get_node_ip_address()
         self.gpus = int(ray.cluster_resources().get("GPU", 0))
         self.machines = len({node.address for node in api.nodes()})
         self._actor_class = ray.remote(RoleActor)
-        self._homes: dict[str, tuple[str, str]] = {}
+        self._placements: dict[str, tuple[str, str]] = {}
         """The role and the node of each actor, or where it is headed."""
         self._silent_at: dict[str, float] = {}
         self._parked: list[tuple[Location, PlacementGroup]] = []
@@ -47,16 +50,16 @@ class RayRuntime:
         return {Location(node.address, device) for node in nodes for device in (None, *node.gpus)}
 
     async def place(
-        self, unit: list[ProcessSpec], cordons: Set[Location], wait_for: Callable[[str], None]
+        self, unit: list[ProcessSpec], cordons: Set[Location], on_waiting: Callable[[str], None]
     ) -> list[Process]:
         if unit[0].role == "scheduler":
-            return [Child(unit[0])]
+            return [LocalProcess(unit[0])]
         try:
             if unit[0].role == "gateway":
                 return await self._place_gateway(unit[0], cordons)
-            actors = await self._place_unit(unit, cordons, wait_for, is_choosy=True)
+            actors = await self._place_unit(unit, cordons, on_waiting, only_emptiest=True)
             while not actors:
-                actors = await self._place_unit(unit, cordons, wait_for, is_choosy=False)
+                actors = await self._place_unit(unit, cordons, on_waiting, only_emptiest=False)
             return actors
         except (RayError, ValueError) as error:
             raise OSError(f"Ray couldn't start it: {cause_of(error)}") from None
@@ -71,13 +74,14 @@ class RayRuntime:
 
     async def _place_gateway(self, spec: ProcessSpec, cordons: Set[Location]) -> list[Process]:
         """The first stays on this node, whose address is announced. So do all on loopback."""
+        assert isinstance(spec.config, GatewayConfig)
         nodes = await asyncio.to_thread(api.nodes)
         node = here = RayNode(ray.get_runtime_context().get_node_id(), self.host, {})
         async with AsyncExitStack() as undo:
-            if spec.index and not is_loopback(spec.settings.server.host):
-                taken = [self.host, *self._taken("gateway")]  # The first may be between two lives.
+            if spec.index and not is_loopback(spec.config.server.host):
+                taken = [self.host, *self._taken("gateway")]  # The first may be restarting.
                 node = emptiest(self._trusted(nodes, cordons), taken, [{}]) or here
-                self._note_home(spec, node.address, undo)
+                self._note_placement(spec, node.address, undo)
             there = NodeAffinitySchedulingStrategy(node.id, soft=False)
             options = {"num_cpus": 0, "scheduling_strategy": there}
             return self._begin(await self._create([spec], [options], undo), undo)
@@ -86,12 +90,13 @@ class RayRuntime:
         self,
         unit: list[ProcessSpec],
         cordons: Set[Location],
-        wait_for: Callable[[str], None],
+        on_waiting: Callable[[str], None],
         *,
-        is_choosy: bool,
+        only_emptiest: bool,
     ) -> list[Process]:
-        """If `is_choosy`, only on the emptiest node. Returns none if it has to be tried anew."""
-        bundles, nodes = list(map(bundle_of, unit)), await asyncio.to_thread(api.nodes)
+        """Returns no process if it has to be tried again, on any node."""
+        bundles = [bundle_of(spec.assignment, self._settings) for spec in unit]
+        nodes = await asyncio.to_thread(api.nodes)
         # Ray would move what is parked on a dead node to a healthy one.
         await self.lift(
             {location for location in cordons if location.node in {n.address for n in nodes}}
@@ -106,11 +111,11 @@ class RayRuntime:
                 await api.remove(group)
 
         async with AsyncExitStack() as undo:
-            trusted = self._trusted(nodes, cordons) if is_choosy else []
+            trusted = self._trusted(nodes, cordons) if only_emptiest else []
             if best := emptiest(trusted, self._taken("instance"), bundles):
                 barred = {node.id for node in nodes} - {best.id}
                 for spec in unit:
-                    self._note_home(spec, best.address, undo)
+                    self._note_placement(spec, best.address, undo)
             group = await api.made(lambda: api.group(bundles, barred), let_go, undo)
             ready = asyncio.ensure_future(await asyncio.to_thread(group.ready))
             undo.callback(ready.cancel)
@@ -118,7 +123,7 @@ class RayRuntime:
                 nodes = await asyncio.to_thread(api.nodes)
                 if best or cordoned != {node.id for node in nodes if node.is_closed_by(cordons)}:
                     return []
-                wait_for(describe_lack(bundles, nodes, cordons))
+                on_waiting(describe_lack(bundles, nodes, cordons))
             options = [
                 {
                     "num_cpus": bundle["CPU"],
@@ -130,7 +135,7 @@ class RayRuntime:
             actors = await self._create(unit, options, undo)
             closed = next((c for c in cordons for a in actors if c.covers(a.node, a.devices)), None)
             for spec, actor in zip(unit, actors, strict=True):
-                self._note_home(spec, actor.node, undo)
+                self._note_placement(spec, actor.node, undo)
             return [] if closed else self._begin(actors, undo)
 
     async def _create(
@@ -143,7 +148,7 @@ class RayRuntime:
         try:
             async with asyncio.timeout(_ACTOR_START_S):
                 return [
-                    Actor(spec, handle, await handle.whereabouts.remote())
+                    Actor(spec, handle, await handle.info.remote())
                     for spec, handle in zip(unit, handles, strict=True)
                 ]
         except TimeoutError:
@@ -151,18 +156,20 @@ class RayRuntime:
 
     def _begin(self, actors: list[Actor], undo: AsyncExitStack) -> list[Process]:
         """The end of any of them ends them all."""
-        belongings = undo.pop_all()
-        kill = cache(lambda: asyncio.create_task(belongings.aclose()))
+        resources = undo.pop_all()
+        kill = cache(lambda: asyncio.create_task(resources.aclose()))
         for actor in actors:
-            actor.begin(kill, lambda node: self._silent_at.update({node: time.monotonic()}))
+            actor.begin(
+                self._settings, kill, lambda node: self._silent_at.update({node: time.monotonic()})
+            )
         return list(actors)
 
-    def _note_home(self, spec: ProcessSpec, node: str, undo: AsyncExitStack) -> None:
-        self._homes[spec.id] = spec.role, node
-        undo.callback(self._homes.pop, spec.id, None)
+    def _note_placement(self, spec: ProcessSpec, node: str, undo: AsyncExitStack) -> None:
+        self._placements[spec.id] = spec.role, node
+        undo.callback(self._placements.pop, spec.id, None)
 
     def _taken(self, role: str) -> list[str]:
-        return [node for its_role, node in self._homes.values() if its_role == role]
+        return [node for its_role, node in self._placements.values() if its_role == role]
 
     def _trusted(self, nodes: list[RayNode], cordons: Set[Location]) -> list[RayNode]:
         since = time.monotonic() - _SUSPECT_S

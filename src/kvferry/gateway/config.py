@@ -1,0 +1,22 @@
+"""All that a gateway's process is told. No other role gets the API keys."""
+
+from msgspec import Struct
+
+from kvferry.engines.plan import Plan
+from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.state.settings import RequestSettings
+from kvferry.models.settings import ModelSettings
+from kvferry.rpc.config import RpcConfig
+
+
+class GatewayConfig(Struct, frozen=True, tag="gateway"):
+    rpc: RpcConfig
+    server: GatewaySettings
+    requests: RequestSettings
+    model: ModelSettings
+    served_name: str
+    plan: Plan
+    """Its limits and its model, without the engine's settings or devices."""
+    observe: bool
+    records: tuple[str, int] | None
+    """With --records, the policy and the number of instances that each record names."""

@@ -1,0 +1,373 @@
+"""Decides when units start, drain, fail over and restart. It has no I/O and no clock.
+
+A host tells it what has happened, calls `reconcile`, and carries out the actions. The supervisor
+hosts it over real processes, and the simulator in virtual time.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import count
+
+from kvferry.launcher.rolling_restart import RollingRestart
+from kvferry.launcher.units import Generation, Lifecycle, Member, RestartPolicy, RoleName, UnitState
+from kvferry.protocol.actions import Action
+from kvferry.protocol.control import Membership
+from kvferry.protocol.events import EventKind
+from kvferry.protocol.messages import Hello
+from kvferry.protocol.types import PdRole, Reason
+from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.sizes import UnitLoad, next_pd_role, next_to_go
+
+GRACE_S = 1.0
+"""A unit outlives the deadline for leaving it by this much, so that the scheduler acts first."""
+
+_RECONNECT_S = 2.0
+"""A process whose link broke gets this long to answer again."""
+_PAUSE_S = 0.5
+"""A deadline that is noticed this late means that the host itself was paused."""
+_PEERS_LOST_WAIT_S = 0.1
+"""A rank usually loses its peers to a death, which is the better cause to report."""
+_OVERDUE_S = 10.0
+"""kvferry can't make resources or upstreams appear, so it waits no longer than this for them."""
+_STABLE_S = 15.0
+
+
+class StartUnit(Action, frozen=True):
+    """Start a process for each member. Then call `on_started`, or `on_stopped` at a failure."""
+
+    unit: UnitState
+
+
+class StopUnit(Action, frozen=True):
+    """End the members' processes, and then call `on_stopped`."""
+
+    unit: UnitState
+
+
+class CloseGateway(Action, frozen=True):
+    """Have the gateway finish its streams, and then call `on_emptied`."""
+
+    id: str
+
+
+class Died(Action, frozen=True):
+    id: str
+    cause: str
+
+
+class LogEvent(Action, frozen=True):
+    kind: EventKind
+    subject: str
+    reason: str
+    replaces: str | None = None
+
+
+class Publish(Action, frozen=True):
+    """Send the membership to the scheduler and the gateways."""
+
+    membership: Membership
+
+
+def back_off_s(failures: int) -> float:
+    """The wait before a restart, after this many early failures in a row."""
+    return 0.0 if failures <= 1 else min(30.0, 2.0 ** min(failures - 3, 5))
+
+
+class Controller:
+    def __init__(
+        self,
+        settings: SchedulerSettings,
+        serials: Iterator[str],
+        startup_timeout_s: float = math.inf,
+    ) -> None:
+        """`serials` tell the generations of a unit apart, in their members' ids."""
+        self.units: list[UnitState] = []
+        self.membership = Membership()
+        self.restart: RollingRestart | None = None
+        self.wake_at = math.inf
+        """When to call `reconcile` if nothing else happens."""
+        self.last_startup_s = 0.0
+        """How long the latest instance took to load."""
+        self._settings = settings
+        self._serials = serials
+        self._startup_timeout_s = startup_timeout_s
+        self._by_id: dict[str, tuple[UnitState, Member]] = {}
+        self._actions: list[Action] = []
+
+    @property
+    def kept(self) -> list[UnitState]:
+        """The units of instances, less those that are being removed."""
+        return [unit for unit in self.units if unit.role == "instance" and not unit.is_retired]
+
+    @property
+    def instances(self) -> int:
+        return sum(len(unit.members) for unit in self.kept)
+
+    def members(self, *roles: RoleName) -> list[tuple[UnitState, Member]]:
+        return [(unit, m) for unit in self.units if unit.role in roles for m in unit.members]
+
+    def find(self, id: str) -> tuple[UnitState, Member] | None:
+        return self._by_id.get(id)
+
+    # What operators and the autoscaler ask for.
+
+    def add(
+        self, role: RoleName, size: int, reason: str | None, now: float, is_upstream: bool = False
+    ) -> UnitState:
+        """Without a `reason`, the unit runs in the host's own process, and is ready at once."""
+        taken = {unit.index for unit in self.units if unit.role == role}
+        index = next(index for index in count() if index not in taken)
+        pd_role: PdRole = "mixed"
+        if role == "instance":
+            pd_role = next_pd_role([unit.pd_role for unit in self.kept], self._settings)
+        unit = UnitState(
+            role, index, self._generation(role, index, size, now), pd_role, is_upstream
+        )
+        self.units.append(unit)
+        self._by_id |= {member.id: (unit, member) for member in unit.members}
+        if reason is None:
+            unit.members[0].state, unit.members[0].ready_at = Lifecycle.READY, now
+        else:
+            self._actions += [LogEvent("start", member.id, reason) for member in unit.members]
+            self._actions.append(StartUnit(unit))
+        return unit
+
+    def drain(self, unit: UnitState, reason: str, now: float, *, restart: bool = True) -> None:
+        """The unit stops once it is empty, or at the deadline."""
+        current = unit.current
+        if not restart:
+            unit.restart_policy = RestartPolicy.NEVER
+        if current.was_drained:
+            return
+        current.was_drained = True
+        for member in current.members:
+            self._actions.append(LogEvent("drain", member.id, reason))
+            if member.state in (Lifecycle.STARTING, Lifecycle.READY):
+                member.state = Lifecycle.DRAINING
+                if not member.is_connected:
+                    current.emptied.add(member)
+                elif unit.role == "gateway":
+                    self._actions.append(CloseGateway(member.id))
+        if unit.role == "instance" and current.leaves_for is Reason.DRAIN:
+            current.stop_at = now + self._settings.drain_timeout_s + GRACE_S
+
+    def scale(
+        self, instances: int, unit_size: int, held: Mapping[str, int], reason: str, now: float
+    ) -> tuple[list[UnitState], list[UnitState]]:
+        """`held` counts each instance's blocks. Returns the units added, and those removed."""
+        if instances != (before := self.instances):
+            self._actions.append(
+                LogEvent("scale", "cluster", f"{before} to {instances}, as {reason}")
+            )
+        added, removed = [], []
+        for _ in range(before, instances, unit_size):
+            added.append(self.add("instance", unit_size, "the cluster is growing", now))
+        while len(kept := self.kept) * unit_size > instances:
+            loads = [
+                UnitLoad(u.pd_role, u.is_ready, sum(held.get(m.id, 0) for m in u.members))
+                for u in kept
+            ]
+            removed.append(kept[next_to_go(loads, self._settings)])
+            self.drain(removed[-1], "the cluster is shrinking", now, restart=False)
+        return added, removed
+
+    def restart_all(self) -> RollingRestart:
+        self.restart = RollingRestart(self.kept)
+        return self.restart
+
+    # What has happened to processes. A report on a member that is gone is ignored.
+
+    def on_waiting(self, unit: UnitState, lack: str) -> None:
+        if unit.current.waits_for != lack:
+            unit.current.waits_for = lack
+            self._actions += [LogEvent("wait", member.id, lack) for member in unit.members]
+
+    def on_started(self, unit: UnitState, now: float) -> None:
+        unit.current.started_at, unit.current.waits_for, unit.current.is_overdue = now, None, False
+
+    def on_link(self, id: str, hello: Hello | None, now: float) -> None:
+        """`hello` is None when the member's link has closed."""
+        for unit, member in self._living(id):
+            member.hello, member.disconnected_at = hello or member.hello, None if hello else now
+            if hello and unit.role == "scheduler":
+                self.on_serving(id, now)
+
+    def on_serving(self, id: str, now: float) -> None:
+        for unit, member in self._living(id):
+            if member.ready_at is None:
+                member.ready_at, took_s = now, now - (unit.current.started_at or now)
+                if unit.role == "instance":
+                    self.last_startup_s = took_s
+                if member.state is Lifecycle.STARTING:
+                    member.state = Lifecycle.READY
+                self._actions.append(LogEvent("ready", id, f"it loaded in {took_s:.1f} s"))
+
+    def on_reachable(self, by_all: frozenset[str], by_any: frozenset[str], now: float) -> None:
+        """The scheduler could give these instances the requests of all gateways, or of some."""
+        for unit in self.units:
+            if unit.role == "instance":
+                unit.unreachable = frozenset(member.id for member in unit.members) - by_any
+        for id in sorted(by_all):
+            self.on_serving(id, now)
+
+    def on_emptied(self, id: str) -> None:
+        for unit, member in self._living(id):
+            unit.current.emptied.add(member)
+
+    def on_peers_lost(self, id: str, why: str, now: float) -> None:
+        for unit, _ in self._living(id):
+            unit.current.peers_lost = unit.current.peers_lost or (now, f"{id}: {why}")
+
+    def on_death(self, id: str, cause: str, now: float) -> None:
+        for unit, member in self._living(id):
+            member.state = Lifecycle.GONE
+            unit.current.dead.append(member)
+            self._actions.append(Died(id, cause))
+            self._fail_over(unit, f"it lost {id}, as {cause}", now)
+
+    def on_stopped(self, unit: UnitState, now: float) -> None:
+        """The unit has no processes any more, or none could be started."""
+        current = unit.current
+        if current.dead:
+            reason = f"its unit lost {current.dead[0].id}"
+        else:
+            reason = "it was drained" if current.was_drained else "its unit's ranks lost each other"
+        for member in current.members:
+            if member.state is Lifecycle.GONE and member not in current.dead:
+                self._actions.append(LogEvent("stop", member.id, reason))
+            member.state = Lifecycle.GONE
+        if not current.was_drained:
+            ready_at = current.members[0].ready_at
+            was_stable = ready_at is not None and now - ready_at > _STABLE_S
+            unit.failures = 1 if was_stable else unit.failures + 1
+        current.restart_at = now + back_off_s(unit.failures)
+
+    def reconcile(self, now: float) -> list[Action]:
+        """Take every step that is due."""
+        self.wake_at = math.inf
+        for unit in list(self.units):
+            self._check_health(unit, now)
+            self._stop_if_empty(unit, now)
+            restart_at = unit.current.restart_at
+            if restart_at is not None and (
+                unit.current.was_drained or self._is_due(restart_at, now)
+            ):
+                self._replace(unit, now)
+        if self.restart:
+            if next_unit := self.restart.next_to_drain(self.kept):
+                self.drain(next_unit, "an operator is restarting every unit", now)
+                self._stop_if_empty(next_unit, now)
+            if self.restart.is_done:
+                self.restart = None
+        actions, self._actions = self._actions, []
+        if (membership := self._membership()) != self.membership:
+            self.membership = membership
+            actions.insert(0, Publish(membership))
+        return actions
+
+    def _check_health(self, unit: UnitState, now: float) -> None:
+        current = unit.current
+        for member in current.members:
+            if (since := member.disconnected_at) is None or member.state is Lifecycle.GONE:
+                continue
+            if now > since + _RECONNECT_S + _PAUSE_S:
+                since = member.disconnected_at = now
+            if self._is_due(since + _RECONNECT_S, now):
+                self.on_death(member.id, "it stopped answering heartbeats", now)
+        if current.peers_lost and all(member.is_connected for member in current.members):
+            since, why = current.peers_lost
+            if self._is_due(since + _PEERS_LOST_WAIT_S, now):
+                self._fail_over(unit, why, now)
+        if starting := next((m for m in current.members if m.state is Lifecycle.STARTING), None):
+            self._check_start(unit, starting, now)
+        if unit.restart_policy is RestartPolicy.ONCE_READY and (
+            unit.is_ready or current.is_overdue
+        ):
+            unit.restart_policy = RestartPolicy.ALWAYS
+
+    def _check_start(self, unit: UnitState, member: Member, now: float) -> None:
+        current, limit_s = unit.current, self._startup_timeout_s
+        if current.started_at is None:
+            if current.waits_for and self._could_serve:
+                current.is_overdue = self._is_due(current.created_at + _OVERDUE_S, now)
+        elif unit.is_upstream and self._could_serve:
+            current.is_overdue = self._is_due(current.started_at + _OVERDUE_S, now)
+        elif self._is_due(current.started_at + limit_s, now):
+            self.on_death(member.id, f"it wasn't ready in {limit_s:g} s (--startup-timeout-s)", now)
+
+    def _fail_over(self, unit: UnitState, cause: str, now: float) -> None:
+        """Keep the surviving ranks until their requests have left.
+
+        A frozen rank isn't killed until then either: its end might take a survivor's vLLM with it.
+        """
+        current = unit.current
+        if current.is_gone or not self.membership.is_open:
+            self._stop(unit)
+        elif not current.has(Lifecycle.BROKEN):
+            for member in current.members:
+                if member.state is not Lifecycle.GONE:
+                    member.state = Lifecycle.BROKEN
+            current.stop_at = now + self._settings.failover_timeout_s + GRACE_S
+            self._actions.append(LogEvent("failover", unit.name, cause))
+
+    def _stop_if_empty(self, unit: UnitState, now: float) -> None:
+        current = unit.current
+        busy = [member for member in current.members if member not in current.emptied]
+        if current.leaves_for is Reason.FAILOVER:
+            busy = [member for member in busy if member.is_connected]
+        if current.leaves_for and (not busy or self._is_due(current.stop_at, now)):
+            self._stop(unit)
+
+    def _stop(self, unit: UnitState) -> None:
+        for member in unit.members:
+            member.state = Lifecycle.GONE
+        self._actions.append(StopUnit(unit))
+
+    def _replace(self, unit: UnitState, now: float) -> None:
+        old = unit.current
+        for member in old.members:
+            del self._by_id[member.id]
+        if unit.restart_policy is not RestartPolicy.ALWAYS:
+            self.units.remove(unit)
+            return
+        unit.current = self._generation(unit.role, unit.index, len(old.members), now)
+        unit.current.follows_failure = not old.was_drained
+        reason = f"it replaces {', '.join(member.id for member in old.members)}"
+        for member, before in zip(unit.members, old.members, strict=True):
+            self._by_id[member.id] = unit, member
+            self._actions.append(LogEvent("start", member.id, reason, before.id))
+        self._actions.append(StartUnit(unit))
+
+    def _generation(self, role: RoleName, index: int, size: int, now: float) -> Generation:
+        serial, indexes = next(self._serials), range(index * size, (index + 1) * size)
+        return Generation([Member(f"{role[0]}{n}-{serial}", n) for n in indexes], now)
+
+    def _membership(self) -> Membership:
+        instances = self.members("instance")
+        # One that has lost only its link to the supervisor serves on, until it is given up.
+        hellos = {m.id: m.hello for _, m in instances if m.hello and m.state is not Lifecycle.GONE}
+        infos = (m.hello.instance for _, m in instances if m.hello and m.is_connected)
+        has_started = bool(instances) and all(
+            unit.current.is_overdue or all(m.ready_at is not None for m in unit.members)
+            for unit in self.units
+        )
+        return Membership(
+            next((m.hello.address for _, m in self.members("scheduler") if m.hello), None),
+            {id: str(hello.address) for id, hello in hellos.items()},
+            {m.id: reason for unit, m in instances if (reason := unit.current.leaves_for)},
+            min((i.capacity.longest for i in infos if i), default=self.membership.pool_tokens),
+            self.membership.is_open or has_started,
+        )
+
+    @property
+    def _could_serve(self) -> bool:
+        return self.membership.is_open or any(m.ready_at for _, m in self.members("instance"))
+
+    def _living(self, id: str) -> list[tuple[UnitState, Member]]:
+        found = self._by_id.get(id)
+        return [found] if found and found[1].state is not Lifecycle.GONE else []
+
+    def _is_due(self, deadline: float, now: float) -> bool:
+        if now < deadline:
+            self.wake_at = min(self.wake_at, deadline)
+        return now >= deadline
