@@ -14,7 +14,7 @@ from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.sim.profile import Profile
 from kvferry.instance.config import InstanceConfig
 from kvferry.instance.settings import InstanceSettings
-from kvferry.instance.step_host import SteppingInstance
+from kvferry.instance.step_host import StepHost
 from kvferry.kv.store.settings import StoreSettings
 from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.protocol.actions import Send
@@ -69,7 +69,7 @@ async def serving(engine):
     rpc = RpcConfig("i", "", LinkSettings(), Secret(), folder=folder.name)
     settings = InstanceSettings(), TransferSettings(), StoreSettings()
     config = InstanceConfig(rpc, None, DeviceAssignment(), Unit(), 0, *settings, observe=False)
-    instance, gateway, is_up = SteppingInstance(config, engine, print), Gateway(), asyncio.Event()
+    instance, gateway, is_up = StepHost(config, engine, print), Gateway(), asyncio.Event()
 
     async def serve():
         with folder:

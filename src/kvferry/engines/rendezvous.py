@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
-from kvferry.protocol.control import Meet
+from kvferry.protocol.control import ShareNotes
 from kvferry.protocol.errors import CallError
 from kvferry.protocol.messages import SUPERVISOR
 from kvferry.protocol.types import Unit
@@ -28,19 +28,19 @@ class Rendezvous:
         self._notes: dict[str, bytes] = {}
 
     def share(self, key: str, value: bytes) -> None:
-        asyncio.run_coroutine_threadsafe(self._meet({key: value}, key), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._exchange({key: value}, key), self._loop).result()
 
     def read(self, key: str) -> bytes:
         if key not in self._notes:
-            asyncio.run_coroutine_threadsafe(self._meet({}, key), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._exchange({}, key), self._loop).result()
         return self._notes[key]
 
-    async def _meet(self, notes: dict[str, bytes], until: str) -> None:
+    async def _exchange(self, notes: dict[str, bytes], until: str) -> None:
         channel = self._rpc.control_channel(lambda *_: asyncio.sleep(0))
         async with asyncio.TaskGroup() as tasks:
             link = tasks.create_task(channel.transport.dial(self._rpc.supervisor))
             while until not in self._notes:
                 await asyncio.sleep(_POLL_S)
                 with suppress(CallError):
-                    self._notes = await channel.ask(SUPERVISOR, Meet(self._unit, notes)) or {}
+                    self._notes = await channel.ask(SUPERVISOR, ShareNotes(self._unit, notes)) or {}
             link.cancel()

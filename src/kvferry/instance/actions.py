@@ -21,7 +21,7 @@ class Swaps(Action, frozen=True):
 
 
 class Compile(Action, frozen=True):
-    """Make a guide while steps go on, then call `StepCore.compiled`."""
+    """Compile the grammar while steps go on, then call `StepCore.compiled`."""
 
     attempt: int
     grammar: str

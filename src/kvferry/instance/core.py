@@ -1,7 +1,7 @@
-"""The instance's role: all attempts that live on it.
+"""The instance's state machine: every attempt that it holds.
 
-It warms, runs, stops and releases them as gateways say, and has the last word on room. It doesn't
-know what a migration is.
+It prefetches, runs, stops and releases them as gateways say, and refuses those that don't fit. It
+doesn't know what a migration is.
 """
 
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ from kvferry.instance.batching.local_queue import LocalQueue
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Admission, BlockTable, Wanted
 from kvferry.instance.blocks.device_pool import DevicePool
-from kvferry.instance.kv_fetch import Fetching, account_of
+from kvferry.instance.kv_fetch import ActiveFetch, started_message
 from kvferry.instance.leases import Leases
 from kvferry.instance.load_reporter import LoadReporter
 from kvferry.instance.store_policy import StorePolicy
@@ -48,7 +48,7 @@ class InstanceCore(ABC):
         queue.on_admitted = self._on_admitted
         self.sequences: dict[int, Sequence] = {}
         self._leases = Leases()
-        self._fetches: dict[int, Fetching] = {}
+        self._fetches: dict[int, ActiveFetch] = {}
         self.reporter = LoadReporter(self.pool)
         self._actions: list[Action] = []
         self._now = 0.0
@@ -85,7 +85,7 @@ class InstanceCore(ABC):
         """The blocks that are worth fetching."""
 
     @abstractmethod
-    def _ask(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
+    def _fetch_action(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
         """The action that fetches them."""
 
     @abstractmethod
@@ -172,7 +172,7 @@ class InstanceCore(ABC):
         sequence.phase = Phase.STOPPED
         sequence.table.seal_tail()
         self._leases.grant(sequence, deadline)
-        self._tell(sequence, Stopped(sequence.request, sequence.attempt))
+        self._send(sequence, Stopped(sequence.request, sequence.attempt))
 
     def _sequence_for(self, gateway: str, context: Context) -> Sequence:
         self.reporter.count(context.attempt)
@@ -206,13 +206,13 @@ class InstanceCore(ABC):
 
     def _begin_fetch(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> None:
         self.pool.pin(block for _, block, _ in wanted)
-        self._fetches[sequence.attempt] = Fetching(source, wanted, self._now)
-        self._actions.append(self._ask(sequence, source, wanted))
+        self._fetches[sequence.attempt] = ActiveFetch(source, wanted, self._now)
+        self._actions.append(self._fetch_action(sequence, source, wanted))
 
     def _arrived(self, sequence: Sequence, failed: bool) -> None:
         if sequence in self._leases:
             tokens = sequence.table.computed
-            self._tell(sequence, Prefetched(sequence.request, sequence.attempt, tokens, failed))
+            self._send(sequence, Prefetched(sequence.request, sequence.attempt, tokens, failed))
         elif self.store_policy and (
             wanted := self.store_policy.to_load(sequence, self._wanted, self._now)
         ):
@@ -222,14 +222,14 @@ class InstanceCore(ABC):
 
     def _join(self, sequence: Sequence) -> None:
         self._queue.add(sequence)
-        self.reporter.hurry()
+        self.reporter.report_soon()
 
     def _refuse(self, sequence: Sequence) -> None:
-        self._tell(sequence, Refused(sequence.request, sequence.attempt))
+        self._send(sequence, Refused(sequence.request, sequence.attempt))
         self._drop(sequence)
 
     def _fail(self, sequence: Sequence, failure: Failure) -> None:
-        self._tell(sequence, Failed(sequence.request, sequence.attempt, failure))
+        self._send(sequence, Failed(sequence.request, sequence.attempt, failure))
         self._drop(sequence)
 
     def _drop(self, sequence: Sequence) -> None:
@@ -242,11 +242,11 @@ class InstanceCore(ABC):
         sequence.table.release()
         if sequence.attempt in self._fetches:
             self._actions.append(AbortFetch(sequence.attempt))
-        self.reporter.hurry()
+        self.reporter.report_soon()
 
-    def _tell(self, sequence: Sequence, message: Message) -> None:
+    def _send(self, sequence: Sequence, message: Message) -> None:
         self._actions.append(Send(sequence.gateway, message))
-        self.reporter.hurry()
+        self.reporter.report_soon()
 
     def _proceed(self, now: float) -> list[Action]:
         self._now = now
@@ -264,14 +264,14 @@ class InstanceCore(ABC):
         for victim in self._queue.preempt():
             stays = victim.phase is Phase.PREEMPTED
             swapped = stays and victim.table.swapped > 0
-            self._tell(victim, Preempted(victim.request, victim.attempt, stays, swapped))
+            self._send(victim, Preempted(victim.request, victim.attempt, stays, swapped))
             if not stays:
                 self._drop(victim)
 
     def _start(self, sequence: Sequence, reused_tokens: int) -> None:
         sequence.started, sequence.progress_at = True, self._now
         sequence.prefill_tokens = len(sequence.table.tokens) - reused_tokens
-        self._tell(sequence, account_of(sequence, reused_tokens, self._now))
+        self._send(sequence, started_message(sequence, reused_tokens, self._now))
 
 
 _ADMITTED = (Phase.ARRIVING, Phase.RUNNING)

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _STORE_WAIT_S = 10.0
 
 
-class Instance(ABC):
+class InstanceHost(ABC):
     def __init__(self, config: InstanceConfig, core: InstanceCore, report: Report) -> None:
         rpc = config.rpc
         self._report = report
@@ -139,7 +139,7 @@ class Instance(ABC):
         hashes: list[BlockHash],
         into: list[memoryview] | None = None,
     ) -> Blocks:
-        """What `source` lends. If the copy breaks, this just ends, and the fetch has failed."""
+        """The blocks that `source` has. If the copy breaks, this just ends, and the fetch has failed."""
         self._role.note_backend(attempt, backend := self._transfer.backend_for(source))
         try:
             async with aclosing(self._transfer.fetch(source, hashes, into)) as blocks:

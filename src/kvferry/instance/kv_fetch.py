@@ -10,7 +10,7 @@ from kvferry.protocol.types import Capacity, Tier
 
 
 @dataclass
-class Fetching:
+class ActiveFetch:
     source: str
     wanted: list[Wanted]
     began_at: float
@@ -29,7 +29,7 @@ class Fetching:
         table.advance(max(table.computed, computed))
 
 
-def account_of(sequence: Sequence, reused_tokens: int, now: float) -> Started:
+def started_message(sequence: Sequence, reused_tokens: int, now: float) -> Started:
     is_all_from_store = set(+sequence.fetched_tokens) == {"store"}
     backend = STORE if is_all_from_store else sequence.backend
     return Started(

@@ -1,4 +1,4 @@
-"""Sequences that hold blocks without running: warmed for a migration, or stopped after one."""
+"""Sequences that hold blocks without running: prefetched for a migration, or stopped after one."""
 
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.protocol.types import Phase

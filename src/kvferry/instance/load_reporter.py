@@ -21,25 +21,25 @@ class LoadReporter:
         self._external = (0, 0)
 
     def count(self, attempt: int) -> None:
-        """Let the scheduler end its booking for `attempt`: the next report allows for it."""
+        """Let the scheduler end its reservation for `attempt`: the next report allows for it."""
         self._counted.append(attempt)
-        self.hurry()
+        self.report_soon()
 
     def count_steps(self, steps: int) -> None:
         self.steps_left -= steps
 
-    def hurry(self) -> None:
+    def report_soon(self) -> None:
         self.steps_left = 0
 
     def note_external_load(self, blocks: int, requests: int) -> None:
         if (blocks, requests) != self._external:
             self._external = blocks, requests
-            self.hurry()
+            self.report_soon()
 
     def start_over(self) -> None:
         """The scheduler is new, or has forgotten this instance."""
         self._pool.checkpoint_changes = dict(self._pool.prefix_checkpoints)
-        self.hurry()
+        self.report_soon()
 
     def report(self, sequences: Iterable[Sequence], now: float) -> list[Action]:
         pool = self._pool

@@ -11,12 +11,12 @@ from kvferry.engines.plan import engine_kind
 from kvferry.engines.rendezvous import Rendezvous
 from kvferry.engines.stream_engine import StreamEngine
 from kvferry.instance.config import InstanceConfig
-from kvferry.instance.host import Instance
-from kvferry.instance.step_host import SteppingInstance
-from kvferry.instance.stream_host import StreamingInstance
+from kvferry.instance.host import InstanceHost
+from kvferry.instance.step_host import StepHost
+from kvferry.instance.stream_host import StreamHost
 from kvferry.observe.buffer import EventBuffer
 from kvferry.processes import loading_for_good
-from kvferry.protocol.control import Call, Flush, Reported, Stranded, Terminating
+from kvferry.protocol.control import Call, Flush, PeersLost, Reported, Terminating
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.events import Report
 from kvferry.protocol.messages import SUPERVISOR
@@ -43,11 +43,11 @@ async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> NoR
     async with instance.serving(), asyncio.TaskGroup() as tasks:
         channel.transport.hello = instance.transport.hello
         tasks.create_task(channel.notify_when(terminated, Terminating))
-        tasks.create_task(channel.notify_when(instance.stranded, lambda: Stranded(instance.lack)))
+        tasks.create_task(channel.notify_when(instance.stranded, lambda: PeersLost(instance.lack)))
         await channel.transport.dial(config.rpc.supervisor)
 
 
-async def _load(config: InstanceConfig, report: Report) -> Instance:
+async def _load(config: InstanceConfig, report: Report) -> InstanceHost:
     plan, rpc = config.plan, config.rpc
     log.info("Loading the %s engine on %s", plan.settings.engine, config.assignment)
     with loading_for_good():
@@ -59,5 +59,5 @@ async def _load(config: InstanceConfig, report: Report) -> Instance:
     rpc = replace(rpc, fingerprint=await asyncio.to_thread(kind.fingerprint, plan))
     config = msgspec.structs.replace(config, rpc=rpc)
     if isinstance(engine, StreamEngine):
-        return StreamingInstance(config, engine, await engine.open(rpc.make_folder()), report)
-    return SteppingInstance(config, engine, report)
+        return StreamHost(config, engine, await engine.open(rpc.make_folder()), report)
+    return StepHost(config, engine, report)

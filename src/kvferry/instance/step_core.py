@@ -1,4 +1,4 @@
-"""Residents of an engine that computes the batches that it is given, in blocks that we assign."""
+"""The core for an engine that computes the batches that it is given, in blocks that we assign."""
 
 from kvferry.engines.step_engine import GrammarState, StepOutput
 from kvferry.instance.actions import Compile, Fetch, Step, Swaps
@@ -18,16 +18,16 @@ class StepCore(InstanceCore):
         self.batcher = Batcher(pool, capacity)
         super().__init__(capacity, pool, self.batcher)
 
-    def stepped(self, drawn: list[StepOutput], now: float, steps: int = 1) -> list[Action]:
-        self.reporter.count_steps(max(len(new.tokens) for new in drawn) or 1)
+    def stepped(self, outputs: list[StepOutput], now: float) -> list[Action]:
+        self.reporter.count_steps(max(len(new.tokens) for new in outputs) or 1)
         if self.batcher.is_prefilling:
-            self.reporter.hurry()
+            self.reporter.report_soon()
         deltas = []
-        for sequence, new in self.batcher.complete(drawn):
+        for sequence, new in self.batcher.complete(outputs):
             if new.error:
                 self._fail(sequence, Failure("engine_refused", new.error))
             elif new.tokens:
-                delta = sequence.delta(new.tokens, sequence.finish(), new.logprobs, now, steps)
+                delta = sequence.delta(new.tokens, sequence.finish(), new.logprobs, now)
                 deltas.append((sequence, delta))
             else:
                 self._note_prefill(sequence, sequence.table.computed)
@@ -57,10 +57,10 @@ class StepCore(InstanceCore):
             super()._join(sequence)
 
     def _wanted(self, sequence: Sequence) -> list[Wanted]:
-        # Only a stopped source has keyed its last, partly filled block.
+        # Only a stopped source has hashed its last, partly filled block.
         return sequence.table.wanted(tail=sequence not in self._leases)
 
-    def _ask(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
+    def _fetch_action(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
         return Fetch(
             sequence.attempt, source, [w.block_hash for w in wanted], [w.block for w in wanted]
         )

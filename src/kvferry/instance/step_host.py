@@ -13,7 +13,7 @@ from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.step_engine import BlockMemory, Engine
 from kvferry.instance.actions import STORE, Compile, Fetch, Step, Swaps
 from kvferry.instance.config import InstanceConfig
-from kvferry.instance.host import Instance
+from kvferry.instance.host import InstanceHost
 from kvferry.instance.step_core import StepCore
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
@@ -28,7 +28,7 @@ _COMPILES_AT_ONCE = 4
 """Several, so that a small grammar can pass a large one. Few, as each takes a core."""
 
 
-class SteppingInstance(Instance):
+class StepHost(InstanceHost):
     def __init__(self, config: InstanceConfig, engine: Engine, report: Report) -> None:
         self._engine = engine
         self._core = StepCore(engine.capacity)
@@ -75,10 +75,10 @@ class SteppingInstance(Instance):
             batch, self._step = self._step.batch if self._step else [], None
             await self._swapped()
             began = time.monotonic()
-            drawn = await self._in_time(thread.submit(self._engine.step, batch))
+            outputs = await self._in_time(thread.submit(self._engine.step, batch))
             if batch:
                 tokens, now = sum(chunk.end - chunk.start for chunk in batch), time.monotonic()
-                self.transport.perform(self._core.stepped(drawn, now))
+                self.transport.perform(self._core.stepped(outputs, now))
                 self._report(StepTaken(self._config.rpc.id, now - began, len(batch), tokens))
 
     async def _in_time(self, work: Future[T]) -> T:

@@ -1,4 +1,4 @@
-"""Residents of an engine that batches by itself, and keeps its own blocks."""
+"""The core for an engine that batches by itself, and keeps its own blocks."""
 
 from collections import Counter
 
@@ -21,7 +21,7 @@ from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Wanted
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.instance.core import InstanceCore
-from kvferry.instance.kv_fetch import account_of
+from kvferry.instance.kv_fetch import started_message
 from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import Run
@@ -42,13 +42,13 @@ class StreamCore(InstanceCore):
         self._breaks = Counter[int]()
         self._stats = EngineStats()
         self._peak = (0, 0)
-        """The most blocks and requests of our own since the last gauge."""
+        """The most blocks and requests of our own since the engine's last stats."""
         self._has_grown = False
 
     def tick(self, now: float) -> list[Action]:
         if self._has_grown:
             self._has_grown = False
-            self.reporter.hurry()
+            self.reporter.report_soon()
         return super().tick(now)
 
     def on_job_events(self, events: list[tuple[Job, JobEvent]], now: float) -> list[Action]:
@@ -61,7 +61,7 @@ class StreamCore(InstanceCore):
                 self._start(sequence, item.reused_tokens if isinstance(item, JobStarted) else 0)
             if isinstance(item, Reused) and not job.is_repeat:
                 reused_tokens = min(item.tokens, len(job.tokens) - 1)
-                self._tell(sequence, account_of(sequence, reused_tokens, now))
+                self._send(sequence, started_message(sequence, reused_tokens, now))
             if isinstance(item, Computed):
                 self._note_prefill(sequence, item.tokens)
             if isinstance(item, Produced) and (item.tokens or item.finish):
@@ -80,7 +80,7 @@ class StreamCore(InstanceCore):
         return self._end_fetch(attempt, result.tokens, result.copied_blocks, failed, now)
 
     def on_stats(self, stats: EngineStats, now: float) -> list[Action]:
-        """What the engine has beyond our own count belongs to strangers."""
+        """What the engine has beyond our own count belongs to its other clients."""
         (blocks, requests), self._peak = self._peak, (0, 0)
         # Some servers refresh their figures rarely. Our count is only of use beside a fresh one.
         if stats != self._stats:
@@ -117,7 +117,7 @@ class StreamCore(InstanceCore):
             return []
         return table.wanted(tail=False)
 
-    def _ask(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
+    def _fetch_action(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
         table = sequence.table
         tokens = table.tokens[: wanted[-1].computed + 1]
         return Preload(sequence.attempt, source, table.root, tokens, [w.block_hash for w in wanted])

@@ -20,7 +20,7 @@ from kvferry.engines.stream_engine import (
 from kvferry.instance.actions import STORE, Preload
 from kvferry.instance.batching.job_queue import AbortJob, StartJob
 from kvferry.instance.config import InstanceConfig
-from kvferry.instance.host import Instance
+from kvferry.instance.host import InstanceHost
 from kvferry.instance.stream_core import StreamCore
 from kvferry.kv.blocks import Blocks
 from kvferry.protocol.actions import Action
@@ -33,7 +33,7 @@ _PROBE_S = 0.5
 _RETRY_S = 0.5
 
 
-class StreamingInstance(Instance):
+class StreamHost(InstanceHost):
     def __init__(
         self, config: InstanceConfig, engine: StreamEngine, capacity: Capacity, report: Report
     ) -> None:
@@ -41,7 +41,7 @@ class StreamingInstance(Instance):
         self._core = StreamCore(capacity)
         self._jobs: dict[Job, asyncio.Task[None]] = {}
         self._token_at: dict[Job, float] = {}
-        self._news: list[tuple[Job, JobEvent]] = []
+        self._events: list[tuple[Job, JobEvent]] = []
         self._progress_at = time.monotonic()
         super().__init__(config, self._core, report)
 
@@ -70,7 +70,9 @@ class StreamingInstance(Instance):
             elif now - self._progress_at > limit_s:
                 raise self._stuck()
             for job in [job for job, at in self._token_at.items() if now - at > limit_s]:
-                self._hear(job, JobFailed(f"Its stream stalled for {limit_s:g} s.", hopeless=False))
+                self._on_job_event(
+                    job, JobFailed(f"Its stream stalled for {limit_s:g} s.", hopeless=False)
+                )
             await asyncio.sleep(_PROBE_S)
 
     async def _probe(self) -> EngineStats | None:
@@ -84,29 +86,29 @@ class StreamingInstance(Instance):
 
     async def _generate(self, job: Job) -> None:
         try:
-            await self._engine.generate(job, partial(self._hear, job))
+            await self._engine.generate(job, partial(self._on_job_event, job))
         except EngineError as error:
             # If the fault is the engine's, the instance ends here, and the gateway goes elsewhere.
             await self._probe()
             hopeless = isinstance(error, RefusalError)
             await asyncio.sleep(0 if hopeless else _RETRY_S)
-            self._hear(job, JobFailed(str(error), hopeless))
+            self._on_job_event(job, JobFailed(str(error), hopeless))
 
-    def _hear(self, job: Job, news: JobEvent) -> None:
+    def _on_job_event(self, job: Job, event: JobEvent) -> None:
         """A step's tokens come on many connections, and should leave in one message."""
-        if not self._news:
-            asyncio.get_running_loop().call_soon(self._pass_on)
-        self._news.append((job, news))
+        if not self._events:
+            asyncio.get_running_loop().call_soon(self._flush_events)
+        self._events.append((job, event))
         if job not in self._jobs:
             return
-        if isinstance(news, JobStarted):  # Even a frozen server's kernel takes a request.
+        if isinstance(event, JobStarted):  # Even a frozen server's kernel takes a request.
             self._token_at[job] = time.monotonic()
-        elif isinstance(news, Computed) or (isinstance(news, Produced) and news.tokens):
+        elif isinstance(event, Computed) or (isinstance(event, Produced) and event.tokens):
             self._progress_at = self._token_at[job] = time.monotonic()
 
-    def _pass_on(self) -> None:
-        news, self._news = self._news, []
-        self.transport.perform(self._core.on_job_events(news, time.monotonic()))
+    def _flush_events(self) -> None:
+        events, self._events = self._events, []
+        self.transport.perform(self._core.on_job_events(events, time.monotonic()))
 
     async def _preload(self, preload: Preload) -> None:
         result = None

@@ -16,13 +16,13 @@ import uvloop
 
 from kvferry.launcher.roles import ProcessSpec, run_role
 from kvferry.processes import follow_parent
-from kvferry.rpc.framing import read_frames
+from kvferry.rpc.framing import receive_frame
 
 
 def main() -> None:
     folders: list[Path] = []
-    with follow_parent(lambda: list(map(_remove_sockets, folders))).makefile("rb") as parent:
-        spec = msgspec.json.decode(next(read_frames(parent)), type=ProcessSpec)
+    with follow_parent(lambda: list(map(_remove_sockets, folders))) as parent:
+        spec = msgspec.json.decode(receive_frame(parent), type=ProcessSpec)
     folders.append(Path(spec.config.rpc.folder))
     uvloop.run(_run(spec))
 

@@ -77,7 +77,7 @@ class ClusterConfig:
 def plan_engine(
     settings: ServeSettings, model: Model, vocabulary: Vocabulary, runtime: Runtime
 ) -> Plan:
-    """Cores are divided between the most instances that there may be, and GPUs between the first."""
+    """Cores are divided among the most instances that there may be, and GPUs among the first."""
     kind, size = engine_kind(settings.engine), settings.size
 
     def plan_for(instances: int | None) -> Plan:

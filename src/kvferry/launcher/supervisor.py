@@ -276,14 +276,14 @@ class Supervisor:
                 self._records.arrived(peer, request, time.monotonic())
             case control.Recorded(request, record) if self._records:
                 self._records.ended(request, record)
-            case control.Meet(id, notes):
+            case control.ShareNotes(id, notes):
                 if found := self.controller.find(id):
                     self._running[found[0]].rendezvous |= notes
                     return self._running[found[0]].rendezvous
             case (
                 control.Reachable()
                 | control.Drained()
-                | control.Stranded()
+                | control.PeersLost()
                 | control.Terminating()
                 | control.Listening()
             ):
@@ -302,7 +302,7 @@ class Supervisor:
                 if (found := controller.find(id)) and found[1].state is Lifecycle.DRAINING:
                     await self._try_call(id, control.Flush(writes=True), c.GRACE_S)
                 controller.on_emptied(id)
-            case control.Stranded(why):
+            case control.PeersLost(why):
                 controller.on_peers_lost(peer, why, now)
             case control.Terminating():  # Ray also sends SIGTERM to an actor that we are ending.
                 if (found := controller.find(peer)) and found[1].state is not Lifecycle.GONE:

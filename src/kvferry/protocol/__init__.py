@@ -1,1 +1,1 @@
-"""What all roles agree on: messages, block keys, errors, cost profiles and the engine interface."""
+"""What roles exchange: messages, control calls, events, block hashes and errors."""

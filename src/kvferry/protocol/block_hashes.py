@@ -1,4 +1,4 @@
-"""Keys name blocks by their contents, so they mean the same in every process."""
+"""A block hash names a block by its tokens and its prefix, the same way in every process."""
 
 import struct
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def engine_root(root: BlockHash, layout: str) -> BlockHash:
 
 
 def hash_block(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
-    """The key of a block, full or not, that holds `tokens` and follows the block `parent`."""
+    """The hash of a block, full or not, that holds `tokens` and follows the block `parent`."""
     packed = struct.pack(f"<{len(tokens)}I", *tokens)
     return blake2b(parent + packed, digest_size=_HASH_BYTES).digest()
 
@@ -41,7 +41,7 @@ def is_checkpoint(blocks: int) -> bool:
     """Whether the scheduler is told of a prefix of this many blocks.
 
     Up to 16 it hears of all, and then of 8 in each doubling. So it knows a prefix's length to
-    within an eighth, from a number of keys that grows only with the logarithm.
+    within an eighth, from a number of hashes that grows only with the logarithm.
     """
     return blocks % _checkpoint_spacing(blocks) == 0
 
@@ -51,7 +51,7 @@ def _checkpoint_spacing(blocks: int) -> int:
 
 
 class HashChain:
-    """The keys of a growing list of tokens, each computed once and only when asked for."""
+    """The block hashes of a growing list of tokens, each computed once and only when asked for."""
 
     def __init__(self, root: BlockHash, tokens: list[int], block_size: int) -> None:
         self._hashes = [root]
@@ -59,7 +59,7 @@ class HashChain:
         self._block_size = block_size
 
     def full(self, index: int) -> BlockHash:
-        """The key of the full block at `index`; the root at -1."""
+        """The hash of the full block at `index`; the root at -1."""
         hashes, size = self._hashes, self._block_size
         while len(hashes) <= index + 1:
             end = len(hashes) * size
@@ -67,7 +67,7 @@ class HashChain:
         return hashes[index + 1]
 
     def prefix_checkpoints(self) -> list[tuple[BlockHash, int]]:
-        """The landmarks among the blocks that could be reused, each with its prefix's tokens."""
+        """The hashes that the scheduler is told of, each with the length of its prefix."""
         found, blocks = [], 1
         while blocks * self._block_size < len(self._tokens):
             found.append((self.full(blocks - 1), blocks * self._block_size))
@@ -75,7 +75,7 @@ class HashChain:
         return found
 
     def ending_at(self, length: int) -> BlockHash:
-        """The key of the last block of the first `length` tokens, which may be partly filled."""
+        """The hash of the last block of the first `length` tokens, which may be partly filled."""
         whole, rest = divmod(length, self._block_size)
         last_full = self.full(whole - 1)
         return hash_block(last_full, self._tokens[length - rest : length]) if rest else last_full

@@ -1,6 +1,6 @@
-"""What the supervisor and the processes that it keeps ask of each other.
+"""Control calls between the supervisor and the roles.
 
-No token and no placement waits for any of this. It is about who runs where, and for operators.
+No token and no placement waits for these calls. They are about membership, and for operators.
 """
 
 from typing import Literal
@@ -79,13 +79,13 @@ class Terminating(Call, frozen=True):
     """From an instance or a gateway that has had SIGTERM: it wants to be drained first."""
 
 
-class Stranded(Call, frozen=True):
+class PeersLost(Call, frozen=True):
     """From a rank that can't step without the others, and still serves its blocks."""
 
     why: str
 
 
-class Meet(Call, frozen=True):
+class ShareNotes(Call, frozen=True):
     """From a rank that is loading: notes for its unit. The answer is all that it has so far."""
 
     unit: str

@@ -35,7 +35,7 @@ class CommandError(Exception):
 
 
 class CallError(Exception):
-    """A question is refused, as it would be over HTTP."""
+    """A control call is refused, with the status that it would get over HTTP."""
 
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None

@@ -1,7 +1,7 @@
 """Everything that one role says to another.
 
-A request runs as a series of attempts. The scheduler names an attempt when it books room for it,
-and every message that follows from that booking carries the name.
+A request runs as a series of attempts. The scheduler gives an attempt its id when it reserves
+blocks for it, and every later message about the attempt carries that id.
 """
 
 from typing import Any
@@ -51,11 +51,11 @@ class Heartbeat(Message, frozen=True):
 
 
 class Closed(Message, frozen=True):
-    """Never sent: a role gets it, as the peer's last word, when their link has ended."""
+    """Never sent. A role gets it in the peer's name when their link has closed."""
 
 
 class CallRequest(Message, frozen=True):
-    """One of `protocol.questions`. Without an id, it wants no answer."""
+    """A call from `protocol.control`. Without an id, it gets no reply."""
 
     id: int | None
     call: bytes
@@ -116,7 +116,7 @@ class PlaceAck(Message, frozen=True):
 
 
 class Place(Message, frozen=True):
-    """Room is booked. If the attempt `replaces` one that is running, this is a migration."""
+    """Blocks are reserved. If the attempt `replaces` one that is running, this is a migration."""
 
     request: str
     attempt: int
@@ -138,7 +138,7 @@ class Recall(Message, frozen=True):
 
 
 class Revoke(Message, frozen=True):
-    """Give up the blocks that are warmed or held for this attempt, unless it is to run."""
+    """Give up the blocks that are prefetched or held for this attempt, unless it is to run."""
 
     request: str
     attempt: int
@@ -158,7 +158,7 @@ class CannotMigrate(Message, frozen=True):
 
 
 class Prefetch(Message, frozen=True):
-    """Reserve room for the whole context, and fetch its full blocks."""
+    """Allocate blocks for the whole context, and fetch its full blocks."""
 
     context: Context
     lease_s: float
@@ -167,7 +167,7 @@ class Prefetch(Message, frozen=True):
 
 
 class Run(Message, frozen=True):
-    """Continue a request. One that `stays` waits here for room, and isn't handed back for it."""
+    """Continue a request. One that `stays` waits here for blocks, and isn't refused."""
 
     context: Context
     prompt_tokens: int
@@ -196,7 +196,7 @@ class Release(Message, frozen=True):
 
 
 class Mailbox(Message, frozen=True):
-    """With `--output-queue rayqueue` it follows the greeting: put all that you say in there."""
+    """With `--output-queue rayqueue` it follows `Hello`, and names the queue to write to."""
 
     queue: str
     slot: str
@@ -213,7 +213,7 @@ class Prefetched(Message, frozen=True):
 
 
 class Refused(Message, frozen=True):
-    """There is no room for this attempt, or no longer."""
+    """The instance has no blocks for this attempt, or has taken them back."""
 
     request: str
     attempt: int
@@ -254,7 +254,7 @@ class Stopped(Message, frozen=True):
 
 
 class Preempted(Message, frozen=True):
-    """The attempt lost its room. Unless it stays, it has ended."""
+    """The attempt lost its blocks. Unless it stays, it has ended."""
 
     request: str
     attempt: int

@@ -23,7 +23,7 @@ OptionalField = Literal[
     "grammar",
 ]
 Ability = Literal["kv", "token_ids", "same_draws", "resumes", "cache_salt", OptionalField]
-"""Its blocks move; it takes and gives token ids, not text; a request that it continues is drawn
+"""Its blocks move; it takes and gives token ids, not text; a request that it continues is sampled
 with the same random numbers; it can take up a grammar or a presence penalty halfway; it keeps
 salts apart; and it honours that field of `SamplingParams`."""
 
@@ -47,18 +47,18 @@ class Phase(StrEnum):
     """Where an attempt stands on its instance."""
 
     ARRIVING = "arriving"
-    """It has its room, and its blocks are being fetched or its grammar compiled."""
+    """It is admitted, and its blocks are being fetched or its grammar compiled."""
     WAITING = "waiting"
-    """It has no room yet."""
+    """It has no blocks yet."""
     PREEMPTED = "preempted"
-    """It lost its room, and waits to get it back. Its KV may be in host memory."""
+    """It lost its blocks, and waits to get them back. Its KV may be in host memory."""
     RUNNING = "running"
     STOPPED = "stopped"
     """Its blocks are held for the next attempt to read."""
 
 
 class Presence(IntEnum):
-    """How an instance has the block of a key."""
+    """How an instance has the block with some hash."""
 
     EVICTED = 0
     CACHED = 1
@@ -160,7 +160,7 @@ class Capacity(Part, frozen=True):
     """Blocks that an admission must leave free."""
     lookahead_tokens: int = 0
     layout: str = ""
-    """Of a block, where only the running engine knows it. It then goes into its keys."""
+    """Of a block, where only the running engine knows it. It then goes into the hashes."""
 
     @property
     def moves_blocks(self) -> bool:
@@ -174,7 +174,7 @@ class Capacity(Part, frozen=True):
 
 
 class Unit(Part, frozen=True):
-    """One life of the instances that live and die together."""
+    """Instances that start and stop together. A restart gives the unit a new id."""
 
     id: str = ""
     size: int = 1
@@ -210,8 +210,6 @@ class Delta(Part, frozen=True):
     tokens: list[int]
     finish: FinishReason | None
     logprobs: list[Logprobs] | None = None
-    steps: int = 1
-    """A simulation may report several at once. A real client would have seen each."""
     step_s: float = 0.0
     """Since the attempt's last token, or since it started."""
     since_run_s: float = 0.0

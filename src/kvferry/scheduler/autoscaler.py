@@ -26,7 +26,7 @@ how chance varies it, so chance seldom calls the unit back."""
 
 
 def loads_of(state: ClusterState, settings: SchedulerSettings, now: float) -> dict[PdRole, float]:
-    """In instances that they would fill. Sides that take each other's work count as one."""
+    """How many instances each P/D role's load would fill. Roles that share work count as one."""
     loads = {pd_role: _cluster_load(cluster, now) for pd_role, cluster in state.clusters.items()}
     return loads if settings.disaggregate == "static" else {"mixed": sum(loads.values())}
 
@@ -46,7 +46,7 @@ def _cluster_load(cluster: Cluster, now: float) -> float:
 
 
 def _instance_load(instance: InstanceView) -> float:
-    """Whichever runs out first: blocks, seats in the batch, or time for prompts."""
+    """Whichever runs out first: blocks, slots in the batch, or time for prompts."""
     capacity = instance.capacity
     return max(
         1 - (instance.room + instance.leaving_blocks) / capacity.blocks,
@@ -124,7 +124,7 @@ class Autoscaler:
         return None
 
     def _instances_for(self, loads: dict[PdRole, float]) -> int:
-        """The fewest that keep each side within the target, split as they would be."""
+        """The fewest that keep each P/D role within the target, split as they would be."""
         size, target = self._sizes.unit, self._settings.target_load
         for units in range(self._sizes.least // size, self._sizes.most // size):
             prefill = prefill_units(units, self._scheduling)

@@ -28,7 +28,7 @@ class ClusterState:
         return self.clusters[self._only_pd_role or queued.pd_role]
 
     def regroup(self) -> None:
-        """While one side is lost, all requests wait in the other's queue."""
+        """While prefill or decode has no healthy instance, all wait in the other's queue."""
         left = [
             c.pd_role
             for c in self.clusters.values()
@@ -47,8 +47,10 @@ class ClusterState:
     def healthy(self, gateway: str) -> Iterator[InstanceView]:
         return (i for cluster in self.clusters.values() for i in cluster.healthy(gateway))
 
-    def takers(self, gateway: str, tokens: int, source: InstanceView) -> Iterator[InstanceView]:
-        """Where a request that has to leave `source` would fit: on its own side, roomiest first."""
+    def destinations(
+        self, gateway: str, tokens: int, source: InstanceView
+    ) -> Iterator[InstanceView]:
+        """Where a request that has to leave `source` would fit: same P/D role, emptiest first."""
         for cluster in sorted(
             self.clusters.values(), key=lambda c: c.pd_role != source.unit.pd_role
         ):

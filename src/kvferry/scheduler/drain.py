@@ -67,21 +67,21 @@ class Drainer:
         is_late = departure is not None and now >= departure.deadline
         if not is_late and (to := self._destination(resident, source)):
             self._reservations.migrate(resident, source, to, reason)
-        elif is_late or has_no_kv or self._is_last_hope(source, resident.gateway):
+        elif is_late or has_no_kv or self._has_no_healthy_peer(source, resident.gateway):
             self._reservations.recall(resident, source, reason)
 
     def _destination(self, resident: Resident, source: InstanceView) -> InstanceView | None:
-        takers = self._state.takers(resident.gateway, resident.tokens, source)
+        destinations = self._state.destinations(resident.gateway, resident.tokens, source)
         if not _is_failing_over(source):
-            return next(takers, None)
+            return next(destinations, None)
         pd_role, taken = source.unit.pd_role, self._taken
         if to := min(
-            takers, key=lambda i: (i.unit.pd_role != pd_role, taken[i.unit.id]), default=None
+            destinations, key=lambda i: (i.unit.pd_role != pd_role, taken[i.unit.id]), default=None
         ):
             taken[to.unit.id] += 1
         return to
 
-    def _is_last_hope(self, source: InstanceView, gateway: str) -> bool:
+    def _has_no_healthy_peer(self, source: InstanceView, gateway: str) -> bool:
         """With no healthy unit to wait for, the sooner this one restarts the better."""
         return _is_failing_over(source) and not any(self._state.healthy(gateway))
 

@@ -1,7 +1,7 @@
 """Asks the policy where queued requests go.
 
-Under disaggregation each side has a policy of its own, which sees only that side. What one side
-can't take is offered to the other's policy, so no policy needs to know of sides.
+Under disaggregation, prefill and decode each have a policy that sees only their own instances. What
+one can't take is offered to the other, so no policy needs to know of disaggregation.
 """
 
 from kvferry.protocol.types import Phase, Reason, Resident
@@ -69,17 +69,19 @@ class Placement:
         )
 
     def _dispatch(self, queued: Queued, to: InstanceView, now: float) -> None:
-        """Any room to decode is booked at once, so that the blocks can follow the prefill."""
+        """A decode instance is reserved at once, so that KV can move during the prefill."""
         if to.unit.pd_role != "prefill":
             self.assign(queued, to, now)
             return
         decode = self._state.clusters["decode"]
-        taker = self._offer(queued, decode, now)
-        attempt = self.assign(queued, to, now, bool(taker) or self._must_wait_for(decode, queued))
-        if taker:
-            demand = Demand(taker.unshared_tokens(queued), 1, is_migration=True)
+        destination = self._offer(queued, decode, now)
+        attempt = self.assign(
+            queued, to, now, bool(destination) or self._must_wait_for(decode, queued)
+        )
+        if destination:
+            demand = Demand(destination.unshared_tokens(queued), 1, is_migration=True)
             self._reservations.reserve(
-                queued.gateway, queued.request, demand, taker, None, attempt, Reason.HANDOFF
+                queued.gateway, queued.request, demand, destination, None, attempt, Reason.HANDOFF
             )
 
     def _overflow(self, full: Cluster, other: Cluster, now: float) -> None:
@@ -92,7 +94,7 @@ class Placement:
         return not self._is_adaptive and any(cluster.healthy(queued.gateway))
 
     def _offer(self, queued: Queued, cluster: Cluster, now: float) -> InstanceView | None:
-        """Where the other side would put it, if that has room to spare."""
+        """Where the other P/D role would put it, if that has blocks to spare."""
         if cluster.queue:
             return None
         cluster.queue.add(queued)
@@ -101,7 +103,7 @@ class Placement:
         return assign.to if assign and assign.to.fits(assign.to.unshared_tokens(queued)) else None
 
     def _free_held_blocks(self, now: float) -> None:
-        """With the decode side lost, blocks that wait for it would keep their own requests out."""
+        """With no decode instance left, blocks that wait for one would keep requests out."""
         prefill = self._state.clusters["prefill"]
         for source in prefill.instances.values() if prefill.queue else ():
             for resident in source.residents:

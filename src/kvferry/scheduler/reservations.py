@@ -1,4 +1,4 @@
-"""Carries decisions out: books their room, tells the gateway, and follows each to its end."""
+"""Reserves blocks for each decision, until the instance reports the attempt or it is given up."""
 
 from dataclasses import dataclass
 from itertools import count
@@ -10,8 +10,8 @@ from kvferry.scheduler.cluster_state import ClusterState
 from kvferry.scheduler.view import Demand, InstanceView
 
 _COUNT_WAIT_S = 5.0
-"""How long a booking outlives a `Run` that its instance never got."""
-_REST_S = 1.0
+"""How long a reservation outlives a `Run` that its instance never got."""
+_COOL_DOWN_S = 1.0
 _REVOKE_AGAIN_S = 0.2
 
 
@@ -76,8 +76,8 @@ class Reservations:
             self.actions.append(Send(resident.gateway, recall))
 
     def revoke(self, resident: Resident, holder: InstanceView, now: float) -> None:
-        if resident.attempt not in holder.resting:
-            holder.resting[resident.attempt] = now + _REVOKE_AGAIN_S
+        if resident.attempt not in holder.cooling_until:
+            holder.cooling_until[resident.attempt] = now + _REVOKE_AGAIN_S
             self.actions.append(Send(resident.gateway, Revoke(resident.request, resident.attempt)))
 
     def on_counted(self, attempts: list[int]) -> None:
@@ -94,7 +94,7 @@ class Reservations:
         self._release(attempt)
         if not started and reservation.source and reservation.replaces is not None:
             reservation.source.departing.discard(reservation.replaces)
-            reservation.source.resting[reservation.replaces] = now + _REST_S
+            reservation.source.cooling_until[reservation.replaces] = now + _COOL_DOWN_S
             reservation.source.refresh()
 
     def on_closed(self, peer: str, now: float) -> None:
@@ -107,8 +107,10 @@ class Reservations:
             if reservation.deadline is not None and now >= reservation.deadline:
                 self._release(attempt)
         for instance in self._state.instances.values():
-            if instance.resting:
-                instance.resting = {a: end for a, end in instance.resting.items() if end > now}
+            if instance.cooling_until:
+                instance.cooling_until = {
+                    a: end for a, end in instance.cooling_until.items() if end > now
+                }
 
     def _release(self, attempt: int) -> None:
         instance = self._open.pop(attempt).to

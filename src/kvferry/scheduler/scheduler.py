@@ -1,4 +1,4 @@
-"""The scheduler's role: keep the view true, and have its parts decide.
+"""The scheduler's state machine: it tracks the cluster, and has its parts decide.
 
 All of its state is soft. A new scheduler rebuilds it from what its peers say on connecting.
 """
@@ -39,7 +39,7 @@ class Scheduler:
         self._placement = Placement(self.state, self.reservations, policy, settings)
         self._drainer = Drainer(self.state, self.reservations, settings)
         self._settings = settings
-        self._greetings: dict[str, InstanceInfo] = {}
+        self._registered: dict[str, InstanceInfo] = {}
         self._suspects: dict[str, Queued] = {}
 
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
@@ -59,7 +59,7 @@ class Scheduler:
             case ConnectedTo(instances):
                 self.state.reach[sender] = instances
             case Hello(instance=info) if info:
-                self._greetings[sender] = info
+                self._registered[sender] = info
             case Closed():
                 self._on_closed(sender, now)
         self._placement.place(now)
@@ -80,7 +80,7 @@ class Scheduler:
 
     def _on_load(self, sender: str, load: Load) -> None:
         if not (instance := self.state.instances.get(sender)):
-            instance = self.state.add(sender, self._greetings[sender])
+            instance = self.state.add(sender, self._registered[sender])
             self._drainer.mark(instance)
         instance.take_report(load)
         self.reservations.on_counted(load.counted)
@@ -132,7 +132,7 @@ class Scheduler:
         if not source:
             why = f"its instance, {ask.source}, isn't reporting"
         elif not ask.to:
-            to = next(self.state.takers(gateway, ask.tokens, source), None)
+            to = next(self.state.destinations(gateway, ask.tokens, source), None)
             why = "" if to else "no other instance is ready and has room for it"
         elif to is source:
             why = f"it already runs on {ask.to}"
@@ -149,7 +149,7 @@ class Scheduler:
             )
 
     def _on_closed(self, peer: str, now: float) -> None:
-        self._greetings.pop(peer, None)
+        self._registered.pop(peer, None)
         self.state.remove(peer)
         self.reservations.on_closed(peer, now)
         if self.state.reach.pop(peer, None) is None:

@@ -1,4 +1,4 @@
-"""How many units a cluster has, which side each takes, and which go when there are too many."""
+"""How many units a cluster has, which P/D role each takes, and which go when there are too many."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ class UnitLoad(NamedTuple):
 
 
 def next_pd_role(pd_roles: Sequence[PdRole], settings: SchedulerSettings) -> PdRole:
-    """The side for one more unit."""
+    """The P/D role for one more unit."""
     if settings.disaggregate == "off":
         return "mixed"
     lacks_prefill = pd_roles.count("prefill") < prefill_units(len(pd_roles) + 1, settings)
@@ -78,7 +78,7 @@ def next_pd_role(pd_roles: Sequence[PdRole], settings: SchedulerSettings) -> PdR
 
 
 def next_to_go(units: Sequence[UnitLoad], settings: SchedulerSettings) -> int:
-    """On the side that can spare it: the index of one that serves nobody, or else the emptiest."""
+    """The index of the unit to remove: of a P/D role that can spare one, unready or emptiest."""
     prefill = sum(unit.pd_role == "prefill" for unit in units)
     spare = "prefill" if prefill > prefill_units(len(units) - 1, settings) else "decode"
     ranks = [(unit.pd_role != spare, unit.is_ready, unit.blocks_held) for unit in units]
@@ -86,5 +86,5 @@ def next_to_go(units: Sequence[UnitLoad], settings: SchedulerSettings) -> int:
 
 
 def prefill_units(units: int, settings: SchedulerSettings) -> int:
-    """As near to the ratio as leaves each side one."""
+    """As near to the ratio as leaves each P/D role one unit."""
     return max(1, min(units - 1, round(units * settings.prefill_share)))

@@ -21,7 +21,7 @@ _PREFILL_STEPS = 2
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """What a booked attempt will ask of its instance."""
+    """What a reserved attempt will ask of its instance."""
 
     tokens: int
     uncomputed_tokens: int
@@ -40,7 +40,7 @@ class Totals(NamedTuple):
     """Requests that wait on instances rather than in the queue."""
     taken_tokens: int = 0
     spare_tokens: int = 0
-    """Room, with the blocks that migrations under way will free."""
+    """Free blocks, and those that migrations under way will free."""
 
 
 class InstanceView:
@@ -58,14 +58,14 @@ class InstanceView:
         """Attempts on their way here that no report has counted."""
         self.departing: set[int] = set()
         """Attempts that have been told to go."""
-        self.resting: dict[int, float] = {}
+        self.cooling_until: dict[int, float] = {}
         """Attempts that are left alone for a while, as after a failed migration, and until when."""
         self.departure: Departure | None = None
         self.set_aside_for: str | None = None
         """A request that is suspected of crashing instances, and must run alone."""
 
         self.room = capacity.blocks
-        """Free blocks, less those that booked and waiting requests will take."""
+        """Free blocks, less those that reserved and waiting requests will take."""
         self.leaving_blocks = 0
         """Blocks that migrations under way will free."""
         self.requests = 0
@@ -120,13 +120,13 @@ class InstanceView:
         return self._prefix_tokens(queued, Presence.CACHED)
 
     def unshared_tokens(self, queued: Queued) -> int:
-        """How much room it would take: blocks that a running request holds cost nothing more."""
+        """How many tokens need new blocks. Those that a running request holds cost nothing more."""
         return queued.tokens - self._prefix_tokens(queued, Presence.HELD)
 
     def _prefix_tokens(self, queued: Queued, at_least: Presence) -> int:
         found = 0
-        for key, tokens in queued.prefix_checkpoints:
-            if self.prefix_checkpoints.get(key, 0) < at_least:
+        for block_hash, tokens in queued.prefix_checkpoints:
+            if self.prefix_checkpoints.get(block_hash, 0) < at_least:
                 break
             found = tokens
         return found
@@ -137,7 +137,7 @@ class InstanceView:
             for resident in self.residents
             if resident.phase not in (Phase.ARRIVING, Phase.STOPPED)
             and resident.attempt not in self.departing
-            and resident.attempt not in self.resting
+            and resident.attempt not in self.cooling_until
         ]
 
     def take_report(self, load: Load) -> None:
@@ -147,8 +147,8 @@ class InstanceView:
             self.reserved.pop(attempt, None)
         if self.departing:
             self.departing &= {resident.attempt for resident in load.residents}
-        for key, presence in load.prefix_checkpoints.items():
-            self._cluster.note_checkpoint(self, key, presence)
+        for block_hash, presence in load.prefix_checkpoints.items():
+            self._cluster.note_checkpoint(self, block_hash, presence)
         self.refresh()
 
     def refresh(self) -> None:
@@ -195,7 +195,7 @@ class Cluster:
         self.reach = reach
         self.totals = Totals()
         self.holders: dict[BlockHash, dict[str, InstanceView]] = {}
-        """It has an entry for each landmark that an instance holds now, and no other."""
+        """It has an entry for each prefix checkpoint that an instance holds now, and no other."""
         self._by_room: list[tuple[int, str]] = []
         self._indexed: dict[str, tuple[int, Totals]] = {}
 
@@ -210,7 +210,7 @@ class Cluster:
         return [i for i in self.instances.values() if i.is_open and i.id in reach]
 
     def by_room(self, gateway: str) -> Iterator[InstanceView]:
-        """The same, roomiest first. Any decision changes the order, so don't keep this over one."""
+        """The same, with the most free blocks first. Any decision changes the order."""
         reach = self.reach.get(gateway, frozenset())
         for _, id in self._by_room:
             if id in reach and (instance := self.instances[id]).is_open:
@@ -223,8 +223,8 @@ class Cluster:
     def holding_prefix(self, queued: Queued, most: int) -> list[InstanceView]:
         """Some instances that may take the request, those with its longest prefixes first."""
         reach, found = self.reach.get(queued.gateway, frozenset()), dict[str, InstanceView]()
-        for key, _ in reversed(queued.prefix_checkpoints):
-            if holders := self.holders.get(key):
+        for block_hash, _ in reversed(queued.prefix_checkpoints):
+            if holders := self.holders.get(block_hash):
                 found.update(islice(holders.items(), most))
                 if len(found) >= most:
                     break
@@ -238,11 +238,11 @@ class Cluster:
     def remove(self, id: str) -> None:
         if instance := self.instances.pop(id, None):
             self._unindex(id)
-            for key in list(instance.prefix_checkpoints):
-                self.note_checkpoint(instance, key, Presence.EVICTED)
+            for block_hash in list(instance.prefix_checkpoints):
+                self.note_checkpoint(instance, block_hash, Presence.EVICTED)
 
     def reindex(self, instance: InstanceView) -> None:
-        if self.instances.get(instance.id) is instance:  # A booking may outlive its instance.
+        if self.instances.get(instance.id) is instance:  # It may have been removed.
             self._unindex(instance.id)
             _, share = self._indexed[instance.id] = instance.room, instance.totals()
             insort(self._by_room, (-instance.room, instance.id))
@@ -254,11 +254,13 @@ class Cluster:
             del self._by_room[bisect_left(self._by_room, (-room, id))]
             self.totals = Totals._make(map(sub, self.totals, share))
 
-    def note_checkpoint(self, instance: InstanceView, key: BlockHash, presence: Presence) -> None:
+    def note_checkpoint(
+        self, instance: InstanceView, block_hash: BlockHash, presence: Presence
+    ) -> None:
         if presence:
-            instance.prefix_checkpoints[key] = presence
-            self.holders.setdefault(key, {})[instance.id] = instance
-        elif instance.prefix_checkpoints.pop(key, None):
-            del self.holders[key][instance.id]
-            if not self.holders[key]:
-                del self.holders[key]
+            instance.prefix_checkpoints[block_hash] = presence
+            self.holders.setdefault(block_hash, {})[instance.id] = instance
+        elif instance.prefix_checkpoints.pop(block_hash, None):
+            del self.holders[block_hash][instance.id]
+            if not self.holders[block_hash]:
+                del self.holders[block_hash]

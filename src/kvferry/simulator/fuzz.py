@@ -52,14 +52,14 @@ class _CheckedManager(RequestManager):
 
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
         deltas = message.deltas if isinstance(message, Output) else []
-        echoes = [
+        stale = [
             (state, len(state.output))
             for delta in deltas
             if (state := self.live.get(delta.request))
             and not (state.current and state.current.id == delta.attempt)
         ]
         actions = super().handle(sender, message, now)
-        for state, length in echoes:
+        for state, length in stale:
             if len(state.output) != length:
                 raise BrokenPromiseError(f"{state.request.id} took a token from an old attempt")
         return actions
@@ -94,7 +94,7 @@ class _Trial(SupervisedWorld):
             link_gb_per_s=random.choice((0.1, 3)),
             swap_gb_per_s=3,
         )
-        drawn = random.choice(["ferry"] * 8 + ["llumnix"] * 3 + list(BUILT_IN))
+        random_policy = random.choice(["ferry"] * 8 + ["llumnix"] * 3 + list(BUILT_IN))
         unit, units = random.choice((1, 1, 2)), random.randint(1, 4)
         most = random.choice((units, units, units + 2))
         size = SizeSettings(
@@ -114,7 +114,7 @@ class _Trial(SupervisedWorld):
         slowest_s = random.choice((0.001, 0.03, 0.3))
         settings = WorldSettings(
             profile,
-            policy or drawn,
+            policy or random_policy,
             scheduling,
             requests,
             lambda: slowest_s * random.random() ** 4,

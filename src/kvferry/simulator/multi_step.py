@@ -1,6 +1,6 @@
 """An instance for long simulations. It keeps no KV, and takes runs of plain decode steps at once.
 
-Only the batcher's own word that nothing would change lets it skip, and whatever reaches it from
+It skips only steps in which the batch can't change, and whatever reaches it from
 outside cuts the run short. So it makes the decisions that stepping one by one would make.
 """
 
@@ -8,10 +8,12 @@ from bisect import bisect_right
 from functools import partial
 from itertools import accumulate
 
-from kvferry.engines.step_engine import StepOutput, Swap
+from kvferry.engines.step_engine import Chunk, StepOutput, Swap
+from kvferry.gateway.state.request_manager import RequestManager
 from kvferry.instance.actions import Step
+from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
-from kvferry.protocol.messages import Message
+from kvferry.protocol.messages import Message, Output
 from kvferry.simulator.instance import PinnedBlocks, VirtualInstance
 
 _READ_LINGER_S = 1.0
@@ -20,7 +22,7 @@ _READ_LINGER_S = 1.0
 class MultiStepInstance(VirtualInstance):
     _step: Step | None = None
     _ends: tuple[float, ...] = ()
-    """When each step of the stride in flight ends."""
+    """When each step in flight ends."""
     _resumed_at: float | None = None
     _single_until = 0.0
 
@@ -44,26 +46,42 @@ class MultiStepInstance(VirtualInstance):
         if start is None:
             start = self._free_at
             if start >= self._single_until and not (self.is_fetching or self.is_stuck):
-                count = self.role.batcher.plain_steps(self.role.reporter.steps_left)
+                count = self._plain_steps(step.batch)
         first_s, growth_s = (
             profile.step_s(step.batch),
             profile.context_token_ms * len(step.batch) / 1000,
         )
         durations = (first_s + index * growth_s for index in range(count))
         self._step, self._ends = step, tuple(accumulate(durations, initial=start))[1:]
-        self._clock.at(self._ends[-1], self.call, self._end_stride, self._ends)
+        self._clock.at(self._ends[-1], self.call, self._end_batch_of_steps, self._ends)
 
-    def _end_stride(self, ends: tuple[float, ...]) -> None:
+    def _plain_steps(self, batch: list[Chunk]) -> int:
+        """How many steps, from this one on, are sure to decode this very batch."""
+        running, pool = self.role.batcher.running, self.role.pool
+        if len(batch) != len(running) or any(sequence.hold_s for sequence in running):
+            return 1
+        # Within a block's length, no sequence needs two more blocks.
+        limit, slots_left = min(self.role.reporter.steps_left, pool.block_size), []
+        for chunk in batch:
+            if chunk.end <= chunk.prompt_tokens or chunk.end - chunk.start > 1:
+                return 1
+            limit = min(limit, chunk.prompt_tokens + chunk.sampling.max_tokens - chunk.end)
+            slots_left.append(len(chunk.blocks) * pool.block_size - chunk.end)
+        if pool.free < len(slots_left):
+            limit = min(limit, sorted(slots_left)[pool.free] + 1)
+        return limit
+
+    def _end_batch_of_steps(self, ends: tuple[float, ...]) -> None:
         if ends is self._ends:
             self._unless_stuck(partial(self._take_steps, len(ends)))
 
     def _take_steps(self, count: int) -> None:
         assert self._step
         batch, self._ends = self._step.batch, ()
-        drawn = [
+        outputs = [
             StepOutput([chunk.sampling.seed] * count if chunk.samples else []) for chunk in batch
         ]
-        self.perform(self.role.stepped(drawn, self._clock.now, count))
+        self.perform(self.role.stepped(outputs, self._clock.now))
 
     def _catch_up(self) -> None:
         """Take the steps that are over by now, and leave only the current one in flight."""
@@ -75,7 +93,7 @@ class MultiStepInstance(VirtualInstance):
             self._resumed_at = None
         else:
             self._ends = self._ends[:1]
-            self._clock.at(self._ends[0], self.call, self._end_stride, self._ends)
+            self._clock.at(self._ends[0], self.call, self._end_batch_of_steps, self._ends)
 
     def _swap(self, swaps: list[Swap]) -> None:
         pass
@@ -85,3 +103,19 @@ class MultiStepInstance(VirtualInstance):
 
     def _tick(self) -> None:
         """Its only deadlines are the leases' backstop, which only a broken link needs."""
+
+
+class MultiStepManager(RequestManager):
+    """Spreads the gap before several steps' tokens evenly, as a real client would have seen it."""
+
+    def handle(self, sender: str, message: Message, now: float) -> list[Action]:
+        before = [
+            (state, len(state.output), state.last_token_at, state.worst_gap_s)
+            for delta in (message.deltas if isinstance(message, Output) else ())
+            if len(delta.tokens) > 1 and (state := self.live.get(delta.request))
+        ]
+        actions = super().handle(sender, message, now)
+        for state, length, last_token_at, worst_gap_s in before:
+            if last_token_at is not None and (steps := len(state.output) - length):
+                state.worst_gap_s = max(worst_gap_s, (now - last_token_at) / steps)
+        return actions

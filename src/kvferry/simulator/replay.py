@@ -13,7 +13,7 @@ from kvferry.protocol.errors import CommandError
 from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.instance import VirtualInstance
-from kvferry.simulator.multi_step import MultiStepInstance
+from kvferry.simulator.multi_step import MultiStepInstance, MultiStepManager
 from kvferry.simulator.script import ScriptedEvent
 from kvferry.simulator.supervised import SupervisedWorld, index_of
 from kvferry.simulator.workloads.run import MigrationMark, RunResult, Sample
@@ -41,7 +41,7 @@ def replay(
     on_request_done: Callable[[], object] = lambda: None,
     kind: type[VirtualInstance] = MultiStepInstance,
 ) -> RunResult:
-    # Looking for cycles among the live ledgers would take a good part of the time.
+    # Looking for cycles among the live requests would take a good part of the time.
     gc.disable()
     try:
         return _Replay(scenario, on_request_done, kind).play()
@@ -53,6 +53,8 @@ class _Replay(SupervisedWorld):
     def __init__(
         self, scenario: Scenario, on_request_done: Callable[[], object], kind: type[VirtualInstance]
     ) -> None:
+        if kind is MultiStepInstance:
+            self.manager_class = MultiStepManager
         self._scenario = scenario
         self._on_request_done = on_request_done
         self._states: dict[str, RequestState] = {}
@@ -60,7 +62,7 @@ class _Replay(SupervisedWorld):
         self._samples: list[Sample] = []
         self._sample_interval_s = 0.05
         self._last_worked_at = 0.0
-        self._crossings: list[MigrationMark] = []
+        self._marks: list[MigrationMark] = []
         settings = scenario.settings
         sizes = Sizes.of(scenario.instances, 0, settings.size, settings.scheduling)
         super().__init__(settings, sizes, lambda: scenario.startup_s, kind=kind)
@@ -70,17 +72,15 @@ class _Replay(SupervisedWorld):
         arrivals = self._scenario.arrivals
         for number, arrival in enumerate(arrivals):
             self.clock.at(self._origin + arrival.arrival_s, self._arrive, number)
-        for cue in self._scenario.script:
-            self.clock.at(self._origin + cue.time_s, cue.act_on, self)
+        for event in self._scenario.script:
+            self.clock.at(self._origin + event.time_s, event.act_on, self)
         self._sample()
         while len(self._records) < len(arrivals):
             self.clock.advance()
             if not self._states and len(self._records) < len(arrivals):
                 self.network.idle_until = self._origin + arrivals[len(self._records)].arrival_s
         records = [self._records[number] for number in range(len(arrivals))]
-        return RunResult(
-            records, self._samples, self._crossings, self.instance_seconds(), self.events
-        )
+        return RunResult(records, self._samples, self._marks, self.instance_seconds(), self.events)
 
     def _arrive(self, number: int) -> None:
         arrival, profile = self._scenario.arrivals[number], self.settings.profile
@@ -104,7 +104,7 @@ class _Replay(SupervisedWorld):
         for before, attempt in zip(state.attempts, state.attempts[1:], strict=False):
             if attempt.reason in MIGRATION_REASONS:
                 ends = index_of(before.instance), index_of(attempt.instance)
-                self._crossings.append(MigrationMark(attempt.began_at - self._origin, *ends))
+                self._marks.append(MigrationMark(attempt.began_at - self._origin, *ends))
         self._record(int(action.request), **outcome_of(state))
 
     def _record(self, number: int, **outcome: object) -> None:

@@ -9,7 +9,7 @@ from kvferry.protocol.errors import UsageError
 from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.supervised import SupervisedWorld, index_of
 
-_CUE = re.compile(r"(?:(kill|freeze|drain):i?(\d{1,6})|(scale):(\d{1,6})|(restart)())@(.*?)s?")
+_EVENT = re.compile(r"(?:(kill|freeze|drain):i?(\d{1,6})|(scale):(\d{1,6})|(restart)())@(.*?)s?")
 
 
 @dataclass(frozen=True)
@@ -39,18 +39,18 @@ class ScriptedEvent:
 
 
 def read_script(events: tuple[str, ...], sizes: Sizes) -> tuple[ScriptedEvent, ...]:
-    cues = [_read_cue(text) for event in events for text in event.split(",") if text]
-    most = max([sizes.most, *(cue.number for cue in cues if cue.verb == "scale")])
-    for cue in cues:
-        if cue.verb == "scale":
-            sizes.check(cue.number)
-        elif cue.number >= most:
-            raise UsageError(f"{cue} names no instance. They go from i0 to i{most - 1}.")
-    return tuple(cues)
+    script = [_read_event(text) for given in events for text in given.split(",") if text]
+    most = max([sizes.most, *(event.number for event in script if event.verb == "scale")])
+    for event in script:
+        if event.verb == "scale":
+            sizes.check(event.number)
+        elif event.number >= most:
+            raise UsageError(f"{event} names no instance. They go from i0 to i{most - 1}.")
+    return tuple(script)
 
 
-def _read_cue(text: str) -> ScriptedEvent:
-    if not (found := _CUE.fullmatch(text.lower())):
+def _read_event(text: str) -> ScriptedEvent:
+    if not (found := _EVENT.fullmatch(text.lower())):
         raise UsageError(
             f"Can't read --event {text}. It is kill:i0, freeze:i0, drain:i0, scale:8 or restart, "
             "then @ and a time in seconds, as in kill:i0@30."

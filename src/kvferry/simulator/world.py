@@ -147,13 +147,13 @@ class World:
         return tokens[len(request.prompt) :]
 
     def leftovers(self) -> list[str]:
-        """Whatever is still booked, held or queued. An idle cluster has nothing."""
+        """Whatever is still reserved, held or queued. An idle cluster has nothing."""
         scheduler = self.scheduler.role
         views = scheduler.state.instances.values()
         living = [instance for instance in self.instances.values() if instance.is_alive]
         amounts = {
             "requests queued": scheduler.state.queued,
-            "bookings": len(scheduler.reservations),
+            "reservations": len(scheduler.reservations),
             **{f"blocks counted as taken on {v.id}": v.capacity.blocks - v.room for v in views},
             **{f"suspects that {v.id} waits for": bool(v.set_aside_for) for v in views},
             **{f"blocks held on {i.name}": i.role.pool.held for i in living},

@@ -1,4 +1,4 @@
-"""What a ledger starts from, what it writes down, and what it tells its host."""
+"""A request, the record of each of its attempts, and the actions that its state returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Origin:
     arrived_at: float
     """In seconds since 1970."""
     began_at: float
-    """The same moment, on the ledger's clock."""
+    """The same moment, on the monotonic clock."""
     http_s: float
     tokenize_s: float
     traceparent: str | None
@@ -69,7 +69,7 @@ class Attempt:
 
 
 class Advanced(Action, frozen=True):
-    """The request's ledger has new tokens."""
+    """The request has new tokens."""
 
     request: str
 

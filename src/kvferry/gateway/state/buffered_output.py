@@ -1,4 +1,4 @@
-"""Keeps an attempt's output out of the ledger until it is whole, so that it can be done again."""
+"""Holds an attempt's output back until it is complete, so that the attempt can be repeated."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""The gateway's role: the ledgers of its live requests, and the instances that it can reach."""
+"""The gateway's state machine: its live requests, and the instances that it can reach."""
 
 from kvferry.gateway.state.attempts import Migrated, Request
 from kvferry.gateway.state.request_state import RequestState
@@ -48,7 +48,7 @@ class RequestManager:
         is_accepted: bool = False,
     ) -> tuple[RequestState, list[Action]]:
         """`leader` has computed the same prompt. A full queue refuses none that `is_accepted`."""
-        # Without prefix caching a request still needs keys, to migrate. They just match no other's.
+        # Without prefix caching a request still needs hashes to migrate, so it gets its own.
         own_salt = None if self._settings.enable_prefix_caching else request.id
         root = root_hash(self._fingerprint, request.cache_salt, own_salt)
         state = RequestState(request, root, self.instances, self._settings, now)

@@ -148,10 +148,15 @@ class RequestState:
 
     def close(self, end: FinishReason | Failure) -> list[Action]:
         self.end = end
-        actions = self._abandon("it ended first") + self._answer("it ended first")
+        actions = self._abandon("it ended first") + self._reply_to_operator("it ended first")
         if not self.current:
             actions.append(Send(SCHEDULER, Withdraw(self.request.id)))
-        return [*actions, *self._release_stopped(), *self._write_off(), Ended(self.request.id)]
+        return [
+            *actions,
+            *self._release_stopped(),
+            *self._release_current(),
+            Ended(self.request.id),
+        ]
 
     def on_place(self, place: Place, now: float) -> list[Action]:
         expected = place.replaces == (self.current.id if self.current else None)
@@ -164,24 +169,24 @@ class RequestState:
                 if self.tracer:
                     self.tracer.placed(place, now)
                 return self._run(place, self._next_reason, now)
-            if self._would_follow(place):
+            if self._may_migrate(place):
                 return self._abandon("it has to go elsewhere") + self._begin_migration(place, now)
         actions: list[Action] = [Send(SCHEDULER, PlaceAck(place.attempt, started=False))]
         if place.reason is Reason.MANUAL:
-            actions += self._answer("it moved meanwhile, or its destination was lost")
+            actions += self._reply_to_operator("it moved meanwhile, or its destination was lost")
         if expected and not self.current:
             actions += self.submit(now)
         return actions
 
     def on_cannot_migrate(self, why: str) -> list[Action]:
-        return [] if self.migration else self._answer(why)
+        return [] if self.migration else self._reply_to_operator(why)
 
     def on_recall(self, recall: Recall, now: float) -> list[Action]:
         if not self._is_current(recall.attempt):
             return []
         if recall.reason is Reason.PREEMPT:
             self._count_preemption(swapped=False)
-        return self._write_off() + self._continue(recall.reason, now)
+        return self._release_current() + self._continue(recall.reason, now)
 
     def on_revoke(self, attempt: int) -> list[Action]:
         if (migration := self._migration_to(attempt)) and migration.stage is not Stage.STOPPING:
@@ -215,7 +220,7 @@ class RequestState:
         if not self._is_current(attempt):
             return []
         # This may be about its lease, and have crossed a `Run` that the instance then accepted.
-        actions = self._write_off()
+        actions = self._release_current()
         if self.tracer:
             self.tracer.left_behind()
         never_ran = self.attempts.pop()
@@ -236,7 +241,7 @@ class RequestState:
         return self._release_stopped()
 
     def on_delta(self, delta: Delta, now: float) -> list[Action]:
-        """Take tokens from the current attempt, at the next index. Anything else is an echo."""
+        """Take tokens from the current attempt, at the next index. Anything else is stale."""
         attempt = self.current
         if not attempt or attempt.id != delta.attempt:
             return []
@@ -253,12 +258,12 @@ class RequestState:
         actions: list[Action] = [Advanced(delta.request)]
         if self.last_token_at is None:
             self.first_token_at, gap_s = now, None
-        elif (gap_s := (now - self.last_token_at) / delta.steps) > self.worst_gap_s:
+        elif (gap_s := now - self.last_token_at) > self.worst_gap_s:
             self.worst_gap_s = gap_s
         if not attempt.delivered:
             attempt.pause_s = gap_s
             if attempt.reason is Reason.MANUAL and not self.migration:
-                actions += self._answer(None)
+                actions += self._reply_to_operator(None)
         if self._crashes.alone_until:
             self._crashes.on_output(len(self.output))
         if self.tracer:
@@ -326,7 +331,7 @@ class RequestState:
             case Stage.PREFETCHED:
                 return self._stop(migration, now)
             case Stage.STOPPING:
-                return self._write_off() + self._continue(migration.place.reason, now)
+                return self._release_current() + self._continue(migration.place.reason, now)
 
     @property
     def _suspect(self) -> bool:
@@ -370,7 +375,7 @@ class RequestState:
             self._prompt_checkpoints = prefix_checkpoints
         return prefix_checkpoints
 
-    def _would_follow(self, place: Place) -> bool:
+    def _may_migrate(self, place: Place) -> bool:
         """One migration at a time. But a hand-off waits for a token, which may never come."""
         if self._is_pinned:
             return False
@@ -427,18 +432,18 @@ class RequestState:
         return [Send(place.instance, run), Send(SCHEDULER, PlaceAck(place.attempt, started=True))]
 
     def _continue(self, reason: Reason, now: float) -> list[Action]:
-        """The last attempt is over. Go where room is booked, or else back to the queue."""
+        """The last attempt is over. Go where blocks are reserved, or else back to the queue."""
         migration, self.migration = self.migration, None
         if migration:
             actions = self._run(migration.place, reason, now)
             if reason is not Reason.MANUAL:
-                actions += self._answer(f"it was moved meanwhile ({reason})")
+                actions += self._reply_to_operator(f"it was moved meanwhile ({reason})")
             return actions
         self._next_reason = reason
         self._queued_at = self._starved_since = now
-        # Blocks that wait for the decode side hold the prefill side back, as they should.
+        # Blocks that wait for a decode instance slow the prefill instance down, as they should.
         actions = [] if reason is Reason.HANDOFF else self._release_stopped()
-        return actions + self._answer("it went back to the queue") + self.submit(now)
+        return actions + self._reply_to_operator("it went back to the queue") + self.submit(now)
 
     def _prefetch_failed(self, migration: ActiveMigration, why: str, now: float) -> list[Action]:
         forced = migration.place.reason in _FORCED
@@ -447,7 +452,7 @@ class RequestState:
     def _destination_lost(self, migration: ActiveMigration, why: str, now: float) -> list[Action]:
         actions = self._abandon(f"{migration.place.instance} {why}")
         if migration.stage is Stage.STOPPING:  # too late to stay
-            actions += self._write_off() + self._continue(migration.place.reason, now)
+            actions += self._release_current() + self._continue(migration.place.reason, now)
         return actions
 
     def _abandon(self, why: str) -> list[Action]:
@@ -459,10 +464,10 @@ class RequestState:
         return [
             Send(place.instance, Release(place.attempt)),
             Send(SCHEDULER, PlaceAck(place.attempt, started=False)),
-            *self._answer(why),
+            *self._reply_to_operator(why),
         ]
 
-    def _write_off(self) -> list[Action]:
+    def _release_current(self) -> list[Action]:
         attempt, self.current = self.current, None
         return _release(attempt)
 
@@ -470,7 +475,7 @@ class RequestState:
         attempt, self._stopped = self._stopped, None
         return _release(attempt)
 
-    def _answer(self, why_not: str | None) -> list[Action]:
+    def _reply_to_operator(self, why_not: str | None) -> list[Action]:
         waits, self._operator_waits = self._operator_waits, False
         return [Migrated(self.request.id, why_not)] if waits else []
 

@@ -1,4 +1,4 @@
-"""Watches one ledger: reports what becomes of its request, and times its hops."""
+"""Reports one request's events, and times its hops."""
 
 from typing import TYPE_CHECKING, Literal
 

@@ -46,7 +46,7 @@ class Batcher(LocalQueue):
                 break
             table = sequence.table
             if not sequence.started:
-                # A neighbour may have computed the same prefix since the room was reserved.
+                # A neighbour may have computed the same prefix since its admission.
                 table.reuse_cached()
             count = min(budget, len(table.tokens) - table.computed)
             step[sequence] = _chunk(sequence, count)
@@ -58,13 +58,13 @@ class Batcher(LocalQueue):
                     budget -= len(draft)
         return step
 
-    def complete(self, drawn: list[StepOutput]) -> list[tuple[Sequence, StepOutput]]:
+    def complete(self, outputs: list[StepOutput]) -> list[tuple[Sequence, StepOutput]]:
         """End the step, and return who drew what. The caller removes what has ended."""
         step, self._in_step = self._in_step, {}
         self._pool.unpin(self._pinned_for_step)
         self._pinned_for_step = []
         results = []
-        for (sequence, chunk), new in zip(step.items(), drawn, strict=True):
+        for (sequence, chunk), new in zip(step.items(), outputs, strict=True):
             if sequence.phase is not Phase.RUNNING:
                 continue
             table = sequence.table
@@ -78,25 +78,6 @@ class Batcher(LocalQueue):
             if table.missing_blocks:
                 self._outgrown.append(sequence)
         return results
-
-    def plain_steps(self, limit: int) -> int:
-        """How many steps, the one in flight included, are sure to decode this very batch.
-
-        A simulation may `complete` that many at once, if nothing else happens meanwhile.
-        """
-        if len(self._in_step) != len(self.running):
-            return 1
-        slots_left = []
-        for sequence, chunk in self._in_step.items():
-            is_prefill = chunk.end <= sequence.prompt_tokens or chunk.end - chunk.start > 1
-            if is_prefill or sequence.hold_s:
-                return 1
-            limit = min(limit, sequence.prompt_tokens + chunk.sampling.max_tokens - chunk.end)
-            slots_left.append(len(chunk.blocks) * self._capacity.block_size - chunk.end)
-        limit = min(limit, self._capacity.block_size)  # so that none needs two more blocks
-        if self._pool.free < len(slots_left):
-            limit = min(limit, sorted(slots_left)[self._pool.free] + 1)
-        return limit
 
 
 def _chunk(sequence: Sequence, count: int) -> Chunk:

@@ -1,4 +1,4 @@
-"""The roster of an engine that batches by itself: a running sequence is a job there.
+"""The local queue for an engine that batches by itself: a running sequence is a job there.
 
 The blocks are a model of the engine's own. They decide admission and preemption by the same rules
 as for any engine, and tell the scheduler which prefixes it is likely to hold.
@@ -15,7 +15,7 @@ from kvferry.protocol.types import Capacity, Delta, FinishReason, Phase
 
 
 class StartJob(Action, frozen=True):
-    """Have the engine generate, and pass its news to `StreamCore.heard`."""
+    """Have the engine generate, and pass its events to `StreamCore.on_job_events`."""
 
     job: Job
 

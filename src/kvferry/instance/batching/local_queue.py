@@ -1,4 +1,4 @@
-"""Who has room on an instance, who waits for it, and who loses it."""
+"""An instance's running and waiting sequences: admission and preemption."""
 
 from bisect import insort
 from collections.abc import Callable
@@ -13,7 +13,7 @@ class LocalQueue:
     def __init__(self, pool: DevicePool, capacity: Capacity) -> None:
         self._pool = pool
         self._capacity = capacity
-        self.running: list[Sequence] = []  # by rank; each has room for its prompt
+        self.running: list[Sequence] = []  # by rank; each has the blocks for its prompt
         self.waiting: list[Sequence] = []  # by rank; each holds nothing on the device
         self.arriving: set[Sequence] = set()  # done waiting, and fetching their blocks
         self.on_admitted: Callable[[Sequence], None] = self.add

@@ -44,7 +44,7 @@ class Sequence:
     proposer: NgramProposer | None = None
     grammar_state: GrammarState | None = None
 
-    # These come with `Run`. Until then the sequence is only being warmed.
+    # These come with `Run`. Until then the sequence is only being prefetched.
     sampling: SamplingParams = field(init=False)
     prompt_tokens: int = 0
     arrival: float = 0.0
@@ -81,11 +81,10 @@ class Sequence:
         finish: FinishReason | None,
         logprobs: list[Logprobs] | None,
         now: float,
-        steps: int = 1,
     ) -> Delta:
         index = len(self.table.tokens) - len(newest) - self.prompt_tokens
         times, self.progress_at = (now - self.progress_at, now - self.run_at), now
-        return Delta(self.request, self.attempt, index, newest, finish, logprobs, steps, *times)
+        return Delta(self.request, self.attempt, index, newest, finish, logprobs, *times)
 
     def draft(self, most: int) -> tuple[int, ...]:
         """A guess that stops short of any finish, so only a step's last token can end it."""

@@ -1,4 +1,4 @@
-"""The block allocator. It knows pins and keys, and nothing of sequences."""
+"""The block allocator. It knows pins and block hashes, and nothing of sequences."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +8,7 @@ from kvferry.protocol.types import Presence
 
 
 class BlockPool:
-    """Every block is *held* (pinned), *cached* (keyed, and evictable) or *empty*."""
+    """Every block is *held* (pinned), *cached* (hashed, and evictable) or *empty*."""
 
     def __init__(
         self, total: int, block_size: int, on_evict: Callable[[int, BlockHash], None]
@@ -53,7 +53,7 @@ class BlockPool:
         return block
 
     def seal(self, block: int, block_hash: BlockHash, *, checkpoint: bool = False) -> int:
-        """Give a written block its key. Returns the block to keep: a key is stored only once."""
+        """Give a written block its hash. Returns the block to keep, as each hash has only one."""
         twin = self._block_of.setdefault(block_hash, block)
         if twin == block:
             self._hash_of[block] = block_hash

@@ -21,7 +21,7 @@ class Wanted(NamedTuple):
 
 
 class BlockTable:
-    """The KV of the first `computed` tokens is valid, and each full block of it has its key.
+    """The KV of the first `computed` tokens is valid, and each full block of it has its hash.
 
     The last token is never reused from anywhere, since computing it is what yields the next.
     """
@@ -62,7 +62,7 @@ class BlockTable:
         if needed > pool.free:
             self._leave_device()
             return Admission.LATER if self.can_ever_fit else Admission.NEVER
-        # Pinned first, because the blocks that growing evicts take room on the host.
+        # Pinned first, because the blocks that growing evicts take host blocks.
         ends = self._ends(self.swapped or self._reusable) if is_new and pool.host.total else []
         found = pool.host.pin_prefix(map(self._hashes.ending_at, ends))
         self.grow()
@@ -123,7 +123,7 @@ class BlockTable:
         self.tokens.append(tokens[-1])
 
     def seal_tail(self) -> None:
-        """Key the partly filled block, so that it can be read. The sequence must run no further."""
+        """Hash the partly filled block, so that it can be read. The sequence must run no further."""
         index, rest = divmod(self.computed, self._size)
         if rest:
             tail = self._pool.seal(self.blocks[index], self._hashes.ending_at(self.computed))
@@ -136,7 +136,7 @@ class BlockTable:
         return [Wanted(self._hashes.ending_at(n), self._block_at(n), n) for n in ends]
 
     def awaits(self, wanted: list[Wanted]) -> bool:
-        """Whether those that it still lacks are its own. It may have lost its room meanwhile."""
+        """Whether the blocks that it still lacks are its own. It may have been preempted."""
         return all(self._block_at(n) == block for _, block, n in wanted if n > self.computed)
 
     def swap_out(self) -> bool:

@@ -1,4 +1,4 @@
-"""An instance's pool, with host memory behind it as one more holder of keyed blocks.
+"""An instance's pool, with host memory behind it as one more cache of hashed blocks.
 
 Nothing here touches a byte. The copies that its decisions imply are listed in `swaps`, and must be
 made, in that order, before any of their blocks is next read or written.

@@ -25,17 +25,17 @@ class Move:
 
 @dataclass(frozen=True)
 class Evict:
-    """Preempt a request: it loses its room, and returns to the queue."""
+    """Preempt a request: it loses its blocks, and returns to the queue."""
 
     resident: Resident
     source: InstanceView
 
 
 class Policy(ABC):
-    """Each decision is booked before the generator resumes, so the view is never stale."""
+    """Each decision takes effect before the generator resumes, so the view is never stale."""
 
     stays = False
-    """Whether a request waits on its instance for room, and stays there when it is preempted."""
+    """Whether a request waits on its instance for blocks, and stays there when preempted."""
 
     def __init__(self, settings: SchedulerSettings) -> None:
         self.settings = settings

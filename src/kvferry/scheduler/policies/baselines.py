@@ -29,7 +29,7 @@ class _Usage:
     def of(cls, instance: InstanceView, *, first_waiting_only: bool = False) -> "_Usage":
         available, requests = instance.room, instance.requests
         if first_waiting_only and instance.waiting > 1:
-            available += sum(instance.blocks_for(r.tokens) for r in _in_line(instance)[1:])
+            available += sum(instance.blocks_for(r.tokens) for r in _local_queue(instance)[1:])
             requests -= instance.waiting - 1
         return cls(available, requests, instance.capacity.blocks)
 
@@ -106,7 +106,7 @@ class Llumnix(Freeness):
             (sources if is_source else others).append(instance)
         for source, to in zip(reversed(sources), others, strict=False):
             if not (source.departing or _is_receiving(to)):  # one at a time, at both ends
-                for resident in self._leavers(source):
+                for resident in self._candidates(source):
                     is_in_reach = to.id in cluster.reach.get(resident.gateway, ())
                     if is_in_reach and self._may_move(resident, source, to):
                         yield Move(resident, source, to)
@@ -114,11 +114,11 @@ class Llumnix(Freeness):
     def _usage(self, instance: InstanceView) -> _Usage:
         return _Usage.of(instance, first_waiting_only=self.settings.enable_defrag)
 
-    def _leavers(self, source: InstanceView) -> list[Resident]:
+    def _candidates(self, source: InstanceView) -> list[Resident]:
         movable = source.movable()
         running = [r for r in movable if r.phase is Phase.RUNNING and r.uncomputed_tokens == 1]
         by_length = sorted(running, key=lambda resident: resident.tokens)
-        waiting = [r for r in _in_line(source) if r.phase is Phase.WAITING and r in movable]
+        waiting = [r for r in _local_queue(source) if r.phase is Phase.WAITING and r in movable]
         return {
             "sr": by_length[:1],
             "lr": by_length[-1:],
@@ -138,7 +138,7 @@ class Llumnix(Freeness):
         return abs(gap_after) < here.load(metric) - there.load(metric)
 
 
-def _in_line(instance: InstanceView) -> list[Resident]:
+def _local_queue(instance: InstanceView) -> list[Resident]:
     waiting = (resident for resident in instance.residents if resident.phase in NOT_ADMITTED)
     return sorted(waiting, key=lambda resident: (resident.priority, -resident.age_s))
 

@@ -1,4 +1,4 @@
-"""The default policy: bind late, choose by cost, make room, and migrate before preempting.
+"""The default policy: place late, choose by cost, free blocks, and migrate before preempting.
 
 Memory is counted in steps and ratios, never in bytes, so the constants carry over between machines.
 """
@@ -16,12 +16,12 @@ from kvferry.scheduler.view import Cluster, InstanceView
 # Headroom is measured in the steps that every request could take before the blocks ran out.
 SHED_STEPS = 12
 """With less, an instance sheds requests."""
-LAND_STEPS = 14
+DESTINATION_STEPS = 14
 """A migration leaves its destination this much, and so doesn't cause the next one."""
 ADMIT_STEPS = 16
 """A new request leaves its instance this much..."""
 CLUSTER_STEPS = 20
-"""...and the cluster as a whole this much, so that whoever has to shed finds a taker."""
+"""...and the cluster as a whole this much, so that a migration can find a destination."""
 GUARD_STEPS = 24
 """What it leaves an instance that runs a more urgent request."""
 
@@ -35,10 +35,10 @@ BACKLOG_PASSING = 6.0
 make all of them late. Then only the first is guarded, and may be passed by this much."""
 
 URGENT_WAIT_S = 0.5
-"""Room usually frees up sooner. After this, a request takes it from less urgent ones."""
+"""Blocks usually free up sooner. After this, a request takes them from less urgent ones."""
 
 CANDIDATES = 8
-"""A decision looks at this many of the roomiest instances, and as many that hold the prefix."""
+"""A decision looks at this many of the emptiest instances, and as many that hold the prefix."""
 WINDOW = 256
 """How much of the queue is looked at."""
 
@@ -63,7 +63,7 @@ class Ferry(Policy):
                 continue
             if not self._clearing:
                 if not (nearest := _nearest_fit(cluster, queued)):
-                    continue  # No amount of room would help it, so it holds nobody up.
+                    continue  # No free blocks would help it, so it holds nobody up.
                 self._clearing = nearest, queued
                 is_backlog = now - queued.arrival > BACKLOG_S and not queued.has_output
             if not (is_backlog and guarded):
@@ -77,7 +77,7 @@ class Ferry(Policy):
         for source in cluster.instances.values():
             room = source.room + source.leaving_blocks
             if source.requests > 1 and room < _headroom(source, SHED_STEPS):
-                yield from _shed(cluster, source, _headroom(source, LAND_STEPS))
+                yield from _shed(cluster, source, _headroom(source, DESTINATION_STEPS))
         if not (self._clearing and self._clearing[1].request in cluster.queue):
             return
         nearest, queued = self._clearing
@@ -90,15 +90,15 @@ class Ferry(Policy):
         totals, kept = cluster.totals, self._clearing[0] if self._clearing else None
         # An urgent request may use the cluster's headroom.
         budget = totals.spare_tokens - totals.requests * CLUSTER_STEPS * (queued.priority >= 0)
-        roomiest = islice(cluster.with_free_slots(queued.gateway), CANDIDATES)
+        emptiest = islice(cluster.with_free_slots(queued.gateway), CANDIDATES)
         costs: dict[InstanceView, float] = {}
-        for instance in dict.fromkeys((*roomiest, *cluster.holding_prefix(queued, CANDIDATES))):
+        for instance in dict.fromkeys((*emptiest, *cluster.holding_prefix(queued, CANDIDATES))):
             tokens = instance.unshared_tokens(queued)
             is_over_budget = instance.requests and tokens > budget
             if instance is kept or is_over_budget or not instance.holds(queued.tokens):
                 continue
             if instance.fits(tokens, _admission_headroom(instance, queued)):
-                # A prefill holds up the whole batch, and the room left is all that it can grow in.
+                # A prefill holds up the whole batch, and the blocks left are all that it can grow in.
                 prefill = instance.prefill_tokens + queued.tokens - instance.cached_tokens(queued)
                 room_left = instance.room - instance.blocks_for(tokens)
                 costs[instance] = prefill * (instance.requests + 1) / (room_left + 1)
@@ -123,10 +123,10 @@ def _room_to_admit(instance: InstanceView, queued: Queued) -> float:
 
 
 def _shortfall(instance: InstanceView, queued: Queued) -> tuple[float, bool]:
-    """The blocks that will still be missing once its leavers have gone, and whether a seat will."""
+    """The blocks that it will lack after the migrations under way, and whether it lacks a slot."""
     blocks = _room_to_admit(instance, queued) - instance.room - instance.leaving_blocks
-    stayers = instance.requests - len(instance.departing)
-    return max(0, blocks), stayers >= instance.capacity.max_sequences
+    staying = instance.requests - len(instance.departing)
+    return max(0, blocks), staying >= instance.capacity.max_sequences
 
 
 def _in_turn(cluster: Cluster, now: float) -> list[Queued]:
@@ -159,11 +159,14 @@ def _shed(cluster: Cluster, source: InstanceView, wanted_room: float) -> Iterato
         return
     movable = sorted(source.movable(), key=lambda resident: resident.tokens)
     while movable and (short := wanted_room - source.room - source.leaving_blocks) > 0:
-        takers = {
-            gateway: _taker(cluster, gateway, source) for gateway in {r.gateway for r in movable}
+        destinations = {
+            gateway: _destination(cluster, gateway, source)
+            for gateway in {r.gateway for r in movable}
         }
         moves = [
-            Move(r, source, to) for r in movable if (to := takers[r.gateway]) and _lands(r, to)
+            Move(r, source, to)
+            for r in movable
+            if (to := destinations[r.gateway]) and _fits_with_headroom(r, to)
         ]
         if not moves:
             return
@@ -188,10 +191,10 @@ def _evict_for(queued: Queued, source: InstanceView) -> list[Evict]:
     return victims if short <= 0 or len(victims) == source.requests else []
 
 
-def _taker(cluster: Cluster, gateway: str, source: InstanceView) -> InstanceView | None:
+def _destination(cluster: Cluster, gateway: str, source: InstanceView) -> InstanceView | None:
     others = (i for i in islice(cluster.with_free_slots(gateway), CANDIDATES) if i is not source)
-    return max(others, key=lambda i: i.room - _headroom(i, LAND_STEPS), default=None)
+    return max(others, key=lambda i: i.room - _headroom(i, DESTINATION_STEPS), default=None)
 
 
-def _lands(resident: Resident, to: InstanceView) -> bool:
-    return to.fits(resident.tokens, _headroom(to, LAND_STEPS))
+def _fits_with_headroom(resident: Resident, to: InstanceView) -> bool:
+    return to.fits(resident.tokens, _headroom(to, DESTINATION_STEPS))
