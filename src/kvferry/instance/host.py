@@ -139,7 +139,7 @@ class InstanceHost(ABC):
         hashes: list[BlockHash],
         into: list[memoryview] | None = None,
     ) -> Blocks:
-        """The blocks that `source` has. If the copy breaks, this just ends, and the fetch has failed."""
+        """The blocks that `source` has. If the copy breaks, this ends, and the fetch fails."""
         self._role.note_backend(attempt, backend := self._transfer.backend_for(source))
         try:
             async with aclosing(self._transfer.fetch(source, hashes, into)) as blocks:

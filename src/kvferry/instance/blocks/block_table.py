@@ -123,7 +123,7 @@ class BlockTable:
         self.tokens.append(tokens[-1])
 
     def seal_tail(self) -> None:
-        """Hash the partly filled block, so that it can be read. The sequence must run no further."""
+        """Hash the partly filled block, so that it can be read. The sequence must not run on."""
         index, rest = divmod(self.computed, self._size)
         if rest:
             tail = self._pool.seal(self.blocks[index], self._hashes.ending_at(self.computed))
@@ -136,7 +136,7 @@ class BlockTable:
         return [Wanted(self._hashes.ending_at(n), self._block_at(n), n) for n in ends]
 
     def awaits(self, wanted: list[Wanted]) -> bool:
-        """Whether the blocks that it still lacks are its own. It may have been preempted."""
+        """Whether the blocks that it lacks are still its own. It may have been preempted."""
         return all(self._block_at(n) == block for _, block, n in wanted if n > self.computed)
 
     def swap_out(self) -> bool:

@@ -98,7 +98,7 @@ class Ferry(Policy):
             if instance is kept or is_over_budget or not instance.holds(queued.tokens):
                 continue
             if instance.fits(tokens, _admission_headroom(instance, queued)):
-                # A prefill holds up the whole batch, and the blocks left are all that it can grow in.
+                # A prefill holds up the whole batch, which can grow only into the free blocks.
                 prefill = instance.prefill_tokens + queued.tokens - instance.cached_tokens(queued)
                 room_left = instance.room - instance.blocks_for(tokens)
                 costs[instance] = prefill * (instance.requests + 1) / (room_left + 1)
