@@ -130,7 +130,7 @@ def test_a_failover_takes_a_request_that_is_halfway_through_its_prefill(make_clu
     world = make_cluster(8, scheduling=STATIC, size={"unit_size": 2})
     request = world.submit(6000)
     world.run_for(1.2)
-    world.kill(next(m.name for m in world.units[0].members if m.name != request.current.instance))
+    world.kill(next(m.id for m in world.units[0].members if m.id != request.current.instance))
     world.assert_all_finish_undisturbed(request)
     assert [(world.unit_of(a).pd_role, a.reason, a.computed_tokens) for a in request.attempts] == [
         ("prefill", "dispatch", 6000),
@@ -163,8 +163,8 @@ def test_a_hand_off_is_called_off_if_its_destinations_unit_breaks(make_cluster):
     request = world.submit(6000)
     world.run_for(0.05)
     reserved = request.migration.place.instance
-    (unit,) = (unit for unit in world.units if world.instances[reserved] in unit.members)
-    world.kill(next(member.name for member in unit.members if member.name != reserved))
+    unit, _ = world.controller.find(reserved)
+    world.kill(next(member.id for member in unit.members if member.id != reserved))
     world.run_until(lambda: not unit.members, within_s=0.3)
     world.assert_all_finish_undisturbed(request)
     assert [attempt.reason for attempt in request.attempts] == ["dispatch", "handoff"]

@@ -2,7 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
-from tests.unit.test_residents import context, run, told
+from tests.unit.test_instance_core import context, run, told
 
 from kvferry.engines.stream_engine import EngineStats, JobFailed, JobStarted, Preloaded, Produced
 from kvferry.instance.actions import AbortFetch, Preload

@@ -1,0 +1,142 @@
+"""The controller alone, with a host that starts and stops processes at once."""
+
+from itertools import count
+
+import pytest
+
+from kvferry.launcher.controller import CloseGateway, Controller, Died, StartUnit, StopUnit
+from kvferry.launcher.units import RestartPolicy
+from kvferry.protocol.messages import VERSION, Hello
+from kvferry.scheduler.settings import SchedulerSettings
+
+
+class Host:
+    def __init__(self, units=2, size=1, **options):
+        self.controller = Controller(SchedulerSettings(), map(str, count()), startup_timeout_s=100)
+        self.now, self.actions = 0.0, []
+        self.units = [self.controller.add("instance", size, "", 0, **options) for _ in range(units)]
+        self.wait(0)
+        self.load(*self.units)
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        while True:
+            while actions := self.controller.reconcile(self.now):
+                self.actions += actions
+                for action in actions:
+                    if isinstance(action, StartUnit):
+                        self.controller.on_started(action.unit, self.now)
+                    elif isinstance(action, StopUnit):
+                        self.controller.on_stopped(action.unit, self.now)
+            if self.now == end:
+                return
+            self.now = min(end, self.controller.wake_at)
+
+    def load(self, *units):
+        for member in (member for unit in units for member in unit.members):
+            self.controller.on_link(member.id, Hello(VERSION, "", member.id), self.now)
+            self.controller.on_serving(member.id, self.now)
+        self.wait(0)
+
+    def kill(self, unit):
+        self.controller.on_death(unit.members[0].id, "it was killed", self.now)
+        self.wait(0)
+
+    def empty(self, unit):
+        for member in unit.members:
+            self.controller.on_emptied(member.id)
+        self.wait(0)
+
+    @property
+    def deaths(self):
+        return [action.cause for action in self.actions if isinstance(action, Died)]
+
+
+def states(unit):
+    return [unit.shown_state(member) for member in unit.members]
+
+
+def test_a_unit_that_keeps_dying_is_restarted_ever_later_until_it_is_stable():
+    host, waits = Host(), []
+    unit = host.units[0]
+    for _ in range(4):
+        old, died_at = unit.current, host.now
+        host.kill(unit)
+        host.wait(old.restart_at - host.now)
+        waits.append(unit.current.created_at - died_at)
+    assert waits == [0, 0.5, 1, 2]
+    host.load(unit)
+    host.wait(16)
+    host.kill(unit)
+    assert states(unit) == ["starting"]
+
+
+def test_a_process_that_reconnects_in_time_lives_and_one_that_doesnt_is_replaced():
+    host = Host()
+    for unit in host.units:
+        host.controller.on_link(unit.members[0].id, None, 0)
+    host.wait(1.9)
+    host.load(host.units[0])
+    host.wait(0.2)
+    assert [states(unit) for unit in host.units] == [["ready"], ["starting"]]
+    assert host.deaths == ["it stopped answering heartbeats"]
+
+
+def test_the_hosts_own_pause_kills_nobody():
+    host = Host()
+    host.controller.on_link("i0-0", None, 0)
+    host.now = 60
+    host.wait(1)
+    assert host.deaths == []
+    host.wait(1)
+    assert len(host.deaths) == 1
+
+
+def test_a_start_that_takes_too_long_is_a_death_unless_it_waits_for_an_upstream():
+    own, remote = Host(), Host(is_upstream=True)
+    for host in own, remote:
+        host.kill(host.units[0])
+        host.wait(100)
+    assert "--startup-timeout-s" in own.deaths[1]
+    assert (len(remote.deaths), states(remote.units[0])) == (1, ["down"])
+
+
+def test_ranks_that_lose_each_other_fail_over_with_no_death():
+    host = Host(size=2)
+    host.controller.on_peers_lost("i0-0", "a step timed out", 0)
+    host.wait(1)
+    assert host.controller.membership.leaving == {"i0-0": "failover", "i1-0": "failover"}
+    host.empty(host.units[0])
+    assert (states(host.units[0]), host.deaths) == (["starting"] * 2, [])
+
+
+def test_a_gateway_has_no_deadline_for_finishing_its_streams():
+    host = Host()
+    gateway = host.controller.add("gateway", 1, "", 0)
+    host.load(gateway)
+    host.controller.drain(gateway, "", 0, restart=False)
+    host.wait(1000)
+    assert CloseGateway(gateway.members[0].id) in host.actions
+    assert states(gateway) == ["draining"]
+    host.empty(gateway)
+    assert gateway not in host.controller.units
+
+
+@pytest.mark.parametrize("was_ready", [False, True])
+def test_an_added_upstream_is_restarted_only_once_it_has_been_ready(was_ready):
+    host = Host(is_upstream=True)
+    unit = host.controller.add("instance", 1, "", 0, is_upstream=True)
+    unit.restart_policy = RestartPolicy.ONCE_READY
+    host.load(*[unit] * was_ready)
+    host.kill(unit)
+    assert (unit in host.controller.units) == was_ready
+
+
+def test_a_rolling_restart_stops_at_a_replacement_that_fails():
+    host = Host()
+    restart = host.controller.restart_all()
+    host.wait(0)
+    host.empty(first := host.units[0])
+    host.kill(first)
+    assert (restart.is_done, restart.failed_at) == (True, first)
+    assert states(host.units[1]) == ["ready"]
