@@ -165,6 +165,6 @@ def test_a_hand_off_is_called_off_if_its_destinations_unit_breaks(make_cluster):
     reserved = request.migration.place.instance
     unit, _ = world.controller.find(reserved)
     world.kill(next(member.id for member in unit.members if member.id != reserved))
-    world.run_until(lambda: not unit.members, within_s=0.3)
+    world.run_until(lambda: not world.instances[reserved].is_alive, within_s=0.3)
     world.assert_all_finish_undisturbed(request)
     assert [attempt.reason for attempt in request.attempts] == ["dispatch", "handoff"]

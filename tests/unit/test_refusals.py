@@ -27,7 +27,7 @@ def check(flags, assignment=CPU, machines=1):
 
 
 @pytest.mark.parametrize(
-    ("flags", "seat", "named"),
+    ("flags", "assignment", "named"),
     [
         ("--ray-address auto", CPU, "--ray-address needs --runtime ray"),
         ("--unit-size 2", CPU, "a multiple of --unit-size"),

@@ -2,7 +2,6 @@
 
 import pytest
 from msgspec.structs import replace
-from tests.unit.test_instance_core import context, run, told
 
 from kvferry.engines.stream_engine import EngineStats, JobFailed, JobStarted, Preloaded, Produced
 from kvferry.instance.actions import AbortFetch, Preload
@@ -21,6 +20,7 @@ from kvferry.protocol.messages import (
     Stopped,
 )
 from kvferry.protocol.types import Capacity, Delta
+from tests.unit.test_instance_core import context, run, told
 
 CAPACITY = Capacity(8, block_size=4, block_bytes=10, max_sequences=3, max_step_tokens=8)
 
