@@ -5,14 +5,11 @@ variable, key and help all come from its one declaration there.
 """
 
 import argparse
-import ast
-import inspect
 import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from kvferry.cli.commands import CommandParser
@@ -147,12 +144,8 @@ def _from_environment(environment: Mapping[str, str], known: set[str]) -> dict[s
 
 @cache
 def _docstrings(group: type) -> dict[str, str]:
-    """The string that stands under each field, which Python itself discards."""
-    (definition,) = ast.parse(inspect.getsource(group)).body
-    assert isinstance(definition, ast.ClassDef)
-    found = {}
-    for pair in pairwise(definition.body):
-        match pair:
-            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                found[name] = " ".join(text.split())
-    return found
+    """The docstring under each field. Only --help and the reference page need them."""
+    from docstring_parser import parse_from_object
+
+    params = parse_from_object(group).params
+    return {param.arg_name: " ".join((param.description or "").split()) for param in params}
