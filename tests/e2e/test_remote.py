@@ -1,7 +1,10 @@
-"""Upstreams that are down, which a server finds out only by waiting."""
+"""Upstreams that are killed, or that are down from the start."""
 
+import pytest
+
+from tests.conformance import Conformance
 from tests.harness.server import wait_for
-from tests.harness.upstream import remote, stand_in
+from tests.harness.upstream import KillsTheUpstream, remote, stand_in
 
 
 def test_the_server_starts_without_an_upstream_that_is_down_and_takes_it_when_it_comes():
@@ -20,3 +23,13 @@ def test_a_dead_upstream_shows_as_down_until_it_is_back():
         assert (down["upstream"], server.metrics()["instances down"]) == (upstream.url, 1)
         upstream.__enter__()
         server.wait_until_idle(instances=1)
+
+
+class TestStandIns(KillsTheUpstream, Conformance):
+    @pytest.fixture(scope="class", params=["sglang", "bladellm"])
+    @classmethod
+    def server(cls, request):
+        upstreams = [stand_in(request.param, "secret") for _ in range(2)]
+        flags = ["--upstream-kind", "bladellm"] * (request.param == "bladellm")
+        with remote(upstreams, "--upstream-api-key", "secret", *flags) as server:
+            yield server
