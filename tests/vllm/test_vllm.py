@@ -28,7 +28,8 @@ ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTEC
 def vllm(folder, *flags, model=SMOL, step_s=0, program=PROGRAM, theirs=()):
     own = ["--engine", "vllm", "--vllm-command", program, "--max-num-seqs", 16, *flags]
     theirs = ["--enforce-eager", "--scheduler-cls", "sticky.Sticky", *theirs]
-    sticky = {"PYTHONPATH": HERE / "plugins", "STICKY_FOLDER": folder, "STICKY_STEP_S": str(step_s)}
+    paths = os.pathsep.join(filter(None, (str(HERE / "plugins"), os.environ.get("PYTHONPATH"))))
+    sticky = {"PYTHONPATH": paths, "STICKY_FOLDER": folder, "STICKY_STEP_S": str(step_s)}
     with Server(*own, "--", *theirs, model=model, env=ENVIRONMENT | sticky) as server:
         server.sticky_folder = folder
         yield server
