@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from msgspec import Struct
 
@@ -34,7 +34,12 @@ class Adapter(ABC, Generic[B]):
     route: str
     summary: str
     id_prefix = "cmpl"
-    body_type: type[B]
+    body_type: type[Struct]
+    """The body as clients send it. An adapter converts it in `parse`, unless it is a `B` itself."""
+    input_fields: tuple[str, ...] = ("prompt", "messages")
+    """The fields that may be as large as a body."""
+    schema_fields: tuple[str, ...] = ("tools", "tool_choice", "response_format")
+    """The fields that --max-schema-bytes limits."""
     reply_type: type[Struct]
     chunk_type: type[Struct] | None
     """None if the route never streams."""
@@ -50,7 +55,7 @@ class Adapter(ABC, Generic[B]):
     @classmethod
     def parse(cls, content: Json) -> B:
         refuse_unsupported(content, cls.body_type)
-        return parse(content, cls.body_type)
+        return cast(B, parse(content, cls.body_type))
 
     @abstractmethod
     def gather(self, deltas: list[OutputDelta]) -> None:

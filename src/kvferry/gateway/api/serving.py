@@ -5,9 +5,10 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Generic
 
 import msgspec
 from starlette.requests import Request as HttpRequest
@@ -51,12 +52,18 @@ ADAPTERS: tuple[type[Adapter[Any]], ...] = (
     GenerateBenchmarkAdapter,
 )
 
-_SCHEMA_FIELDS = ("tools", "tool_choice", "response_format")
 _MOST_FIELD_BYTES = 1 << 20
-_SPLITTERS = {
-    adapter: FieldSplitter(UNSUPPORTED_FIELDS.union(adapter.body_type.__struct_fields__))
-    for adapter in ADAPTERS
-}
+
+
+@dataclass(frozen=True)
+class Prepared(Generic[B]):
+    """A request that has been parsed, checked and tokenized."""
+
+    body: B
+    requests: list[Request]
+    parsers: ParserFactory
+    origin: Origin
+    body_bytes: int
 
 
 class GenerationRoutes:
@@ -92,7 +99,7 @@ class GenerationRoutes:
     async def _embeddings(self, http: HttpRequest) -> Response:
         raise ApiError(400, "This server generates text. Embeddings aren't supported.")
 
-    async def _serve(self, adapter: type[Adapter[B]], http: HttpRequest) -> Response:
+    async def prepare(self, adapter: type[Adapter[B]], http: HttpRequest) -> Prepared[B]:
         gateway, inputs = self._gateway, self._input_processor
         id = f"{adapter.id_prefix}-{secrets.token_hex(16)}"
         arrived_at, began_at = time.time(), time.monotonic()
@@ -110,19 +117,30 @@ class GenerationRoutes:
                 prepared = await self._executors.prepare(parse, tokenize, len(data))
         body, requests, parsers, parsed_at, body_bytes = prepared
         self._check_open()
+        trace = http.headers.get("traceparent"), http.headers.get("tracestate")
+        http_s, tokenize_s = parsed_at - began_at, time.monotonic() - parsed_at
+        origin = Origin(arrived_at, began_at, http_s, tokenize_s, *trace)
+        return Prepared(body, requests, parsers, origin, body_bytes)
+
+    async def _serve(self, adapter: type[Adapter[B]], http: HttpRequest) -> Response:
+        prepared, inputs = await self.prepare(adapter, http), self._input_processor
+        body, requests, origin = prepared.body, prepared.requests, prepared.origin
         tokenizer, is_chat = inputs.tokenizer, isinstance(body, ChatRequest)
-        rules = OutputRules(parsers, body.stop_strings, body.hides_reasoning, self._check_calls)
+        rules = OutputRules(
+            prepared.parsers, body.stop_strings, body.hides_reasoning, self._check_calls
+        )
 
         def make_processor(index: int, state: RequestState) -> OutputProcessor:
             # A text completion continues its prompt, which decides whether it starts with a space.
             detokenizer = Detokenizer(tokenizer, () if is_chat else state.request.prompt)
             return OutputProcessor(index, state, detokenizer, rules)
 
-        trace = http.headers.get("traceparent"), http.headers.get("tracestate")
-        http_s, tokenize_s = parsed_at - began_at, time.monotonic() - parsed_at
-        origin = Origin(arrived_at, began_at, http_s, tokenize_s, *trace)
-        generation = Generation(gateway, requests, body.n, make_processor, origin, body_bytes)
-        context = ReplyContext(id, inputs.served_name, tokenizer, began_at, generation.count_tokens)
+        generation = Generation(
+            self._gateway, requests, body.n, make_processor, origin, prepared.body_bytes
+        )
+        context = ReplyContext(
+            requests[0].id, inputs.served_name, tokenizer, origin.began_at, generation.count_tokens
+        )
         encoder = adapter(body, context)
         return ReplyWriter(generation, encoder, self._memory, self._settings.keep_alive_s)
 
@@ -141,8 +159,8 @@ class GenerationRoutes:
 
     def _parse(self, data: bytearray, adapter: type[Adapter[B]], schema_check: SchemaCheck) -> B:
         check_not_cancelled(schema_check)
-        fields = _SPLITTERS[adapter].split(data)
-        self._check_sizes(fields)
+        fields = _splitter(adapter.body_type).split(data)
+        self._check_sizes(fields, adapter)
         id_lists = decode_id_lists(fields["prompt"]) if "prompt" in fields else None
         if id_lists:
             fields["prompt"] = msgspec.Raw(b"[]")
@@ -154,20 +172,28 @@ class GenerationRoutes:
             raise ApiError(400, message, param="priority")
         return body
 
-    def _check_sizes(self, fields: dict[str, msgspec.Raw]) -> None:
-        sizes = {name: len(fields[name]) for name in _SCHEMA_FIELDS if name in fields}
+    def _check_sizes(self, fields: dict[str, msgspec.Raw], adapter: type[Adapter[B]]) -> None:
+        sizes = {name: len(fields[name]) for name in adapter.schema_fields if name in fields}
         if (size := sum(sizes.values())) > (limit := self._settings.max_schema_bytes):
             message = (
                 f"{size} bytes of {' and '.join(sizes)} are over {limit} (--max-schema-bytes)."
             )
             raise ApiError(400, message, param=max(sizes, key=sizes.__getitem__))
         for name, raw in fields.items():
-            if len(raw) > _MOST_FIELD_BYTES and name not in (*_SCHEMA_FIELDS, "prompt", "messages"):
+            if (
+                len(raw) > _MOST_FIELD_BYTES
+                and name not in adapter.schema_fields + adapter.input_fields
+            ):
                 raise ApiError(400, f"{name} is over {_MOST_FIELD_BYTES} bytes.", param=name)
 
     def _check_open(self) -> None:
         if why := self._gateway.closed_because:
             raise ApiError(503, why, code="not_ready")
+
+
+@cache
+def _splitter(body_type: type[msgspec.Struct]) -> FieldSplitter:
+    return FieldSplitter(UNSUPPORTED_FIELDS.union(body_type.__struct_fields__))
 
 
 @contextmanager
