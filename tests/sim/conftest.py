@@ -10,8 +10,8 @@ from kvferry.engines.sim.profile import BUILT_IN
 from kvferry.gateway.state.attempts import Request
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.protocol.types import SamplingParams
+from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
-from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.supervised import SupervisedWorld
 from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
 
@@ -68,7 +68,7 @@ class StoryWorld(Story, World):
 class SupervisedStory(Story, SupervisedWorld):
     def __init__(self, instances, startup_s=20, **settings):
         settings = settings_of(**settings)
-        sizes = Sizes.of(instances, 0, settings.size, settings.scheduling)
+        sizes = InstanceCounts.of(instances, 0, settings.size, settings.scheduling)
         super().__init__(settings, sizes, lambda: startup_s)
 
     def unit_of(self, attempt):

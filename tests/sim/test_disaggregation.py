@@ -5,8 +5,8 @@ import pytest
 from kvferry.gateway.state.attempts import Request
 from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.policies.registry import BUILT_IN
+from kvferry.scheduler.scaling import next_pd_role
 from kvferry.scheduler.settings import SchedulerSettings
-from kvferry.scheduler.sizes import next_pd_role
 
 PREFILL, DECODE = "i0-0", "i1-1"
 STATIC, ADAPTIVE = {"disaggregate": "static"}, {"disaggregate": "adaptive"}

@@ -67,7 +67,7 @@ def every_moment_of_a_migration(make_world):
         is_over = request.request.id in world.migrations
         yield world, request
         events += 1
-    assert stages == {None, *Stage} - {Stage.FOLLOWING}
+    assert stages == {None, *Stage} - {Stage.HANDOFF_PREFETCHING}
 
 
 def every_moment_of_a_handoff(make_world):
@@ -82,7 +82,7 @@ def every_moment_of_a_handoff(make_world):
         is_over = len(request.output) > 1
         yield world, request
         events += 1
-    assert stages == {None, Stage.FOLLOWING}
+    assert stages == {None, Stage.HANDOFF_PREFETCHING}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

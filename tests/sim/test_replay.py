@@ -10,7 +10,7 @@ from kvferry.engines.sim.profile import BUILT_IN
 from kvferry.observe.records import Arrival, Record
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.replay import Scenario, replay
-from kvferry.simulator.workloads.figures import Figures
+from kvferry.simulator.workloads.figures import RunMetrics
 from kvferry.simulator.workloads.settings import GoalSettings
 from kvferry.simulator.workloads.synthetic import generate
 from kvferry.simulator.world import WorldSettings
@@ -21,7 +21,7 @@ def scenario(arrivals, instances=1, policy="ferry", profile="a10-7b"):
 
 
 def figures(scenario):
-    return Figures.of(replay(scenario).records, GoalSettings())
+    return RunMetrics.of(replay(scenario).records, GoalSettings())
 
 
 def test_a_lone_request_takes_what_its_profile_says():
@@ -103,7 +103,7 @@ def test_urgent_requests_skip_the_wait_at_little_cost_to_the_rest():
         chosen = [
             r for r, ranked in zip(records, after, strict=True) if ranked.priority == priority
         ]
-        return Figures.of(chosen, GoalSettings())
+        return RunMetrics.of(chosen, GoalSettings())
 
     assert of(after, -1).ttft_s.p99 < of(before, -1).ttft_s.p99 / 5
     assert of(after, 0).latency_s.mean < of(before, 0).latency_s.mean * 1.1
@@ -119,7 +119,7 @@ def test_figures_count_a_failure_against_a_run_and_leave_it_out_of_the_times():
         record(99, ttft_s=3.0, **times),
         record(5, error="x"),
     ]
-    found = Figures.of(records, GoalSettings())
+    found = RunMetrics.of(records, GoalSettings())
     assert (found.good, found.errors, found.ttft_s.mean, found.long_ttft_s.mean) == (1 / 3, 1, 2, 3)
     assert found.token_s.mean == pytest.approx(0.3)
 

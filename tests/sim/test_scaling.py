@@ -6,10 +6,10 @@ import pytest
 
 from kvferry.engines.sim.profile import BUILT_IN
 from kvferry.scheduler.autoscaler import Autoscaler
+from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
-from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.replay import Scenario, replay
-from kvferry.simulator.workloads.figures import Figures
+from kvferry.simulator.workloads.figures import RunMetrics
 from kvferry.simulator.workloads.settings import GoalSettings, WorkloadSettings
 from kvferry.simulator.world import WorldSettings
 
@@ -58,7 +58,7 @@ def test_a_restart_replaces_every_unit_one_at_a_time(make_cluster):
 
 
 def sizes_under(load, seconds, startup_s=60, first=4, unit=1):
-    autoscaler = Autoscaler(Sizes(unit, 2, first, 40), SizeSettings(), SchedulerSettings())
+    autoscaler = Autoscaler(InstanceCounts(unit, 2, first, 40), SizeSettings(), SchedulerSettings())
     sizes = [first]
     for now in range(seconds):
         scale = autoscaler.decide(
@@ -126,4 +126,4 @@ def test_the_cluster_follows_a_load_that_swings():
     counts = [len(sample.held) for sample in scaled.samples]
     assert counts[-1] <= 2 < 4 <= max(counts)
     assert scaled.instance_seconds < 0.8 * fixed.instance_seconds
-    assert Figures.of(scaled.records, GoalSettings()).good > 0.95
+    assert RunMetrics.of(scaled.records, GoalSettings()).good > 0.95

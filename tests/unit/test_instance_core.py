@@ -57,7 +57,7 @@ def test_the_instance_has_the_last_word_on_room_and_tells_the_scheduler(instance
     actions = instance.handle("g", Prefetch(context(2, 8), 10), 0)
     assert told(actions) == [Refused("r2", 2)]
     assert isinstance(load := actions[0].message, Load)
-    assert (load.blocks_held, load.counted) == (3, [2])
+    assert (load.blocks_held, load.seen_attempts) == (3, [2])
 
 
 def test_a_lease_that_nobody_ends_expires(instance):

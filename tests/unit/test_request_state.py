@@ -12,9 +12,9 @@ from kvferry.protocol.messages import (
     Output,
     Place,
     PlaceAck,
-    Recall,
     Refused,
     Release,
+    Requeue,
     Started,
 )
 from kvferry.protocol.types import (
@@ -52,7 +52,7 @@ def test_a_token_is_taken_only_at_the_next_index(gateway):
 
 
 def test_a_token_is_taken_only_from_the_current_attempt(gateway):
-    gateway.handle(SCHEDULER, Recall("r", 1, Reason.DRAIN), 0)
+    gateway.handle(SCHEDULER, Requeue("r", 1, Reason.DRAIN), 0)
     say(gateway, 1, 0, 66)
     gateway.handle(SCHEDULER, Place("r", 2, "b", stays=False), 0)
     say(gateway, 1, 0, 66)
@@ -109,7 +109,7 @@ def test_a_request_that_cant_be_taken_up_halfway_stays_until_it_is_recalled(samp
     drain = Place("r", 2, "b", False, replaces=1, reason=Reason.DRAIN)
     assert gateway.handle(SCHEDULER, drain, 0) == [Send(SCHEDULER, PlaceAck(2, started=False))]
     assert "halfway" in gateway.migrate("r", "b")[0].why_not
-    gateway.handle(SCHEDULER, Recall("r", 1, Reason.DRAIN), 0)
+    gateway.handle(SCHEDULER, Requeue("r", 1, Reason.DRAIN), 0)
     assert not state.current
 
 

@@ -21,7 +21,7 @@ from kvferry.scheduler.policies.registry import BUILT_IN as POLICIES
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.simulator.parallel import replay_all
 from kvferry.simulator.replay import UNLIMITED, Scenario
-from kvferry.simulator.workloads.figures import GOOD_SHARE, Figures
+from kvferry.simulator.workloads.figures import GOOD_SHARE, RunMetrics
 from kvferry.simulator.workloads.settings import GoalSettings
 from kvferry.simulator.workloads.synthetic import generate
 from kvferry.simulator.workloads.traces import read_trace
@@ -44,7 +44,7 @@ _CAPACITY_RATES = 4.0, 12.0
 _CAPACITY_HALVINGS = 5
 
 Tables = dict[str, list[dict[str, Any]]]
-Metric = Callable[[Figures], float]
+Metric = Callable[[RunMetrics], float]
 
 METRICS: dict[str, Metric] = {
     "p99 TTFT": lambda f: f.ttft_s.p99 if f.ttft_s else 0,
@@ -133,7 +133,7 @@ class Suite:
 
 @dataclass(frozen=True)
 class Results:
-    runs: dict[Point, dict[str, list[Figures]]]
+    runs: dict[Point, dict[str, list[RunMetrics]]]
 
     def value(self, point: Point, contender: str, metric: str) -> float:
         """The geometric mean over the seeds."""
@@ -209,7 +209,7 @@ def _priority(suite: Suite) -> Tables:
     def value(half: list[list[Record]], metric: str, *, urgent: bool) -> float:
         records = (record for run in half for record in run)
         chosen = [r for r, flag in zip(records, is_urgent, strict=True) if flag == urgent]
-        return METRICS[metric](Figures.of(chosen, GoalSettings()))
+        return METRICS[metric](RunMetrics.of(chosen, GoalSettings()))
 
     rows = []
     for who, metric, target in (("urgent", "p99 TTFT", 5.0), ("other", "mean latency", 1 / 1.1)):
@@ -247,9 +247,9 @@ def _records(scenarios: list[Scenario]) -> list[list[Record]]:
 
 def _simulate(suite: Suite, trials: list[tuple[Point, str]]) -> Results:
     jobs = [(*trial, scenario) for trial in trials for scenario in suite.scenarios(*trial)]
-    runs: dict[Point, dict[str, list[Figures]]] = {}
+    runs: dict[Point, dict[str, list[RunMetrics]]] = {}
     for (point, contender, _), records in zip(jobs, _records([j[2] for j in jobs]), strict=True):
-        figures = Figures.of(records, GoalSettings())
+        figures = RunMetrics.of(records, GoalSettings())
         runs.setdefault(point, {}).setdefault(contender, []).append(figures)
     return Results(runs)
 

@@ -24,7 +24,7 @@ from kvferry.config.bounds import PositiveFloat, Text
 from kvferry.observe.records import MIGRATION_REASONS, Arrival, Record
 from kvferry.processes import raise_open_file_limit
 from kvferry.protocol.errors import CommandError, UsageError, counted
-from kvferry.simulator.workloads.figures import Figures, Spread
+from kvferry.simulator.workloads.figures import RunMetrics, Spread
 from kvferry.simulator.workloads.run import RunResult
 from kvferry.simulator.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
 
@@ -67,7 +67,7 @@ def bench_serve(args: argparse.Namespace) -> None:
     with results.progress("Requests", len(arrivals)) as advance:
         run = uvloop.run(_run(server, arrivals, lambda: advance(next(done))))
 
-    figures = Figures.of(run.records, settings.goals)
+    figures = RunMetrics.of(run.records, settings.goals)
     notes = [
         f"Measured: {counted(figures.requests, 'request')} at {server.url}. "
         f"{settings.goals.describe()}",

@@ -15,7 +15,7 @@ from kvferry.config.files import user_path
 from kvferry.observe.line_writer import write_whole
 from kvferry.observe.records import encode
 from kvferry.protocol.errors import CommandError, UsageError
-from kvferry.simulator.workloads.figures import Figures
+from kvferry.simulator.workloads.figures import RunMetrics
 from kvferry.simulator.workloads.report import render_report
 from kvferry.simulator.workloads.run import RunResult
 from kvferry.simulator.workloads.settings import ResultSettings
@@ -65,7 +65,7 @@ def write(file: str, content: bytes) -> None:
 
 
 def save(
-    settings: ResultSettings, notes: list[str], runs: list[RunResult], figures: list[Figures]
+    settings: ResultSettings, notes: list[str], runs: list[RunResult], figures: list[RunMetrics]
 ) -> None:
     if settings.records:
         write(settings.records, encode([record for run in runs for record in run.records]))

@@ -18,12 +18,12 @@ from kvferry.gateway.state.settings import RequestSettings
 from kvferry.launcher.settings import ServeSettings
 from kvferry.protocol.errors import counted
 from kvferry.scheduler.policies.registry import make_policy
+from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
-from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.parallel import replay_all
 from kvferry.simulator.replay import UNLIMITED, Scenario
 from kvferry.simulator.script import read_script
-from kvferry.simulator.workloads.figures import COMPARISON_HEADERS, GOOD_SHARE, Figures
+from kvferry.simulator.workloads.figures import COMPARISON_HEADERS, GOOD_SHARE, RunMetrics
 from kvferry.simulator.workloads.run import RunResult
 from kvferry.simulator.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
 from kvferry.simulator.world import WorldSettings
@@ -78,7 +78,7 @@ def simulate(args: argparse.Namespace) -> None:
     scenarios = _scenarios(settings)
     with results.progress("Simulating", sum(len(s.arrivals) for s in scenarios)) as advance:
         runs = list(replay_all(scenarios, advance))
-    figures = [Figures.of(run.records, goals) for run in runs]
+    figures = [RunMetrics.of(run.records, goals) for run in runs]
 
     smallest = _smallest_clusters(figures)
     notes = [
@@ -104,7 +104,7 @@ def simulate(args: argparse.Namespace) -> None:
         ]
         results.print_json({"runs": rows, "smallest_cluster": smallest})
     else:
-        console.print(table(COMPARISON_HEADERS, map(Figures.comparison_row, figures)))
+        console.print(table(COMPARISON_HEADERS, map(RunMetrics.comparison_row, figures)))
         console.print("", *notes, sep="\n")
     results.save(output, notes, runs, figures)
 
@@ -114,7 +114,9 @@ def _scenarios(settings: SimulateSettings) -> list[Scenario]:
     clusters, unit = settings.clusters, settings.size.unit_size
     given = clusters.instances.split(",") if clusters.instances else []
     counts = sorted({Value(n.strip(), "--instances").parse(PositiveInt) for n in given})
-    sizes = [Sizes.of(n, 2 * unit, settings.size, settings.scheduling) for n in counts or [None]]
+    sizes = [
+        InstanceCounts.of(n, 2 * unit, settings.size, settings.scheduling) for n in counts or [None]
+    ]
     scripts = {size.first: read_script(clusters.event, size) for size in sizes}
     for policy in policies:
         make_policy(policy, settings.scheduling)  # to refuse a wrong name before any run
@@ -137,7 +139,7 @@ def _scenarios(settings: SimulateSettings) -> list[Scenario]:
     ]
 
 
-def _history(run: RunResult, figures: Figures, autoscales: bool) -> list[str]:
+def _history(run: RunResult, figures: RunMetrics, autoscales: bool) -> list[str]:
     """A run's instance-seconds and events, if its cluster could change."""
     if not (run.events or autoscales):
         return []
@@ -150,7 +152,7 @@ def _history(run: RunResult, figures: Figures, autoscales: bool) -> list[str]:
     ]
 
 
-def _smallest_clusters(figures: list[Figures]) -> dict[str | None, int | None]:
+def _smallest_clusters(figures: list[RunMetrics]) -> dict[str | None, int | None]:
     return {
         policy: next(
             (f.instances for f in figures if f.policy == policy and f.good >= GOOD_SHARE), None

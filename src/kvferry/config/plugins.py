@@ -9,7 +9,7 @@ from typing import Any
 from kvferry.protocol.errors import UsageError, blaming_input
 
 
-def users_class(flag: str, name: str, base: type, package: str) -> Any:
+def load_user_class(flag: str, name: str, base: type, package: str) -> Any:
     """Load FILE.py:CLASS or MODULE:CLASS. It must extend `base`, which `package` exports."""
     where, _, class_name = name.rpartition(":")
     if not where:

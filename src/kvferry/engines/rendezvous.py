@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
-from kvferry.protocol.control import ShareNotes
+from kvferry.protocol.control import RendezvousEntries
 from kvferry.protocol.errors import CallError
 from kvferry.protocol.messages import SUPERVISOR
 from kvferry.protocol.types import Unit
@@ -42,5 +42,7 @@ class Rendezvous:
             while until not in self._notes:
                 await asyncio.sleep(_POLL_S)
                 with suppress(CallError):
-                    self._notes = await channel.ask(SUPERVISOR, ShareNotes(self._unit, notes)) or {}
+                    self._notes = (
+                        await channel.ask(SUPERVISOR, RendezvousEntries(self._unit, notes)) or {}
+                    )
             link.cancel()

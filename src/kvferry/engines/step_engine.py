@@ -27,7 +27,7 @@ class SamplerInput(Struct, frozen=True, gc=False):
 
     @property
     def barred_tokens(self) -> frozenset[int]:
-        too_early = len(self.tokens) - self.prompt_tokens < self.sampling.unstoppable_tokens
+        too_early = len(self.tokens) - self.prompt_tokens < self.sampling.effective_min_tokens
         return self.sampling.stop_token_ids if too_early else frozenset()
 
 

@@ -40,14 +40,14 @@ async def run_gateway(config: GatewayConfig, terminated: asyncio.Event) -> None:
     chosen = replace(config.model, tokenizer=config.plan.vocabulary.folder)
     with loading_for_good():
         tokenizer = await asyncio.to_thread(Tokenizer, config.plan.model, chosen)
-    host = GatewayHost(config, tokenizer)
+    host = GatewayServer(config, tokenizer)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(host.channel.transport.dial(config.rpc.supervisor))
         tasks.create_task(host.channel.notify_when(terminated, control.Terminating))
         await host.run(partial(bind, config.server, shared=True))
 
 
-class GatewayHost:
+class GatewayServer:
     def __init__(self, config: GatewayConfig, tokenizer: Tokenizer) -> None:
         self._config, rpc = config, config.rpc
         self.channel = rpc.control_channel(self._handle, self._on_link)
@@ -87,7 +87,7 @@ class GatewayHost:
         """One that joins a running cluster mustn't take connections only to turn them away."""
         await self._has_membership.wait()
         gateway, deadline = self.gateway, time.monotonic() + _LINKS_WAIT_S
-        while gateway.membership.is_open and time.monotonic() < deadline:
+        while gateway.membership.has_been_ready and time.monotonic() < deadline:
             if gateway.manager.instances.keys() >= gateway.membership.instances.keys():
                 return
             await asyncio.sleep(_POLL_S)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.request_summary import add_hops, summarize
-from kvferry.gateway.state.attempts import Advanced, Ended, Migrated, Origin, Request
+from kvferry.gateway.state.attempts import Advanced, Ended, MigrationResult, Origin, Request
 from kvferry.gateway.state.hops import Hops
 from kvferry.gateway.state.request_manager import RequestManager
 from kvferry.gateway.state.request_state import RequestState
@@ -66,7 +66,7 @@ class Gateway:
     def closed_because(self) -> str | None:
         if self.is_closing:
             return SHUTTING_DOWN.message
-        return None if self.membership.is_open else "The model is still loading."
+        return None if self.membership.has_been_ready else "The model is still loading."
 
     @property
     def unready_because(self) -> str | None:
@@ -140,7 +140,7 @@ class Gateway:
             self.notify(self._open[action.request].on_update)
             return
         match action:
-            case Migrated(request, why_not):
+            case MigrationResult(request, why_not):
                 self._migrations.pop(request).set_result(why_not)
             case Ended(request):
                 entry = self._open.pop(request)

@@ -13,7 +13,7 @@ from kvferry.instance.batching.local_queue import LocalQueue
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Admission, BlockTable, Wanted
 from kvferry.instance.blocks.device_pool import DevicePool
-from kvferry.instance.kv_fetch import ActiveFetch, started_message
+from kvferry.instance.fetch_accounting import ActiveFetch, started_message
 from kvferry.instance.leases import Leases
 from kvferry.instance.load_reporter import LoadReporter
 from kvferry.instance.store_policy import StorePolicy
@@ -36,7 +36,7 @@ from kvferry.protocol.messages import (
     Stop,
     Stopped,
 )
-from kvferry.protocol.types import Capacity, Context, Delta, Phase, in_the_api
+from kvferry.protocol.types import Capacity, Context, Delta, Phase, api_field_names
 
 
 class InstanceCore(ABC):
@@ -69,12 +69,12 @@ class InstanceCore(ABC):
             case Closed():
                 for sequence in [s for s in self.sequences.values() if s.gateway == sender]:
                     self._drop(sequence)
-        return self._proceed(now)
+        return self._advance_and_flush(now)
 
     def tick(self, now: float) -> list[Action]:
         for sequence in self._leases.expired(now):
             self._refuse(sequence)
-        return self._proceed(now)
+        return self._advance_and_flush(now)
 
     def note_backend(self, attempt: int, backend: str | None) -> None:
         if sequence := self.sequences.get(attempt):
@@ -102,13 +102,13 @@ class InstanceCore(ABC):
                 self._drop(sequence)
         self._actions += [Send(gateway, Output(share)) for gateway, share in deltas.items()]
         for sequence, _ in results:
-            if sequence.hold_s and sequence.phase is Phase.RUNNING:
-                self._stop(sequence, now + sequence.hold_s)
+            if sequence.handoff_lease_s and sequence.phase is Phase.RUNNING:
+                self._stop(sequence, now + sequence.handoff_lease_s)
 
     def _note_prefill(self, sequence: Sequence, tokens: int) -> None:
         if self.store_policy:
             self._actions += self.store_policy.on_computed(sequence, tokens)
-        if sequence.hold_s:
+        if sequence.handoff_lease_s:
             prefilled = Prefilled(sequence.request, sequence.attempt, tokens)
             self._actions.append(Send(sequence.gateway, prefilled))
 
@@ -127,9 +127,9 @@ class InstanceCore(ABC):
             if fetch.next and not failed:
                 self._fetch(sequence, *fetch.next)
             else:
-                self._arrived(sequence, failed)
+                self._on_fetch_done(sequence, failed)
         self.pool.unpin([block for _, block, _ in fetch.wanted])
-        return self._proceed(now)
+        return self._advance_and_flush(now)
 
     def _prefetch(self, gateway: str, prefetch: Prefetch, now: float) -> None:
         sequence = self._sequence_for(gateway, prefetch.context)
@@ -145,7 +145,7 @@ class InstanceCore(ABC):
         if run.sampling.grammar_is_optional and not takes_any_grammar:
             run = replace(run, sampling=replace(run.sampling, grammar=None))
         if lacking := run.sampling.needs() - self.capacity.abilities:
-            why = f"This server's engine doesn't support {in_the_api(lacking)}."
+            why = f"This server's engine doesn't support {api_field_names(lacking)}."
             self._fail(sequence, Failure("engine_refused", why))
             return
         sequence.prepare(run, now)
@@ -175,7 +175,7 @@ class InstanceCore(ABC):
         self._send(sequence, Stopped(sequence.request, sequence.attempt))
 
     def _sequence_for(self, gateway: str, context: Context) -> Sequence:
-        self.reporter.count(context.attempt)
+        self.reporter.acknowledge(context.attempt)
         if sequence := self.sequences.get(context.attempt):
             tokens = sequence.table.tokens
             tokens += context.tokens[len(tokens) :]
@@ -202,14 +202,14 @@ class InstanceCore(ABC):
         if source and wanted:
             self._begin_fetch(sequence, source, wanted)
         else:
-            self._arrived(sequence, failed=False)
+            self._on_fetch_done(sequence, failed=False)
 
     def _begin_fetch(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> None:
         self.pool.pin(block for _, block, _ in wanted)
         self._fetches[sequence.attempt] = ActiveFetch(source, wanted, self._now)
         self._actions.append(self._fetch_action(sequence, source, wanted))
 
-    def _arrived(self, sequence: Sequence, failed: bool) -> None:
+    def _on_fetch_done(self, sequence: Sequence, failed: bool) -> None:
         if sequence in self._leases:
             tokens = sequence.table.computed
             self._send(sequence, Prefetched(sequence.request, sequence.attempt, tokens, failed))
@@ -218,9 +218,9 @@ class InstanceCore(ABC):
         ):
             self._begin_fetch(sequence, STORE, wanted)
         else:
-            self._join(sequence)
+            self._enqueue(sequence)
 
-    def _join(self, sequence: Sequence) -> None:
+    def _enqueue(self, sequence: Sequence) -> None:
         self._queue.add(sequence)
         self.reporter.report_soon()
 
@@ -248,7 +248,7 @@ class InstanceCore(ABC):
         self._actions.append(Send(sequence.gateway, message))
         self.reporter.report_soon()
 
-    def _proceed(self, now: float) -> list[Action]:
+    def _advance_and_flush(self, now: float) -> list[Action]:
         self._now = now
         self._advance()
         actions, self._actions = self._actions, []

@@ -41,9 +41,9 @@ class InstanceHost(ABC):
         self._config = config
         self._role = core
         self.capacity = core.capacity
-        self.stranded = asyncio.Event()
+        self.peers_lost = asyncio.Event()
         """It can take no more steps, for `lack` of the rest of its unit."""
-        self.lack = ""
+        self.peers_lost_reason = ""
         size = self.capacity.block_bytes
         self._transfer = KVTransfer(
             TransferContext(

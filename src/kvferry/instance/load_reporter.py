@@ -16,13 +16,13 @@ class LoadReporter:
     def __init__(self, pool: DevicePool) -> None:
         self.steps_left = _STEPS_PER_REPORT
         self._pool = pool
-        self._counted: list[int] = []
+        self._seen_attempts: list[int] = []
         self._reported_held = 0
         self._external = (0, 0)
 
-    def count(self, attempt: int) -> None:
+    def acknowledge(self, attempt: int) -> None:
         """Let the scheduler end its reservation for `attempt`: the next report allows for it."""
-        self._counted.append(attempt)
+        self._seen_attempts.append(attempt)
         self.report_soon()
 
     def count_steps(self, steps: int) -> None:
@@ -50,7 +50,9 @@ class LoadReporter:
         held = min(pool.total, pool.held + blocks)
         cached = min(pool.cached, pool.total - held)
         changes, swapped = pool.checkpoint_changes, pool.host.held
-        load = Load(held, cached, residents, self._counted, changes, external_requests, swapped)
-        self._counted, pool.checkpoint_changes = [], {}
+        load = Load(
+            held, cached, residents, self._seen_attempts, changes, external_requests, swapped
+        )
+        self._seen_attempts, pool.checkpoint_changes = [], {}
         self.steps_left, self._reported_held = _STEPS_PER_REPORT, pool.held
         return [Send(SCHEDULER, load)]

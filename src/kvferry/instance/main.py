@@ -43,7 +43,9 @@ async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> NoR
     async with instance.serving(), asyncio.TaskGroup() as tasks:
         channel.transport.hello = instance.transport.hello
         tasks.create_task(channel.notify_when(terminated, Terminating))
-        tasks.create_task(channel.notify_when(instance.stranded, lambda: PeersLost(instance.lack)))
+        tasks.create_task(
+            channel.notify_when(instance.peers_lost, lambda: PeersLost(instance.peers_lost_reason))
+        )
         await channel.transport.dial(config.rpc.supervisor)
 
 

@@ -32,7 +32,7 @@ class StepCore(InstanceCore):
             else:
                 self._note_prefill(sequence, sequence.table.computed)
         self._deliver(deltas, now)
-        return self._proceed(now)
+        return self._advance_and_flush(now)
 
     def fetched(self, attempt: int, count: int, failed: bool, now: float) -> list[Action]:
         """A fetch is over, and the first `count` of its blocks have arrived."""
@@ -46,15 +46,15 @@ class StepCore(InstanceCore):
     def compiled(self, attempt: int, grammar_state: GrammarState, now: float) -> list[Action]:
         if self.awaits_grammar(attempt):
             self.sequences[attempt].grammar_state = grammar_state
-            self._join(self.sequences[attempt])
-        return self._proceed(now)
+            self._enqueue(self.sequences[attempt])
+        return self._advance_and_flush(now)
 
-    def _join(self, sequence: Sequence) -> None:
+    def _enqueue(self, sequence: Sequence) -> None:
         if (grammar := sequence.sampling.grammar) and sequence.grammar_state is None:
             output = sequence.table.tokens[sequence.prompt_tokens :]
             self._actions.append(Compile(sequence.attempt, grammar, output))
         else:
-            super()._join(sequence)
+            super()._enqueue(sequence)
 
     def _wanted(self, sequence: Sequence) -> list[Wanted]:
         # Only a stopped source has hashed its last, partly filled block.

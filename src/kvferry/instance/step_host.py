@@ -59,8 +59,8 @@ class StepHost(InstanceHost):
             await self._take_steps()
         except StrandedError as error:
             log.warning("It can't step, and serves its blocks until it is replaced: %s", error)
-            self.lack = str(error)
-            self.stranded.set()
+            self.peers_lost_reason = str(error)
+            self.peers_lost.set()
 
     async def _take_steps(self) -> NoReturn:
         """With nothing of its own to compute, a rank steps along for the others."""

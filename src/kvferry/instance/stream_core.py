@@ -21,7 +21,7 @@ from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Wanted
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.instance.core import InstanceCore
-from kvferry.instance.kv_fetch import started_message
+from kvferry.instance.fetch_accounting import started_message
 from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import Run
@@ -74,7 +74,7 @@ class StreamCore(InstanceCore):
         for job, item in events:
             if isinstance(item, JobFailed) and (sequence := self.jobs.sequence_of.get(job)):
                 self._on_broke(sequence, item)
-        return self._proceed(now)
+        return self._advance_and_flush(now)
 
     def preloaded(self, attempt: int, result: Preloaded, failed: bool, now: float) -> list[Action]:
         return self._end_fetch(attempt, result.tokens, result.copied_blocks, failed, now)
@@ -90,7 +90,7 @@ class StreamCore(InstanceCore):
             their_blocks = min(round(stats.usage * total) - blocks, int(_EXTERNAL_SHARE * total))
             their_requests = min(stats.requests - requests, slots - 1)
             self.reporter.note_external_load(max(0, their_blocks), max(0, their_requests))
-        return self._proceed(now)
+        return self._advance_and_flush(now)
 
     def _run(self, gateway: str, run: Run, now: float) -> None:
         # It may have been accepted while every engine took longer ones.

@@ -9,14 +9,21 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 
 from kvferry.launcher.rolling_restart import RollingRestart
-from kvferry.launcher.units import Generation, Lifecycle, Member, RestartPolicy, RoleName, UnitState
+from kvferry.launcher.units import (
+    Incarnation,
+    Lifecycle,
+    Member,
+    RestartPolicy,
+    RoleName,
+    UnitState,
+)
 from kvferry.protocol.actions import Action
 from kvferry.protocol.control import Membership
 from kvferry.protocol.events import EventKind
 from kvferry.protocol.messages import Hello
 from kvferry.protocol.types import PdRole, Reason
+from kvferry.scheduler.scaling import UnitLoad, next_pd_role, next_to_go
 from kvferry.scheduler.settings import SchedulerSettings
-from kvferry.scheduler.sizes import UnitLoad, next_pd_role, next_to_go
 
 GRACE_S = 1.0
 """A unit outlives the deadline for leaving it by this much, so that the scheduler acts first."""
@@ -80,7 +87,7 @@ class Controller:
         serials: Iterator[str],
         startup_timeout_s: float = math.inf,
     ) -> None:
-        """`serials` tell the generations of a unit apart, in their members' ids."""
+        """`serials` tell the incarnations of a unit apart, in their members' ids."""
         self.units: list[UnitState] = []
         self.membership = Membership()
         self.restart: RollingRestart | None = None
@@ -95,13 +102,13 @@ class Controller:
         self._actions: list[Action] = []
 
     @property
-    def kept(self) -> list[UnitState]:
+    def active_units(self) -> list[UnitState]:
         """The units of instances, less those that are being removed."""
         return [unit for unit in self.units if unit.role == "instance" and not unit.is_retired]
 
     @property
-    def instances(self) -> int:
-        return sum(len(unit.members) for unit in self.kept)
+    def num_instances(self) -> int:
+        return sum(len(unit.members) for unit in self.active_units)
 
     def members(self, *roles: RoleName) -> list[tuple[UnitState, Member]]:
         return [(unit, m) for unit in self.units if unit.role in roles for m in unit.members]
@@ -119,9 +126,9 @@ class Controller:
         index = next(index for index in count() if index not in taken)
         pd_role: PdRole = "mixed"
         if role == "instance":
-            pd_role = next_pd_role([unit.pd_role for unit in self.kept], self._settings)
+            pd_role = next_pd_role([unit.pd_role for unit in self.active_units], self._settings)
         unit = UnitState(
-            role, index, self._generation(role, index, size, now), pd_role, is_upstream
+            role, index, self._incarnation(role, index, size, now), pd_role, is_upstream
         )
         self.units.append(unit)
         self._by_id |= {member.id: (unit, member) for member in unit.members}
@@ -148,21 +155,21 @@ class Controller:
                     current.emptied.add(member)
                 elif unit.role == "gateway":
                     self._actions.append(CloseGateway(member.id))
-        if unit.role == "instance" and current.leaves_for is Reason.DRAIN:
+        if unit.role == "instance" and current.departure_reason is Reason.DRAIN:
             current.stop_at = now + self._settings.drain_timeout_s + GRACE_S
 
     def scale(
         self, instances: int, unit_size: int, held: Mapping[str, int], reason: str, now: float
     ) -> tuple[list[UnitState], list[UnitState]]:
         """`held` counts each instance's blocks. Returns the units added, and those removed."""
-        if instances != (before := self.instances):
+        if instances != (before := self.num_instances):
             self._actions.append(
                 LogEvent("scale", "cluster", f"{before} to {instances}, as {reason}")
             )
         added, removed = [], []
         for _ in range(before, instances, unit_size):
             added.append(self.add("instance", unit_size, "the cluster is growing", now))
-        while len(kept := self.kept) * unit_size > instances:
+        while len(kept := self.active_units) * unit_size > instances:
             loads = [
                 UnitLoad(u.pd_role, u.is_ready, sum(held.get(m.id, 0) for m in u.members))
                 for u in kept
@@ -172,7 +179,7 @@ class Controller:
         return added, removed
 
     def restart_all(self) -> RollingRestart:
-        self.restart = RollingRestart(self.kept)
+        self.restart = RollingRestart(self.active_units)
         return self.restart
 
     # What has happened to processes. A report on a member that is gone is ignored.
@@ -254,7 +261,7 @@ class Controller:
             ):
                 self._replace(unit, now)
         if self.restart:
-            if next_unit := self.restart.next_to_drain(self.kept):
+            if next_unit := self.restart.next_to_drain(self.active_units):
                 self.drain(next_unit, "an operator is restarting every unit", now)
                 self._stop_if_empty(next_unit, now)
             if self.restart.is_done:
@@ -301,7 +308,7 @@ class Controller:
         A frozen rank isn't killed until then either: its end might take a survivor's vLLM with it.
         """
         current = unit.current
-        if current.is_gone or not self.membership.is_open:
+        if current.is_gone or not self.membership.has_been_ready:
             self._stop(unit)
         elif not current.has(Lifecycle.BROKEN):
             for member in current.members:
@@ -313,9 +320,9 @@ class Controller:
     def _stop_if_empty(self, unit: UnitState, now: float) -> None:
         current = unit.current
         busy = [member for member in current.members if member not in current.emptied]
-        if current.leaves_for is Reason.FAILOVER:
+        if current.departure_reason is Reason.FAILOVER:
             busy = [member for member in busy if member.is_connected]
-        if current.leaves_for and (not busy or self._is_due(current.stop_at, now)):
+        if current.departure_reason and (not busy or self._is_due(current.stop_at, now)):
             self._stop(unit)
 
     def _stop(self, unit: UnitState) -> None:
@@ -330,7 +337,7 @@ class Controller:
         if unit.restart_policy is not RestartPolicy.ALWAYS:
             self.units.remove(unit)
             return
-        unit.current = self._generation(unit.role, unit.index, len(old.members), now)
+        unit.current = self._incarnation(unit.role, unit.index, len(old.members), now)
         unit.current.follows_failure = not old.was_drained
         reason = f"it replaces {', '.join(member.id for member in old.members)}"
         for member, before in zip(unit.members, old.members, strict=True):
@@ -338,9 +345,9 @@ class Controller:
             self._actions.append(LogEvent("start", member.id, reason, before.id))
         self._actions.append(StartUnit(unit))
 
-    def _generation(self, role: RoleName, index: int, size: int, now: float) -> Generation:
+    def _incarnation(self, role: RoleName, index: int, size: int, now: float) -> Incarnation:
         serial, indexes = next(self._serials), range(index * size, (index + 1) * size)
-        return Generation([Member(f"{role[0]}{n}-{serial}", n) for n in indexes], now)
+        return Incarnation([Member(f"{role[0]}{n}-{serial}", n) for n in indexes], now)
 
     def _membership(self) -> Membership:
         instances = self.members("instance")
@@ -354,14 +361,16 @@ class Controller:
         return Membership(
             next((m.hello.address for _, m in self.members("scheduler") if m.hello), None),
             {id: str(hello.address) for id, hello in hellos.items()},
-            {m.id: reason for unit, m in instances if (reason := unit.current.leaves_for)},
+            {m.id: reason for unit, m in instances if (reason := unit.current.departure_reason)},
             min((i.capacity.longest for i in infos if i), default=self.membership.pool_tokens),
-            self.membership.is_open or has_started,
+            self.membership.has_been_ready or has_started,
         )
 
     @property
     def _could_serve(self) -> bool:
-        return self.membership.is_open or any(m.ready_at for _, m in self.members("instance"))
+        return self.membership.has_been_ready or any(
+            m.ready_at for _, m in self.members("instance")
+        )
 
     def _living(self, id: str) -> list[tuple[UnitState, Member]]:
         found = self._by_id.get(id)

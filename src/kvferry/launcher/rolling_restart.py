@@ -1,6 +1,6 @@
 """Replacing every unit in turn, so that two are never down at once."""
 
-from kvferry.launcher.units import Generation, Lifecycle, UnitState
+from kvferry.launcher.units import Incarnation, Lifecycle, UnitState
 
 
 class RollingRestart:
@@ -11,7 +11,7 @@ class RollingRestart:
         self.failed_at: UnitState | None = None
         self.is_done = False
         self._to_replace = {u: u.current for u in units if u.members[0].ready_at is not None}
-        self._awaited: dict[UnitState, Generation] = {}
+        self._awaited: dict[UnitState, Incarnation] = {}
 
     def next_to_drain(self, units: list[UnitState]) -> UnitState | None:
         """`units` are those that the cluster keeps. Returns None while any is down."""
@@ -27,10 +27,10 @@ class RollingRestart:
                 self._awaited[unit] = unit.current
         if down:
             return None
-        for unit, generation in list(self._to_replace.items()):
+        for unit, incarnation in list(self._to_replace.items()):
             del self._to_replace[unit]
-            self.replaced += [member.id for member in generation.members]
-            if unit in units and unit.current is generation:
+            self.replaced += [member.id for member in incarnation.members]
+            if unit in units and unit.current is incarnation:
                 return unit
         self.is_done = True
         return None

@@ -28,13 +28,13 @@ class Scaler:
             return
         supervisor, controller = self._supervisor, self._controller
         autoscaler = Autoscaler(self._sizes, self._settings.size, self._settings.scheduling)
-        await supervisor.until(lambda: controller.membership.is_open)
+        await supervisor.until(lambda: controller.membership.has_been_ready)
         while True:
             await asyncio.sleep(SAMPLE_S)
             if await supervisor.update_loads():
                 loads, startup_s = supervisor.loads.pd_roles, controller.last_startup_s
                 if scale := autoscaler.decide(
-                    loads, controller.instances, startup_s, time.monotonic()
+                    loads, controller.num_instances, startup_s, time.monotonic()
                 ):
                     with suppress(UsageError):  # A unit that is draining still has the devices.
                         self._scale(*scale)
@@ -49,7 +49,7 @@ class Scaler:
 
     def _scale(self, instances: int, reason: str) -> ScaleResult:
         supervisor, size = self._supervisor, self._sizes.unit
-        free = self._assign(max(0, instances - self._controller.instances), instances)
+        free = self._assign(max(0, instances - self._controller.num_instances), instances)
         held = {id: usage["blocks_held"] for id, usage in supervisor.loads.instances.items()}
         added, removed = self._controller.scale(instances, size, held, reason, time.monotonic())
         for number, unit in enumerate(added):

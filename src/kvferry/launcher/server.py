@@ -14,7 +14,7 @@ from kvferry.engines.plan import engine_kind
 from kvferry.gateway.chat.formats import ChatFormats
 from kvferry.gateway.http.port import bind, hold_port, url_of
 from kvferry.gateway.http.startup import StartupServer
-from kvferry.gateway.main import GatewayHost
+from kvferry.gateway.main import GatewayServer
 from kvferry.kv.store.registry import checked_url
 from kvferry.launcher.admin_service import AdminService
 from kvferry.launcher.checks import check_settings
@@ -154,7 +154,7 @@ class Server:
     def _embed_roles(self) -> list[Coroutine[Any, Any, None]]:
         """A lone gateway and the scheduler run in this process, where a link is a call."""
         supervisor, config = self._supervisor, self._supervisor.config
-        gateway = GatewayHost(config.gateway(supervisor.embed("gateway")), self._tokenizer)
+        gateway = GatewayServer(config.gateway(supervisor.embed("gateway")), self._tokenizer)
         scheduler = SchedulerHost(config.scheduler(supervisor.embed("scheduler")), self._policy)
         for channel in (gateway.channel, scheduler.channel):
             supervisor.channel.transport.join(channel.transport)
@@ -165,7 +165,7 @@ class Server:
         supervisor, controller = self._supervisor, self._supervisor.controller
         await supervisor.until(lambda: supervisor.urls)
         self._port.startup.close()
-        await supervisor.until(lambda: controller.membership.is_open)
+        await supervisor.until(lambda: controller.membership.has_been_ready)
         await supervisor.ask_gateways(ListRequests())  # So they have heard that they are open.
         count = sum(u.shown_state(m) == "ready" for u, m in controller.members("instance"))
         name = supervisor.config.settings.served_name

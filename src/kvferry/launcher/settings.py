@@ -13,8 +13,8 @@ from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.models.settings import ModelSettings
 from kvferry.observe.settings import LogSettings, ObserveSettings
 from kvferry.rpc.settings import LinkSettings
+from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import PolicySettings, SchedulerSettings, SizeSettings
-from kvferry.scheduler.sizes import Sizes
 
 
 @dataclass(frozen=True)
@@ -69,5 +69,5 @@ class ServeSettings:
     def served_name(self) -> str:
         return self.server.served_model_name or self.model.model
 
-    def sizes(self, default: int) -> Sizes:
-        return Sizes.of(self.cluster.instances, default, self.size, self.scheduling)
+    def sizes(self, default: int) -> InstanceCounts:
+        return InstanceCounts.of(self.cluster.instances, default, self.size, self.scheduling)

@@ -18,7 +18,14 @@ from kvferry.engines.plan import DeviceAssignment
 from kvferry.launcher import controller as c
 from kvferry.launcher.cluster_config import ClusterConfig
 from kvferry.launcher.runtime import Location, Process, Runtime
-from kvferry.launcher.units import Generation, Lifecycle, Member, RestartPolicy, RoleName, UnitState
+from kvferry.launcher.units import (
+    Incarnation,
+    Lifecycle,
+    Member,
+    RestartPolicy,
+    RoleName,
+    UnitState,
+)
 from kvferry.observe.bus import EventBus
 from kvferry.observe.records_file import RecordsFile
 from kvferry.protocol import control
@@ -37,7 +44,7 @@ _PROGRESS_S = 10.0
 
 @dataclass
 class _Running:
-    """What the supervisor holds for a unit's current generation."""
+    """What the supervisor holds for a unit's current incarnation."""
 
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     deaths: dict[str, str] = field(default_factory=dict)
@@ -179,7 +186,7 @@ class Supervisor:
                 self._tasks.create_task(self._close_gateway(id))
 
     async def _run_unit(self, unit: UnitState) -> None:
-        """One generation, from its start until it is replaced."""
+        """One incarnation, from its start until it is replaced."""
         running, ids = self._running[unit], [member.id for member in unit.members]
         watching = self._tasks.create_task(self._start_and_watch(unit))
         try:
@@ -213,7 +220,7 @@ class Supervisor:
         try:
             processes = await self.runtime.place(specs, self.cordons, on_waiting)
         except OSError as error:  # out of files, memory or processes, which may pass
-            if not self.controller.membership.is_open:
+            if not self.controller.membership.has_been_ready:
                 raise CommandError(f"Can't start {specs[0].id}: {error}.") from None
             log.warning("Can't start %s, and will try again: %s", specs[0].id, error)
             self._running[unit].stop.set()
@@ -235,7 +242,7 @@ class Supervisor:
             unit.is_upstream and self.assignments[unit][0] not in self.config.plan.assignments
         )
         if not (
-            self.controller.membership.is_open
+            self.controller.membership.has_been_ready
             or was_added
             or (unit.is_upstream and member.ready_at)
         ):
@@ -276,13 +283,13 @@ class Supervisor:
                 self._records.arrived(peer, request, time.monotonic())
             case control.Recorded(request, record) if self._records:
                 self._records.ended(request, record)
-            case control.ShareNotes(id, notes):
+            case control.RendezvousEntries(id, notes):
                 if found := self.controller.find(id):
                     self._running[found[0]].rendezvous |= notes
                     return self._running[found[0]].rendezvous
             case (
                 control.Reachable()
-                | control.Drained()
+                | control.Emptied()
                 | control.PeersLost()
                 | control.Terminating()
                 | control.Listening()
@@ -298,7 +305,7 @@ class Supervisor:
         match call:
             case control.Reachable(by_all, by_any):
                 controller.on_reachable(by_all, by_any, now)
-            case control.Drained(id):
+            case control.Emptied(id):
                 if (found := controller.find(id)) and found[1].state is Lifecycle.DRAINING:
                     await self._try_call(id, control.Flush(writes=True), c.GRACE_S)
                 controller.on_emptied(id)
@@ -312,11 +319,11 @@ class Supervisor:
                 controller.on_serving(peer, now)
 
 
-async def _log_progress(generation: Generation) -> None:
+async def _log_progress(incarnation: Incarnation) -> None:
     for rounds in count(1):
         await asyncio.sleep(_PROGRESS_S)
-        if generation.is_overdue or not (
-            loading := [m.id for m in generation.members if not m.hello]
+        if incarnation.is_overdue or not (
+            loading := [m.id for m in incarnation.members if not m.hello]
         ):
             return
         log.info("%s: Still loading, after %.0f s", ", ".join(loading), rounds * _PROGRESS_S)

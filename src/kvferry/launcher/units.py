@@ -49,7 +49,7 @@ class Member:
 
 
 @dataclass(eq=False)
-class Generation:
+class Incarnation:
     """The members of a unit from one start to the next."""
 
     members: list[Member]
@@ -79,7 +79,7 @@ class Generation:
         return all(member.state is Lifecycle.GONE for member in self.members)
 
     @property
-    def leaves_for(self) -> Reason | None:
+    def departure_reason(self) -> Reason | None:
         if self.has(Lifecycle.BROKEN):
             return Reason.FAILOVER
         return Reason.DRAIN if self.has(Lifecycle.DRAINING) else None
@@ -91,12 +91,12 @@ class UnitState:
 
     role: RoleName
     index: int
-    current: Generation
+    current: Incarnation
     pd_role: PdRole = "mixed"
     is_upstream: bool = False
     restart_policy: RestartPolicy = RestartPolicy.ALWAYS
     failures: int = 0
-    """How many generations in a row have failed early."""
+    """How many incarnations in a row have failed early."""
     unreachable: frozenset[str] = frozenset()
     """The members that the scheduler, or every gateway, has no link to."""
 

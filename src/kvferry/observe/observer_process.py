@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from kvferry.config.plugins import users_class
+from kvferry.config.plugins import load_user_class
 from kvferry.observe.buffer import decode
 from kvferry.observe.observer import Guarded, Observer
 from kvferry.processes import ChildProcess, follow_parent, start_module
@@ -85,7 +85,7 @@ def _main(name: str, *arguments: str) -> None:
     )
     os.dup2(2, 1)  # What the observer prints goes to the server's log.
     try:
-        kind = users_class("--observer", name, Observer, "kvferry.observe")
+        kind = load_user_class("--observer", name, Observer, "kvferry.observe")
         with blaming_input(f"Can't make --observer {name}."):
             observer = kind(*arguments)
     except UsageError as error:

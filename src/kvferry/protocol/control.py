@@ -30,8 +30,8 @@ class Membership(Call, frozen=True):
     """The instances that are to be emptied."""
     pool_tokens: int = 0
     """What the smallest instance holds; while there is none, what the last one did."""
-    is_open: bool = False
-    """Whether the cluster has ever been whole."""
+    has_been_ready: bool = False
+    """Whether all processes have been ready at once, at any time since the start."""
 
 
 class GetLoads(Call, frozen=True):
@@ -69,7 +69,7 @@ class Reachable(Call, frozen=True):
     by_any: frozenset[str]
 
 
-class Drained(Call, frozen=True):
+class Emptied(Call, frozen=True):
     """From the scheduler: an instance that is leaving has nothing left."""
 
     instance: str
@@ -85,7 +85,7 @@ class PeersLost(Call, frozen=True):
     why: str
 
 
-class ShareNotes(Call, frozen=True):
+class RendezvousEntries(Call, frozen=True):
     """From a rank that is loading: notes for its unit. The answer is all that it has so far."""
 
     unit: str

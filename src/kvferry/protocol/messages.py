@@ -2,6 +2,8 @@
 
 A request runs as a series of attempts. The scheduler gives an attempt its id when it reserves
 blocks for it, and every later message about the attempt carries that id.
+
+In these messages, `request` and `attempt` are ids, and an integer `tokens` is a count.
 """
 
 from typing import Any
@@ -84,7 +86,7 @@ class Submit(Message, frozen=True):
     priority: int
     age_s: float
     prefix_checkpoints: list[tuple[BlockHash, int]]
-    returning: bool = False
+    already_accepted: bool = False
     has_output: bool = False
     is_prefilled: bool = False
     """Its blocks are held where it last ran."""
@@ -122,14 +124,15 @@ class Place(Message, frozen=True):
     attempt: int
     instance: str
     stays: bool
+    """Whether it waits on the instance for blocks, and not in the central queue."""
     replaces: int | None = None
     reason: Reason = Reason.DISPATCH
-    hands_over: bool = False
+    is_handoff: bool = False
     """The attempt is to prefill, and to end with its first token."""
     queued_s: float = 0.0
 
 
-class Recall(Message, frozen=True):
+class Requeue(Message, frozen=True):
     """End this attempt and return its request to the queue."""
 
     request: str
@@ -137,7 +140,7 @@ class Recall(Message, frozen=True):
     reason: Reason
 
 
-class Revoke(Message, frozen=True):
+class DropLease(Message, frozen=True):
     """Give up the blocks that are prefetched or held for this attempt, unless it is to run."""
 
     request: str
@@ -176,7 +179,7 @@ class Run(Message, frozen=True):
     stays: bool = False
     alone_until: int = 0
     """It has the instance to itself until its output has this many tokens."""
-    hold_s: float | None = None
+    handoff_lease_s: float | None = None
     """If given, stop after one token, and hold the blocks for this long."""
     trace: dict[str, str] = {}
     """The client's headers of W3C Trace Context."""
@@ -274,12 +277,12 @@ class Failed(Message, frozen=True):
 
 
 class Load(Message, frozen=True):
-    """`counted` lists the attempts first heard of since the last report, refused ones included."""
+    """`seen_attempts` are those that came since the last report, even if they were refused."""
 
     blocks_held: int
     blocks_cached: int
     residents: list[Resident]
-    counted: list[int]
+    seen_attempts: list[int]
     prefix_checkpoints: dict[BlockHash, Presence]
     """Those that have changed since the last report."""
     external_requests: int = 0

@@ -118,7 +118,7 @@ class SamplingParams(Part, frozen=True):
     """The tokens that the gateway's parser has to see, if the model writes them."""
 
     @property
-    def unstoppable_tokens(self) -> int:
+    def effective_min_tokens(self) -> int:
         """A grammar decides by itself where the output may end."""
         return 0 if self.grammar else self.min_tokens
 
@@ -135,7 +135,7 @@ _NAMES_IN_THE_API = {
 }
 
 
-def in_the_api(abilities: set[Ability]) -> str:
+def api_field_names(abilities: set[Ability]) -> str:
     return " or ".join(sorted(_NAMES_IN_THE_API.get(name, name) for name in abilities))
 
 
@@ -196,6 +196,7 @@ class Context(Part, frozen=True):
     tokens: list[int]
     priority: int
     source: str | None
+    """The addresses at which the instance that last held them serves blocks."""
 
 
 class Delta(Part, frozen=True):
@@ -227,4 +228,4 @@ class Resident(Part, frozen=True):
     priority: int
     age_s: float
     alone: bool
-    hands_over: bool = False
+    is_handoff: bool = False

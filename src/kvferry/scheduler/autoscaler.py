@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from kvferry.protocol.types import PdRole
 from kvferry.scheduler.cluster_state import ClusterState
+from kvferry.scheduler.scaling import InstanceCounts, prefill_units
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
-from kvferry.scheduler.sizes import Sizes, prefill_units
 from kvferry.scheduler.view import Cluster, InstanceView
 
 SAMPLE_S = 1.0
@@ -91,7 +91,9 @@ class _Forecast:
 class Autoscaler:
     """It scales out for the forecast at once, and in only for the highest of the recent ones."""
 
-    def __init__(self, sizes: Sizes, settings: SizeSettings, scheduling: SchedulerSettings) -> None:
+    def __init__(
+        self, sizes: InstanceCounts, settings: SizeSettings, scheduling: SchedulerSettings
+    ) -> None:
         self._sizes = sizes
         self._settings = settings
         self._scheduling = scheduling

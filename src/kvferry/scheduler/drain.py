@@ -11,7 +11,7 @@ from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import NOT_ADMITTED, Departure, InstanceView
 
 
-class Emptied(Action, frozen=True):
+class ReportEmptied(Action, frozen=True):
     """An instance that is leaving has nothing left, and may be stopped."""
 
     instance: str
@@ -44,19 +44,19 @@ class Drainer:
         instance.departure = self._departures.get(instance.id)
 
     def tick(self, now: float) -> None:
-        sources = [i for i in self._state.instances.values() if i.departure or i.set_aside_for]
+        sources = [i for i in self._state.instances.values() if i.departure or i.quarantined_for]
         self.is_failing_over = any(_is_failing_over(i) and not i.is_empty for i in sources)
         if not self.is_failing_over:
             self._taken.clear()
         for source in sorted(sources, key=_is_failing_over, reverse=True):
             for resident in source.residents if source.departure else ():
                 if resident.phase is Phase.ARRIVING:
-                    self._reservations.revoke(resident, source, now)
+                    self._reservations.drop_lease(resident, source, now)
             for resident in source.movable():
                 self._move(resident, source, now)
             if source.departure and source.is_empty and source.id not in self._emptied:
                 self._emptied.add(source.id)
-                self._reservations.actions.append(Emptied(source.id))
+                self._reservations.actions.append(ReportEmptied(source.id))
 
     def _move(self, resident: Resident, source: InstanceView, now: float) -> None:
         departure = source.departure
@@ -68,7 +68,7 @@ class Drainer:
         if not is_late and (to := self._destination(resident, source)):
             self._reservations.migrate(resident, source, to, reason)
         elif is_late or has_no_kv or self._has_no_healthy_peer(source, resident.gateway):
-            self._reservations.recall(resident, source, reason)
+            self._reservations.requeue(resident, source, reason)
 
     def _destination(self, resident: Resident, source: InstanceView) -> InstanceView | None:
         destinations = self._state.destinations(resident.gateway, resident.tokens, source)

@@ -16,7 +16,7 @@ from kvferry.protocol.types import Phase
 from kvferry.rpc.transport import Transport
 from kvferry.scheduler.autoscaler import loads_of
 from kvferry.scheduler.config import SchedulerConfig
-from kvferry.scheduler.drain import Emptied
+from kvferry.scheduler.drain import ReportEmptied
 from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.scheduler import Scheduler
@@ -71,8 +71,8 @@ class SchedulerHost:
         self._reachable = None
 
     def _on_action(self, action: Action) -> None:
-        assert isinstance(action, Emptied)
-        self.channel.tell(SUPERVISOR, control.Drained(action.instance))
+        assert isinstance(action, ReportEmptied)
+        self.channel.tell(SUPERVISOR, control.Emptied(action.instance))
 
 
 def _usage(instance: InstanceView) -> InstanceUsage:

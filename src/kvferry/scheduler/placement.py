@@ -51,11 +51,11 @@ class Placement:
                         if _is_free_to_move(resident, source, to):
                             self._reservations.migrate(resident, source, to, Reason.BALANCE)
                     case Evict(resident, source):
-                        self._reservations.recall(resident, source, Reason.PREEMPT)
+                        self._reservations.requeue(resident, source, Reason.PREEMPT)
         if "prefill" in self._state.clusters:
             self._free_held_blocks(now)
 
-    def assign(self, queued: Queued, to: InstanceView, now: float, hands_over: bool = False) -> int:
+    def assign(self, queued: Queued, to: InstanceView, now: float, is_handoff: bool = False) -> int:
         self._state.dequeue(queued.request)
         uncomputed = 1 if queued.is_prefilled else queued.tokens - to.cached_tokens(queued)
         demand = Demand(to.unshared_tokens(queued), uncomputed)
@@ -64,7 +64,7 @@ class Placement:
             queued.request,
             demand,
             to,
-            hands_over=hands_over,
+            is_handoff=is_handoff,
             queued_s=now - queued.submitted_at,
         )
 
@@ -108,7 +108,7 @@ class Placement:
         for source in prefill.instances.values() if prefill.queue else ():
             for resident in source.residents:
                 if resident.phase is Phase.STOPPED and resident.request in prefill.queue:
-                    self._reservations.revoke(resident, source, now)
+                    self._reservations.drop_lease(resident, source, now)
 
 
 def _is_free_to_move(resident: Resident, source: InstanceView, to: InstanceView) -> bool:

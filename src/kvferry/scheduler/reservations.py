@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from itertools import count
 
 from kvferry.protocol.actions import Action, Send
-from kvferry.protocol.messages import Place, Recall, Revoke
+from kvferry.protocol.messages import DropLease, Place, Requeue
 from kvferry.protocol.types import Reason, Resident
 from kvferry.scheduler.cluster_state import ClusterState
 from kvferry.scheduler.view import Demand, InstanceView
 
-_COUNT_WAIT_S = 5.0
+_REPORT_WAIT_S = 5.0
 """How long a reservation outlives a `Run` that its instance never got."""
 _COOL_DOWN_S = 1.0
-_REVOKE_AGAIN_S = 0.2
+_DROP_AGAIN_S = 0.2
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Reservations:
         source: InstanceView | None = None,
         replaces: int | None = None,
         reason: Reason = Reason.DISPATCH,
-        hands_over: bool = False,
+        is_handoff: bool = False,
         queued_s: float = 0.0,
     ) -> int:
         """Returns the attempt. Given a `source`, the one that it `replaces` counts as leaving."""
@@ -55,7 +55,7 @@ class Reservations:
         if source and replaces is not None:
             source.departing.add(replaces)
             source.refresh()
-        place = Place(request, attempt, to.id, self._stays, replaces, reason, hands_over, queued_s)
+        place = Place(request, attempt, to.id, self._stays, replaces, reason, is_handoff, queued_s)
         self.actions.append(Send(gateway, place))
         return attempt
 
@@ -65,22 +65,24 @@ class Reservations:
         if resident.gateway in self._state.reach:
             gateway, request = resident.gateway, resident.request
             demand = Demand(resident.tokens, resident.uncomputed_tokens, is_migration=True)
-            hands_over = resident.hands_over and to.unit.pd_role == "prefill"
-            self.reserve(gateway, request, demand, to, source, resident.attempt, reason, hands_over)
+            is_handoff = resident.is_handoff and to.unit.pd_role == "prefill"
+            self.reserve(gateway, request, demand, to, source, resident.attempt, reason, is_handoff)
 
-    def recall(self, resident: Resident, source: InstanceView, reason: Reason) -> None:
+    def requeue(self, resident: Resident, source: InstanceView, reason: Reason) -> None:
         if resident.gateway in self._state.reach:
             source.departing.add(resident.attempt)
             source.refresh()
-            recall = Recall(resident.request, resident.attempt, reason)
-            self.actions.append(Send(resident.gateway, recall))
+            requeue = Requeue(resident.request, resident.attempt, reason)
+            self.actions.append(Send(resident.gateway, requeue))
 
-    def revoke(self, resident: Resident, holder: InstanceView, now: float) -> None:
+    def drop_lease(self, resident: Resident, holder: InstanceView, now: float) -> None:
         if resident.attempt not in holder.cooling_until:
-            holder.cooling_until[resident.attempt] = now + _REVOKE_AGAIN_S
-            self.actions.append(Send(resident.gateway, Revoke(resident.request, resident.attempt)))
+            holder.cooling_until[resident.attempt] = now + _DROP_AGAIN_S
+            self.actions.append(
+                Send(resident.gateway, DropLease(resident.request, resident.attempt))
+            )
 
-    def on_counted(self, attempts: list[int]) -> None:
+    def on_seen(self, attempts: list[int]) -> None:
         for attempt in attempts:
             if attempt in self._open and self._open[attempt].deadline is not None:
                 del self._open[attempt]
@@ -89,7 +91,7 @@ class Reservations:
         if not (reservation := self._open.get(attempt)):
             return
         if started and attempt in reservation.to.reserved:
-            reservation.deadline = now + _COUNT_WAIT_S
+            reservation.deadline = now + _REPORT_WAIT_S
             return
         self._release(attempt)
         if not started and reservation.source and reservation.replaces is not None:

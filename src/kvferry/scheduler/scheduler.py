@@ -73,7 +73,7 @@ class Scheduler:
     def tick(self, now: float) -> list[Action]:
         self.reservations.tick(now)
         self._drainer.tick(now)
-        self._isolate_suspects(now)
+        self._quarantine_suspects(now)
         self._placement.place(now)
         self._placement.rebalance(now, may_migrate=not self._drainer.is_failing_over)
         return self._flush()
@@ -83,12 +83,12 @@ class Scheduler:
             instance = self.state.add(sender, self._registered[sender])
             self._drainer.mark(instance)
         instance.take_report(load)
-        self.reservations.on_counted(load.counted)
+        self.reservations.on_seen(load.seen_attempts)
 
     def _on_submit(self, gateway: str, submit: Submit, now: float) -> None:
         queued, state = Queued.of(submit, gateway, now), self.state
         instances, limit = state.instances.values(), self._settings.max_queued
-        if instances and not any(instance.holds(queued.tokens) for instance in instances):
+        if instances and not any(instance.can_ever_fit(queued.tokens) for instance in instances):
             why = TOO_LONG.format(max(instance.capacity.longest for instance in instances))
             why += f". It has {queued.tokens} tokens, more than an instance holds (--kv-blocks)."
             self._reject(queued, Failure("too_long", why))
@@ -96,7 +96,7 @@ class Scheduler:
         why = f"The queue is full, at {counted(limit, 'request')} (--max-queued)."
         full = Failure("queue_full", why)
         # Under a policy whose requests stay, the queue forms on the instances.
-        is_full = state.waiting >= max(1, limit) and not submit.returning
+        is_full = state.waiting >= max(1, limit) and not submit.already_accepted
         if is_full and not self._shed_from_instance(queued, full):
             self._reject(queued, full)
             return
@@ -105,7 +105,7 @@ class Scheduler:
         if queued.alone:
             self._suspects[queued.request] = queued
         self._placement.place(now)
-        if queued.request in queue and state.queued > limit and not submit.returning:
+        if queued.request in queue and state.queued > limit and not submit.already_accepted:
             last = queue.last_unstarted()
             self._reject(last if last and last.priority > queued.priority else queued, full)
 
@@ -136,7 +136,7 @@ class Scheduler:
             why = "" if to else "no other instance is ready and has room for it"
         elif to is source:
             why = f"it already runs on {ask.to}"
-        elif not to or to not in self.state.healthy(gateway) or to.set_aside_for:
+        elif not to or to not in self.state.healthy(gateway) or to.quarantined_for:
             why = f"{ask.to} isn't an instance that is ready"
         else:
             why = "" if to.fits(ask.tokens) else f"{ask.to} has no room for it"
@@ -158,28 +158,28 @@ class Scheduler:
             for request in cluster.queue.of_gateway(peer):
                 self._dequeue(request)
         for instance in self.state.instances.values():
-            # A `Recall` may have been lost with the link.
+            # A `Requeue` may have been lost with the link.
             instance.departing -= {r.attempt for r in instance.load.residents if r.gateway == peer}
             instance.refresh()
 
-    def _isolate_suspects(self, now: float) -> None:
+    def _quarantine_suspects(self, now: float) -> None:
         """Give each suspect an instance to itself until it is cleared, but keep half for others."""
         instances = self.state.instances.values()
         for instance in instances:
-            if not (request := instance.set_aside_for):
+            if not (request := instance.quarantined_for):
                 continue
             if request in self._suspects and instance.is_healthy:
                 if instance.is_empty:
                     self._placement.assign(self._suspects.pop(request), instance, now)
             elif not instance.reserved and not any(r.alone for r in instance.load.residents):
-                instance.set_aside_for = None
-        served = {instance.set_aside_for for instance in instances} - {None}
+                instance.quarantined_for = None
+        served = {instance.quarantined_for for instance in instances} - {None}
         for request, queued in self._suspects.items():
             if len(served) >= max(1, len(instances) // 2):
                 break
-            free = [i for i in self.state.healthy(queued.gateway) if not i.set_aside_for]
+            free = [i for i in self.state.healthy(queued.gateway) if not i.quarantined_for]
             if free and request not in served:
-                min(free, key=lambda instance: instance.requests).set_aside_for = request
+                min(free, key=lambda instance: instance.requests).quarantined_for = request
                 served.add(request)
 
     def _reject(self, queued: Queued, failure: Failure) -> None:

@@ -61,7 +61,7 @@ class InstanceView:
         self.cooling_until: dict[int, float] = {}
         """Attempts that are left alone for a while, as after a failed migration, and until when."""
         self.departure: Departure | None = None
-        self.set_aside_for: str | None = None
+        self.quarantined_for: str | None = None
         """A request that is suspected of crashing instances, and must run alone."""
 
         self.room = capacity.blocks
@@ -91,7 +91,7 @@ class InstanceView:
 
     @property
     def is_open(self) -> bool:
-        is_busy = self.set_aside_for or self.prefill_tokens >= self._most_prefill
+        is_busy = self.quarantined_for or self.prefill_tokens >= self._most_prefill
         return self.is_whole and not self.departure and not is_busy
 
     @property
@@ -106,14 +106,16 @@ class InstanceView:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.capacity.block_size)
 
-    def holds(self, tokens: int) -> bool:
+    def can_ever_fit(self, tokens: int) -> bool:
         """Whether it would fit if nothing else were there."""
         return tokens <= self._most_tokens
 
     def fits(self, tokens: int, spare_blocks: float = 0) -> bool:
         has_slot = self.requests < self.capacity.max_sequences
         left = self.room - self.blocks_for(tokens)
-        return has_slot and left >= spare_blocks and left >= self.margin and self.holds(tokens)
+        return (
+            has_slot and left >= spare_blocks and left >= self.margin and self.can_ever_fit(tokens)
+        )
 
     def cached_tokens(self, queued: Queued) -> int:
         """How much of the request's context is here already, to within an eighth."""
@@ -143,7 +145,7 @@ class InstanceView:
     def take_report(self, load: Load) -> None:
         self.load = load
         self.top_priority = min(map(attrgetter("priority"), load.residents), default=math.inf)
-        for attempt in load.counted:
+        for attempt in load.seen_attempts:
             self.reserved.pop(attempt, None)
         if self.departing:
             self.departing &= {resident.attempt for resident in load.residents}

@@ -18,8 +18,8 @@ from kvferry.protocol.events import EventKind
 from kvferry.protocol.messages import SCHEDULER, Message, Output
 from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.policies.registry import BUILT_IN
+from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
-from kvferry.scheduler.sizes import Sizes
 from kvferry.simulator.supervised import SupervisedWorld
 from kvferry.simulator.world import VOCAB_SIZE, WorldSettings
 
@@ -122,7 +122,7 @@ class _Trial(SupervisedWorld):
             len(self._vocabulary),
             size,
         )
-        sizes = Sizes.of(units * unit, 0, size, scheduling)
+        sizes = InstanceCounts.of(units * unit, 0, size, scheduling)
         super().__init__(settings, sizes, self._duration_s, ("g0", "g1")[: random.randint(1, 2)])
         log(f"{settings.policy} on {', '.join(self.instances)}, with {profile}")
         log(f"{sizes}, and disaggregation {scheduling.disaggregate} at {scheduling.pd_ratio}")

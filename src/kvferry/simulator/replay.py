@@ -11,7 +11,7 @@ from kvferry.observe.records import MIGRATION_REASONS, Arrival, Record
 from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import CommandError
 from kvferry.protocol.types import SamplingParams
-from kvferry.scheduler.sizes import Sizes
+from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.multi_step import MultiStepInstance, MultiStepManager
 from kvferry.simulator.script import ScriptedEvent
@@ -64,7 +64,7 @@ class _Replay(SupervisedWorld):
         self._last_worked_at = 0.0
         self._marks: list[MigrationMark] = []
         settings = scenario.settings
-        sizes = Sizes.of(scenario.instances, 0, settings.size, settings.scheduling)
+        sizes = InstanceCounts.of(scenario.instances, 0, settings.size, settings.scheduling)
         super().__init__(settings, sizes, lambda: scenario.startup_s, kind=kind)
         self._origin = self.clock.now
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvferry.config.bounds import NonNegativeFloat
 from kvferry.config.values import Value
 from kvferry.protocol.errors import UsageError
-from kvferry.scheduler.sizes import Sizes
+from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.simulator.supervised import SupervisedWorld, index_of
 
 _EVENT = re.compile(r"(?:(kill|freeze|drain):i?(\d{1,6})|(scale):(\d{1,6})|(restart)())@(.*?)s?")
@@ -38,7 +38,7 @@ class ScriptedEvent:
         return next((name for name in living if index_of(name) == self.number), None)
 
 
-def read_script(events: tuple[str, ...], sizes: Sizes) -> tuple[ScriptedEvent, ...]:
+def read_script(events: tuple[str, ...], sizes: InstanceCounts) -> tuple[ScriptedEvent, ...]:
     script = [_read_event(text) for given in events for text in given.split(",") if text]
     most = max([sizes.most, *(event.number for event in script if event.verb == "scale")])
     for event in script:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from itertools import count
 
 from kvferry.launcher import controller as c
-from kvferry.launcher.units import Generation, UnitState
+from kvferry.launcher.units import Incarnation, UnitState
 from kvferry.protocol.actions import Action
 from kvferry.protocol.events import EventKind
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler, loads_of
-from kvferry.scheduler.sizes import Sizes
+from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.workloads.run import RunEvent
 from kvferry.simulator.world import World, WorldSettings
@@ -24,7 +24,7 @@ class SupervisedWorld(World):
     def __init__(
         self,
         settings: WorldSettings,
-        sizes: Sizes,
+        sizes: InstanceCounts,
         startup_s: Callable[[], float],
         gateways: Iterable[str] = ("g",),
         kind: type[VirtualInstance] = VirtualInstance,
@@ -108,7 +108,7 @@ class SupervisedWorld(World):
         match action:
             case c.StartUnit(unit):
                 self.controller.on_started(unit, self.clock.now)
-                if self.controller.membership.is_open:
+                if self.controller.membership.has_been_ready:
                     self.clock.after(self._startup_s(), self._finish_loading, unit, unit.current)
                 else:
                     self._serve(unit)
@@ -127,8 +127,8 @@ class SupervisedWorld(World):
             case c.LogEvent("drain" | "failover" | "scale" as kind, subject, reason):
                 self.record_event(kind, reason if kind == "scale" else f"{subject}: {reason}")
 
-    def _finish_loading(self, unit: UnitState, generation: Generation) -> None:
-        if not generation.is_gone:
+    def _finish_loading(self, unit: UnitState, incarnation: Incarnation) -> None:
+        if not incarnation.is_gone:
             self._serve(unit)
             self._reconcile()
 
@@ -150,7 +150,7 @@ class SupervisedWorld(World):
     def _autoscale(self, autoscaler: Autoscaler) -> None:
         loads = loads_of(self.scheduler.role.state, self.settings.scheduling, self.clock.now)
         if scale := autoscaler.decide(
-            loads, self.controller.instances, self._startup_s(), self.clock.now
+            loads, self.controller.num_instances, self._startup_s(), self.clock.now
         ):
             self.scale(*scale)
         self.clock.after(SAMPLE_S, self._autoscale, autoscaler)

@@ -10,7 +10,7 @@ from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.sim.profile import Profile
 from kvferry.engines.step_engine import Chunk
-from kvferry.gateway.state.attempts import Ended, Migrated, Request
+from kvferry.gateway.state.attempts import Ended, MigrationResult, Request
 from kvferry.gateway.state.request_manager import RequestManager
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.gateway.state.settings import RequestSettings
@@ -20,11 +20,11 @@ from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import SCHEDULER, VERSION, Hello
 from kvferry.protocol.types import PdRole, Reason, Unit
 from kvferry.rpc.settings import LinkSettings
-from kvferry.scheduler.drain import Emptied
+from kvferry.scheduler.drain import ReportEmptied
 from kvferry.scheduler.policies.registry import make_policy
+from kvferry.scheduler.scaling import next_pd_role
 from kvferry.scheduler.scheduler import Scheduler
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
-from kvferry.scheduler.sizes import next_pd_role
 from kvferry.simulator.clock import Clock
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.network import Network, Node
@@ -155,7 +155,7 @@ class World:
             "requests queued": scheduler.state.queued,
             "reservations": len(scheduler.reservations),
             **{f"blocks counted as taken on {v.id}": v.capacity.blocks - v.room for v in views},
-            **{f"suspects that {v.id} waits for": bool(v.set_aside_for) for v in views},
+            **{f"suspects that {v.id} waits for": bool(v.quarantined_for) for v in views},
             **{f"blocks held on {i.name}": i.role.pool.held for i in living},
             **{f"blocks swapped on {i.name}": i.role.pool.host.held for i in living},
             **{f"attempts on {i.name}": len(i.role.sequences) for i in living},
@@ -190,7 +190,7 @@ class World:
         match action:
             case Ended(request):
                 self.endings[request] += 1
-            case Migrated(request, why_not):
+            case MigrationResult(request, why_not):
                 self.migrations[request] = why_not
-            case Emptied(name):
+            case ReportEmptied(name):
                 self._on_emptied(name)

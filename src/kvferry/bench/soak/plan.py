@@ -7,8 +7,8 @@ from itertools import accumulate
 from random import Random
 from typing import Any, TypeVar
 
+from kvferry.scheduler.scaling import UnitLoad, next_to_go
 from kvferry.scheduler.settings import SchedulerSettings
-from kvferry.scheduler.sizes import UnitLoad, next_to_go
 
 T = TypeVar("T")
 MemberStatus = dict[str, Any]

@@ -63,7 +63,7 @@ class OpenAi:
         self.schema = schema
         self.sampling = job.sampling
         self.max_tokens = job.sampling.max_tokens - job.output_tokens
-        self.min_tokens = max(0, job.sampling.unstoppable_tokens - job.output_tokens)
+        self.min_tokens = max(0, job.sampling.effective_min_tokens - job.output_tokens)
         # The same seed would start the same random numbers again.
         self.seed = (job.sampling.seed + job.output_tokens) % (2**31 - 1)
         self._count = 0

@@ -80,7 +80,7 @@ class Ended(Action, frozen=True):
     request: str
 
 
-class Migrated(Action, frozen=True):
+class MigrationResult(Action, frozen=True):
     """The answer to `RequestManager.migrate`: it runs on its new instance, or `why_not`."""
 
     request: str

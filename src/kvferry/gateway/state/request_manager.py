@@ -1,6 +1,6 @@
 """The gateway's state machine: its live requests, and the instances that it can reach."""
 
-from kvferry.gateway.state.attempts import Migrated, Request
+from kvferry.gateway.state.attempts import MigrationResult, Request
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.protocol.actions import Action, Send
@@ -11,6 +11,7 @@ from kvferry.protocol.messages import (
     CannotMigrate,
     Closed,
     ConnectedTo,
+    DropLease,
     Failed,
     Hello,
     Message,
@@ -20,10 +21,9 @@ from kvferry.protocol.messages import (
     Preempted,
     Prefetched,
     Prefilled,
-    Recall,
     Refused,
     Reject,
-    Revoke,
+    Requeue,
     Started,
     Stopped,
 )
@@ -55,7 +55,7 @@ class RequestManager:
         if leader:
             state.follow(leader)
         self.live[request.id] = state
-        return state, state.submit(now, returning=is_accepted)
+        return state, state.submit(now, already_accepted=is_accepted)
 
     def close(self, request: str, end: FinishReason | Failure) -> list[Action]:
         state = self.live.pop(request, None)
@@ -63,7 +63,7 @@ class RequestManager:
 
     def migrate(self, request: str, to: str | None) -> list[Action]:
         if not self._has_scheduler:
-            return [Migrated(request, _NO_SCHEDULER)]
+            return [MigrationResult(request, _NO_SCHEDULER)]
         return self.live[request].migrate(to)
 
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
@@ -107,10 +107,10 @@ class RequestManager:
         match message:
             case Place(request):
                 return live[request].on_place(message, now)
-            case Recall(request) if request in live:
-                return live[request].on_recall(message, now)
-            case Revoke(request, attempt) if request in live:
-                return live[request].on_revoke(attempt)
+            case Requeue(request) if request in live:
+                return live[request].on_requeue(message, now)
+            case DropLease(request, attempt) if request in live:
+                return live[request].on_drop_lease(attempt)
             case CannotMigrate(request, why) if request in live:
                 return live[request].on_cannot_migrate(why)
             case Prefetched(request) if request in live:
@@ -135,7 +135,7 @@ class RequestManager:
         self._has_scheduler = True
         queued = [state for state in self.live.values() if not state.current]
         # It decides afresh on those that never ran, since some came while it was away.
-        submits = (state.submit(now, returning=bool(state.attempts)) for state in queued)
+        submits = (state.submit(now, already_accepted=bool(state.attempts)) for state in queued)
         return self._reach() + [action for submit in submits for action in submit]
 
     def _on_closed(self, peer: str, now: float) -> list[Action]:

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from kvferry.gateway.state.abilities import is_pinned, why_unsupported
-from kvferry.gateway.state.attempts import Advanced, Attempt, Ended, Migrated, Request
+from kvferry.gateway.state.abilities import is_non_migratable, why_unsupported
+from kvferry.gateway.state.attempts import Advanced, Attempt, Ended, MigrationResult, Request
 from kvferry.gateway.state.buffered_output import BufferedOutput
 from kvferry.gateway.state.crashes import CrashBudget
 from kvferry.gateway.state.settings import RequestSettings
@@ -26,8 +26,8 @@ from kvferry.protocol.messages import (
     Preempted,
     Prefetch,
     Prefetched,
-    Recall,
     Release,
+    Requeue,
     Run,
     Started,
     Stop,
@@ -49,7 +49,7 @@ class Stage(Enum):
     PREFETCHED = auto()
     """Waiting for the next token: stopping just after one wastes the least of a step."""
     STOPPING = auto()
-    FOLLOWING = auto()
+    HANDOFF_PREFETCHING = auto()
     """Copying each chunk as it is prefilled. The source stops by itself, at its first token."""
 
 
@@ -118,7 +118,7 @@ class RequestState:
         self.root, self._prompt_checkpoints = leader.root, leader._prompt_checkpoints
         self._prompt_holder = leader.attempts[-1].instance
 
-    def submit(self, now: float, *, returning: bool = True) -> list[Action]:
+    def submit(self, now: float, *, already_accepted: bool = True) -> list[Action]:
         if self.tracer:
             self.tracer.submitted_at = now
         submit = Submit(
@@ -127,7 +127,7 @@ class RequestState:
             self.request.priority,
             age_s=now - self.arrival,
             prefix_checkpoints=self._prefix_checkpoints(),
-            returning=returning,
+            already_accepted=already_accepted,
             has_output=bool(self.output),
             is_prefilled=bool(self._stopped),
             alone=self._suspect,
@@ -136,12 +136,12 @@ class RequestState:
 
     def migrate(self, to: str | None) -> list[Action]:
         if not self.current:
-            return [Migrated(self.request.id, "it is queued, and runs nowhere yet")]
+            return [MigrationResult(self.request.id, "it is queued, and runs nowhere yet")]
         if self.migration or self._operator_waits:
-            return [Migrated(self.request.id, "it is already migrating")]
-        if self._is_pinned:
+            return [MigrationResult(self.request.id, "it is already migrating")]
+        if self._is_non_migratable:
             why = "no other upstream could take up its JSON or its presence_penalty halfway"
-            return [Migrated(self.request.id, why)]
+            return [MigrationResult(self.request.id, why)]
         self._operator_waits = True
         ask = Migrate(self.request.id, self.current.id, self.current.instance, self.length, to)
         return [Send(SCHEDULER, ask)]
@@ -181,14 +181,14 @@ class RequestState:
     def on_cannot_migrate(self, why: str) -> list[Action]:
         return [] if self.migration else self._reply_to_operator(why)
 
-    def on_recall(self, recall: Recall, now: float) -> list[Action]:
-        if not self._is_current(recall.attempt):
+    def on_requeue(self, requeue: Requeue, now: float) -> list[Action]:
+        if not self._is_current(requeue.attempt):
             return []
-        if recall.reason is Reason.PREEMPT:
+        if requeue.reason is Reason.PREEMPT:
             self._count_preemption(swapped=False)
-        return self._release_current() + self._continue(recall.reason, now)
+        return self._release_current() + self._continue(requeue.reason, now)
 
-    def on_revoke(self, attempt: int) -> list[Action]:
+    def on_drop_lease(self, attempt: int) -> list[Action]:
         if (migration := self._migration_to(attempt)) and migration.stage is not Stage.STOPPING:
             return self._abandon(f"{migration.place.instance} is being emptied")
         return self._release_stopped() if self._stopped and self._stopped.id == attempt else []
@@ -210,7 +210,7 @@ class RequestState:
 
     def on_prefilled(self, attempt: int, tokens: int) -> list[Action]:
         migration = self.migration
-        if migration and migration.stage is Stage.FOLLOWING and self._is_current(attempt):
+        if migration and migration.stage is Stage.HANDOFF_PREFETCHING and self._is_current(attempt):
             return self._prefetch(migration, tokens)
         return []
 
@@ -326,7 +326,7 @@ class RequestState:
         if not migration or now < migration.deadline:
             return []
         match migration.stage:
-            case Stage.PREFETCHING | Stage.FOLLOWING:
+            case Stage.PREFETCHING | Stage.HANDOFF_PREFETCHING:
                 return self._prefetch_failed(migration, "copying its blocks took too long", now)
             case Stage.PREFETCHED:
                 return self._stop(migration, now)
@@ -338,11 +338,11 @@ class RequestState:
         return self._crashes.alone_until > 0
 
     @property
-    def _is_pinned(self) -> bool:
+    def _is_non_migratable(self) -> bool:
         attempt = self.current
         if not attempt or not attempt.started:
             return False
-        return is_pinned(self.request.sampling, self._instances[attempt.instance])
+        return is_non_migratable(self.request.sampling, self._instances[attempt.instance])
 
     @property
     def _lease_s(self) -> float:
@@ -377,16 +377,16 @@ class RequestState:
 
     def _may_migrate(self, place: Place) -> bool:
         """One migration at a time. But a hand-off waits for a token, which may never come."""
-        if self._is_pinned:
+        if self._is_non_migratable:
             return False
         if self.migration:
-            return self.migration.stage is Stage.FOLLOWING and place.reason in _FORCED
+            return self.migration.stage is Stage.HANDOFF_PREFETCHING and place.reason in _FORCED
         is_last_token = len(self.output) + 1 >= self.request.sampling.max_tokens
         return not (place.reason is Reason.HANDOFF and is_last_token)
 
     def _begin_migration(self, place: Place, now: float) -> list[Action]:
         if place.reason is Reason.HANDOFF:
-            self.migration = ActiveMigration(place, math.inf, Stage.FOLLOWING)
+            self.migration = ActiveMigration(place, math.inf, Stage.HANDOFF_PREFETCHING)
             return self._prefetch(self.migration, computed=0)
         self.migration = ActiveMigration(place, now + self._settings.migration_timeout_s)
         return self._prefetch(self.migration)
@@ -414,15 +414,22 @@ class RequestState:
     def _run(self, place: Place, reason: Reason, now: float) -> list[Action]:
         request, age_s = self.request, now - self.arrival
         context, prompt_tokens = self._context(place), len(request.prompt)
-        hold_s = self._lease_s if place.hands_over else None
+        handoff_lease_s = self._lease_s if place.is_handoff else None
         # Only a place from the queue is on an instance that was set aside.
         alone_until = self._crashes.alone_until if place.replaces is None else 0
         sampling, form = request.sampling, request.sampling.json_form
         run = Run(
-            context, prompt_tokens, sampling, age_s, place.stays, alone_until, hold_s, self.trace
+            context,
+            prompt_tokens,
+            sampling,
+            age_s,
+            place.stays,
+            alone_until,
+            handoff_lease_s,
+            self.trace,
         )
         may_restart = form and not form.is_streamed and not self.output
-        withholds = may_restart and is_pinned(sampling, self._instances[place.instance])
+        withholds = may_restart and is_non_migratable(sampling, self._instances[place.instance])
         self._buffered = BufferedOutput() if withholds else None
         if self.tracer:
             self.tracer.left_behind()
@@ -477,7 +484,7 @@ class RequestState:
 
     def _reply_to_operator(self, why_not: str | None) -> list[Action]:
         waits, self._operator_waits = self._operator_waits, False
-        return [Migrated(self.request.id, why_not)] if waits else []
+        return [MigrationResult(self.request.id, why_not)] if waits else []
 
     def _check_queue_time(self, now: float) -> list[Action]:
         if self.output and self._instances:

@@ -51,7 +51,7 @@ class Sequence:
     run_at: float = 0.0
     stays: bool = False
     alone_until: int = 0
-    hold_s: float | None = None
+    handoff_lease_s: float | None = None
     source: str | None = None
     trace: dict[str, str] = field(init=False)
 
@@ -61,7 +61,7 @@ class Sequence:
         self.arrival, self.run_at = now - run.age_s, now
         self.stays = run.stays
         self.alone_until = run.alone_until
-        self.hold_s = run.hold_s
+        self.handoff_lease_s = run.handoff_lease_s
         self.source = run.context.source
         self.trace = run.trace
 
@@ -90,7 +90,9 @@ class Sequence:
         """A guess that stops short of any finish, so only a step's last token can end it."""
         tokens, sampling = self.table.tokens, self.sampling
         self.proposer = self.proposer or NgramProposer(tokens)
-        left = 1 if self.hold_s else sampling.max_tokens - (len(tokens) - self.prompt_tokens)
+        left = (
+            1 if self.handoff_lease_s else sampling.max_tokens - (len(tokens) - self.prompt_tokens)
+        )
         guess = self.proposer.guess(min(most, left - 1))
         draft = tuple(takewhile(lambda token: token not in sampling.stop_token_ids, guess))
         return draft[: self.table.stretch(len(draft))]
@@ -108,5 +110,5 @@ class Sequence:
             self.priority,
             now - self.arrival,
             length - self.prompt_tokens < self.alone_until,
-            self.hold_s is not None,
+            self.handoff_lease_s is not None,
         )

@@ -53,7 +53,9 @@ class _Dispatcher(Policy):
 
     def place(self, cluster: Cluster, now: float) -> Iterator[Assign]:
         for queued in cluster.queue:
-            if able := [i for i in cluster.open_to(queued.gateway) if i.holds(queued.tokens)]:
+            if able := [
+                i for i in cluster.open_to(queued.gateway) if i.can_ever_fit(queued.tokens)
+            ]:
                 yield Assign(queued, self._choose(queued, able))
 
     def _choose(self, queued: Queued, instances: list[InstanceView]) -> InstanceView:

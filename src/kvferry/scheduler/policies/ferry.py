@@ -95,7 +95,7 @@ class Ferry(Policy):
         for instance in dict.fromkeys((*emptiest, *cluster.holding_prefix(queued, CANDIDATES))):
             tokens = instance.unshared_tokens(queued)
             is_over_budget = instance.requests and tokens > budget
-            if instance is kept or is_over_budget or not instance.holds(queued.tokens):
+            if instance is kept or is_over_budget or not instance.can_ever_fit(queued.tokens):
                 continue
             if instance.fits(tokens, _admission_headroom(instance, queued)):
                 # A prefill holds up the whole batch, which can grow only into the free blocks.
@@ -148,7 +148,9 @@ def _in_turn(cluster: Cluster, now: float) -> list[Queued]:
 
 def _nearest_fit(cluster: Cluster, queued: Queued) -> InstanceView | None:
     able = (
-        instance for instance in cluster.by_room(queued.gateway) if instance.holds(queued.tokens)
+        instance
+        for instance in cluster.by_room(queued.gateway)
+        if instance.can_ever_fit(queued.tokens)
     )
     return max(islice(able, 2 * CANDIDATES), key=lambda i: i.room + i.leaving_blocks, default=None)
 
@@ -178,7 +180,7 @@ def _shed(cluster: Cluster, source: InstanceView, wanted_room: float) -> Iterato
 
 def _evict_for(queued: Queued, source: InstanceView) -> list[Evict]:
     """The least urgent and youngest, if evicting them is enough to let `queued` in."""
-    if not source.holds(queued.tokens):
+    if not source.can_ever_fit(queued.tokens):
         return []
     short, needs_slot = _shortfall(source, queued)
     victims: list[Evict] = []

@@ -1,6 +1,6 @@
 """From `--policy` to a policy. Internal."""
 
-from kvferry.config.plugins import users_class
+from kvferry.config.plugins import load_user_class
 from kvferry.protocol.errors import UsageError
 from kvferry.scheduler.policies import baselines
 from kvferry.scheduler.policies.base import Policy
@@ -19,14 +19,14 @@ BUILT_IN: dict[str, type[Policy]] = {
 
 
 def make_policy(name: str, settings: SchedulerSettings) -> Policy:
-    return (BUILT_IN.get(name.lower()) or _users_class(name))(settings)
+    return (BUILT_IN.get(name.lower()) or _load_policy(name))(settings)
 
 
-def _users_class(name: str) -> type[Policy]:
+def _load_policy(name: str) -> type[Policy]:
     if ":" not in name:
         raise UsageError(
             f"--policy must be one of {', '.join(BUILT_IN)}, or a class of your own as "
             f"FILE.py:CLASS or MODULE:CLASS; not {name!r}."
         )
-    found: type[Policy] = users_class("--policy", name, Policy, "kvferry.policy")
+    found: type[Policy] = load_user_class("--policy", name, Policy, "kvferry.policy")
     return found

@@ -11,6 +11,7 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \u00a0\u202f_])\d{3}(\1\d{3})*")
 _GROUPED_WITH_DECIMALS = re.compile(_GROUPED.pattern + r"(?!\1)[.,]\d+")
 _DATE = re.compile(r"\d[:/T-]\d|[A-Za-z]{3}.*\d{4}")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}(?!\d)")
+_WEEK_DATE = re.compile(r"\d{4}-?W\d\d")
 _DEFAULT_DATE = datetime(2000, 1, 1)
 
 
@@ -89,7 +90,11 @@ class Times:
             raise ValueError("it has no date, so its hours or days may have been cut off")
         day_first = self._day_first and bool(_DAY_AND_MONTH.match(text))
         try:
-            date = parser.parse(text.replace("_", " "), dayfirst=day_first, default=_DEFAULT_DATE)
+            date = (
+                parser.isoparse(text)
+                if _WEEK_DATE.match(text)
+                else parser.parse(text.replace("_", " "), dayfirst=day_first, default=_DEFAULT_DATE)
+            )
         except (ValueError, OverflowError):
             raise ValueError("it isn't a date and time") from None
         if self._has_zone is None:

@@ -54,7 +54,7 @@ def timeline(title: str, run: RunResult, most_queued: int) -> str:
     """The queue over time, above a row for each instance's memory."""
     width, queue_height = 1120, 70
     indexes = (max(sample.held, default=0) for sample in run.samples)
-    instances = 1 + max(*indexes, 0, *(max(c.source, c.destination) for c in run.crossings), 0)
+    instances = 1 + max(*indexes, 0, *(max(c.source, c.destination) for c in run.migrations), 0)
     row = max(2.0, min(22.0, 260 / instances))
     top, end_s = queue_height + 14, run.samples[-1].time_s or 1.0
     bottom = top + instances * row
@@ -95,8 +95,8 @@ def timeline(title: str, run: RunResult, most_queued: int) -> str:
             if index not in sample.held
         )
         parts.append(f'<path class="absent" stroke-width="{row:.1f}" d="{absences}"/>')
-    every = math.ceil(len(run.crossings) / _MAX_MIGRATIONS_DRAWN) or 1
-    for mark in run.crossings[::every]:
+    every = math.ceil(len(run.migrations) / _MAX_MIGRATIONS_DRAWN) or 1
+    for mark in run.migrations[::every]:
         at = x(mark.time_s)
         start, end = (top + (i + 0.5) * row for i in (mark.source, mark.destination))
         parts.append(f'<path class="migration" d="M{at:.1f} {start:.1f}V{end:.1f}"/>')

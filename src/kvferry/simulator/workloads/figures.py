@@ -34,7 +34,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Figures:
+class RunMetrics:
     """Times leave out the requests that failed; `good` counts those against the run."""
 
     policy: str | None
@@ -53,7 +53,7 @@ class Figures:
     preemptions: int
 
     @classmethod
-    def of(cls, records: list[Record], goals: GoalSettings) -> "Figures":
+    def of(cls, records: list[Record], goals: GoalSettings) -> "RunMetrics":
         served = sorted((r for r in records if not r.error), key=lambda r: r.prompt_tokens)
         ttfts = [r.ttft_s or 0.0 for r in served]
         gaps = [r.worst_gap_s or 0.0 for r in served]

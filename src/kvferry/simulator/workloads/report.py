@@ -3,7 +3,7 @@
 from html import escape
 
 from kvferry.simulator.workloads.charts import COLOURS, tail_chart, timeline
-from kvferry.simulator.workloads.figures import COMPARISON_HEADERS, Figures
+from kvferry.simulator.workloads.figures import COMPARISON_HEADERS, RunMetrics
 from kvferry.simulator.workloads.run import RunResult
 
 _STYLE = """
@@ -26,7 +26,7 @@ _TAILS = {
 }
 
 
-def render_report(notes: list[str], runs: list[RunResult], figures: list[Figures]) -> str:
+def render_report(notes: list[str], runs: list[RunResult], figures: list[RunMetrics]) -> str:
     head = "".join(f"<th>{header}</th>" for header in ("", *COMPARISON_HEADERS))
     rows = "".join(
         f'<tr><td style="color: {COLOURS[index % len(COLOURS)]}">&#9679;</td>'
@@ -50,7 +50,7 @@ def render_report(notes: list[str], runs: list[RunResult], figures: list[Figures
     )
 
 
-def _timelines(runs: list[RunResult], figures: list[Figures]) -> str:
+def _timelines(runs: list[RunResult], figures: list[RunMetrics]) -> str:
     queued = [
         sample.queued + sum(sample.waiting.values()) for run in runs for sample in run.samples
     ]

@@ -38,6 +38,6 @@ class RunEvent:
 class RunResult:
     records: list[Record]
     samples: list[Sample] = field(default_factory=list)
-    crossings: list[MigrationMark] = field(default_factory=list)
+    migrations: list[MigrationMark] = field(default_factory=list)
     instance_seconds: float | None = None
     events: list[RunEvent] = field(default_factory=list)

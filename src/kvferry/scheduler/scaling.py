@@ -10,7 +10,7 @@ from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 
 
 @dataclass(frozen=True)
-class Sizes:
+class InstanceCounts:
     """In instances."""
 
     unit: int
@@ -21,7 +21,7 @@ class Sizes:
     @classmethod
     def of(
         cls, instances: int | None, default: int, size: SizeSettings, scheduling: SchedulerSettings
-    ) -> "Sizes":
+    ) -> "InstanceCounts":
         """`default` is for when none of the three is given."""
         unit, least, most = size.unit_size, size.min_instances, size.max_instances
         first = instances or least or (unit if most else default)
