@@ -26,8 +26,8 @@ T = TypeVar("T")
 
 def register(commands: Commands) -> None:
     _add(commands, "soak", soak, SoakSettings)
-    parser = commands.add_parser("bench", help="Run a benchmark.")
-    bench = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
+    group = commands.add_parser("bench", help="Run a benchmark.")
+    bench = group.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
 
     _add(bench, "policy", bench_policy, BenchPolicySettings)
     parser = add_command(bench, "scheduler", bench_scheduler)

@@ -12,6 +12,8 @@ from random import Random
 from statistics import median
 from typing import Any
 
+from rich.console import RenderableType
+
 from kvferry.bench.harness import OutputSettings, medians, report, take_turns, timed
 from kvferry.bench.servers import free_port, other_server
 from kvferry.cli.api_client import ApiClient
@@ -95,7 +97,7 @@ def bench_engine(settings: BenchEngineSettings) -> None:
         for one in speeds
         for name, rate in one.tokens_per_s.items()
     ]
-    text = (
+    text: tuple[RenderableType, ...] = (
         table(("requests", "contender", "tokens a second", "times generate"), rows),
         "\nThe targets are 1.2 times generate for one request, and 3 times for 32.",
         *([] if llama else ["To race llama.cpp too, give the model in its format as --gguf."]),

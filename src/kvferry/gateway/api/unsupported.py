@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from kvferry.gateway.generation_request import GenerationRequest, Json
+from msgspec import Struct
+
+from kvferry.gateway.generation_request import Json
 from kvferry.gateway.http.errors import ApiError
 
 # Each field is listed with its neutral values, which are accepted.
@@ -77,7 +79,7 @@ _UNSUPPORTED = _OPENAI | _VLLM | _SGLANG | _LLAMA_CPP
 UNSUPPORTED_FIELDS = frozenset({*_UNSUPPORTED, "best_of"})
 
 
-def refuse_unsupported(content: Json, body_type: type[GenerationRequest]) -> None:
+def refuse_unsupported(content: Json, body_type: type[Struct]) -> None:
     unsupported = _UNSUPPORTED | {"best_of": (1, content.get("n"))}  # The best n of n are all n.
     for name in sorted(content.keys() & unsupported.keys()):
         if name not in body_type.__struct_fields__ and content[name] not in unsupported[name]:

@@ -50,7 +50,8 @@ def read_trace(path: Path) -> list[Arrival]:
     rows = read_rows(path, lambda names: any(format.matches(names) for format in _FORMATS))
     first = next(rows, None)
     if not first:
-        raise _unrecognised(f"{path} has no requests under columns that are known")
+        how = "when its header is split at the most frequent of comma, semicolon, tab and bar"
+        raise _unrecognised(f"{path} has no requests under columns that are known, {how}")
     # Its first row may be the one with a gap, and then that is the better message.
     format = max(
         _FORMATS, key=lambda f: sum(column_name(c) in first.cells for c in (f.prompt, f.output))
