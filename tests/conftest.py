@@ -8,6 +8,7 @@ from tests.models import SMOL
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Threads that spin for a busy core are several times slower.
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["GOMP_SPINCOUNT"] = "0"  # For a lone instance, which has a thread for every core.
 
 pytest.register_assert_rewrite("tests.backends", "tests.conformance", "tests.features")
 

@@ -62,7 +62,7 @@ def test_the_model_is_changed_under_load_and_no_request_fails(tmp_path, other_mo
     def keep_asking(stream):
         while not enough.is_set():
             url = f"http://{nginx.address}/v1/completions"
-            reply = httpx.post(url, json=ASK | {"stream": stream}, timeout=200).raise_for_status()
+            reply = old.http.post(url, json=ASK | {"stream": stream}).raise_for_status()
             events = re.findall(r"^data: (\{.*)", reply.text, re.M) if stream else [reply.text]
             answers.append("".join(json.loads(event)["choices"][0]["text"] for event in events))
 
