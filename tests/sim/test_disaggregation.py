@@ -23,7 +23,7 @@ HANDED_OVER = [(PREFILL, "dispatch", 0), (DECODE, "handoff", 1)]
     ("ratio", "units", "prefill"),
     [("1:1", 4, 2), ("1:3", 8, 2), ("3:1", 8, 6), ("9:1", 2, 1), ("1:9", 2, 1), ("2:3", 10, 4)],
 )
-def test_units_are_split_by_the_ratio_and_each_side_gets_one(ratio, units, prefill):
+def test_units_are_split_by_the_ratio_and_each_pd_role_gets_one(ratio, units, prefill):
     pd_roles = []
     for _ in range(units):
         pd_roles.append(next_pd_role(pd_roles, SchedulerSettings(**STATIC, pd_ratio=ratio)))
@@ -72,7 +72,9 @@ def test_a_request_whose_first_token_is_a_stop_token_is_not_handed_over(
     assert (request.output, request.end, path(request)) == ([first], "stop", HANDED_OVER[:1])
 
 
-def test_static_holds_a_request_with_its_blocks_until_the_decode_side_has_room(make_cluster):
+def test_static_holds_a_request_with_its_blocks_until_a_decode_instance_has_free_blocks(
+    make_cluster,
+):
     world = make_cluster(2, scheduling=STATIC, max_num_seqs=1)
     first, second = world.running(500, 200), world.submit(500, 50)
     world.run_for(3)
@@ -82,7 +84,7 @@ def test_static_holds_a_request_with_its_blocks_until_the_decode_side_has_room(m
     assert second.attempts[1].computed_tokens == 1
 
 
-def test_adaptive_decodes_where_it_prefilled_when_the_decode_side_is_full(make_cluster):
+def test_adaptive_decodes_where_it_prefilled_when_the_decode_instances_are_full(make_cluster):
     world = make_cluster(2, scheduling=ADAPTIVE, max_num_seqs=1)
     first, second = world.running(500, 200), world.submit(500, 50)
     world.assert_all_finish_undisturbed(first, second)
@@ -92,7 +94,7 @@ def test_adaptive_decodes_where_it_prefilled_when_the_decode_side_is_full(make_c
 @pytest.mark.parametrize(
     ("scheduling", "expected"), [(STATIC, HANDED_OVER), (ADAPTIVE, [(DECODE, "dispatch", 0)])]
 )
-def test_only_adaptive_prefills_on_the_decode_side_when_the_other_is_full(
+def test_only_adaptive_prefills_on_decode_instances_when_the_others_are_full(
     make_cluster, scheduling, expected
 ):
     world = make_cluster(2, scheduling=scheduling)
@@ -102,7 +104,7 @@ def test_only_adaptive_prefills_on_the_decode_side_when_the_other_is_full(
 
 
 @pytest.mark.parametrize(("lost", "left"), [(PREFILL, DECODE), (DECODE, PREFILL)])
-def test_if_a_side_is_lost_the_other_serves_both_until_it_returns(make_cluster, lost, left):
+def test_if_a_pd_role_is_lost_the_other_serves_both_until_it_returns(make_cluster, lost, left):
     world = make_cluster(2, scheduling=STATIC)
     requests = [world.running(), world.submit(5000)]
     world.run_for(0.6)
@@ -115,7 +117,7 @@ def test_if_a_side_is_lost_the_other_serves_both_until_it_returns(make_cluster, 
     assert [world.unit_of(attempt).pd_role for attempt in later.attempts] == ["prefill", "decode"]
 
 
-def test_blocks_held_for_a_lost_decode_side_dont_keep_their_own_requests_out(make_cluster):
+def test_blocks_held_for_lost_decode_instances_dont_keep_their_own_requests_out(make_cluster):
     world = make_cluster(2, 999, scheduling=STATIC, kv_blocks=100)
     requests = [world.submit(760, 300) for _ in range(4)]
     world.run_until(lambda: all(request.output for request in requests[:3]))
@@ -140,7 +142,7 @@ def test_a_failover_takes_a_request_that_is_halfway_through_its_prefill(make_clu
 
 
 @pytest.mark.parametrize("scheduling", [STATIC, ADAPTIVE])
-def test_the_streams_of_a_lost_decode_side_go_ahead_of_new_requests(make_cluster, scheduling):
+def test_the_streams_of_lost_decode_instances_go_ahead_of_new_requests(make_cluster, scheduling):
     world = make_cluster(2, 999, scheduling=scheduling)
     stream = world.running(500, 300)
     backlog = [world.submit(3000, 20) for _ in range(20)]

@@ -31,7 +31,7 @@ def test_a_unit_that_is_still_starting_goes_first(make_cluster):
     assert [unit.is_ready for unit in world.units] == [True, True]
 
 
-def test_scaling_keeps_the_ratio_of_the_sides(make_cluster):
+def test_scaling_keeps_the_pd_ratio(make_cluster):
     world = make_cluster(2, 1, scheduling={"disaggregate": "static", "pd_ratio": "1:2"})
     for instances, prefill in (9, 3), (6, 2), (2, 1):
         world.scale(instances, "")
@@ -90,12 +90,12 @@ def test_noise_doesnt_make_it_flap(mean):
     assert sum(one != other for one, other in pairwise(grows)) <= 2, "turns in an hour"
 
 
-def test_sides_that_dont_share_get_the_size_whose_split_suits_both():
+def test_pd_roles_that_dont_share_get_the_size_whose_split_suits_both():
     sizes = sizes_under(lambda now: {"prefill": 0.1, "decode": 1.0}, 2000, first=8)
     assert set(sizes[500:]) == {4}, "3 would have only one to decode"
 
 
-def test_scaling_in_keeps_a_side_whose_only_unit_is_restarting(make_cluster):
+def test_scaling_in_keeps_a_pd_role_whose_only_unit_is_restarting(make_cluster):
     world = make_cluster(3, scheduling={"disaggregate": "static", "pd_ratio": "1:2"})
     world.kill("i0-0")
     world.scale(2, "")

@@ -54,7 +54,7 @@ def test_a_seed_replays_exactly():
             "Send(place.instance, Release(place.attempt)),",
             "",
             "left over: .*blocks held",
-            id="the lease on warmed blocks",
+            id="the lease on prefetched blocks",
         ),
         pytest.param(StepCore, "fetched", "[count - 1]", "[-1]", "differs", id="a copy cut short"),
         pytest.param(

@@ -106,7 +106,7 @@ def test_a_local_model_that_another_node_lacks():
         MODEL.on_this_node()
 
 
-def test_seats_on_ray_follow_the_clusters_gpus_and_not_this_machines():
+def test_device_assignments_on_ray_follow_the_clusters_gpus_and_not_this_machines():
     assert [assignment.gpus for assignment in assign_devices("auto", None, cluster_gpus=3)] == [
         1,
         1,

@@ -163,10 +163,10 @@ def test_a_call_gets_its_answer_its_refusal_or_word_that_the_link_is_down(path):
         async with far.transport.listen(path):
             near.transport.keep([path])
             await linked.wait()
-            assert await near.ask("far", ShowRequest("a")) == ["caller", "a"]
+            assert await near.call("far", ShowRequest("a")) == ["caller", "a"]
             for id, status in (("refused", 409), ("unanswered", 503), ("a", 503)):
                 with pytest.raises(CallError) as caught:
-                    await near.ask("far", ShowRequest(id))
+                    await near.call("far", ShowRequest(id))
                 assert caught.value.fields[0] == status
 
     asyncio.run(story())

@@ -124,7 +124,7 @@ def test_strangers_count_as_load_but_a_stale_gauge_of_our_own_work_doesnt(instan
     assert instance.on_stats(ours, 0) == instance.on_stats(ours, 0) == []
 
 
-def test_strangers_never_take_the_last_seat_or_block(instance):
+def test_other_clients_never_take_the_last_slot_or_block(instance):
     load = only(Load, instance.on_stats(EngineStats(usage=1.0, requests=300), 0))
     assert (load.blocks_held, load.external_requests) == (6, 2)
 

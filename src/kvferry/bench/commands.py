@@ -30,8 +30,8 @@ def register(commands: Commands) -> None:
     bench = group.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
 
     _add(bench, "policy", bench_policy, BenchPolicySettings)
-    parser = add_command(bench, "scheduler", bench_scheduler)
-    parser.add_argument("--json", action="store_true", help="Print the figures as JSON.")
+    scheduler = add_command(bench, "scheduler", bench_scheduler)
+    scheduler.add_argument("--json", action="store_true", help="Print the figures as JSON.")
     options.add_flags(add_command(bench, "serve", bench_serve), BenchServeSettings)
     parser = _add(bench, "migration", bench_migration, BenchMigrationSettings, OWN_CLUSTER)
     parser.usage = "kvferry bench migration [MODEL] [flags of serve]"

@@ -43,6 +43,6 @@ class Rendezvous:
                 await asyncio.sleep(_POLL_S)
                 with suppress(CallError):
                     self._notes = (
-                        await channel.ask(SUPERVISOR, RendezvousEntries(self._unit, notes)) or {}
+                        await channel.call(SUPERVISOR, RendezvousEntries(self._unit, notes)) or {}
                     )
             link.cancel()

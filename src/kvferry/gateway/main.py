@@ -51,13 +51,13 @@ class GatewayServer:
     def __init__(self, config: GatewayConfig, tokenizer: Tokenizer) -> None:
         self._config, rpc = config, config.rpc
         self.channel = rpc.control_channel(self._handle, self._on_link)
-        self._tell = partial(self.channel.tell, SUPERVISOR)
-        recorder = Recorder(self._tell, rpc.secret, *config.records) if config.records else None
-        self._events = EventBuffer(lambda batch: self._tell(control.Reported(batch)))
+        self._notify = partial(self.channel.notify, SUPERVISOR)
+        recorder = Recorder(self._notify, rpc.secret, *config.records) if config.records else None
+        self._events = EventBuffer(lambda batch: self._notify(control.Reported(batch)))
         report = self._events.report if config.observe else None
         self.gateway = Gateway(rpc.hello, config.requests, rpc.links, rpc.secret, recorder, report)
         inputs = InputProcessor(config.plan, tokenizer, config.served_name, config.model)
-        app = make_app(self.gateway, inputs, partial(self.channel.ask, SUPERVISOR), config.server)
+        app = make_app(self.gateway, inputs, partial(self.channel.call, SUPERVISOR), config.server)
         self._http = HttpServer(app, config.server, report)
         self._url: str | None = None
         self._has_membership = asyncio.Event()
@@ -79,7 +79,7 @@ class GatewayServer:
                 return
             self._http.listen(listener := open_port())
             self._url = url_of(self._config.server, listener, self._config.rpc.host)
-            self._tell(control.Listening(self._url))
+            self._notify(control.Listening(self._url))
             await self._http.serve(sockets=[])
             self._closed.set()
 
@@ -111,7 +111,7 @@ class GatewayServer:
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
         if hello and self._url:
-            self._tell(control.Listening(self._url))
+            self._notify(control.Listening(self._url))
 
     async def _close(self, limit_s: float | None) -> None:
         gateway, http = self.gateway, self._http

@@ -32,7 +32,7 @@ async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> NoR
             events.flush()
 
     channel = config.rpc.control_channel(handle)
-    events = EventBuffer(lambda batch: channel.tell(SUPERVISOR, Reported(batch)))
+    events = EventBuffer(lambda batch: channel.notify(SUPERVISOR, Reported(batch)))
     instance = await _load(config, events.report if config.observe else lambda _: None)
     if config.unit.pd_role != "mixed" and not instance.capacity.moves_blocks:
         raise UsageError("--disaggregate needs KV that can move, and this engine's can't.")

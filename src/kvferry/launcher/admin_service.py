@@ -46,12 +46,12 @@ class AdminService:
             case control.Uncordon(node, device):
                 return await self._uncordon(Location(node, device))
             case control.ListRequests():
-                lists = await self._supervisor.ask_gateways(call)
+                lists = await self._supervisor.call_gateways(call)
                 return admin.RequestList(requests=[one for some in lists for one in some or ()])
             case control.CancelRequest(id):
-                return await self._ask_owner(call, f"There is no live request {id!r}.")
+                return await self._call_owner(call, f"There is no live request {id!r}.")
             case control.ShowRequest(id) | control.MigrateRequest(id):
-                return await self._ask_owner(call, f"There is no request {id!r}, live or recent.")
+                return await self._call_owner(call, f"There is no request {id!r}, live or recent.")
 
     async def status(self) -> admin.ClusterStatus:
         """While the scheduler is away, loads are the last that it gave."""
@@ -95,10 +95,10 @@ class AdminService:
             **(supervisor.loads.instances.get(member.id, _NO_USAGE) if info else _NO_USAGE),
         }
 
-    async def _ask_owner(self, call: control.Call, unknown: str) -> Any:
+    async def _call_owner(self, call: control.Call, unknown: str) -> Any:
         """The first reply will do, so a frozen gateway holds up only a search that fails."""
         channel, gateways = self._supervisor.channel, self._supervisor.connected("gateway")
-        calls = [asyncio.create_task(channel.ask(gateway, call)) for gateway in gateways]
+        calls = [asyncio.create_task(channel.call(gateway, call)) for gateway in gateways]
         try:
             for finished in asyncio.as_completed(calls):
                 try:

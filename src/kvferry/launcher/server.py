@@ -166,7 +166,7 @@ class Server:
         await supervisor.until(lambda: supervisor.urls)
         self._port.startup.close()
         await supervisor.until(lambda: controller.membership.has_been_ready)
-        await supervisor.ask_gateways(ListRequests())  # So they have heard that they are open.
+        await supervisor.call_gateways(ListRequests())  # So they have heard that they are open.
         count = sum(u.shown_state(m) == "ready" for u, m in controller.members("instance"))
         name = supervisor.config.settings.served_name
         log.info("Serving %s on %s at %s", name, counted(count, "instance"), self.url)

@@ -148,7 +148,7 @@ class Supervisor:
         for scheduler in self.connected("scheduler"):
             with suppress(CallError, TimeoutError):
                 async with asyncio.timeout(_LOADS_WAIT_S):
-                    reply = await self.channel.ask(scheduler, control.GetLoads())
+                    reply = await self.channel.call(scheduler, control.GetLoads())
                 self.loads = msgspec.convert(reply, control.Loads)
                 return True
         return False
@@ -158,20 +158,20 @@ class Supervisor:
         ids = self.connected("gateway", "instance")
         await asyncio.gather(*(self._try_call(id, control.Flush(writes), limit_s) for id in ids))
 
-    async def ask_gateways(self, call: control.Call) -> list[Any]:
+    async def call_gateways(self, call: control.Call) -> list[Any]:
         """A gateway that dies meanwhile gives None."""
         return await asyncio.gather(*(self._try_call(id, call) for id in self.connected("gateway")))
 
     async def close_gateways(self, limit_s: float | None) -> None:
         for unit, _ in self.controller.members("gateway"):
             unit.restart_policy = RestartPolicy.NEVER
-        await self.ask_gateways(control.Close(limit_s))
+        await self.call_gateways(control.Close(limit_s))
 
     def _perform(self, action: Action) -> None:
         match action:
             case c.Publish(membership):
                 for id in self.connected("scheduler", "gateway"):
-                    self.channel.tell(id, membership)
+                    self.channel.notify(id, membership)
             case c.LogEvent(kind, subject, reason, replaces):
                 where = self._where(subject) if kind == "ready" else ""
                 self.bus.record(kind, subject, reason + where, replaces=replaces)
@@ -265,7 +265,7 @@ class Supervisor:
 
     async def _try_call(self, id: str, call: control.Call, limit_s: float | None = None) -> Any:
         with suppress(CallError, TimeoutError):
-            return await asyncio.wait_for(self.channel.ask(id, call), limit_s)
+            return await asyncio.wait_for(self.channel.call(id, call), limit_s)
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
         if not hello and self._records:
@@ -273,7 +273,7 @@ class Supervisor:
         self.controller.on_link(peer, hello, time.monotonic())
         self.reconcile()
         if hello and peer in self.connected("scheduler", "gateway"):
-            self.channel.tell(peer, self.controller.membership)
+            self.channel.notify(peer, self.controller.membership)
 
     async def _handle(self, peer: str, call: control.Call) -> Any:
         match call:

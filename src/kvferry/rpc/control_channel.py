@@ -46,7 +46,7 @@ class ControlChannel:
         self._pending: dict[str, dict[int, asyncio.Future[CallReply]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def ask(self, peer: str, call: Call) -> Any:
+    async def call(self, peer: str, call: Call) -> Any:
         """Raises `CallError` at a refusal, or without a link."""
         if (pending := self._pending.get(peer)) is None:
             raise _unreachable(peer)
@@ -60,7 +60,7 @@ class ControlChannel:
             raise CallError(*reply.error)
         return reply.value
 
-    def tell(self, peer: str, call: Call) -> None:
+    def notify(self, peer: str, call: Call) -> None:
         """Without a link it is lost."""
         self._send(peer, CallRequest(None, msgspec.msgpack.encode(call)))
 
@@ -68,7 +68,7 @@ class ControlChannel:
         """Notify the supervisor again and again, since the link may be down at first."""
         await cause.wait()
         while True:
-            self.tell(SUPERVISOR, make_call())
+            self.notify(SUPERVISOR, make_call())
             await asyncio.sleep(_REPEAT_S)
 
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:

@@ -54,7 +54,7 @@ class SchedulerHost:
                 )
                 if reach and reachable != self._reachable:
                     self._reachable = reachable
-                    self.channel.tell(SUPERVISOR, reachable)
+                    self.channel.notify(SUPERVISOR, reachable)
 
     async def _handle(self, peer: str, call: control.Call) -> Any:
         state = self._scheduler.state
@@ -72,7 +72,7 @@ class SchedulerHost:
 
     def _on_action(self, action: Action) -> None:
         assert isinstance(action, ReportEmptied)
-        self.channel.tell(SUPERVISOR, control.Emptied(action.instance))
+        self.channel.notify(SUPERVISOR, control.Emptied(action.instance))
 
 
 def _usage(instance: InstanceView) -> InstanceUsage:
