@@ -45,15 +45,15 @@ def test_reasoning_stays_in_the_content_if_the_operator_says_so():
 
 
 def test_a_stop_string_is_for_the_answer_alone(qwen):
-    said = "<think>Next: add.</think>Twelve. Next: bikes"
-    assert qwen.read(said, stop=["never", "Next:"]) == ("Next: add.", "Twelve. ", [])
+    output = "<think>Next: add.</think>Twelve. Next: bikes"
+    assert qwen.read(output, stop=["never", "Next:"]) == ("Next: add.", "Twelve. ", [])
     assert qwen.events[-1] == End("stop", "Next:")
     assert qwen.read(f"Nex{TIDE}", stop=["Next:", "tide"], tools=TOOLS)[1:] == ("Nex", [CALLS[1]])
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "glm4.7", "deepseek-v3.1"])
 @pytest.mark.parametrize(
-    ("prefill", "said", "reasoning", "text"),
+    ("prefill", "output", "reasoning", "text"),
     [
         ("<think>Six each.</think>There is room for", " twelve.", "", " twelve."),
         ("<think>Six each.</think>", "\n\nTwelve.", "", "Twelve."),
@@ -61,9 +61,9 @@ def test_a_stop_string_is_for_the_answer_alone(qwen):
         ("There is room for", " <think>12</think>", "", " <think>12</think>"),
     ],
 )
-def test_a_prefill_is_continued_where_it_stands(name, prefill, said, reasoning, text):
+def test_a_prefill_is_continued_where_it_stands(name, prefill, output, reasoning, text):
     chats, messages = chats_of(name), prefilled(prefill)
-    assert chats.read(said, messages=messages) == (reasoning, text, [])
+    assert chats.read(output, messages=messages) == (reasoning, text, [])
     tokens, own = chats.request(messages=messages).prompt, chats.encode(prefill)
     assert tokens[-len(own) :] == own
     assert chats.stock.decode(tokens).count("<think>") <= 1
@@ -331,8 +331,8 @@ def test_a_checkpoint_that_brings_a_response_template_just_works(family):
 
 
 def test_a_call_that_a_response_template_cant_parse_is_text():
-    said = "So <|use|>get-tide: {oops<|done|> then"
-    assert Chats(NEW).read(said, tools=TOOLS) == ("", "So {oops<|done|> then", [])
+    output = "So <|use|>get-tide: {oops<|done|> then"
+    assert Chats(NEW).read(output, tools=TOOLS) == ("", "So {oops<|done|> then", [])
 
 
 def test_a_new_format_is_forced_as_its_template_writes_it_if_its_arguments_are_json():

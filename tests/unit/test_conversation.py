@@ -47,13 +47,13 @@ def marked(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def grammar_state(tokenizer):
+def ll_tokenizer(tokenizer):
     return LLTokenizer(tokenizer.vocabulary.file.read_text())
 
 
-def allows(grammar_state, grammar, text):
-    matcher = LLMatcher(grammar_state, grammar, log_level=0)
-    return matcher.consume_tokens(grammar_state.tokenize_str(text)) and matcher.is_accepting()
+def allows(ll_tokenizer, grammar, text):
+    matcher = LLMatcher(ll_tokenizer, grammar, log_level=0)
+    return matcher.consume_tokens(ll_tokenizer.tokenize_str(text)) and matcher.is_accepting()
 
 
 def render(tokenizer, parser="auto", reasoning="none", **body):
@@ -63,7 +63,7 @@ def render(tokenizer, parser="auto", reasoning="none", **body):
     )
 
 
-class Said:
+class Parsed:
     def __init__(self, events):
         self.content, self.calls = text_of(events), []
         self.reasoning = [event for event in events if type(event) is Reasoning]
@@ -77,9 +77,9 @@ class Said:
 def random_answer(tokenizer, rendered, seed):
     """Takes a marker or the end half of the time that it may."""
     vocabulary, rng = tokenizer.vocabulary, random.Random(seed)
-    grammar_state = LLTokenizer(vocabulary.file.read_text(), eos_token=vocabulary.eos_token_id)
+    ll_tokenizer = LLTokenizer(vocabulary.file.read_text(), eos_token=vocabulary.eos_token_id)
     matcher, events, markers = (
-        LLMatcher(grammar_state, rendered.constraint["grammar"]),
+        LLMatcher(ll_tokenizer, rendered.constraint["grammar"]),
         [],
         rendered.parsers.markers,
     )
@@ -87,11 +87,11 @@ def random_answer(tokenizer, rendered, seed):
     while True:
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         assert not matcher.is_error(), matcher.get_error()
-        ways_on = [token for token in (*markers, grammar_state.eos_token) if bits[token]]
+        ways_on = [token for token in (*markers, ll_tokenizer.eos_token) if bits[token]]
         token = int(rng.choice(ways_on if ways_on and rng.random() < 0.5 else bits.nonzero()[0]))
         events += parser.add(TOKEN + markers[token] if token in markers else detokenizer.add(token))
-        if token == grammar_state.eos_token:
-            return Said(events + parser.end(is_cut=False))
+        if token == ll_tokenizer.eos_token:
+            return Parsed(events + parser.end(is_cut=False))
         matcher.consume_token(token)
 
 
@@ -102,33 +102,33 @@ def random_answer(tokenizer, rendered, seed):
 def test_whatever_a_forced_call_may_be_is_read_as_valid_calls(marked, parser, reasoning):
     rendered = render(marked, parser, reasoning, tools=TOOLS, tool_choice="required")
     answers = [random_answer(marked, rendered, seed) for seed in range(5)]
-    for said in answers:
-        assert said.calls
-        assert not said.content
-        for call in said.calls:
+    for parsed in answers:
+        assert parsed.calls
+        assert not parsed.content
+        for call in parsed.calls:
             assert call.name == "plan_route"
             jsonschema.validate(json.loads(call.arguments), SCHEMA)
-    assert any(len(said.calls) > 1 for said in answers)
-    assert any(said.reasoning for said in answers) == (reasoning != "none")
+    assert any(len(parsed.calls) > 1 for parsed in answers)
+    assert any(parsed.reasoning for parsed in answers) == (reasoning != "none")
 
 
 def test_with_tools_and_a_format_an_answer_is_a_call_or_in_that_format(marked):
     format = {"type": "json_schema", "json_schema": {"schema": {"const": {"name": "f"}}}}
     rendered = render(marked, "llama3_json", tools=TOOLS, response_format=format)
     answers = [random_answer(marked, rendered, seed) for seed in range(8)]
-    assert {(said.content, bool(said.calls)) for said in answers} == {
+    assert {(parsed.content, bool(parsed.calls)) for parsed in answers} == {
         ('{"name": "f"}', False),
         ("", True),
     }
 
 
-def test_reasoning_may_come_before_json_even_if_its_markers_arent_tokens(tokenizer, grammar_state):
+def test_reasoning_may_come_before_json_even_if_its_markers_arent_tokens(tokenizer, ll_tokenizer):
     grammar = render(
         tokenizer, reasoning="qwen3", response_format={"type": "json_object"}
     ).constraint["grammar"]
-    assert allows(grammar_state, grammar, "<think>Hm.\n{</think>\n\n{}")
-    assert allows(grammar_state, grammar, '{"a": 1}')
-    assert not allows(grammar_state, grammar, "<think>Hm.</think>No.</think>{}")
+    assert allows(ll_tokenizer, grammar, "<think>Hm.\n{</think>\n\n{}")
+    assert allows(ll_tokenizer, grammar, '{"a": 1}')
+    assert not allows(ll_tokenizer, grammar, "<think>Hm.</think>No.</think>{}")
 
 
 @pytest.mark.parametrize(
@@ -144,13 +144,13 @@ def test_reasoning_may_come_before_json_even_if_its_markers_arent_tokens(tokeniz
     ],
 )
 def test_a_forced_call_has_only_the_listed_arguments_unless_the_schema_says_more(
-    tokenizer, grammar_state, parameters, takes_others
+    tokenizer, ll_tokenizer, parameters, takes_others
 ):
     tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
     grammar = render(tokenizer, tools=[tool], tool_choice=tool).constraint["grammar"]
     call = '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>'
-    assert allows(grammar_state, grammar, call % '{"b": 1}') == takes_others
-    assert takes_others or allows(grammar_state, grammar, call % "{}")
+    assert allows(ll_tokenizer, grammar, call % '{"b": 1}') == takes_others
+    assert takes_others or allows(ll_tokenizer, grammar, call % "{}")
 
 
 @pytest.mark.parametrize("wrong", [{"required": 1}, {"required": [[]]}, {"properties": 1}])

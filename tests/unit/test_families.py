@@ -145,12 +145,12 @@ class Guided:
         self._chats, self._fields = chats, fields
         self.sampling = chats.request(**fields).sampling
         vocabulary = chats.tokenizer.vocabulary
-        self._grammar_state = LLTokenizer(
+        self._ll_tokenizer = LLTokenizer(
             vocabulary.file.read_text(), eos_token=vocabulary.eos_token_id
         )
 
     def _matcher(self):
-        return LLMatcher(self._grammar_state, self.sampling.grammar, log_level=0)
+        return LLMatcher(self._ll_tokenizer, self.sampling.grammar, log_level=0)
 
     @staticmethod
     def _allowed(matcher):

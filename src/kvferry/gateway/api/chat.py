@@ -17,7 +17,7 @@ from kvferry.gateway.api.openai import (
 )
 from kvferry.gateway.generation_request import ChatRequest
 from kvferry.gateway.output_processor import OutputDelta
-from kvferry.gateway.parsers.events import Arguments, CallStart, Event, Reasoning, text_of
+from kvferry.gateway.parsers.events import Arguments, CallStart, Event, Reasoning, Text, text_of
 
 
 class ChatBody(ChatRequest, kw_only=True):
@@ -129,6 +129,9 @@ class ChatAdapter(OpenAiAdapter[ChatBody]):
 
     def _message(self, events: list[Event], *, is_whole: bool = False) -> ReplyMessage:
         message = ReplyMessage("assistant", None) if is_whole else ReplyMessage()
+        if len(events) == 1 and type(only := events[0]) is Text:  # true of nearly every chunk
+            message.content = only.text
+            return message
         text, calls = text_of(events), _tool_calls(events, is_whole)
         reasoning = "".join([event.text for event in events if type(event) is Reasoning])
         if text or not (reasoning or calls):

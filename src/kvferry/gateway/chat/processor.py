@@ -127,18 +127,15 @@ class ChatProcessor:
             config = replace(config, calls=self._grammar_calls, only_one_call=True)
             if not self._formats.calls and request.must_call:  # It has any reasoning markers in it.
                 config = replace(config, position=Position.ANSWER_START, reasoning=None)
-        functions = {name: tool.grammar_schema for name, tool in config.tools.items()}
         answer = None if request.must_call else answer
-        write = partial(
-            make_grammar,
-            config,
-            answer,
-            tokens=self._grammar_tokens,
-            allows_text=not request.needs_grammar,
-            end_tokens=self._other_ends,
-        )
         try:
-            grammar = write(functions)
+            grammar = make_grammar(
+                config,
+                answer,
+                self._grammar_tokens,
+                allows_text=not request.needs_grammar,
+                end_tokens=self._other_ends,
+            )
             is_all_json = not (config.calls and config.calls.arguments)
             if is_all_json or not (why := schema_check.why_refused(grammar)):
                 if not request.needs_grammar:

@@ -22,7 +22,6 @@ def json_grammar(schema: Schema) -> str:
 def make_grammar(
     config: ParserConfig,
     answer: Schema | None,
-    functions: Mapping[str, Schema],
     tokens: Mapping[str, int],
     *,
     allows_text: bool = False,
@@ -31,24 +30,24 @@ def make_grammar(
     """`tokens` are the markers that have one. `end_tokens` are the model's other ways to end its
     turn, since vLLM lets a grammar end only on the tokenizer's own."""
     lark = Lark(tokens)
-    writer = _Writer(lark, config, functions)
+    writer = _Writer(lark, config)
     ends = f"<[{','.join(map(str, sorted(end_tokens)))}]>?" if end_tokens else ""
     return lark.grammar(f"{writer.reasoning()} {writer.body(answer, allows_text)} {ends}")
 
 
 class _Writer:
-    def __init__(self, lark: Lark, config: ParserConfig, functions: Mapping[str, Schema]) -> None:
+    def __init__(self, lark: Lark, config: ParserConfig) -> None:
         self._lark = lark
         self._config = config
         self._format = config.reasoning or _NO_MARKUP
         self._is_harmony = config.reasoning is HARMONY
         self._in_answer = config.position in (Position.ANSWER_START, Position.IN_ANSWER)
-        calls = config.calls if functions else None
+        calls = config.calls if config.tools else None
         # Variants with another notation for arguments are read, but never asked for.
         self._variants = calls and [v for v in calls.variants if v.arguments == calls.arguments]
         self._arguments = {
-            name: lark.rule(arguments_rule(lark, calls, schema))
-            for name, schema in functions.items()
+            name: lark.rule(arguments_rule(lark, calls, tool.grammar_schema))
+            for name, tool in config.tools.items()
             if calls
         }
 

@@ -108,11 +108,11 @@ def _listed_names(shapes: list[Shape]) -> list[str] | None:
     }
     for shape in objects:
         if (
-            not any(map(_is_list_of_properties, shape.said("properties")))
-            or any(others is not False for others in shape.said(*OF_OTHER_NAMES))
-            or shape.said("propertyNames", "const", "enum", *CONDITIONS, *DEPENDENCIES)
+            not any(map(_is_list_of_properties, shape.lookup("properties")))
+            or any(others is not False for others in shape.lookup(*OF_OTHER_NAMES))
+            or shape.lookup("propertyNames", "const", "enum", *CONDITIONS, *DEPENDENCIES)
             or not shape.required <= names.keys()
-            or max(shape.said("minProperties"), default=0) > len(names)
+            or max(shape.lookup("minProperties"), default=0) > len(names)
         ):
             return None
     return list(names) if objects else None
@@ -130,11 +130,11 @@ def _overlaps(shape: Shape) -> bool:
         inner = OF_OBJECTS | OF_ITEMS | COMBINERS
         return sum(isinstance(one, dict) and not inner.isdisjoint(one) for one in schemas)
 
-    if shape.values is None and shape.said("const", "enum", *CONDITIONS):
+    if shape.values is None and shape.lookup("const", "enum", *CONDITIONS):
         return True
-    by_pattern = [one for schemas in shape.said("patternProperties") for one in schemas.values()]
+    by_pattern = [one for schemas in shape.lookup("patternProperties") for one in schemas.values()]
     speakers = [node for node in shape.nodes if node.keys() & {"properties", *OF_OTHER_NAMES}]
-    unnamed = count(by_pattern) + (len(speakers) > 1) * count(shape.said("additionalProperties"))
+    unnamed = count(by_pattern) + (len(speakers) > 1) * count(shape.lookup("additionalProperties"))
     return (
         unnamed + max(map(count, shape.properties.values()), default=0) > 1
         or sum(not OF_ITEMS.isdisjoint(node) for node in shape.nodes) > 1

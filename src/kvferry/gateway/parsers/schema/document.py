@@ -52,7 +52,7 @@ class Shape:
             self.values = [value for value in self.values if value[0] in self.types]
             self.types &= {kind for kind, _ in self.values}
 
-    def said(self, *keywords: str) -> list[Any]:
+    def lookup(self, *keywords: str) -> list[Any]:
         return [node[key] for node in self.nodes for key in keywords if key in node]
 
     def schemas_of(self, name: str) -> list[Any]:

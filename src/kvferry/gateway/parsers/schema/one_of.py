@@ -6,15 +6,8 @@ from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
-from kvferry.gateway.parsers.schema.document import (
-    Document,
-    Shape,
-    UndecidedError,
-    Value,
-)
-from kvferry.gateway.parsers.schema.keywords import (
-    size,
-)
+from kvferry.gateway.parsers.schema.document import Document, Shape, UndecidedError, Value
+from kvferry.gateway.parsers.schema.keywords import size
 from kvferry.gateway.parsers.schema.types import KINDS, Schema
 
 _Edit = tuple[Schema, str, Any]
@@ -160,11 +153,11 @@ def _ends_before(one: Shape, other: Shape, kind: str) -> bool:
     """Whether all of one's numbers or lengths are below the other's."""
     if kind in ("string", "array"):
         what = "Length" if kind == "string" else "Items"
-        longest = min(one.said(f"max{what}"), default=math.inf)
-        return bool(longest < max(other.said(f"min{what}"), default=0))
+        longest = min(one.lookup(f"max{what}"), default=math.inf)
+        return bool(longest < max(other.lookup(f"min{what}"), default=0))
     if kind != "number":
         return False
-    highest = min(one.said("maximum", "exclusiveMaximum"), default=math.inf)
-    lowest = max(other.said("minimum", "exclusiveMinimum"), default=-math.inf)
-    excluded = one.said("exclusiveMaximum") + other.said("exclusiveMinimum")
+    highest = min(one.lookup("maximum", "exclusiveMaximum"), default=math.inf)
+    lowest = max(other.lookup("minimum", "exclusiveMinimum"), default=-math.inf)
+    excluded = one.lookup("exclusiveMaximum") + other.lookup("exclusiveMinimum")
     return bool(highest < lowest or (highest == lowest and highest in excluded))

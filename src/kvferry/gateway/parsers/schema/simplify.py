@@ -72,10 +72,10 @@ def _replace_property_names(document: Document, node: Schema) -> None:
     if "propertyNames" not in node or "unevaluatedProperties" in node:
         return
     shapes = document.shapes([node["propertyNames"]])
-    if any(shape.said(*CONDITIONS, "oneOf") for shape in shapes):
+    if any(shape.lookup(*CONDITIONS, "oneOf") for shape in shapes):
         return
     others = node.get("additionalProperties", True)
-    if all(shape.values is not None and not shape.said(*OF_STRINGS) for shape in shapes):
+    if all(shape.values is not None and not shape.lookup(*OF_STRINGS) for shape in shapes):
         if "patternProperties" in node:
             return
         values = [value for shape in shapes for value in shape.values or ()]
@@ -87,7 +87,7 @@ def _replace_property_names(document: Document, node: Schema) -> None:
         node["properties"] = {name: listed[name] for name in listed if name in allowed}
         node["properties"] |= {name: others for name in names if name not in listed}
         node["additionalProperties"] = False
-    elif len(shapes) != 1 or shapes[0].said("const", "enum"):
+    elif len(shapes) != 1 or shapes[0].lookup("const", "enum"):
         return
     elif pattern := _name_pattern(shapes[0], node.get("patternProperties", {})):
         if node.get("properties"):
@@ -101,13 +101,16 @@ def _replace_property_names(document: Document, node: Schema) -> None:
 def _name_pattern(shape: Shape, beside: Iterable[str]) -> str:
     """One pattern for all that is asked of a name. Empty if nothing is."""
     if "string" not in shape.types:  # zod says so of keys that it reads as numbers.
-        if shape.types != {"number"} or beside or shape.said("multipleOf", *BOUNDS):
+        if shape.types != {"number"} or beside or shape.lookup("multipleOf", *BOUNDS):
             raise UndecidedError
         return r"^(?:0|-?[1-9]\d*)$"
-    patterns = shape.said("pattern") or [
-        NAME_FORMATS.get(name) for name in shape.said("format") if name in FORMATS
+    patterns = shape.lookup("pattern") or [
+        NAME_FORMATS.get(name) for name in shape.lookup("format") if name in FORMATS
     ]
-    least, most = max(shape.said("minLength"), default=0), min(shape.said("maxLength"), default="")
+    least, most = (
+        max(shape.lookup("minLength"), default=0),
+        min(shape.lookup("maxLength"), default=""),
+    )
     if not patterns and not least and most == "":
         return ""
     pattern, *more = dict.fromkeys([*patterns, *beside]) or [r"^[\s\S]*$"]
@@ -129,7 +132,7 @@ def _replace_unevaluated(document: Document, node: Schema) -> None:
     if node["unevaluatedProperties"] not in (True, {}) and "additionalProperties" not in node:
         shapes = document.shapes([node])
         # Which properties an anyOf evaluates depends on the instance.
-        if len(shapes) != 1 or shapes[0].said("anyOf", "oneOf"):
+        if len(shapes) != 1 or shapes[0].lookup("anyOf", "oneOf"):
             return
         node["properties"] = dict.fromkeys(shapes[0].properties, True) | node.get("properties", {})
         node["additionalProperties"] = node["unevaluatedProperties"]
