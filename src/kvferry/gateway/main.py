@@ -17,7 +17,7 @@ from kvferry.gateway.http.port import bind, url_of
 from kvferry.gateway.http.server import HttpServer
 from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.recorder import Recorder
-from kvferry.gateway.request_admin import answer_about_requests
+from kvferry.gateway.request_admin import handle_request_call
 from kvferry.gateway.request_host import SHUTTING_DOWN, Gateway
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.buffer import EventBuffer
@@ -106,7 +106,7 @@ class GatewayServer:
             case control.Flush():
                 self._events.flush()
             case _:
-                return await answer_about_requests(self.gateway, call)
+                return await handle_request_call(self.gateway, call)
         return None
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:

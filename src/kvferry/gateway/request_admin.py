@@ -10,7 +10,7 @@ from kvferry.protocol.errors import CallError, Failure
 _CANCELLED = Failure("cancelled", "An operator cancelled this request.")
 
 
-async def answer_about_requests(gateway: Gateway, call: control.Call) -> Any:
+async def handle_request_call(gateway: Gateway, call: control.Call) -> Any:
     match call:
         case control.ListRequests():
             return [gateway.summary(id, with_hops=False) for id in gateway.manager.live]

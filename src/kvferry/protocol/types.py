@@ -65,11 +65,11 @@ class Presence(IntEnum):
     HELD = 2
 
 
-class Part(Struct, frozen=True, array_like=True, gc=False):
+class MessagePart(Struct, frozen=True, array_like=True, gc=False):
     """A part of a message."""
 
 
-class JsonBranch(Part, frozen=True):
+class JsonBranch(MessagePart, frozen=True):
     """JSON between markup: an answer, or the arguments of a call to the tool `name`."""
 
     schema: str
@@ -78,7 +78,7 @@ class JsonBranch(Part, frozen=True):
     name: str | None = None
 
 
-class JsonForm(Part, frozen=True):
+class JsonForm(MessagePart, frozen=True):
     """A grammar, for an engine that takes only JSON Schema: any reasoning, and then one branch."""
 
     branches: tuple[JsonBranch, ...]
@@ -90,7 +90,7 @@ class JsonForm(Part, frozen=True):
     """Without an opener, it means that the prompt ends inside the reasoning."""
 
 
-class SamplingParams(Part, frozen=True):
+class SamplingParams(MessagePart, frozen=True):
     """With the tokens so far, this decides the next token: sampling has no other state."""
 
     max_tokens: int
@@ -139,14 +139,14 @@ def api_field_names(abilities: set[Ability]) -> str:
     return " or ".join(sorted(_NAMES_IN_THE_API.get(name, name) for name in abilities))
 
 
-class Logprobs(Part, frozen=True):
+class Logprobs(MessagePart, frozen=True):
     """Of one token, and of the likeliest at its position, best first."""
 
     chosen: float
     top: list[tuple[int, float]]
 
 
-class Capacity(Part, frozen=True):
+class Capacity(MessagePart, frozen=True):
     blocks: int
     block_size: int
     block_bytes: int
@@ -173,7 +173,7 @@ class Capacity(Part, frozen=True):
         return min(tokens, self.max_length or tokens)
 
 
-class Unit(Part, frozen=True):
+class Unit(MessagePart, frozen=True):
     """Instances that start and stop together. A restart gives the unit a new id."""
 
     id: str = ""
@@ -181,13 +181,13 @@ class Unit(Part, frozen=True):
     pd_role: PdRole = "mixed"
 
 
-class InstanceInfo(Part, frozen=True):
+class InstanceInfo(MessagePart, frozen=True):
     capacity: Capacity
     block_address: str
     unit: Unit = Unit()
 
 
-class Context(Part, frozen=True):
+class Context(MessagePart, frozen=True):
     """The tokens that an attempt starts from, and where their blocks may be read."""
 
     request: str
@@ -199,7 +199,7 @@ class Context(Part, frozen=True):
     """The addresses at which the instance that last held them serves blocks."""
 
 
-class Delta(Part, frozen=True):
+class Delta(MessagePart, frozen=True):
     """One attempt's share of a step. `index` counts output tokens before these.
 
     There may be none, if the engine finished without saying on which token.
@@ -216,7 +216,7 @@ class Delta(Part, frozen=True):
     since_run_s: float = 0.0
 
 
-class Resident(Part, frozen=True):
+class Resident(MessagePart, frozen=True):
     """An attempt as the scheduler sees it: sizes, never tokens."""
 
     request: str
