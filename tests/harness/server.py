@@ -104,6 +104,12 @@ class Client:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
+    @cached_property
+    def anthropic(self):
+        import anthropic  # It is as slow to import.
+
+        return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0, timeout=120)
+
     def get(self, path):
         return self.http.get(f"/admin/{path}").raise_for_status().json()
 

@@ -76,7 +76,7 @@ def test_a_refused_body_is_discarded_with_pauses_however_it_is_cut_up(chunk_byte
 
     async def refuse_two():
         chunk = b"%x\r\n%b\r\n" % (chunk_bytes, b" " * chunk_bytes)
-        async with serving(ApiError(413, "Too long.").response()) as connect:
+        async with serving(ApiError(413, "Too long.").response("/")) as connect:
             head = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
             body = chunk * (4 * MIB // chunk_bytes) + b"0\r\n\r\n"
             reader = await connect(head + body + b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
@@ -98,7 +98,7 @@ def echoing(memory, size):
         try:
             await ReplyWriter(generation, adapter, memory, 5)(scope, receive, send)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response("/")(scope, receive, send)
 
     return app
 

@@ -13,6 +13,9 @@ from kvferry.config.bounds import NonNegativeInt, PositiveInt
 from kvferry.gateway.http.errors import ApiError
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+TopK = Annotated[int, Meta(ge=-1, le=2**53)]
+Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 ShortText = Annotated[str, Meta(max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -28,9 +31,9 @@ _BYTES_AS_OBJECTS = 10
 class SamplingFields(Struct, kw_only=True):
     """The sampling fields that a model's generation_config may give defaults for."""
 
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    temperature: Temperature | None = None
     top_p: Probability | None = None
-    top_k: Annotated[int, Meta(ge=-1, le=2**53)] | None = None
+    top_k: TopK | None = None
     min_p: Probability | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
 
@@ -59,7 +62,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
     stop: ShortText | Annotated[list[ShortText], Meta(max_length=64)] = []
     stop_token_ids: Annotated[list[NonNegativeInt], Meta(max_length=1024)] = []
     ignore_eos: bool = False
-    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
+    priority: Priority = 0
     cache_salt: ShortText | None = None
 
     @property

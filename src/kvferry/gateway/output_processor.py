@@ -87,7 +87,7 @@ class OutputProcessor:
         self.hops = state.tracer.hops if state.tracer else None
         self._writes = self.hops.writes if self.hops else None
         self.may_be_plain = not rules.stops and state.request.sampling.logprobs is None
-        self._is_plain = False
+        self.is_plain = False
 
     def read_text(self) -> str | None:
         """The fast path for plain text with one new token, not the last. Otherwise returns None."""
@@ -95,7 +95,7 @@ class OutputProcessor:
         output = state.output
         if (
             state.end
-            or not self._is_plain
+            or not self.is_plain
             or len(output) != self.tokens_read + 1
             or output[-1] in self._no_text
         ):
@@ -143,7 +143,7 @@ class OutputProcessor:
         if self.finish:
             marker = self._markers.get(tokens[0], "") if self._stop_tokens & {*tokens} else ""
             events += parser.end(is_cut=self.finish == "length", stop_marker=marker)
-        self._is_plain = parser.is_plain
+        self.is_plain = parser.is_plain
         if out.violation:
             self.failure = Failure("invalid_tool_call", out.violation)
             return

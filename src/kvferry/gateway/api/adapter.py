@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import UnionType
 from typing import Generic, TypeVar, cast
 
 from msgspec import Struct
@@ -41,7 +42,7 @@ class Adapter(ABC, Generic[B]):
     schema_fields: tuple[str, ...] = ("tools", "tool_choice", "response_format")
     """The fields that --max-schema-bytes limits."""
     reply_type: type[Struct]
-    chunk_type: type[Struct] | None
+    chunk_type: type[Struct] | UnionType | None
     """None if the route never streams."""
     stream_media_type: bytes
     keep_alive: bytes
@@ -71,7 +72,10 @@ class Adapter(ABC, Generic[B]):
     def chunks(self, deltas: list[OutputDelta]) -> bytes: ...
 
     def chunk_template(self) -> bytes | None:
-        """The first choice's chunk, with `%b` for its text in JSON, if only that text varies."""
+        """The first choice's chunk, with `%b` for its text in JSON, if only that text varies.
+
+        It is asked for once all further output is plain text, and again until there is one.
+        """
         return None
 
     def stream_end(self) -> bytes:

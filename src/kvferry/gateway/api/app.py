@@ -1,4 +1,4 @@
-"""The web application, in which every error has OpenAI's shape."""
+"""The web application, in which every error has the shape of its route's protocol."""
 
 from functools import cache
 
@@ -53,13 +53,14 @@ def make_app(
 
 
 async def _on_error(http: Request, error: Exception) -> Response:
+    path = http.scope["path"]
     match error:
         case ApiError():
-            return error.response()
+            return error.response(path)
         case HTTPException():
-            message = f"{error.detail}: {http.method} {http.scope['path']}"
-            response = ApiError(error.status_code, message).response()
+            message = f"{error.detail}: {http.method} {path}"
+            response = ApiError(error.status_code, message).response(path)
             response.headers.update(error.headers or {})
             return response
         case _:  # Starlette raises it again afterwards, and the server logs it.
-            return ApiError(500, "The server failed. Its log has the cause.").response()
+            return ApiError(500, "The server failed. Its log has the cause.").response(path)

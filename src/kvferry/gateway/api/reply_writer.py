@@ -55,7 +55,7 @@ class ReplyWriter(Response):
             # A stream's head waits for the first token, so that an early failure has its status.
             await self._wait(self._keep_alive_s if self._adapter.is_stream else None)
             if failure := generation.failure or generation.early_failure:
-                await ApiError.of(failure).response()(scope, receive, send)
+                await ApiError.of(failure).response(scope["path"])(scope, receive, send)
             elif self._adapter.is_stream:
                 await self._send_stream(send)
             else:
@@ -87,12 +87,8 @@ class ReplyWriter(Response):
             connection.write_chunk(opening)
         self._write()
         self._consume = self._write
-        if (
-            (processor := generation.only_processor)
-            and processor.may_be_plain
-            and (chunk_template := adapter.chunk_template())
-        ):
-            self._consume = partial(self._write_text, processor, chunk_template)
+        if (processor := generation.only_processor) and processor.may_be_plain:
+            self._consume = partial(self._write_until_plain, processor)
         while not generation.is_over:
             if (quiet_s := time.monotonic() - self._written_at) >= self._keep_alive_s:
                 quiet_s = 0
@@ -143,6 +139,11 @@ class ReplyWriter(Response):
             generation.processors[deltas[0].index].note_written(began, self._written_at)
         if generation.is_over:
             self._wake()
+
+    def _write_until_plain(self, processor: OutputProcessor) -> None:
+        self._write()
+        if processor.is_plain and (chunk_template := self._adapter.chunk_template()):
+            self._consume = partial(self._write_text, processor, chunk_template)
 
     def _write_text(self, processor: OutputProcessor, chunk_template: bytes) -> None:
         """The fast path for one token of plain text. It writes what `_write` would."""

@@ -18,6 +18,7 @@ from kvferry.gateway.api.adapter import Adapter, B, ReplyContext
 from kvferry.gateway.api.chat import ChatAdapter
 from kvferry.gateway.api.completions import CompletionsAdapter
 from kvferry.gateway.api.llumnix import GenerateAdapter, GenerateBenchmarkAdapter
+from kvferry.gateway.api.messages.adapter import MessagesAdapter
 from kvferry.gateway.api.reply_writer import ReplyWriter
 from kvferry.gateway.api.unsupported import UNSUPPORTED_FIELDS
 from kvferry.gateway.chat.processor import ParserFactory
@@ -48,6 +49,7 @@ from kvferry.gateway.state.request_state import RequestState
 ADAPTERS: tuple[type[Adapter[Any]], ...] = (
     ChatAdapter,
     CompletionsAdapter,
+    MessagesAdapter,
     GenerateAdapter,
     GenerateBenchmarkAdapter,
 )

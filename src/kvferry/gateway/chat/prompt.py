@@ -17,6 +17,14 @@ from kvferry.models.control_tokens import MOST_SPELLINGS, ControlTokens, Escaper
 from kvferry.models.tokenizer import ChatTemplateError, Tokenizer
 
 _ROLES = {"developer": "system", "function": "tool"}
+_ATTACHMENTS = {
+    "image": "An image",
+    "image_url": "An image",
+    "document": "A file",
+    "file": "A file",
+    "input_audio": "A recording",
+}
+_LEFT_OUT = "[{} was left out here, because this model reads only text.]"
 _NO_CONTROL = ControlTokens(())
 
 
@@ -168,7 +176,11 @@ def _text(message: ChatMessage) -> str:
         return content or message.refusal or ""
     texts = []
     for part in (Part("text", one) if isinstance(one, str) else one for one in content):
-        if (text := {"text": part.text, "refusal": part.refusal}.get(part.type)) is None:
+        text = {"text": part.text, "refusal": part.refusal}.get(part.type)
+        if message.role in ("tool", "function") and part.type in _ATTACHMENTS:
+            # An agent can't take a result back, so refusing it would fail every later turn.
+            text = _LEFT_OUT.format(_ATTACHMENTS[part.type])
+        if text is None:
             why = f"Content parts must be text with a `text` field; one is {part.type!r}."
             raise ApiError(400, why, param="messages")
         texts.append(text)

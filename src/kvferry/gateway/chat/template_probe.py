@@ -145,10 +145,14 @@ class TemplateProbe:
         )
 
 
+def thinking_switches(thinks: bool) -> dict[str, Any]:
+    return {"enable_thinking": thinks, "thinking": thinks}
+
+
 def effort_variables(effort: str, known: tuple[str, ...]) -> dict[str, Any]:
     """Give a template the nearest effort that it knows, under each name that templates use."""
     thinks = effort != "none"
-    switches: dict[str, Any] = {"enable_thinking": thinks, "thinking": thinks}
+    switches = thinking_switches(thinks)
     levels = [EFFORTS.index(level) for level in known if level != "none" or not thinks]
     if not levels:
         return switches

@@ -16,7 +16,7 @@ Access = Literal["anyone", "api", "admin"]
 
 def check_access(request: Request, access: Access, settings: GatewaySettings) -> None:
     if access == "api" and settings.api_key:
-        key = _checked_key(request, settings.api_key, "--api-key")
+        key = _checked_key(request, settings.api_key, "--api-key", also_header=True)
         request.state.salting_key = key if len(settings.api_key) > 1 else None
     elif access == "admin" and settings.admin_key:
         _checked_key(request, [settings.admin_key], "--admin-key")
@@ -34,13 +34,20 @@ def salting_key(request: Request) -> str | None:
     return getattr(request.state, "salting_key", None)
 
 
-def _checked_key(request: Request, keys: Collection[str], flag: str) -> str:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    matching = [key for key in keys if hmac.compare_digest(given.encode("latin-1"), key.encode())]
-    if scheme.lower() != "bearer" or not matching:
-        message = f"This route needs the server's {flag} as a bearer token."
-        raise ApiError(401, message, code="invalid_api_key")
-    return matching[0]
+def _checked_key(
+    request: Request, keys: Collection[str], flag: str, *, also_header: bool = False
+) -> str:
+    """A client of Anthropic's may send both headers, with a placeholder in one of them."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    given = [token] if scheme.lower() == "bearer" else []
+    if also_header:
+        given += request.headers.getlist("x-api-key")[:1]
+    for one in given:
+        for key in keys:
+            if hmac.compare_digest(one.encode("latin-1"), key.encode()):
+                return key
+    ways = "as a bearer token or in x-api-key" if also_header else "as a bearer token"
+    raise ApiError(401, f"This route needs the server's {flag} {ways}.", code="invalid_api_key")
 
 
 def _check_page(

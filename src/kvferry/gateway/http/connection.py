@@ -166,14 +166,15 @@ class HttpConnection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         if self.scope and not (self._listener or self._is_answered):
-            status, body = HTTPStatus(error.status), msgspec.json.encode(error.body())
+            path = self.url.decode("latin-1").partition("?")[0]
+            status, body = HTTPStatus(error.status), msgspec.json.encode(error.body_at(path))
             head = (
                 f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
                 f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
             )
             self.transport.write(head.encode() + body)
             if self._report:
-                self._report(Responded(routes_of(self.url.decode("latin-1")), error.status))
+                self._report(Responded(routes_of(path), error.status))
         self.transport.close()
 
     @property

@@ -1,11 +1,11 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in Anthropic's shape on its routes and in OpenAI's on all others."""
 
 from typing import Any, Literal
 
 import msgspec
 from starlette.responses import Response
 
-from kvferry.protocol.errors import Failure
+from kvferry.protocol.errors import TOO_LONG, Failure
 
 ErrorType = Literal["invalid_request_error", "server_error"]
 
@@ -13,6 +13,14 @@ _STATUS = {"cancelled": 400, "too_long": 400, "engine_refused": 400, "crashes_in
 """Clients' libraries don't retry these. Any other failure is a 503, except the one below."""
 _STATUS["invalid_tool_call"] = 502
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 
 
 class ErrorDetail(msgspec.Struct):
@@ -24,6 +32,19 @@ class ErrorDetail(msgspec.Struct):
 
 class Error(msgspec.Struct):
     error: ErrorDetail
+
+
+class AnthropicErrorDetail(msgspec.Struct):
+    type: str
+    message: str
+
+
+class AnthropicError(msgspec.Struct, tag="error"):
+    error: AnthropicErrorDetail
+
+
+def is_anthropic(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
 
 
 class JsonResponse(Response):
@@ -50,5 +71,26 @@ class ApiError(Exception):
         kind: ErrorType = "invalid_request_error" if self.status < 500 else "server_error"
         return Error(ErrorDetail(str(self), kind, self.param, self.code))
 
-    def response(self) -> Response:
-        return JsonResponse(self.body(), self.status, _HEADERS.get(self.status))
+    def anthropic_body(self) -> AnthropicError:
+        other = "invalid_request_error" if self.status < 500 else "api_error"
+        kind = _ANTHROPIC_TYPES.get(self.status, other)
+        return AnthropicError(AnthropicErrorDetail(kind, str(self)))
+
+    def body_at(self, path: str) -> Error | AnthropicError:
+        return self.anthropic_body() if is_anthropic(path) else self.body()
+
+    def response(self, path: str) -> Response:
+        return JsonResponse(self.body_at(path), self.status, _HEADERS.get(self.status))
+
+
+class PromptTooLongError(ApiError):
+    """Agents compact their history at this error. Codex knows its code, Claude Code its words."""
+
+    def __init__(self, tokens: int, limit: int, why: str, param: str) -> None:
+        message = TOO_LONG.format(limit) + why
+        super().__init__(400, message, param=param, code="context_length_exceeded")
+        # The answer needs one token.
+        self._comparison = f"{tokens} tokens > {min(limit, tokens - 1)} maximum"
+
+    def anthropic_body(self) -> AnthropicError:
+        return ApiError(400, f"prompt is too long: {self._comparison}").anthropic_body()

@@ -42,7 +42,9 @@ class StartupServer:
 
 
 async def _still_loading(scope: Scope, receive: Receive, send: Send) -> None:
-    response = ApiError(503, "The model is still loading.", code="not_ready").response()
+    response = ApiError(503, "The model is still loading.", code="not_ready").response(
+        scope["path"]
+    )
     if scope["path"] in _PROBES:
         response = JsonResponse(_PROBES[scope["path"]])
     response.headers["Connection"] = "close"

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API. `body` and `reply` have its types, and `conversion` makes a chat."""
