@@ -7,6 +7,7 @@ from types import UnionType
 from typing import Generic, TypeVar, cast
 
 from msgspec import Struct
+from msgspec.json import encode
 
 from kvferry.gateway.api.unsupported import refuse_unsupported
 from kvferry.gateway.generation import TokenCounts
@@ -34,7 +35,7 @@ class Adapter(ABC, Generic[B]):
 
     route: str
     summary: str
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     body_type: type[Struct]
     """The body as clients send it. An adapter converts it in `parse`, unless it is a `B` itself."""
     input_fields: tuple[str, ...] = ("prompt", "messages")
@@ -58,6 +59,10 @@ class Adapter(ABC, Generic[B]):
         refuse_unsupported(content, cls.body_type)
         return cast(B, parse(content, cls.body_type))
 
+    def own_error(self, error: ApiError) -> ApiError:
+        """An error from before the reply began, in the terms of this protocol."""
+        return error
+
     @abstractmethod
     def gather(self, deltas: list[OutputDelta]) -> None:
         """Keep output for `whole_reply`."""
@@ -77,6 +82,11 @@ class Adapter(ABC, Generic[B]):
         It is asked for once all further output is plain text, and again until there is one.
         """
         return None
+
+    def text_encoder(self) -> Callable[[str], bytes] | None:
+        """A faster `chunks` for one piece of the first choice's text, if there is one."""
+        template = self.chunk_template()
+        return (lambda text: template % encode(text)) if template else None
 
     def stream_end(self) -> bytes:
         return b""

@@ -18,6 +18,7 @@ from kvferry.gateway.api.openai import (
 from kvferry.gateway.generation_request import ChatRequest
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.gateway.parsers.events import Arguments, CallStart, Event, Reasoning, Text, text_of
+from kvferry.models.tokenizer import Tokenizer
 
 
 class ChatBody(ChatRequest, kw_only=True):
@@ -98,7 +99,7 @@ class ChatChunk(ReplyHead):
 class ChatAdapter(OpenAiAdapter[ChatBody]):
     route = "POST /v1/chat/completions"
     summary = "Answer a chat."
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
     body_type = ChatBody
     reply_type = ChatCompletion
     chunk_type = ChatChunk
@@ -151,17 +152,19 @@ class ChatAdapter(OpenAiAdapter[ChatBody]):
         if end := delta.end:
             chose_to_call = end.has_calls and not self._body.names_one_tool
             finish = "tool_calls" if end.finish == "stop" and chose_to_call else end.finish
-        return self._logprobs(delta) if delta.logprobs else None, finish, self._token_ids(delta)
+        scores = token_logprobs(delta, self._context.tokenizer) if delta.logprobs else None
+        return ChatLogprobs(scores) if scores else None, finish, self._token_ids(delta)
 
-    def _logprobs(self, delta: OutputDelta) -> ChatLogprobs:
-        def entry(token: int, value: float) -> tuple[str, float, list[int]]:
-            return self._token_text(token), value, list(self._context.tokenizer.token_bytes(token))
 
-        content = [
-            TokenLogprob(*entry(token, own.chosen), [TopLogprob(*entry(*top)) for top in own.top])
-            for token, own in zip(delta.tokens, delta.logprobs, strict=True)
-        ]
-        return ChatLogprobs(content)
+def token_logprobs(delta: OutputDelta, tokenizer: Tokenizer) -> list[TokenLogprob]:
+    def entry(token: int, value: float) -> tuple[str, float, list[int]]:
+        data = tokenizer.token_bytes(token)
+        return data.decode(errors="backslashreplace"), value, list(data)
+
+    return [
+        TokenLogprob(*entry(token, own.chosen), [TopLogprob(*entry(*top)) for top in own.top])
+        for token, own in zip(delta.tokens, delta.logprobs, strict=True)
+    ]
 
 
 def _tool_calls(events: list[Event], is_whole: bool) -> list[ReplyToolCall]:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -55,7 +54,8 @@ class ReplyWriter(Response):
             # A stream's head waits for the first token, so that an early failure has its status.
             await self._wait(self._keep_alive_s if self._adapter.is_stream else None)
             if failure := generation.failure or generation.early_failure:
-                await ApiError.of(failure).response(scope["path"])(scope, receive, send)
+                error = self._adapter.own_error(ApiError.of(failure))
+                await error.response(scope["path"])(scope, receive, send)
             elif self._adapter.is_stream:
                 await self._send_stream(send)
             else:
@@ -142,10 +142,10 @@ class ReplyWriter(Response):
 
     def _write_until_plain(self, processor: OutputProcessor) -> None:
         self._write()
-        if processor.is_plain and (chunk_template := self._adapter.chunk_template()):
-            self._consume = partial(self._write_text, processor, chunk_template)
+        if processor.is_plain and (encode_text := self._adapter.text_encoder()):
+            self._consume = partial(self._write_text, processor, encode_text)
 
-    def _write_text(self, processor: OutputProcessor, chunk_template: bytes) -> None:
+    def _write_text(self, processor: OutputProcessor, encode_text: Callable[[str], bytes]) -> None:
         """The fast path for one token of plain text. It writes what `_write` would."""
         if (
             self._connection.is_backed_up
@@ -155,6 +155,6 @@ class ReplyWriter(Response):
             self._write()
         elif text:
             began = time.monotonic()
-            self._connection.write_chunk(chunk_template % encode(text))
+            self._connection.write_chunk(encode_text(text))
             self._written_at = time.monotonic()
             processor.note_written(began, self._written_at)

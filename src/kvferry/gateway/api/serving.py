@@ -20,12 +20,13 @@ from kvferry.gateway.api.completions import CompletionsAdapter
 from kvferry.gateway.api.llumnix import GenerateAdapter, GenerateBenchmarkAdapter
 from kvferry.gateway.api.messages.adapter import MessagesAdapter
 from kvferry.gateway.api.reply_writer import ReplyWriter
+from kvferry.gateway.api.responses.adapter import ResponsesAdapter
 from kvferry.gateway.api.unsupported import UNSUPPORTED_FIELDS
 from kvferry.gateway.chat.processor import ParserFactory
 from kvferry.gateway.chat.schema_check import SchemaCheck
 from kvferry.gateway.detokenizer import Detokenizer
 from kvferry.gateway.executors import Executors
-from kvferry.gateway.generation import Generation
+from kvferry.gateway.generation import Generation, TokenCounts
 from kvferry.gateway.generation_request import ChatRequest, TextRequest
 from kvferry.gateway.http.access import salting_key
 from kvferry.gateway.http.body_reader import (
@@ -50,6 +51,7 @@ ADAPTERS: tuple[type[Adapter[Any]], ...] = (
     ChatAdapter,
     CompletionsAdapter,
     MessagesAdapter,
+    ResponsesAdapter,
     GenerateAdapter,
     GenerateBenchmarkAdapter,
 )
@@ -103,14 +105,19 @@ class GenerationRoutes:
 
     async def prepare(self, adapter: type[Adapter[B]], http: HttpRequest) -> Prepared[B]:
         gateway, inputs = self._gateway, self._input_processor
-        id = f"{adapter.id_prefix}-{secrets.token_hex(16)}"
+        id = f"{adapter.id_prefix}{secrets.token_hex(16)}"
         arrived_at, began_at = time.time(), time.monotonic()
         schema_check, key = SchemaCheck(), salting_key(http)
 
         def tokenize(body: B) -> tuple[B, list[Request], ParserFactory, float, int]:
             self._check_open()
             parsed_at, pool_tokens = time.monotonic(), gateway.membership.pool_tokens
-            requests, parsers = inputs.requests(id, body, pool_tokens, schema_check, key)
+            try:
+                requests, parsers = inputs.requests(id, body, pool_tokens, schema_check, key)
+            except ApiError as error:
+                nothing = partial(TokenCounts, 0, 0, 0)
+                context = ReplyContext(id, inputs.served_name, inputs.tokenizer, began_at, nothing)
+                raise adapter(body, context).own_error(error) from None
             return body, requests, parsers, parsed_at, body.drop_input()
 
         async with self._bodies.read(http) as data:

@@ -38,7 +38,7 @@ def _sse(event: StreamEvent | AnthropicError) -> bytes:
 class MessagesAdapter(Adapter[MessagesRequest]):
     route = "POST /v1/messages"
     summary = "Answer a chat, as Anthropic's API does."
-    id_prefix = "msg"
+    id_prefix = "msg_"
     body_type = MessagesBody
     input_fields = ("messages", "system")
     schema_fields = ("tools", "tool_choice", "output_config", "output_format")

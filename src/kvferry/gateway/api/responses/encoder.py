@@ -1,0 +1,278 @@
+"""From the model's output to a response and its numbered events.
+
+Each event of the parser makes its own events here, so they don't depend on how tokens were batched.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.json import encode
+from msgspec.structs import asdict, replace
+
+from kvferry.gateway.api.chat import TokenLogprob, token_logprobs
+from kvferry.gateway.api.responses.events import ResponseEvent
+from kvferry.gateway.api.responses.ids import output_id
+from kvferry.gateway.api.responses.output import (
+    CustomCallItem,
+    FunctionCallItem,
+    IncompleteDetails,
+    InputTokenDetails,
+    ItemStatus,
+    MessageItem,
+    OutputItem,
+    OutputText,
+    OutputTokenDetails,
+    ReasoningItem,
+    ReasoningText,
+    ResponseError,
+    ResponseObject,
+    ResponseStatus,
+    ResponseUsage,
+)
+from kvferry.gateway.api.responses.reasoning import encode_reasoning
+from kvferry.gateway.api.responses.request import ResponseOptions
+from kvferry.gateway.api.responses.tools import qualified_name, with_namespaces
+from kvferry.gateway.generation import TokenCounts
+from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.output_processor import OutputDelta
+from kvferry.gateway.parsers.events import Arguments, CallStart, End, Event, Reasoning, Text
+from kvferry.models.tokenizer import Tokenizer
+
+OVERFLOW_CODES = ("context_length_exceeded", "too_long")
+
+_CONTENT_EVENTS: dict[type[OutputItem], str] = {
+    MessageItem: "response.output_text",
+    ReasoningItem: "response.reasoning_text",
+    FunctionCallItem: "response.function_call_arguments",
+    CustomCallItem: "response.custom_tool_call_input",
+}
+
+
+class ResponseEncoder:
+    """Methods that return bytes return server-sent events. One item is open at a time."""
+
+    def __init__(
+        self,
+        id: str,
+        model: str,
+        options: ResponseOptions,
+        tokenizer: Tokenizer,
+        count_tokens: Callable[[], TokenCounts],
+    ) -> None:
+        self.sequence_number = 0
+        """That of the next event."""
+        self.completed_at: int | None = None
+        """`end` reads the clock, unless a replay has set this."""
+        self._id = id
+        self._model = model
+        self._options = options
+        self._tokenizer = tokenizer
+        self._count_tokens = count_tokens
+        self._status: ResponseStatus = "in_progress"
+        self._error: ResponseError | None = None
+        self._done: list[OutputItem] = []
+        self._open: OutputItem | None = None
+        self._pieces: list[str] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._delta_template = b""
+        self._held_tokens = 0
+        """Tokens that have made no event yet. They count for whatever the next event is."""
+        self._held_logprobs: list[TokenLogprob] = []
+        self._reasoning_tokens = 0
+
+    def start(self) -> bytes:
+        if self._options.background:
+            queued = self.response("queued")
+            events = self._event("response.created", response=queued)
+            events += self._event("response.queued", response=queued)
+        else:
+            events = self._event("response.created", response=self.response())
+        return events + self._event("response.in_progress", response=self.response())
+
+    def add(self, deltas: list[OutputDelta]) -> bytes:
+        events = []
+        for delta in deltas:
+            self._held_tokens += len(delta.tokens)
+            if delta.logprobs:
+                self._held_logprobs += token_logprobs(delta, self._tokenizer)
+            for event in delta.events:
+                events.append(self._add(event))
+                self._held_tokens, self._held_logprobs = 0, []
+        return b"".join(events)
+
+    def add_text(self, text: str) -> bytes:
+        """The path of nearly every token, for text without log-probabilities."""
+        if type(self._open) is not MessageItem:
+            return self._open_message() + self._delta(text)
+        return self._delta(text)
+
+    def end(self) -> bytes:
+        if self._status == "completed":
+            self.completed_at = self.completed_at or int(time.time())
+        return self._event(f"response.{self._status}", response=self.response())
+
+    def fail(self, error: ApiError) -> bytes:
+        """The open item gets no `done` event, at which an agent would run half a call."""
+        detail = error.body().error
+        if error.code in OVERFLOW_CODES:
+            detail.code = "context_length_exceeded"
+            self._error = ResponseError("context_length_exceeded", detail.message)
+        else:  # Codex retries any code but `invalid_prompt`.
+            is_retried = error.status >= 500
+            self._error = ResponseError(
+                "server_error" if is_retried else "invalid_prompt", detail.message
+            )
+        self._status = "failed"
+        fields = {"code": detail.code, "message": detail.message, "param": detail.param}
+        return self._event("error", error=detail, **fields) + self.end()
+
+    def response(self, status: ResponseStatus | None = None) -> ResponseObject:
+        """The response as it stands, or as it would with this status."""
+        status = status or self._status
+        is_running = status in ("queued", "in_progress")
+        output = list(self._done)
+        if self._open:
+            output.append(self._filled(self._open, "in_progress" if is_running else "incomplete"))
+        return ResponseObject(
+            **asdict(self._options),
+            id=self._id,
+            model=self._model,
+            status=status,
+            completed_at=self.completed_at if status == "completed" else None,
+            error=self._error,
+            incomplete_details=IncompleteDetails() if status == "incomplete" else None,
+            output=output,
+            usage=None if is_running or self._error else self._usage(),
+        )
+
+    def _add(self, event: Event) -> bytes:
+        match event:
+            case Text(text):
+                return self._add_scored_text(text) if self._held_logprobs else self.add_text(text)
+            case Reasoning(text):
+                self._reasoning_tokens += self._held_tokens
+                if type(self._open) is ReasoningItem:
+                    return self._delta(text)
+                opening = self._close() + self._start(ReasoningItem(*self._head("rs")))
+                return opening + self._delta(text)
+            case Arguments():
+                return self._delta(event.text)
+            case CallStart():
+                return self._close() + self._start(self._call(event))
+            case End():
+                return self._finish(event)
+
+    def _add_scored_text(self, text: str) -> bytes:
+        opening = b"" if type(self._open) is MessageItem else self._open_message()
+        self._pieces.append(text)
+        self._logprobs += self._held_logprobs
+        return opening + self._content_event("delta", delta=text, logprobs=self._held_logprobs)
+
+    def _finish(self, end: End) -> bytes:
+        is_cut = end.finish == "length"
+        self._status = "incomplete" if is_cut else "completed"
+        opening = b"" if self._open else self._open_message()
+        is_call = isinstance(self._open, FunctionCallItem | CustomCallItem)
+        is_whole = end.has_calls if is_call else not is_cut
+        return opening + self._close("completed" if is_whole else "incomplete")
+
+    def _head(self, prefix: str) -> tuple[str, ItemStatus]:
+        return output_id(prefix, self._id, len(self._done)), "in_progress"
+
+    def _call(self, start: CallStart) -> FunctionCallItem | CustomCallItem:
+        call_id = output_id("call", self._id, len(self._done))
+        names = {
+            qualified_name(namespace, tool.name): (tool.name, namespace)
+            for namespace, tool in with_namespaces(self._options.tools)
+        }
+        name, namespace = names.get(start.name, (start.name, None))
+        if start.is_custom:
+            return CustomCallItem(*self._head("ctc"), call_id, name, namespace or UNSET)
+        return FunctionCallItem(*self._head("fc"), call_id, name, namespace or UNSET)
+
+    def _open_message(self) -> bytes:
+        return self._close() + self._start(MessageItem(*self._head("msg")))
+
+    def _start(self, item: OutputItem) -> bytes:
+        self._open, self._pieces, self._logprobs = item, [], []
+        events = self._event("response.output_item.added", output_index=len(self._done), item=item)
+        if isinstance(item, MessageItem | ReasoningItem):
+            part = OutputText("") if isinstance(item, MessageItem) else ReasoningText("")
+            events += self._event("response.content_part.added", **self._place(), part=part)
+        self._delta_template = self._make_delta_template(item)
+        return events
+
+    def _make_delta_template(self, item: OutputItem) -> bytes:
+        """A delta event of this item, with `%d` for its number and `%b` for its text in JSON."""
+        event = ResponseEvent(
+            f"{_CONTENT_EVENTS[type(item)]}.delta", -1, **self._place(), delta="?"
+        )
+        if isinstance(item, MessageItem):
+            event.logprobs = []
+        return _sse(event).replace(b":-1,", b":%d,", 1).replace(b'"?"', b"%b", 1)
+
+    def _delta(self, text: str) -> bytes:
+        self._pieces.append(text)
+        self.sequence_number = (number := self.sequence_number) + 1
+        return self._delta_template % (number, encode(text))
+
+    def _close(self, status: ItemStatus = "completed") -> bytes:
+        if not self._open:
+            return b""
+        match item := self._filled(self._open, status):
+            case MessageItem(content=[part]):
+                events = self._content_event("done", text=part.text, logprobs=part.logprobs)
+            case ReasoningItem(content=[thought]):
+                events = self._content_event("done", text=thought.text)
+            case FunctionCallItem():
+                events = self._content_event("done", name=item.name, arguments=item.arguments)
+            case CustomCallItem():
+                events = self._content_event("done", input=item.input)
+        if isinstance(item, MessageItem | ReasoningItem):
+            place = self._place()
+            events += self._event("response.content_part.done", **place, part=item.content[0])
+        events += self._event("response.output_item.done", output_index=len(self._done), item=item)
+        self._done.append(item)
+        self._open = None
+        return events
+
+    def _filled(self, item: OutputItem, status: ItemStatus) -> OutputItem:
+        text = "".join(self._pieces)
+        match item:
+            case MessageItem():
+                return replace(item, status=status, content=[OutputText(text, self._logprobs[:])])
+            case ReasoningItem():
+                is_wanted = "reasoning.encrypted_content" in self._options.include
+                encoded = encode_reasoning(text) if is_wanted else UNSET
+                content = [ReasoningText(text)]
+                return replace(item, status=status, content=content, encrypted_content=encoded)
+            case FunctionCallItem():
+                return replace(item, status=status, arguments=text)
+            case CustomCallItem():
+                return replace(item, status=status, input=text)
+
+    def _usage(self) -> ResponseUsage:
+        prompt, cached, output = self._count_tokens()
+        reasoning = OutputTokenDetails(self._reasoning_tokens)
+        return ResponseUsage(prompt, InputTokenDetails(cached), output, reasoning, prompt + output)
+
+    def _place(self) -> dict[str, Any]:
+        """The fields by which an event names the open item, and its part if it has parts."""
+        assert self._open
+        place = {"item_id": self._open.id, "output_index": len(self._done)}
+        has_parts = isinstance(self._open, MessageItem | ReasoningItem)
+        return place | {"content_index": 0} if has_parts else place
+
+    def _content_event(self, step: str, **fields: Any) -> bytes:
+        assert self._open
+        return self._event(f"{_CONTENT_EVENTS[type(self._open)]}.{step}", **self._place(), **fields)
+
+    def _event(self, type: str, **fields: Any) -> bytes:
+        self.sequence_number += 1
+        return _sse(ResponseEvent(type, self.sequence_number - 1, **fields))
+
+
+def _sse(event: ResponseEvent) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event.type.encode(), encode(event))

@@ -1,0 +1,200 @@
+"""The body of a Responses request, and the chat request that it becomes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from kvferry.config.bounds import PositiveInt
+from kvferry.gateway.api.responses.conversation import Transcript
+from kvferry.gateway.api.responses.items import input_items
+from kvferry.gateway.api.responses.tools import (
+    ChosenTool,
+    OfferedTool,
+    ToolList,
+    ToolMode,
+    chat_tool_choice,
+    chat_tools,
+    offered_tools,
+)
+from kvferry.gateway.generation_request import (
+    ChatRequest,
+    Effort,
+    GenerationRequest,
+    Json,
+    JsonSchema,
+    ResponseFormat,
+    ShortText,
+    Tool,
+    TopCount,
+)
+from kvferry.gateway.http.errors import ApiError
+
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
+    Meta(max_length=16),
+]
+
+
+class PlainFormat(Struct, tag="text"):
+    pass
+
+
+class JsonObjectFormat(Struct, tag="json_object"):
+    pass
+
+
+class JsonSchemaFormat(Struct, tag="json_schema"):
+    schema: Json
+    name: str = "response"
+    description: str | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct, omit_defaults=True):
+    format: PlainFormat | JsonObjectFormat | JsonSchemaFormat | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: Effort | None = None
+
+
+class ResponsesBody(GenerationRequest, Struct, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=1)] = 1
+    input: str | list[Json] = []
+    instructions: str | None = None
+    tools: ToolList = []
+    tool_choice: ToolMode | ChosenTool = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    max_output_tokens: PositiveInt | None = None
+    include: Annotated[list[ShortText], Meta(max_length=64)] = []
+    top_logprobs: TopCount = 0
+    store: bool = True
+    background: bool = False
+    previous_response_id: ShortText | None = None
+    metadata: Metadata = {}
+    user: ShortText | None = None
+    safety_identifier: ShortText | None = None
+    prompt_cache_key: ShortText | None = None
+    chat_template_kwargs: Json = {}
+    conversation: str | Json | None = None
+    prompt: Json | None = None
+
+
+class ReportedReasoning(ReasoningOptions):
+    summary: None = None
+
+
+class ResponseOptions(Struct, kw_only=True):
+    """What a response says about its request. With the output, this makes all of its events."""
+
+    created_at: int
+    instructions: str | None
+    tools: list[OfferedTool]
+    tool_choice: ToolMode | ChosenTool
+    parallel_tool_calls: bool
+    text: TextOptions
+    reasoning: ReportedReasoning
+    max_output_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    top_logprobs: int
+    include: list[str]
+    store: bool
+    background: bool
+    previous_response_id: str | None
+    metadata: dict[str, str]
+    user: str | None
+    safety_identifier: str | None
+    prompt_cache_key: str | None
+
+
+class ResponsesRequest(ChatRequest, kw_only=True):
+    options: ResponseOptions
+    items: list[Json]
+    """The request's own input items, if they are to be stored."""
+
+
+def convert(
+    body: ResponsesBody, history: Sequence[Json], referable: Mapping[str, Json], now: int
+) -> ResponsesRequest:
+    _refuse_hosted_state(body)
+    items, transcript = input_items(body.input, referable), Transcript(body.instructions)
+    transcript.extend(history, "previous_response_id")
+    transcript.extend(items, "input")
+    if not transcript.messages:
+        raise ApiError(400, "input needs at least one message.", param="input")
+    own = offered_tools(body.tools, "tools")
+    options = _options(body, [*own, *transcript.tools], now)
+    common = {name: getattr(body, name) for name in GenerationRequest.__struct_fields__}
+    common["max_tokens"] = body.max_output_tokens or body.max_tokens
+    common["response_format"] = _response_format(options.text) or body.response_format
+    return ResponsesRequest(
+        **common,
+        messages=transcript.messages,
+        tools=_joined(chat_tools(own), chat_tools(options.tools)),
+        tool_choice=chat_tool_choice(body.tool_choice),
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_effort=options.reasoning.effort,
+        chat_template_kwargs=body.chat_template_kwargs,
+        logprobs="message.output_text.logprobs" in body.include or body.top_logprobs > 0,
+        top_logprobs=body.top_logprobs,
+        options=options,
+        items=items if body.store else [],
+    )
+
+
+def _refuse_hosted_state(body: ResponsesBody) -> None:
+    for name, way_out in (("conversation", "previous_response_id"), ("prompt", "instructions")):
+        if getattr(body, name):
+            message = f"{name} isn't supported. Use {way_out}."
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
+
+
+def _options(body: ResponsesBody, tools: list[OfferedTool], now: int) -> ResponseOptions:
+    text = body.text or TextOptions()
+    return ResponseOptions(
+        created_at=now,
+        instructions=body.instructions,
+        tools=tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        text=replace(text, format=text.format or PlainFormat()),
+        reasoning=ReportedReasoning(body.reasoning.effort if body.reasoning else None),
+        max_output_tokens=body.max_output_tokens,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        top_logprobs=body.top_logprobs,
+        include=body.include,
+        store=body.store,
+        background=body.background,
+        previous_response_id=body.previous_response_id,
+        metadata=body.metadata,
+        user=body.user,
+        safety_identifier=body.safety_identifier,
+        prompt_cache_key=body.prompt_cache_key,
+    )
+
+
+def _joined(own: list[Tool], with_added: list[Tool]) -> list[Tool]:
+    """Items may add a tool again and again, and only the request's own must have distinct names."""
+    names = {tool.name for tool in own}
+    return [*own, *{tool.name: tool for tool in with_added if tool.name not in names}.values()]
+
+
+def _response_format(text: TextOptions) -> ResponseFormat | None:
+    match text.format:
+        case JsonSchemaFormat(schema=schema):
+            return ResponseFormat("json_schema", JsonSchema(schema))
+        case JsonObjectFormat():
+            return ResponseFormat("json_object")
+        case _:
+            return None
