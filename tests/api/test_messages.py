@@ -63,5 +63,6 @@ def test_a_tool_loop_runs_for_several_turns(server, streams):
     assert replies[-1].stop_reason == "end_turn"
     assert len(set(ids)) == 3
     first, second, third = prompts_of(server)
-    assert second.startswith(first) and third.startswith(second)
+    assert second.startswith(first)
+    assert third.startswith(second)
     assert all(text in third for text in ("Two cities.", "Zürich: 12", "Kiel: 12", "渡: 12"))

@@ -57,6 +57,24 @@ def test_several_keys_are_all_kept(load):
     assert load("m", config="api-key: [A, B C]").server.api_key == ("A", "B C")
 
 
+def test_a_model_may_have_several_names(load):
+    flag = "--served-model-name"
+    assert load("m").served_names == ("m",)
+    assert load("m", flag, "a", "b c", flag, "d", "a").served_names == ("a", "b c", "d")
+    assert load("m", config="served-model-name: [a, b c]").served_names == ("a", "b c")
+    assert load(flag, "a", "b", config="model: m").served_names == ("a", "b")
+
+
+def test_a_single_name_may_have_a_space_and_may_come_before_the_model(load):
+    for settings in (
+        load("m", "--served-model-name", "my model"),
+        load("--served-model-name", "my model", "m"),
+        load("m", config="served-model-name: my model"),
+        load("m", KVFERRY_SERVED_MODEL_NAME="my model"),
+    ):
+        assert (settings.model.model, settings.served_names) == ("m", ("my model",))
+
+
 def test_the_variables_that_kubernetes_sets_for_a_service_are_ignored(load):
     links = {"PORT": "tcp://10.0.0.1:8000", "SERVICE_HOST": "10.0.0.1", "SERVICE_PORT": "8000"}
     links |= {"SERVICE_PORT_HTTP": "80", "PORT_8000_TCP": links["PORT"], "PORT_80_TCP_PORT": "80"}

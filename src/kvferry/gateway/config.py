@@ -14,7 +14,7 @@ class GatewayConfig(Struct, frozen=True, tag="gateway"):
     server: GatewaySettings
     requests: RequestSettings
     model: ModelSettings
-    served_name: str
+    served_names: tuple[str, ...]
     plan: Plan
     """Its limits and its model, without the engine's settings or devices."""
     observe: bool

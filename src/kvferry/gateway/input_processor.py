@@ -52,9 +52,11 @@ class _GenerationConfig(SamplingFields, kw_only=True):
 
 class InputProcessor:
     def __init__(
-        self, plan: Plan, tokenizer: Tokenizer, served_name: str, settings: ModelSettings
+        self, plan: Plan, tokenizer: Tokenizer, served_names: Sequence[str], settings: ModelSettings
     ) -> None:
-        self.served_name = served_name
+        self.served_names = served_names
+        self.served_name = served_names[0]
+        """The name that replies have."""
         self.max_model_len = plan.max_model_len
         self.tokenizer = tokenizer
         self._vocab_size = plan.vocab_size
@@ -74,8 +76,9 @@ class InputProcessor:
             self._defaults["temperature"] = 0.0
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.served_name:
-            message = f"The model {name!r} isn't served here. This server has {self.served_name!r}."
+        if name and name not in self.served_names:
+            served = ", ".join(map(repr, self.served_names))
+            message = f"The model {name!r} isn't served here. This server has {served}."
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def requests(

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from msgspec import Meta
@@ -16,12 +16,13 @@ class GatewaySettings:
     port: Port = 8000
     """The port to listen on. 0 takes any free one."""
 
-    served_model_name: Text | None = None
-    """The model's name in the API. By default, MODEL as given."""
+    served_model_name: tuple[Text, ...] = field(default=(), metadata={"nargs": "+"})
+    """The model's names in the API. One flag takes several, and a variable holds one. A request
+    may ask for any of them, and replies have the first. By default, MODEL as given."""
 
     api_key: tuple[Text, ...] = ()
-    """The bearer token that the inference routes require. Repeat the flag for several keys.
-    Requests with different keys share no cached prefix."""
+    """The key that the inference routes require, as a bearer token or in x-api-key. Repeat the
+    flag for several keys. Requests with different keys share no cached prefix."""
 
     admin_key: Text | None = None
     """The bearer token that the /admin routes require. Without it, they work only on loopback."""

@@ -50,7 +50,7 @@ class ClusterConfig:
             settings.server,
             settings.requests,
             settings.model,
-            settings.served_name,
+            settings.served_names,
             replace(plan, settings=EngineSettings(), assignments=[], spare_assignments=[]),
             settings.observing.observe,
             (settings.policy.policy, len(plan.assignments)) if settings.logging.records else None,

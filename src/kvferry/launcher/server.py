@@ -168,7 +168,7 @@ class Server:
         await supervisor.until(lambda: controller.membership.has_been_ready)
         await supervisor.call_gateways(ListRequests())  # So they have heard that they are open.
         count = sum(u.shown_state(m) == "ready" for u, m in controller.members("instance"))
-        name = supervisor.config.settings.served_name
+        name = supervisor.config.settings.served_names[0]
         log.info("Serving %s on %s at %s", name, counted(count, "instance"), self.url)
         if when_ready:
             await when_ready()

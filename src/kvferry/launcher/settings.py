@@ -66,8 +66,8 @@ class ServeSettings:
     observing: ObserveSettings
 
     @property
-    def served_name(self) -> str:
-        return self.server.served_model_name or self.model.model
+    def served_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.server.served_model_name or [self.model.model]))
 
     def sizes(self, default: int) -> InstanceCounts:
         return InstanceCounts.of(self.cluster.instances, default, self.size, self.scheduling)

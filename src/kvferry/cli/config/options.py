@@ -38,6 +38,8 @@ class Setting:
     declared_in: Any
     engines: tuple[str, ...]
     """The engines that it is for, or empty if it is for all."""
+    nargs: str | None
+    """With `+`, one flag takes several values, as vLLM's flag of that name does."""
 
     @property
     def flag(self) -> str:
@@ -57,7 +59,10 @@ def settings_of(shape: Any) -> Iterator[Setting]:
         members: Any = group.type
         for field in fields(members):
             engines = field.metadata.get("for", ())
-            yield Setting(group.name, field.name, field.type, field.default, members, engines)
+            nargs = field.metadata.get("nargs")
+            yield Setting(
+                group.name, field.name, field.type, field.default, members, engines, nargs
+            )
 
 
 def add_flags(parser: CommandParser, shape: type, defaults: Mapping[str, str] = _NONE) -> None:
@@ -74,7 +79,8 @@ def add_flags(parser: CommandParser, shape: type, defaults: Mapping[str, str] = 
             flag = add(setting.flag, metavar="|".join(get_args(setting.type)))
         else:
             action = "append" if get_origin(setting.type) is tuple else "store"
-            flag = add(setting.flag, action=action, metavar=setting.name.split("_")[-1].upper())
+            metavar = setting.name.split("_")[-1].upper()
+            flag = add(setting.flag, action=action, nargs=setting.nargs, metavar=metavar)
         default = defaults.get(setting.name, setting.default)
         parser.lazy_help[flag] = partial(setting.help_with, default)
 
@@ -108,6 +114,8 @@ def load(
             values = read_serve_config(user_path(config), values, tolerated, types) | values
         else:
             values = read_mapping(user_path(config), tolerated) | values
+    if _POSITIONAL in known and _POSITIONAL not in values:
+        values |= _positional_after_list(known, args)
     values = {name: Value(text, known[name].flag) for name, text in defaults.items()} | values
 
     groups: dict[str, dict[str, Any]] = {}
@@ -124,8 +132,23 @@ def load(
 def _from_flag(setting: Setting, given: object) -> Value:
     if not isinstance(given, list):
         return Value(str(given), setting.flag)
+    if setting.nargs:
+        given = [item for items in given for item in items]
     join = " ".join if get_args(setting.type)[0] is str else shlex.join
     return Value(join(given), setting.flag, is_list=True)
+
+
+def _positional_after_list(
+    known: Mapping[str, Setting], args: argparse.Namespace
+) -> dict[str, Value]:
+    """In `--served-model-name NAME MODEL`, argparse takes MODEL for another name."""
+    for name, setting in known.items():
+        lists = (setting.nargs and getattr(args, name)) or []
+        for index, (*items, last) in enumerate(lists):
+            if items:
+                rest = [*lists[:index], items, *lists[index + 1 :]]
+                return {name: _from_flag(setting, rest), _POSITIONAL: Value(last, "MODEL")}
+    return {}
 
 
 def _from_environment(environment: Mapping[str, str], known: set[str]) -> dict[str, Value]:

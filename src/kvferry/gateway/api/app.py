@@ -28,7 +28,7 @@ def make_app(
     settings: GatewaySettings,
 ) -> Starlette:
     bodies = BodyReader(settings)
-    describe = cache(lambda: document(endpoints, settings, input_processor.served_name))
+    describe = cache(lambda: document(endpoints, settings, input_processor.served_names))
 
     async def openapi(http: Request) -> Response:
         return JsonResponse(describe())

@@ -1,7 +1,7 @@
 """The OpenAPI document, made from the routes' own declarations."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -17,7 +17,7 @@ _REFERENCE = "#/components/schemas/{name}"
 _PARAMETER = re.compile(r"{(\w+)(?::path)?}")
 
 
-def document(endpoints: list[Endpoint], settings: GatewaySettings, model: str) -> Json:
+def document(endpoints: list[Endpoint], settings: GatewaySettings, models: Sequence[str]) -> Json:
     """The document names this server's model, and asks only for the keys that are set."""
     public = [endpoint for endpoint in endpoints if endpoint.summary]
     bodies = [endpoint.body for endpoint in public if endpoint.body]
@@ -29,7 +29,7 @@ def document(endpoints: list[Endpoint], settings: GatewaySettings, model: str) -
         schema = components[schema_of(body)["$ref"].rpartition("/")[2]]
         _allow_nulls(schema)
         if "model" in schema["properties"]:
-            schema["properties"]["model"] = {"enum": [model, "", None]}
+            schema["properties"]["model"] = {"enum": [*models, "", None]}
     keys = {"api": bool(settings.api_key), "admin": bool(settings.admin_key)}
     paths: dict[str, Json] = {}
     for endpoint in public:

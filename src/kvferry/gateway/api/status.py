@@ -40,7 +40,7 @@ class StatusRoutes:
 
     def endpoints(self) -> list[Endpoint]:
         return [
-            Endpoint("GET /v1/models", self._models, "api", "List the one model.", ModelList),
+            Endpoint("GET /v1/models", self._models, "api", "List the model's names.", ModelList),
             Endpoint("GET /v1/models/{name:path}", self._model, "api", "Show it.", ModelCard),
             Endpoint("GET /health", self._health, "anyone", "Whether it lives.", Status),
             Endpoint("GET /ready", self._ready, "anyone", "Whether it can serve.", Status),
@@ -49,11 +49,12 @@ class StatusRoutes:
         ]
 
     async def _models(self, http: Request) -> Response:
-        return JsonResponse(ModelList("list", [self._card()]))
+        cards = [self._card(name) for name in self._input_processor.served_names]
+        return JsonResponse(ModelList("list", cards))
 
     async def _model(self, http: Request) -> Response:
-        self._input_processor.check_model(http.path_params["name"])
-        return JsonResponse(self._card())
+        self._input_processor.check_model(name := http.path_params["name"])
+        return JsonResponse(self._card(name or self._input_processor.served_name))
 
     async def _health(self, http: Request) -> Response:
         return JsonResponse(Status("ok"))
@@ -69,10 +70,10 @@ class StatusRoutes:
     async def _dashboard(self, http: Request) -> Response:
         return HTMLResponse(self._page, headers={"Content-Security-Policy": self._page_policy})
 
-    def _card(self) -> ModelCard:
+    def _card(self, name: str) -> ModelCard:
         limit = self._input_processor.max_model_len
         return ModelCard(
-            id=self._input_processor.served_name,
+            id=name,
             object="model",
             created=self._created,
             owned_by="kvferry",

@@ -20,6 +20,8 @@ To call one, write this, with its name and its arguments as a JSON object:
 def fit_to_template(
     turns: list[Turn], tools: list[Any], traits: TemplateTraits, format: CallFormat | None
 ) -> tuple[list[Turn], list[Any]]:
+    if not (traits.takes_system and traits.takes_later_system):
+        turns = _with_late_systems_joined(turns)
     turns = _with_systems_merged(turns, traits)
     if format and tools and not traits.lists_tools:
         turns, tools = _with_tools_listed(turns, tools, format), []
@@ -35,6 +37,26 @@ def fit_to_template(
         turns = list(_with_own_ids(turns, format))
     turns = [_fit_calls(turn, traits, format) for turn in turns]
     return list(_call_by_call(turns)) if traits.one_call_a_turn else turns, tools
+
+
+def _with_late_systems_joined(turns: list[Turn]) -> list[Turn]:
+    """Join each system message that follows a reply to the user's or tool's message beside it.
+
+    At the top of the prompt, it would spoil the cached prefix of the whole conversation.
+    """
+    first = next((i for i, turn in enumerate(turns) if turn["role"] == "assistant"), len(turns))
+    joined = turns[:first]
+    for _, between_replies in groupby(turns[first:], lambda turn: turn["role"] == "assistant"):
+        hosts: list[Turn] = []
+        texts: list[list[str]] = [[]]
+        for turn in between_replies:
+            if turn["role"] != "system":
+                texts += [[]] if hosts else []
+                hosts.append(turn)
+            texts[-1].append(turn["content"])
+        for host, own in zip(hosts or [{"role": "user"}], texts, strict=True):
+            joined.append(host | {"content": "\n\n".join(own)})
+    return joined
 
 
 def _with_systems_merged(turns: list[Turn], traits: TemplateTraits) -> list[Turn]:

@@ -8,7 +8,7 @@ from kvferry.protocol.events import Report, Responded, Routes
 
 
 def routes_of(path: str) -> Routes:
-    if path.startswith(("/v1/", "/generate")):
+    if path.startswith(("/v1/", "/generate", "/tokenize", "/detokenize")):
         return "api"
     return "admin" if path.startswith("/admin/") else "other"
 

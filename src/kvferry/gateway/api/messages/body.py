@@ -98,8 +98,23 @@ class AssistantMessage(Struct, tag_field="role", tag="assistant"):
     content: str | list[AssistantBlock]
 
 
+class ChangedTool(Struct):
+    name: str
+
+
+class ToolAdditionBlock(Struct, tag="tool_addition"):
+    tool: ChangedTool
+
+
+class ToolRemovalBlock(Struct, tag="tool_removal"):
+    tool: ChangedTool
+
+
+SystemBlock = TextBlock | ToolAdditionBlock | ToolRemovalBlock
+
+
 class SystemMessage(Struct, tag_field="role", tag="system"):
-    content: str | list[TextBlock]
+    content: str | list[SystemBlock] = ""
 
 
 InputMessage = UserMessage | AssistantMessage | SystemMessage

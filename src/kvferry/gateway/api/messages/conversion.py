@@ -20,10 +20,13 @@ from kvferry.gateway.api.messages.body import (
     MessagesToolChoice,
     OutputConfig,
     SearchResultBlock,
+    SystemBlock,
     SystemMessage,
     TextBlock,
     ThinkingBlock,
+    ToolAdditionBlock,
     ToolReferenceBlock,
+    ToolRemovalBlock,
     ToolResultBlock,
     ToolUseBlock,
     UserBlock,
@@ -76,7 +79,7 @@ def prompt_request(body: CountTokensBody) -> MessagesRequest:
         model=body.model,
         messages=messages,
         continue_final_message=is_prefilled,
-        tools=[_tool(tool) for tool in body.tools if tool.is_custom],
+        tools=[_tool(tool) for tool in _offered_tools(body)],
         tool_choice=_tool_choice(choice, body.tools),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         reasoning_effort=output.effort,
@@ -123,8 +126,8 @@ def _blocks(content: str | Sequence[Any] | None) -> Sequence[Any]:
     return [TextBlock(content)] if isinstance(content, str) else content or ()
 
 
-def _system(content: str | list[TextBlock]) -> Iterator[ChatMessage]:
-    texts = (_ATTRIBUTION.sub("", block.text) for block in _blocks(content))
+def _system(content: str | Sequence[SystemBlock]) -> Iterator[ChatMessage]:
+    texts = (_ATTRIBUTION.sub("", one.text) for one in _blocks(content) if type(one) is TextBlock)
     if kept := [text for text in texts if text]:
         yield ChatMessage("system", [*kept])
 
@@ -171,6 +174,18 @@ def _parts(blocks: Iterable[ContentBlock]) -> list[Part | str]:
             case ToolReferenceBlock(name):
                 parts.append(name)
     return parts
+
+
+def _offered_tools(body: CountTokensBody) -> list[MessagesTool]:
+    """A system message may withdraw a tool, and a later one may offer it again."""
+    is_offered: dict[str | None, bool] = {
+        block.tool.name: type(block) is ToolAdditionBlock
+        for message in body.messages
+        if type(message) is SystemMessage
+        for block in _blocks(message.content)
+        if isinstance(block, ToolAdditionBlock | ToolRemovalBlock)
+    }
+    return [tool for tool in body.tools if tool.is_custom and is_offered.get(tool.name, True)]
 
 
 def _tool(tool: MessagesTool) -> Tool:
