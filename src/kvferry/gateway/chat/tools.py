@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from kvferry.gateway.generation_request import (
     AllowedTools,
@@ -40,7 +41,9 @@ def _input_schema(custom: Custom) -> Schema:
 
 
 def for_template(request: ChatRequest) -> list[dict[str, Any]]:
-    return [msgspec.to_builtins(as_function(tool)) for tool in request.tools]
+    """Some clients spell out `strict: false`, and their prompts must equal those of the others."""
+    functions = map(as_function, request.tools)
+    return [msgspec.to_builtins(replace(one, strict=one.strict or None)) for one in functions]
 
 
 def callable_tools(request: ChatRequest) -> list[Tool]:

@@ -7,18 +7,20 @@ import msgspec
 from msgspec import Struct
 
 from kvferry.gateway.api.responses.items import type_of
-from kvferry.gateway.api.responses.reasoning import decode_reasoning
+from kvferry.gateway.api.responses.reasoning import ReasoningOptions, decode_reasoning
 from kvferry.gateway.api.responses.tools import (
     OfferedTool,
     ToolList,
     offered_tools,
     parse_at,
     qualified_name,
+    with_namespaces,
 )
 from kvferry.gateway.generation_request import (
     CalledCustom,
     CalledFunction,
     ChatMessage,
+    Effort,
     Json,
     Part,
     ToolCall,
@@ -33,7 +35,7 @@ _BUILT_IN_CALLS = {
     "apply_patch_call": "operation",
     "tool_search_call": "arguments",
 }
-"""Calls that a client ran for another server's model, each with the field of its arguments."""
+"""Calls to tools that are built into clients, each with the field of its arguments."""
 _BUILT_IN_OUTPUTS = {f"{call}_output" for call in _BUILT_IN_CALLS}
 _HOSTED_ITEMS = {
     "web_search_call",
@@ -90,6 +92,18 @@ class InputTools(Struct):
     tools: ToolList
 
 
+class AgentMessage(Struct):
+    """What one of Codex's agents has sent to another."""
+
+    content: list[Part]
+
+
+class ConfigurationUpdate(Struct):
+    reasoning: ReasoningOptions | None = None
+    text: Json | None = None
+    tools: Json | None = None
+
+
 class Transcript:
     """The reasoning, text and calls that the model wrote in one turn become one message again."""
 
@@ -97,6 +111,8 @@ class Transcript:
         self.messages = [ChatMessage("system", instructions)] if instructions else []
         self.tools: list[OfferedTool] = []
         """Those that items have added to the request's own."""
+        self.effort: Effort | None = None
+        """The last that an item has set in the place of the request's own."""
 
     def extend(self, items: Sequence[Json], path: str) -> None:
         for index, item in enumerate(items):
@@ -121,10 +137,16 @@ class Transcript:
             case "function_call_output" | "custom_tool_call_output":
                 result = parse_at(path, item, InputCallOutput)
                 self._add_result(result.call_id, result.output)
+            case "agent_message":
+                parts = parse_at(path, item, AgentMessage).content
+                self.messages.append(ChatMessage("user", _text_of(parts, path)))
+            case "configuration_update":
+                self._update(parse_at(path, item, ConfigurationUpdate), path)
             case "additional_tools":
                 self._add_tools(item, path)
             case "tool_search_output":
-                names = [tool.name for tool in self._add_tools(item, path)]
+                found = with_namespaces(self._add_tools(item, path))
+                names = [qualified_name(namespace, tool.name) for namespace, tool in found]
                 self._add_result(_call_id(item), _as_text(names))
             case _ if kind in _BUILT_IN_CALLS:
                 arguments = _as_text(item.get(_BUILT_IN_CALLS[kind]) or {})
@@ -160,6 +182,13 @@ class Transcript:
         tools = offered_tools(parse_at(path, item, InputTools).tools, f"{path}.tools")
         self.tools += tools
         return tools
+
+    def _update(self, update: ConfigurationUpdate, path: str) -> None:
+        if update.text or update.tools:
+            message = f"{path} can update only the reasoning. Put text and tools in the request."
+            raise ApiError(400, message, param=path, code="unsupported_parameter")
+        if update.reasoning:
+            self.effort = update.reasoning.effort
 
     def _assistant_turn(self, *, is_call: bool = False) -> ChatMessage:
         """Text ends a turn unless a call follows it, and calls wait for their results."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import UNSET
 from msgspec.json import encode
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from kvferry.gateway.api.chat import TokenLogprob, token_logprobs
 from kvferry.gateway.api.responses.events import ResponseEvent
@@ -30,11 +30,13 @@ from kvferry.gateway.api.responses.output import (
     ResponseObject,
     ResponseStatus,
     ResponseUsage,
+    SearchCallItem,
 )
 from kvferry.gateway.api.responses.reasoning import encode_reasoning
-from kvferry.gateway.api.responses.request import ResponseOptions
-from kvferry.gateway.api.responses.tools import qualified_name, with_namespaces
+from kvferry.gateway.api.responses.request import EchoedOptions, ResponseOptions
+from kvferry.gateway.api.responses.tools import OfferedSearch, qualified_name, with_namespaces
 from kvferry.gateway.generation import TokenCounts
+from kvferry.gateway.generation_request import CalledFunction
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.gateway.parsers.events import Arguments, CallStart, End, Event, Reasoning, Text
@@ -136,7 +138,7 @@ class ResponseEncoder:
         if self._open:
             output.append(self._filled(self._open, "in_progress" if is_running else "incomplete"))
         return ResponseObject(
-            **asdict(self._options),
+            **{name: getattr(self._options, name) for name in EchoedOptions.__struct_fields__},
             id=self._id,
             model=self._model,
             status=status,
@@ -157,6 +159,9 @@ class ResponseEncoder:
                     return self._delta(text)
                 opening = self._close() + self._start(ReasoningItem(*self._head("rs")))
                 return opening + self._delta(text)
+            case Arguments() if type(self._open) is SearchCallItem:  # It has no delta events.
+                self._pieces.append(event.text)
+                return b""
             case Arguments():
                 return self._delta(event.text)
             case CallStart():
@@ -174,20 +179,23 @@ class ResponseEncoder:
         is_cut = end.finish == "length"
         self._status = "incomplete" if is_cut else "completed"
         opening = b"" if self._open else self._open_message()
-        is_call = isinstance(self._open, FunctionCallItem | CustomCallItem)
+        is_call = not isinstance(self._open, MessageItem | ReasoningItem)
         is_whole = end.has_calls if is_call else not is_cut
         return opening + self._close("completed" if is_whole else "incomplete")
 
     def _head(self, prefix: str) -> tuple[str, ItemStatus]:
         return output_id(prefix, self._id, len(self._done)), "in_progress"
 
-    def _call(self, start: CallStart) -> FunctionCallItem | CustomCallItem:
+    def _call(self, start: CallStart) -> OutputItem:
         call_id = output_id("call", self._id, len(self._done))
-        names = {
-            qualified_name(namespace, tool.name): (tool.name, namespace)
+        tools = {
+            qualified_name(namespace, tool.name): (namespace, tool)
             for namespace, tool in with_namespaces(self._options.tools)
         }
-        name, namespace = names.get(start.name, (start.name, None))
+        namespace, tool = tools.get(start.name, (None, None))
+        if isinstance(tool, OfferedSearch):
+            return SearchCallItem(*self._head("tsc"), call_id)
+        name = tool.name if tool else start.name
         if start.is_custom:
             return CustomCallItem(*self._head("ctc"), call_id, name, namespace or UNSET)
         return FunctionCallItem(*self._head("fc"), call_id, name, namespace or UNSET)
@@ -201,7 +209,8 @@ class ResponseEncoder:
         if isinstance(item, MessageItem | ReasoningItem):
             part = OutputText("") if isinstance(item, MessageItem) else ReasoningText("")
             events += self._event("response.content_part.added", **self._place(), part=part)
-        self._delta_template = self._make_delta_template(item)
+        if type(item) in _CONTENT_EVENTS:
+            self._delta_template = self._make_delta_template(item)
         return events
 
     def _make_delta_template(self, item: OutputItem) -> bytes:
@@ -230,6 +239,8 @@ class ResponseEncoder:
                 events = self._content_event("done", name=item.name, arguments=item.arguments)
             case CustomCallItem():
                 events = self._content_event("done", input=item.input)
+            case _:
+                events = b""
         if isinstance(item, MessageItem | ReasoningItem):
             place = self._place()
             events += self._event("response.content_part.done", **place, part=item.content[0])
@@ -252,6 +263,8 @@ class ResponseEncoder:
                 return replace(item, status=status, arguments=text)
             case CustomCallItem():
                 return replace(item, status=status, input=text)
+            case SearchCallItem():
+                return replace(item, status=status, arguments=CalledFunction("", text).parsed())
 
     def _usage(self) -> ResponseUsage:
         prompt, cached, output = self._count_tokens()

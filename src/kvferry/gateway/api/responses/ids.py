@@ -4,7 +4,7 @@ import re
 
 RESPONSE_PREFIX = "resp_"
 
-_OUTPUT_ITEM_ID = re.compile(r"(?:msg|rs|fc|ctc)_([0-9a-f]{32})_\d+")
+_OUTPUT_ITEM_ID = re.compile(r"(?:msg|rs|fc|ctc|tsc)_([0-9a-f]{32})_\d+")
 
 
 def output_id(prefix: str, response_id: str, index: int) -> str:

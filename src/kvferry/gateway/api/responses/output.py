@@ -1,11 +1,11 @@
 """A response and its output items, in the shapes of OpenAI's API."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
 from kvferry.gateway.api.chat import TokenLogprob
-from kvferry.gateway.api.responses.request import ResponseOptions
+from kvferry.gateway.api.responses.request import EchoedOptions
 from kvferry.gateway.generation_request import Json
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -53,7 +53,15 @@ class CustomCallItem(CallItem, tag="custom_tool_call"):
     input: str = ""
 
 
-OutputItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem
+class SearchCallItem(Struct, tag="tool_search_call"):
+    id: str
+    status: ItemStatus
+    call_id: str
+    arguments: Any = {}
+    execution: Literal["client"] = "client"
+
+
+OutputItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | SearchCallItem
 
 
 class InputTokenDetails(Struct):
@@ -82,7 +90,7 @@ class IncompleteDetails(Struct):
     reason: Literal["max_output_tokens"] = "max_output_tokens"
 
 
-class ResponseObject(ResponseOptions, kw_only=True):
+class ResponseObject(EchoedOptions, kw_only=True):
     id: str
     object: Literal["response"] = "response"
     model: str

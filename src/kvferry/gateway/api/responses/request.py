@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from kvferry.config.bounds import PositiveInt
 from kvferry.gateway.api.responses.conversation import Transcript
 from kvferry.gateway.api.responses.items import input_items
+from kvferry.gateway.api.responses.reasoning import ReasoningOptions
 from kvferry.gateway.api.responses.tools import (
     ChosenTool,
     OfferedTool,
@@ -57,10 +58,6 @@ class TextOptions(Struct, omit_defaults=True):
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class ReasoningOptions(Struct):
-    effort: Effort | None = None
-
-
 class ResponsesBody(GenerationRequest, Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=1)] = 1
     input: str | list[Json] = []
@@ -89,8 +86,8 @@ class ReportedReasoning(ReasoningOptions):
     summary: None = None
 
 
-class ResponseOptions(Struct, kw_only=True):
-    """What a response says about its request. With the output, this makes all of its events."""
+class EchoedOptions(Struct, kw_only=True):
+    """What a response says about its request."""
 
     created_at: int
     instructions: str | None
@@ -105,7 +102,6 @@ class ResponseOptions(Struct, kw_only=True):
     presence_penalty: float
     frequency_penalty: float
     top_logprobs: int
-    include: list[str]
     store: bool
     background: bool
     previous_response_id: str | None
@@ -113,6 +109,12 @@ class ResponseOptions(Struct, kw_only=True):
     user: str | None
     safety_identifier: str | None
     prompt_cache_key: str | None
+
+
+class ResponseOptions(EchoedOptions, kw_only=True):
+    """With the model's output, these make all of a response's events."""
+
+    include: list[str]
 
 
 class ResponsesRequest(ChatRequest, kw_only=True):
@@ -131,7 +133,7 @@ def convert(
     if not transcript.messages:
         raise ApiError(400, "input needs at least one message.", param="input")
     own = offered_tools(body.tools, "tools")
-    options = _options(body, [*own, *transcript.tools], now)
+    options = _options(body, [*own, *transcript.tools], transcript.effort, now)
     common = {name: getattr(body, name) for name in GenerationRequest.__struct_fields__}
     common["max_tokens"] = body.max_output_tokens or body.max_tokens
     common["response_format"] = _response_format(options.text) or body.response_format
@@ -157,8 +159,11 @@ def _refuse_hosted_state(body: ResponsesBody) -> None:
             raise ApiError(400, message, param=name, code="unsupported_parameter")
 
 
-def _options(body: ResponsesBody, tools: list[OfferedTool], now: int) -> ResponseOptions:
+def _options(
+    body: ResponsesBody, tools: list[OfferedTool], effort: Effort | None, now: int
+) -> ResponseOptions:
     text = body.text or TextOptions()
+    effort = effort or (body.reasoning.effort if body.reasoning else None)
     return ResponseOptions(
         created_at=now,
         instructions=body.instructions,
@@ -166,7 +171,7 @@ def _options(body: ResponsesBody, tools: list[OfferedTool], now: int) -> Respons
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
         text=replace(text, format=text.format or PlainFormat()),
-        reasoning=ReportedReasoning(body.reasoning.effort if body.reasoning else None),
+        reasoning=ReportedReasoning(effort),
         max_output_tokens=body.max_output_tokens,
         temperature=body.temperature,
         top_p=body.top_p,

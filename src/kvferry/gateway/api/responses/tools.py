@@ -55,7 +55,20 @@ class OfferedNamespace(Struct, tag="namespace"):
     description: str = ""
 
 
-OfferedTool = OfferedFunction | OfferedCustom | OfferedNamespace
+class OfferedSearch(Struct, tag="tool_search"):
+    """The client's search for the tools that it holds back. To the model it is a function."""
+
+    execution: Literal["client"]
+    description: str | None = None
+    parameters: Json | None = None
+
+    @property
+    def name(self) -> str:
+        return "tool_search"
+
+
+CallableTool = OfferedFunction | OfferedCustom | OfferedSearch
+OfferedTool = CallableTool | OfferedNamespace
 _OFFERED_TYPES: dict[str, type[OfferedTool]] = {
     "function": OfferedFunction,
     "custom": OfferedCustom,
@@ -94,6 +107,8 @@ def offered_tools(tools: Sequence[Json], path: str) -> list[OfferedTool]:
             raise ApiError(400, f"{place} needs a type, such as function.", param=f"{place}.type")
         if shape := _OFFERED_TYPES.get(kind):
             offered.append(parse_at(place, tool, shape))
+        elif kind == "tool_search" and tool.get("execution") == "client":
+            offered.append(parse_at(place, tool, OfferedSearch))
     return offered
 
 
@@ -104,7 +119,7 @@ def qualified_name(namespace: str | None, name: str) -> str:
 
 def with_namespaces(
     tools: Sequence[OfferedTool],
-) -> Iterator[tuple[str | None, OfferedFunction | OfferedCustom]]:
+) -> Iterator[tuple[str | None, CallableTool]]:
     for tool in tools:
         if isinstance(tool, OfferedNamespace):
             yield from ((tool.name, member) for member in tool.tools)
@@ -132,10 +147,12 @@ def chat_tool_choice(choice: ToolMode | ChosenTool) -> ToolMode | Tool | Allowed
     return AllowedTools(Allowed(choice.mode, [_chosen(tool) for tool in usable or forced]))
 
 
-def _chat_tool(namespace: str | None, tool: OfferedFunction | OfferedCustom) -> Tool:
+def _chat_tool(namespace: str | None, tool: CallableTool) -> Tool:
     name = qualified_name(namespace, tool.name)
     if isinstance(tool, OfferedFunction):
         return FunctionTool(Function(name, tool.description, tool.parameters, tool.strict))
+    if isinstance(tool, OfferedSearch):
+        return FunctionTool(Function(name, tool.description, tool.parameters))
     if not isinstance(given := tool.format, GrammarFormat):
         return CustomTool(Custom(name, tool.description))
     grammar = CustomGrammar(given.syntax, given.definition)
