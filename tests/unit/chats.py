@@ -37,7 +37,7 @@ class Chats:
         self.tokenizer = Tokenizer(model, settings)
         self.formats = ChatFormats(self.tokenizer, settings)
         plan = Plan(model, EngineSettings(), [], model.vocab_size, CONTEXT)
-        self._input_processor = InputProcessor(plan, self.tokenizer, ["m"], settings)
+        self._input_processor = InputProcessor(plan, self.tokenizer, ["m"], settings, 1 << 20)
 
     def encode(self, text):
         return self.stock.encode(text, add_special_tokens=False)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import numpy
 from msgspec.structs import replace
 
 from kvferry.config.bounds import PositiveInt
@@ -30,6 +31,7 @@ from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.state.attempts import Request
 from kvferry.models.mid_text import cut_between_words
 from kvferry.models.settings import ModelSettings
+from kvferry.models.token_cache import TokenCache
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.protocol.errors import TOO_LONG, UsageError
 from kvferry.protocol.types import SamplingParams
@@ -52,13 +54,19 @@ class _GenerationConfig(SamplingFields, kw_only=True):
 
 class InputProcessor:
     def __init__(
-        self, plan: Plan, tokenizer: Tokenizer, served_names: Sequence[str], settings: ModelSettings
+        self,
+        plan: Plan,
+        tokenizer: Tokenizer,
+        served_names: Sequence[str],
+        settings: ModelSettings,
+        token_cache_bytes: int = 0,
     ) -> None:
         self.served_names = served_names
         self.served_name = served_names[0]
         """The name that replies have."""
         self.max_model_len = plan.max_model_len
         self.tokenizer = tokenizer
+        self._token_cache = TokenCache(tokenizer, token_cache_bytes)
         self._vocab_size = plan.vocab_size
         model = plan.model
         try:
@@ -94,15 +102,15 @@ class InputProcessor:
         `pool_tokens` is how many tokens the smallest instance holds.
         """
         self.check_model(request.model)
+        salt = json.dumps([api_key, request.cache_salt]) if api_key else request.cache_salt
         if isinstance(request, ChatRequest):
             chat = self._render(request, schema_check)
-            prompts = [self._encode(chat.prompt.pieces, request, "messages", schema_check)]
+            prompts = [self._encode(chat.prompt.pieces, request, "messages", schema_check, salt)]
             parsers, constraint = chat.parsers, chat.constraint
         else:
-            prompts, parsers = self._text_prompts(request, schema_check), ParserFactory()
+            prompts, parsers = self._text_prompts(request, schema_check, salt), ParserFactory()
             constraint = text_constraint(request, schema_check)
         common = self._sampling(request, constraint)
-        salt = json.dumps([api_key, request.cache_salt]) if api_key else request.cache_salt
         requests: list[Request] = []
         for prompt in prompts:
             max_tokens = self._max_tokens_for(prompt, request, pool_tokens)
@@ -190,7 +198,9 @@ class InputProcessor:
                 message = f"{param} has the token id {token}, outside 0 to {self._vocab_size - 1}."
                 raise ApiError(400, message, param=param)
 
-    def _text_prompts(self, request: TextRequest, schema_check: SchemaCheck) -> list[Sequence[int]]:
+    def _text_prompts(
+        self, request: TextRequest, schema_check: SchemaCheck, salt: str | None
+    ) -> list[Sequence[int]]:
         given: Any = request.prompt
         if isinstance(given, str) or all(isinstance(item, int) for item in given):
             given = [given]
@@ -204,7 +214,7 @@ class InputProcessor:
             )
             raise ApiError(400, message, param="prompt")
         return [
-            self._encode([one], request, "prompt", schema_check)
+            self._encode([one], request, "prompt", schema_check, salt)
             if isinstance(one, str)
             else self._compact(one, "prompt")
             for one in given
@@ -212,10 +222,13 @@ class InputProcessor:
 
     def _compact(self, tokens: list[int], param: str) -> Sequence[int]:
         """Check the tokens and pack them, since a list takes ten times the memory."""
-        if len(tokens) > self.max_model_len:
-            raise _too_long(self.max_model_len, f". The prompt has {len(tokens)}.", param)
+        self._check_length(tokens, param)
         self._check_tokens(tokens, param)
         return array("I", tokens)
+
+    def _check_length(self, tokens: Sequence[int], param: str) -> None:
+        if len(tokens) > self.max_model_len:
+            raise _too_long(self.max_model_len, f". The prompt has {len(tokens)}.", param)
 
     def _encode(
         self,
@@ -223,21 +236,34 @@ class InputProcessor:
         request: TextRequest | ChatRequest,
         param: str,
         schema_check: SchemaCheck,
+        salt: str | None,
     ) -> Sequence[int]:
-        """Tokenizing takes up to 300 bytes a character, so a huge text is sized up in slices."""
-        check_not_cancelled(schema_check)
-        text, counted = "".join(pieces), len(pieces)
-        if len(text) > _SLICE_CHARACTERS:
-            for start in range(0, len(text), _SLICE_CHARACTERS):
-                check_not_cancelled(schema_check)
+        is_huge = sum(map(len, pieces)) > _SLICE_CHARACTERS
+
+        def size_up(text: str, counted: int) -> None:
+            """Tokenizing takes up to 300 bytes a character, so a huge text is counted in slices."""
+            check_not_cancelled(schema_check)
+            starts = range(0, len(text), _SLICE_CHARACTERS) if len(text) > _SLICE_CHARACTERS else ()
+            for start in starts:
+                check_count(counted)
                 part = text[start : start + _SLICE_CHARACTERS]
                 counted += len(self.tokenizer.encode(part, special_tokens=False))
-                if counted > 2 * self.max_model_len:  # far more than the cuts could have added
-                    why = ". The prompt has more than twice that."
-                    raise _too_long(self.max_model_len, why, param)
-        pieces = [part for piece in pieces for part in cut_between_words(piece)]
-        tokens = self.tokenizer.encode_pieces(pieces, special_tokens=request.add_special_tokens)
-        return self._compact(tokens, param)
+                check_not_cancelled(schema_check)
+            check_count(counted)
+
+        def check_count(counted: int) -> None:
+            if is_huge and counted > 2 * self.max_model_len:  # far more than the cuts could add
+                raise _too_long(self.max_model_len, ". The prompt has more than twice that.", param)
+
+        tokens = self._token_cache.encode(
+            [part for piece in pieces for part in cut_between_words(piece)],
+            salt,
+            special_tokens=request.add_special_tokens,
+            before_tokenizing=size_up,
+        )
+        self._check_length(tokens, param)
+        self._check_tokens([int(numpy.max(tokens))] if tokens else [], param)
+        return tokens
 
 
 def check_not_cancelled(schema_check: SchemaCheck) -> None:

@@ -56,7 +56,12 @@ class GatewayServer:
         self._events = EventBuffer(lambda batch: self._notify(control.Reported(batch)))
         report = self._events.report if config.observe else None
         self.gateway = Gateway(rpc.hello, config.requests, rpc.links, rpc.secret, recorder, report)
-        inputs = InputProcessor(config.plan, tokenizer, config.served_names, config.model)
+        cache_bytes = (
+            config.server.token_cache_bytes if config.requests.enable_prefix_caching else 0
+        )
+        inputs = InputProcessor(
+            config.plan, tokenizer, config.served_names, config.model, cache_bytes
+        )
         app = make_app(self.gateway, inputs, partial(self.channel.call, SUPERVISOR), config.server)
         self._http = HttpServer(app, config.server, report)
         self._url: str | None = None

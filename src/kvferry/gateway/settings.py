@@ -55,6 +55,10 @@ class GatewaySettings:
     """The maximum memory for the prompts and outputs of accepted requests. Beyond it, large
     requests get a 503."""
 
+    token_cache_bytes: Annotated[int, Meta(ge=0)] = 64 << 20
+    """The memory in which a gateway keeps the tokens of recent prompts, at about 5 bytes each, so
+    that it tokenizes only what is new in a turn. It is unused without prefix caching."""
+
     max_schema_bytes: PositiveInt = 1 << 20
     """The maximum size of a request's tools and response_format together, as JSON."""
 

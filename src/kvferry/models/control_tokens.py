@@ -26,7 +26,7 @@ _BRACKETED = re.compile(r"\W+(.+?)\W+")
 class ControlTokens:
     def __init__(self, spellings: Collection[str]) -> None:
         self.spellings = frozenset(text for text in spellings if len(text) > 1)
-        self._pattern = re.compile(_trie(sorted(self.spellings)) or "(?!)")
+        self._pattern = re.compile(trie_pattern(sorted(self.spellings)) or "(?!)")
         self._longest = max(map(len, self.spellings), default=0)
         self._starts = {text[:end] for text in self.spellings for end in range(1, len(text))}
         self._ends = {text[start:] for text in self.spellings for start in range(1, len(text))}
@@ -122,12 +122,12 @@ def _inside(text: str, start: int, end: int) -> int:
     return lead.end() if lead and start < lead.end() < end else start + 1
 
 
-def _trie(texts: list[str]) -> str:
+def trie_pattern(texts: list[str]) -> str:
     """A pattern for the shortest of these sorted texts. A model may have thousands."""
     if "" in texts:
         return ""
     branches = [
-        re.escape(first) + _trie([text[1:] for text in group])
+        re.escape(first) + trie_pattern([text[1:] for text in group])
         for first, group in groupby(texts, lambda text: text[0])
     ]
     return f"(?:{'|'.join(branches)})" if len(branches) > 1 else "".join(branches)

@@ -17,6 +17,7 @@ from kvferry.config.files import read_text, user_path
 from kvferry.models.control_tokens import ControlTokens
 from kvferry.models.mid_text import encode_mid_text
 from kvferry.models.model import Model, Vocabulary, find_model
+from kvferry.models.segments import Segment, Segmenter
 from kvferry.models.settings import ModelSettings
 from kvferry.models.without_torch import transformers_without_torch
 from kvferry.protocol.errors import UsageError, blaming_input
@@ -79,6 +80,9 @@ class Tokenizer:
             getattr(type(self._tokenizer), name) is getattr(TokenizersBackend, name)
             for name in ("encode", "_encode_plus")
         )
+        can_restart = self._is_plain and not self._backend.encode_special_tokens
+        restarts = self._backend.get_added_tokens_decoder().values() if can_restart else ()
+        self.segmenter = Segmenter(restarts)
         self.spellings = _Spellings(self._spelling)
         """What a token adds to any whole text. Empty if that depends on its neighbours."""
         decoder = getattr(self._backend, "decoder", None)
@@ -102,12 +106,21 @@ class Tokenizer:
         tokens = self.encode(first, special_tokens=special_tokens and not others)
         if not others:
             return tokens
-        encode = partial(self.encode, special_tokens=False)
         for piece in others:
-            tokens += encode_mid_text(encode, piece)
+            tokens += self.encode_segment(Segment(piece, is_mid_text=True, overlaps_next=False))
+        before, after = self.tokens_around(special_tokens=special_tokens)
+        return [*before, *tokens, *after]
+
+    def encode_segment(self, segment: Segment) -> list[int]:
+        encode, text = partial(self.encode, special_tokens=False), segment.text
+        tokens = encode_mid_text(encode, text) if segment.is_mid_text else encode(text)
+        return tokens[:-1] if segment.overlaps_next else tokens
+
+    def tokens_around(self, *, special_tokens: bool) -> tuple[list[int], list[int]]:
+        """What `encode` puts before any text, and after it."""
         around = self.encode("a", special_tokens=special_tokens)
         start = around.index(self._anchor[0])
-        return [*around[:start], *tokens, *around[start + len(self._anchor) :]]
+        return around[:start], around[start + len(self._anchor) :]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens))

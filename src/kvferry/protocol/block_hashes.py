@@ -1,7 +1,7 @@
 """A block hash names a block by its tokens and its prefix, the same way in every process."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 
 import msgspec
@@ -46,6 +46,14 @@ def is_checkpoint(blocks: int) -> bool:
     return blocks % _checkpoint_spacing(blocks) == 0
 
 
+def checkpoint_lengths(tokens: int, block_size: int) -> Iterator[int]:
+    """The length of each prefix that is a checkpoint, and is shorter than `tokens`."""
+    blocks = 1
+    while blocks * block_size < tokens:
+        yield blocks * block_size
+        blocks += _checkpoint_spacing(blocks)
+
+
 def _checkpoint_spacing(blocks: int) -> int:
     return 1 << max(0, blocks.bit_length() - 4)
 
@@ -68,11 +76,9 @@ class HashChain:
 
     def prefix_checkpoints(self) -> list[tuple[BlockHash, int]]:
         """The hashes that the scheduler is told of, each with the length of its prefix."""
-        found, blocks = [], 1
-        while blocks * self._block_size < len(self._tokens):
-            found.append((self.full(blocks - 1), blocks * self._block_size))
-            blocks += _checkpoint_spacing(blocks)
-        return found
+        size = self._block_size
+        lengths = checkpoint_lengths(len(self._tokens), size)
+        return [(self.full(length // size - 1), length) for length in lengths]
 
     def ending_at(self, length: int) -> BlockHash:
         """The hash of the last block of the first `length` tokens, which may be partly filled."""

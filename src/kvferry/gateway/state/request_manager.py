@@ -1,6 +1,7 @@
 """The gateway's state machine: its live requests, and the instances that it can reach."""
 
 from kvferry.gateway.state.attempts import MigrationResult, Request
+from kvferry.gateway.state.checkpoint_cache import CheckpointCache
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.protocol.actions import Action, Send
@@ -38,6 +39,7 @@ class RequestManager:
         self.instances: dict[str, InstanceInfo] = {}
         self._fingerprint = fingerprint
         self._settings = settings
+        self._checkpoints = CheckpointCache()
         self._has_scheduler = False
 
     def open(
@@ -51,7 +53,7 @@ class RequestManager:
         # Without prefix caching a request still needs hashes to migrate, so it gets its own.
         own_salt = None if self._settings.enable_prefix_caching else request.id
         root = root_hash(self._fingerprint, request.cache_salt, own_salt)
-        state = RequestState(request, root, self.instances, self._settings, now)
+        state = RequestState(request, root, self.instances, self._settings, now, self._checkpoints)
         if leader:
             state.follow(leader)
         self.live[request.id] = state

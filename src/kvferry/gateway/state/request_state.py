@@ -5,6 +5,7 @@ is over, and the next starts from the tokens.
 """
 
 import math
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,11 +13,12 @@ from enum import Enum, auto
 from kvferry.gateway.state.abilities import is_non_migratable, why_unsupported
 from kvferry.gateway.state.attempts import Advanced, Attempt, Ended, MigrationResult, Request
 from kvferry.gateway.state.buffered_output import BufferedOutput
+from kvferry.gateway.state.checkpoint_cache import CheckpointCache
 from kvferry.gateway.state.crashes import CrashBudget
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.gateway.state.tracer import RequestTracer
 from kvferry.protocol.actions import Action, Send
-from kvferry.protocol.block_hashes import BlockHash, HashChain
+from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     SCHEDULER,
@@ -69,6 +71,7 @@ class RequestState:
         instances: Mapping[str, InstanceInfo],
         settings: RequestSettings,
         now: float,
+        checkpoints: CheckpointCache | None = None,
     ) -> None:
         self.request = request
         self.output: list[int] = []
@@ -90,6 +93,7 @@ class RequestState:
         self._buffered: BufferedOutput | None = None
         self._instances = instances
         self._settings = settings
+        self._checkpoints = checkpoints or CheckpointCache()
         self._stopped: Attempt | None = None  # its blocks are held until `current` has started
         self._next_reason = Reason.DISPATCH
         self._prompt_holder: str | None = None
@@ -367,10 +371,9 @@ class RequestState:
             return []
         if self._prompt_checkpoints and not self.output:
             return self._prompt_checkpoints
-        tokens = [*self.request.prompt, *self.output]
-        prefix_checkpoints = HashChain(
-            self.root, tokens, any_instance.capacity.block_size
-        ).prefix_checkpoints()
+        tokens = array("I", self.request.prompt) + array("I", self.output)
+        block_size = any_instance.capacity.block_size
+        prefix_checkpoints = self._checkpoints.prefix_checkpoints(self.root, tokens, block_size)
         if not self.output:
             self._prompt_checkpoints = prefix_checkpoints
         return prefix_checkpoints
