@@ -1,4 +1,4 @@
-"""StreamTimes chats, from clients that read them and from clients that don't.
+"""Streamed requests, from clients that read them and from clients that don't.
 
 No event is parsed, so that the clients leave the processors to the servers.
 """
@@ -6,8 +6,9 @@ No event is parsed, so that the clients leave the processors to the servers.
 import asyncio
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from kvferry.rpc.addresses import split_address
 MODEL_NAME = "m"
 
 _ROUTE = "/v1/chat/completions"
+_QUESTION = [{"role": "user", "content": "Tell me about the ferry that crosses the sound."}]
 _SMALL_WINDOW_BYTES = 2048
 """So that a stream that isn't read backs up into the server, and not into this machine's kernel."""
 
@@ -32,17 +34,52 @@ class StreamTimes(NamedTuple):
     chunks: int
 
 
-async def stream(client: ApiClient, tokens: int) -> StreamTimes:
+class Api(NamedTuple):
+    route: str
+    body: Callable[[int], dict[str, Any]]
+    """A request for a stream of so many tokens."""
+    chunk: bytes
+    """What each chunk of text has once."""
+    end: bytes
+    """What only the last events of a stream that didn't fail have."""
+
+
+def _chat(tokens: int) -> dict[str, Any]:
+    fields = {"max_tokens": tokens, "ignore_eos": True, "stream": True}
+    return {"model": MODEL_NAME, "messages": _QUESTION} | fields
+
+
+def _response(tokens: int, *, store: bool) -> dict[str, Any]:
+    fields = {"max_output_tokens": tokens, "ignore_eos": True, "stream": True, "store": store}
+    return {"model": MODEL_NAME, "input": _QUESTION} | fields
+
+
+CHAT = Api(_ROUTE, _chat, b"data: {", b"data: [DONE]\n\n")
+_RESPONSES = Api(
+    "/v1/responses",
+    partial(_response, store=False),
+    b"event: response.output_text.delta\n",
+    b"event: response.incomplete\n",
+)
+APIS = {
+    "chat": CHAT,
+    "Responses": _RESPONSES,
+    "Responses, stored": _RESPONSES._replace(body=partial(_response, store=True)),
+    "Messages": Api("/v1/messages", _chat, b"event: content_block_delta\n", b"event: message_stop"),
+}
+
+
+async def stream(client: ApiClient, tokens: int, api: Api = CHAT) -> StreamTimes:
     sent_at = time.perf_counter()
     try:
-        async with client.request(_ROUTE, _chat(tokens)) as reply:
+        async with client.request(api.route, api.body(tokens)) as reply:
             first, first_token_at = await reply.content.readany(), time.perf_counter()
             data = first + await reply.content.read()
     except aiohttp.ClientError as error:
         raise CommandError(f"A stream from {client.url} broke: {error!r}") from None
-    if not data.endswith(b"[DONE]\n\n") or b'data: {"error"' in data:
+    if api.end not in data or b'data: {"error"' in data:
         raise CommandError(f"A stream from {client.url} failed: {reply.status} {data[-300:]!r}")
-    return StreamTimes(sent_at, first_token_at, time.perf_counter(), data.count(b"data: {"))
+    return StreamTimes(sent_at, first_token_at, time.perf_counter(), data.count(api.chunk))
 
 
 async def first_token_s(client: ApiClient) -> float:
@@ -103,9 +140,3 @@ async def send_raw(sock: socket.socket, url: str, request: memoryview) -> None:
     loop = asyncio.get_running_loop()
     await loop.sock_connect(sock, split_address(url.removeprefix("http://")))
     await loop.sock_sendall(sock, request)
-
-
-def _chat(tokens: int) -> dict[str, Any]:
-    messages = [{"role": "user", "content": "Tell me about the ferry that crosses the sound."}]
-    fields = {"max_tokens": tokens, "ignore_eos": True, "stream": True}
-    return {"model": MODEL_NAME, "messages": messages} | fields

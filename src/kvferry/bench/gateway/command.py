@@ -31,9 +31,12 @@ class PartSettings:
     routers: Text | None = None
     """A Python environment with vllm-router and sglang-router. By default .venv-routers, if any."""
 
-    part: Literal["all", "throughput", "first-token", "stall", "unread", "flood"] = "all"
-    """stall streams beside huge requests, and unread has clients that never read. flood sends the
-    largest requests without pause, and isn't part of all."""
+    part: Literal[
+        "all", "throughput", "apis", "turn", "first-token", "stall", "unread", "flood"
+    ] = "all"
+    """apis compares Responses and Messages with chat, and turn times an agent's long turn. stall
+    streams beside huge requests, and unread has clients that never read. flood sends the largest
+    requests without pause, and isn't part of all."""
 
     flood_s: PositiveFloat = 60.0
     """How long the flood of each shape of request lasts."""
@@ -85,6 +88,12 @@ async def _measure(settings: PartSettings, routers: Path | None) -> dict[str, An
         counts = [*(count for count in _FEWER_STREAMS if count < most), most]
         log.info("Measuring throughput, with up to %d streams", most)
         figures["throughput"] = await bench.throughput(counts)
+    if settings.part in ("all", "apis"):
+        log.info("Measuring the throughput of each API")
+        figures["apis"] = await bench.api_throughput(most)
+    if settings.part in ("all", "turn"):
+        log.info("Measuring an agent's turn")
+        figures["turn"] = await bench.turn_cost()
     if settings.part in ("all", "first-token"):
         log.info("Measuring first tokens")
         figures["added_to_first_token_ms"] = await bench.added_to_first_token_ms()
@@ -105,12 +114,22 @@ async def _measure(settings: PartSettings, routers: Path | None) -> dict[str, An
 
 def _text(figures: dict[str, Any], clients: int) -> Iterator[RenderableType]:
     if rows := figures.get("throughput"):
-        yield "Chunks a CPU-second. The target is half the faster router's."
+        yield "Chunks a CPU-second. The target is 75% of the faster router's."
         cells = (
             (streams, *(f"{rate:,.0f}" for rate in rates.values()), share and f"{share:.0%}")
             for streams, rates, share in map(astuple, rows)
         )
         yield from (table(("streams", *rows[0].chunks_per_cpu_s, "share"), cells), "")
+    if apis := figures.get("apis"):
+        yield "Chunks a CPU-second on each API. The target is 80% of chat's."
+        shares = ((api, f"{t.chunks_per_cpu_s:,.0f}", f"{t.share:.0%}") for api, t in apis.items())
+        yield from (table(("API", "chunks", "share"), shares), "")
+    if turn := figures.get("turn"):
+        yield "From a request's arrival to its placement. The target is 5 times less than unseen."
+        sizes = f"{turn.prompt_tokens:,}", f"{turn.new_tokens:,}"
+        times = f"{turn.unseen_ms:.0f} ms", f"{turn.next_turn_ms:.1f} ms", f"{turn.speedup:.1f}"
+        columns = "tokens", "new", "unseen", "as the next turn", "times less"
+        yield from (table(columns, [(*sizes, *times)]), "")
     if added := figures.get("added_to_first_token_ms"):
         yield "Added to the first token, at the median. The target is under 1 ms."
         delays = ((name, *(f"{ms:.2f} ms" for ms in row.values())) for name, row in added.items())

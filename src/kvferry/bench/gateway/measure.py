@@ -10,7 +10,10 @@ from pathlib import Path
 from statistics import median
 
 from kvferry.bench.gateway.clients import (
+    APIS,
+    CHAT,
     MODEL_NAME,
+    Api,
     first_token_s,
     heavy_bodies,
     never_reading,
@@ -19,6 +22,7 @@ from kvferry.bench.gateway.clients import (
     worst_gap_s,
 )
 from kvferry.bench.gateway.flood import FloodResult, flood, largest_bodies
+from kvferry.bench.gateway.turns import TurnCost, turn_cost
 from kvferry.bench.harness import medians, take_turns
 from kvferry.bench.processes import children_of, cpu_s, peak_resident_bytes
 from kvferry.bench.servers import RunningServer, free_port, other_server, sim_server
@@ -43,6 +47,8 @@ _FIRST_TOKENS_A_TURN = 200
 _PAUSES_S = {"back to back": 0.0, "after a pause": 0.002}
 """An idle processor's caches go cold, which slows Python several times."""
 _LAST_EVENTS_S = 0.15
+_API_STREAMS = 128
+_TURNS_A_ROUND = 3
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,13 @@ class Throughput:
     chunks_per_cpu_s: dict[str, float]
     share: float | None
     """kvferry's rate, as a share of the faster router's."""
+
+
+@dataclass(frozen=True)
+class ApiThroughput:
+    chunks_per_cpu_s: float
+    share: float
+    """Of chat's rate."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,22 @@ class GatewayBench:
                 share = median(shares) if self._routers else None
                 rows.append(Throughput(count, medians(rounds, servers), share))
         return rows
+
+    async def api_throughput(self, most_streams: int) -> dict[str, ApiThroughput]:
+        count = min(_API_STREAMS, most_streams)
+        async with _kvferry(_PACE) as server:
+            turn = partial(_chunks_per_cpu_s, count, server)
+            await turn(CHAT)
+            rounds = await take_turns(APIS, turn, self._rounds)
+        return {
+            name: ApiThroughput(rate, median(one[name] / one["chat"] for one in rounds))
+            for name, rate in medians(rounds, APIS).items()
+        }
+
+    async def turn_cost(self) -> TurnCost:
+        flags = "--max-model-len", "200000", "--tool-call-parser", "hermes"
+        async with _kvferry(_INSTANT, *flags) as server:
+            return await turn_cost(server.client, _TURNS_A_ROUND * self._rounds)
 
     async def added_to_first_token_ms(self) -> dict[str, dict[str, float]]:
         """Over the stub's own, with steps that take no time. So kvferry's includes its instance."""
@@ -168,9 +197,9 @@ async def _router(name: str, folder: Path, upstream: RunningServer) -> AsyncIter
         yield replace(watchdog, pid=router)
 
 
-async def _chunks_per_cpu_s(count: int, server: RunningServer) -> float:
+async def _chunks_per_cpu_s(count: int, server: RunningServer, api: Api = CHAT) -> float:
     began = cpu_s(server.pid)
-    streams = await asyncio.gather(*(stream(server.client, _TOKENS) for _ in range(count)))
+    streams = await asyncio.gather(*(stream(server.client, _TOKENS, api) for _ in range(count)))
     await asyncio.sleep(_LAST_EVENTS_S)
     if max(one.first_token_at for one in streams) > min(one.ended_at for one in streams):
         raise CommandError(f"{server.name} didn't have all of {count} streams open at once.")
