@@ -157,11 +157,19 @@ def test_large_bodies_share_a_bound_and_small_ones_pass_them(server):
     def post(size):
         return server.http.post("/v1/chat/completions", json=chat(x="x" * size))
 
-    with server.connect(raw_post("/v1/completions", {"x": "x" * 450_000}, length=460_000)):
-        refused = wait_for(lambda: (reply := post(100_000)).status_code != 200 and reply)
-        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-        assert "--max-intake-bytes" in refused.text
-        assert post(1000).status_code == 200
+    def refusal_beside_an_unfinished_body():
+        """None if that body was the later to be read, and so was the one refused."""
+        unfinished = raw_post("/v1/completions", {"x": "x" * 450_000}, length=460_000)
+        with server.connect(unfinished) as client:
+            while not select.select([client], [], [], 0.1)[0]:
+                if (reply := post(100_000)).status_code != 200:
+                    assert post(1000).status_code == 200
+                    return reply
+        return None
+
+    refused = wait_for(refusal_beside_an_unfinished_body)
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+    assert "--max-intake-bytes" in refused.text
     wait_for(lambda: post(600_000).status_code == 200)
 
 
