@@ -211,7 +211,7 @@ def raise_open_file_limit() -> None:
 
 
 @contextmanager
-def loading_for_good() -> Iterator[None]:
+def gc_frozen_after() -> Iterator[None]:
     """Hides what is loaded meanwhile from the garbage collector, whose scans stall streams."""
     gc.disable()
     try:

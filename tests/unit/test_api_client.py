@@ -11,7 +11,7 @@ import pytest
 
 from kvferry.__main__ import make_parser
 from kvferry.cli.admin import proxy_for
-from kvferry.cli.api_client import ApiClient, ApiError
+from kvferry.cli.api_client import ApiClient, HttpStatusError
 from kvferry.protocol.errors import CommandError, UsageError
 
 REFUSAL = b'{"error": {"message": "No such request."}}'
@@ -120,8 +120,11 @@ def test_a_stream_may_repeat_a_long_prompt_in_one_event():
 def test_a_stream_that_breaks_off_or_holds_an_error_is_a_failure():
     with answering(200, b"data: {}\n\n") as (url, _):
         assert chunks(url, must_end_in_done=False) == [{}]
-        with pytest.raises(ApiError, match=r"without \[DONE\]"):
+        with pytest.raises(HttpStatusError, match=r"without \[DONE\]"):
             chunks(url)
-    with answering(200, b"data: %b\n\n" % REFUSAL) as (url, _), pytest.raises(ApiError) as raised:
+    with (
+        answering(200, b"data: %b\n\n" % REFUSAL) as (url, _),
+        pytest.raises(HttpStatusError) as raised,
+    ):
         chunks(url)
     assert raised.value.message == "No such request."

@@ -25,7 +25,7 @@ from kvferry.bench.soak.settings import LoadSettings
 from kvferry.bench.soak.verdict import (
     FLAT_BYTES,
     Findings,
-    Usage,
+    ResourceUse,
     causes,
     left_at_rest,
     own_files,
@@ -56,7 +56,7 @@ def cluster(unit_size=1, units=4):
 
 
 def passing():
-    uses = {"server": Usage(300_000_000, 40)}
+    uses = {"server": ResourceUse(300_000_000, 40)}
     found = Findings(faults=Counter(kill=1), early=uses, late=dict(uses), exit_code=0)
     found.count(STREAM, RIGHT, RIGHT)
     assert causes(found) == []
@@ -163,9 +163,9 @@ def test_a_request_without_an_end_fails_the_soak(ending):
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        ({"late": {"server": Usage(300_000_001 + FLAT_BYTES, 40)}}, "memory of server grew"),
-        ({"late": {"server": Usage(300_000_000, 41)}}, "files of server grew from 40 to 41"),
-        ({"late": {"i9": Usage(1, 1)}}, "No process was measured"),
+        ({"late": {"server": ResourceUse(300_000_001 + FLAT_BYTES, 40)}}, "memory of server grew"),
+        ({"late": {"server": ResourceUse(300_000_000, 41)}}, "files of server grew from 40 to 41"),
+        ({"late": {"i9": ResourceUse(1, 1)}}, "No process was measured"),
         ({"requests": Counter(dropped=5)}, "No request was answered"),
         ({"faults": Counter()}, "no fault"),
         ({"unprovoked_deaths": {"i3": "it exited"}}, "i3: it exited"),
@@ -183,7 +183,7 @@ def test_each_other_check_can_fail(change, why):
 
 def test_a_gateway_may_grow_by_the_fillers_that_real_requests_replace_and_no_more():
     def grown(by, fillers):
-        early, late = Usage(0, 40, 3000), Usage(FLAT_BYTES + by, 40, fillers)
+        early, late = ResourceUse(0, 40, 3000), ResourceUse(FLAT_BYTES + by, 40, fillers)
         return causes(replace(passing(), early={"g0": early}, late={"g0": late}))
 
     assert not grown(2_000_000, fillers=2000)
@@ -306,7 +306,7 @@ def test_a_leak_shows_in_what_is_measured():
         uses = []
         for _ in range(2):
             p.stdout.readline()
-            uses.append({"server": Usage(own_bytes(p.pid), len(open_files(p.pid)))})
+            uses.append({"server": ResourceUse(own_bytes(p.pid), len(open_files(p.pid)))})
             p.stdin.write(b"\n")
     memory, files = causes(replace(passing(), early=uses[0], late=uses[1]))
     assert "memory" in memory

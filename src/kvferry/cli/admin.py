@@ -15,7 +15,7 @@ from aiohttp import ClientTimeout
 from rich.console import RenderableType
 from rich.live import Live
 
-from kvferry.cli.api_client import BAD_REPLIES, FAILURES, ApiClient, ApiError, describe
+from kvferry.cli.api_client import BAD_REPLIES, FAILURES, ApiClient, HttpStatusError, describe
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.tables import (
     attempts_table,
@@ -189,8 +189,8 @@ def _call(args: argparse.Namespace, path: str, body: dict[str, Any] | None = Non
 
     try:
         return asyncio.run(call())
-    except (ApiError, *BAD_REPLIES) as error:
-        if isinstance(error, ApiError) and error.message:
+    except (HttpStatusError, *BAD_REPLIES) as error:
+        if isinstance(error, HttpStatusError) and error.message:
             kind = UsageError if error.status in range(400, 500) else CommandError
             raise kind(error.message) from None
         raise UsageError(f"{url} doesn't answer as kvferry does. Check --url.") from None

@@ -15,7 +15,7 @@ _LONGEST_EVENT_BYTES = 1 << 24
 """A stream's first event may repeat the ids of a long prompt."""
 
 
-class ApiError(CommandError):
+class HttpStatusError(CommandError):
     """The server sent an error: as its reply, or, without a status, within a stream."""
 
     def __init__(self, status: int | None, body: bytes) -> None:
@@ -30,7 +30,7 @@ class ApiError(CommandError):
 
 BAD_REPLIES = (msgspec.DecodeError, UnicodeDecodeError, LookupError, TypeError)
 """What comes of reading a reply that has another form than expected."""
-FAILURES = (ApiError, aiohttp.ClientError, OSError, ValueError, *BAD_REPLIES)
+FAILURES = (HttpStatusError, aiohttp.ClientError, OSError, ValueError, *BAD_REPLIES)
 
 
 class ApiClient:
@@ -93,10 +93,10 @@ class ApiClient:
                 if data.startswith(b"{"):
                     chunk = msgspec.json.decode(data)
                     if chunk.get("error"):
-                        raise ApiError(None, data)
+                        raise HttpStatusError(None, data)
                     yield chunk
         if must_end_in_done and not is_done:
-            raise ApiError(None, b"The stream ended without [DONE].")
+            raise HttpStatusError(None, b"The stream ended without [DONE].")
 
 
 def describe(failure: Exception) -> str:
@@ -105,4 +105,4 @@ def describe(failure: Exception) -> str:
 
 async def _check(reply: aiohttp.ClientResponse) -> None:
     if reply.status >= 300:
-        raise ApiError(reply.status, await reply.read())
+        raise HttpStatusError(reply.status, await reply.read())

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from kvferry.cli.api_client import ApiClient, ApiError
+from kvferry.cli.api_client import ApiClient, HttpStatusError
 from kvferry.cli.serve import make_server, run_server
 from kvferry.launcher.settings import ServeSettings
 from kvferry.protocol.errors import CommandError, UsageError
@@ -26,7 +26,7 @@ def with_own_cluster(settings: ServeSettings, use: Callable[[ApiClient], Awaitab
             # The server is this very process, whatever name its certificate has.
             async with ApiClient(server.url, *keys, ssl=False) as client:
                 await use(client)
-        except ApiError as error:
+        except HttpStatusError as error:
             raise CommandError(error.message or str(error)) from None
         server.stop()
 

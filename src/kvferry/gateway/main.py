@@ -21,7 +21,7 @@ from kvferry.gateway.request_admin import handle_request_call
 from kvferry.gateway.request_host import SHUTTING_DOWN, Gateway
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.buffer import EventBuffer
-from kvferry.processes import loading_for_good, raise_open_file_limit
+from kvferry.processes import gc_frozen_after, raise_open_file_limit
 from kvferry.protocol import control
 from kvferry.protocol.errors import counted
 from kvferry.protocol.messages import SUPERVISOR, Hello
@@ -38,7 +38,7 @@ async def run_gateway(config: GatewayConfig, terminated: asyncio.Event) -> None:
     raise_open_file_limit()
     assert config.plan.vocabulary
     chosen = replace(config.model, tokenizer=config.plan.vocabulary.folder)
-    with loading_for_good():
+    with gc_frozen_after():
         tokenizer = await asyncio.to_thread(Tokenizer, config.plan.model, chosen)
     host = GatewayServer(config, tokenizer)
     async with asyncio.TaskGroup() as tasks:

@@ -15,7 +15,7 @@ from kvferry.instance.host import InstanceHost
 from kvferry.instance.step_host import StepHost
 from kvferry.instance.stream_host import StreamHost
 from kvferry.observe.buffer import EventBuffer
-from kvferry.processes import loading_for_good
+from kvferry.processes import gc_frozen_after
 from kvferry.protocol.control import Call, Flush, PeersLost, Reported, Terminating
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.events import Report
@@ -52,7 +52,7 @@ async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> NoR
 async def _load(config: InstanceConfig, report: Report) -> InstanceHost:
     plan, rpc = config.plan, config.rpc
     log.info("Loading the %s engine on %s", plan.settings.engine, config.assignment)
-    with loading_for_good():
+    with gc_frozen_after():
         kind = await asyncio.to_thread(engine_kind, plan.settings)
     is_rank = plan.settings.enable_expert_parallel and config.unit.size > 1
     rank = Rendezvous(rpc, config.unit, config.rank) if is_rank else None

@@ -29,7 +29,7 @@ from kvferry.models.model import Model, find_model
 from kvferry.models.settings import ModelSettings
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.records_file import RecordsFile
-from kvferry.processes import loading_for_good, raise_open_file_limit
+from kvferry.processes import gc_frozen_after, raise_open_file_limit
 from kvferry.protocol.control import ListRequests
 from kvferry.protocol.errors import UsageError, counted, first_of
 from kvferry.protocol.messages import SUPERVISOR
@@ -193,7 +193,7 @@ def _resolve_secrets(settings: ServeSettings) -> ServeSettings:
 def _load_model(settings: ModelSettings) -> tuple[Model, Tokenizer]:
     model = find_model(settings.model, settings.revision, with_code=settings.trust_remote_code)
     log.info("Loading the tokenizer")
-    with loading_for_good():
+    with gc_frozen_after():
         tokenizer = Tokenizer(model, settings)
         ChatFormats(tokenizer, settings).report()
     return model, tokenizer

@@ -14,7 +14,7 @@ import msgspec
 
 from kvferry.observe import logs
 from kvferry.observe.buffer import decode, encode
-from kvferry.observe.observer import Guarded, Observer
+from kvferry.observe.observer import GuardedObserver, Observer
 from kvferry.observe.observer_process import ObserverProcess
 from kvferry.observe.prometheus import Prometheus
 from kvferry.observe.recent import LogLine, Recent
@@ -49,7 +49,7 @@ class EventBus:
         if settings.log_stats_s:
             own.append(LogLine(settings.log_stats_s))
         self._is_on = settings.observe
-        self._own = list(map(Guarded, own))
+        self._own = list(map(GuardedObserver, own))
         self._processes = list(map(ObserverProcess, settings.observer))
         if url := settings.otlp_traces_endpoint:
             url = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1/traces"

@@ -19,7 +19,7 @@ class Observer(ABC):
 log = logging.getLogger(__name__)
 
 
-class Guarded:
+class GuardedObserver:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._failures = 0

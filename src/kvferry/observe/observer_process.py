@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from kvferry.config.plugins import load_user_class
 from kvferry.observe.buffer import decode
-from kvferry.observe.observer import Guarded, Observer
+from kvferry.observe.observer import GuardedObserver, Observer
 from kvferry.processes import ChildProcess, follow_parent, start_module
 from kvferry.protocol.errors import UsageError, blaming_input
 from kvferry.rpc.framing import frame, read_frame, receive_frames
@@ -93,7 +93,7 @@ def _main(name: str, *arguments: str) -> None:
         return
     server.sendall(frame(b""))
     os.nice(_NICENESS)
-    guarded = Guarded(observer)
+    guarded = GuardedObserver(observer)
     for batch in receive_frames(server):
         guarded.take(decode(batch))
         sys.stdout.flush()

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvferry.bench.soak.answers import Received
 from kvferry.bench.soak.mix import PlannedRequest
 from kvferry.bench.soak.verdict import STUCK_S
-from kvferry.cli.api_client import FAILURES, ApiClient, ApiError, describe
+from kvferry.cli.api_client import FAILURES, ApiClient, HttpStatusError, describe
 from kvferry.protocol.errors import CommandError
 
 
@@ -73,7 +73,7 @@ class SoakClient:
         except TimeoutError:
             why = f"It had no reply within {self._stuck_s:g} s."
         except FAILURES as error:
-            if may_refuse and isinstance(error, ApiError) and error.status == 409:
+            if may_refuse and isinstance(error, HttpStatusError) and error.status == 409:
                 return b""
             why = describe(error)
         raise CommandError(f"{'GET' if body is None else 'POST'} {path} failed. {why}")

@@ -19,7 +19,7 @@ from kvferry.bench.soak.servers import Footprint, reference_server, soaked_serve
 from kvferry.bench.soak.settings import ClusterSettings, LoadSettings
 from kvferry.bench.soak.verdict import (
     Findings,
-    Usage,
+    ResourceUse,
     grown_files,
     left_at_rest,
     members_of,
@@ -170,9 +170,9 @@ class _Soak:
         self._found.left_at_rest += left + await _until_none(leftovers, _RELEASE_S)
         await self._faults.note_deaths()
 
-    async def _measure(self) -> dict[str, Usage]:
+    async def _measure(self) -> dict[str, ResourceUse]:
         """The fewest files of a few samples, as our last connection may still be closing."""
-        status, uses = await self._client.get("instances"), dict[str, Usage]()
+        status, uses = await self._client.get("instances"), dict[str, ResourceUse]()
         names = {m["pid"]: m["id"] for m in members_of(status) if m["pid"]} | {self._pid: "server"}
         gateways = {names.get(gateway["pid"]) for gateway in status["gateways"]}
         ended = sum(n for key, n in (await self._metrics()).items() if key[0] == "requests_total")
@@ -185,7 +185,7 @@ class _Soak:
                     memory[name], files[name] = own_bytes(pid), open_files(pid)
             for name, count in own_files(files).items():
                 if name not in uses or count <= uses[name].files:
-                    uses[name] = Usage(memory[name], count, fillers * (name in gateways))
+                    uses[name] = ResourceUse(memory[name], count, fillers * (name in gateways))
         return uses
 
     async def _metrics(self) -> Counter[tuple[str, ...]]:

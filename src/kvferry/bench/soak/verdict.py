@@ -16,7 +16,7 @@ _EXAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Usage:
+class ResourceUse:
     """What one process uses, at rest."""
 
     memory_bytes: int
@@ -38,8 +38,8 @@ class Findings:
     moves: dict[str, int] = field(default_factory=dict)
     """Migrations and resumes, by reason."""
     pressure: dict[str, int] = field(default_factory=dict)
-    early: dict[str, Usage] = field(default_factory=dict)
-    late: dict[str, Usage] = field(default_factory=dict)
+    early: dict[str, ResourceUse] = field(default_factory=dict)
+    late: dict[str, ResourceUse] = field(default_factory=dict)
     unprovoked_deaths: dict[str, str] = field(default_factory=dict)
     logged_errors: list[str] = field(default_factory=list)
     left_at_rest: list[str] = field(default_factory=list)
@@ -59,7 +59,7 @@ class Findings:
             streaming = "mid-stream" if got.tokens else "before a first token"
             self.drops[streaming if request.body["stream"] else "awaiting a whole reply"] += 1
 
-    def long_lived(self) -> list[tuple[str, Usage, Usage]]:
+    def long_lived(self) -> list[tuple[str, ResourceUse, ResourceUse]]:
         return [(id, use, self.late[id]) for id, use in self.early.items() if id in self.late]
 
 

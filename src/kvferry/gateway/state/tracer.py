@@ -1,8 +1,8 @@
 """Reports one request's events, and times its hops."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
-from kvferry.gateway.state.attempts import Attempt, Origin
+from kvferry.gateway.state.attempts import Attempt, Origin, Request
 from kvferry.gateway.state.hops import Hops, pair
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import (
@@ -14,14 +14,24 @@ from kvferry.protocol.events import (
     RequestEnded,
 )
 from kvferry.protocol.messages import Place, Started
-from kvferry.protocol.types import Delta
+from kvferry.protocol.types import Delta, FinishReason
 
-if TYPE_CHECKING:
-    from kvferry.gateway.state.request_state import RequestState
+
+class Traced(Protocol):
+    """What a tracer reads of its `RequestState`."""
+
+    request: Request
+    output: list[int]
+    end: FinishReason | Failure | None
+    attempts: list[Attempt]
+    arrival: float
+    queued_s: float
+    first_token_at: float | None
+    last_token_at: float | None
 
 
 class RequestTracer:
-    def __init__(self, state: "RequestState", origin: Origin, report: Report) -> None:
+    def __init__(self, state: Traced, origin: Origin, report: Report) -> None:
         self.hops = Hops()
         self.submitted_at = state.arrival
         self._state = state
