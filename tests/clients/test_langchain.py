@@ -170,7 +170,7 @@ def test_the_completions_llm_gives_each_prompt_its_own_choices(sim):
         ({"model": "other"}, openai.NotFoundError, "SmolLM2"),
         ({"top_p": 7}, openai.BadRequestError, "top_p"),
         ({"verbosity": "low"}, openai.BadRequestError, "verbosity"),
-        ({"use_responses_api": True}, openai.NotFoundError, "/v1/responses"),
+        ({"use_responses_api": True, "top_p": 7}, openai.BadRequestError, "top_p"),
     ],
 )
 def test_an_error_has_its_class_and_names_its_cause(sim, options, error, named):

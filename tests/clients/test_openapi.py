@@ -65,6 +65,7 @@ def test_the_replies_that_random_requests_cant_reach_fit_it_too():
         call("POST", "/v1/chat/completions", CHAT | {"return_token_ids": True})
         for path in ("/v1/completions", "/generate", "/generate_benchmark"):
             call("POST", path, {"prompt": "a", "n": 2})
+        call("POST", "/v1/responses", {"input": "Hello", "max_output_tokens": 3})
         call("GET", "/v1/models/{name}", name=server.model)
         call("POST", "/admin/requests/{id}/migrate", {}, id=stream.id)
         call("GET", "/admin/requests")
