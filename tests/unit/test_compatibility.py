@@ -16,6 +16,8 @@ from kvferry.__main__ import make_parser
 from kvferry.cli.config import options
 from kvferry.engines.sim.profile import choose_profile
 from kvferry.gateway.api.app import make_app
+from kvferry.gateway.api.serving import GenerationRoutes
+from kvferry.gateway.api.stored.routes import ResponseRoutes
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.launcher.settings import ServeSettings
 from kvferry.observe.prometheus import Prometheus
@@ -38,7 +40,9 @@ def flags_of(parser):
 
 @pytest.fixture(scope="module")
 def surface():
-    routes = make_app(Mock(), Mock(), Mock(), GatewaySettings()).routes
+    serving = GenerationRoutes(Mock(), Mock(), settings := GatewaySettings())
+    responses = ResponseRoutes(Mock(), serving, Mock(), settings, lease_s=1)
+    routes = make_app(Mock(), Mock(), Mock(), settings, serving, responses).routes
     return dict(flags_of(make_parser())) | {
         "routes": {f"{method}:{r.path}" for r in routes for method in r.methods},
         "metrics": set(re.findall(r"# TYPE kvferry_(\w+)", Prometheus().text().decode())),

@@ -1,8 +1,9 @@
-"""All that a gateway's process is told. No other role gets the API keys."""
+"""All that a gateway's process is told. No other role gets the API keys or the store's URL."""
 
 from msgspec import Struct
 
 from kvferry.engines.plan import Plan
+from kvferry.gateway.response_store.settings import ResponseStoreSettings
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.models.settings import ModelSettings
@@ -20,3 +21,6 @@ class GatewayConfig(Struct, frozen=True, tag="gateway"):
     observe: bool
     records: tuple[str, int] | None
     """With --records, the policy and the number of instances that each record names."""
+    responses: ResponseStoreSettings
+    store_folder: str | None
+    """For the default response store. None on another machine than the supervisor's."""

@@ -12,6 +12,8 @@ from functools import partial
 from typing import Any
 
 from kvferry.gateway.api.app import make_app
+from kvferry.gateway.api.serving import GenerationRoutes
+from kvferry.gateway.api.stored.routes import ResponseRoutes
 from kvferry.gateway.config import GatewayConfig
 from kvferry.gateway.http.port import bind, url_of
 from kvferry.gateway.http.server import HttpServer
@@ -19,6 +21,8 @@ from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.request_admin import handle_request_call
 from kvferry.gateway.request_host import SHUTTING_DOWN, Gateway
+from kvferry.gateway.response_store.client import ResponseStoreClient
+from kvferry.gateway.response_store.location import open_store
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.buffer import EventBuffer
 from kvferry.processes import gc_frozen_after, raise_open_file_limit
@@ -62,7 +66,13 @@ class GatewayServer:
         inputs = InputProcessor(
             config.plan, tokenizer, config.served_names, config.model, cache_bytes
         )
-        app = make_app(self.gateway, inputs, partial(self.channel.call, SUPERVISOR), config.server)
+        store = ResponseStoreClient(partial(open_store, config.responses, config.store_folder))
+        serving = GenerationRoutes(self.gateway, inputs, config.server)
+        lease_s = config.responses.response_lease_s
+        responses = ResponseRoutes(self.gateway, serving, store, config.server, lease_s)
+        self._leases = responses.holder
+        call_supervisor = partial(self.channel.call, SUPERVISOR)
+        app = make_app(self.gateway, inputs, call_supervisor, config.server, serving, responses)
         self._http = HttpServer(app, config.server, report)
         self._url: str | None = None
         self._has_membership = asyncio.Event()
@@ -85,6 +95,7 @@ class GatewayServer:
             self._http.listen(listener := open_port())
             self._url = url_of(self._config.server, listener, self._config.rpc.host)
             self._notify(control.Listening(self._url))
+            tasks.create_task(self._leases.run())
             await self._http.serve(sockets=[])
             self._closed.set()
 
@@ -106,7 +117,7 @@ class GatewayServer:
             case control.Close(limit_s, leaves_port):
                 if leaves_port:
                     self._http.leave_port()
-                await self._close(limit_s)
+                await self._close(limit_s, is_replaced=leaves_port)
                 self._events.flush()
             case control.Flush():
                 self._events.flush()
@@ -118,15 +129,19 @@ class GatewayServer:
         if hello and self._url:
             self._notify(control.Listening(self._url))
 
-    async def _close(self, limit_s: float | None) -> None:
+    async def _close(self, limit_s: float | None, *, is_replaced: bool) -> None:
         gateway, http = self.gateway, self._http
         if not gateway.is_closing:
             live = counted(len(gateway.manager.live), "request")
             limit = "" if limit_s is None else f", for up to {limit_s:g} s"
             log.info("Shutting down. Waiting for %s%s; a second signal ends the wait", live, limit)
         gateway.is_closing = True
+        # Otherwise nobody can continue them, so they run on for the clients that stream them.
+        if is_replaced or self._config.responses.response_store:
+            await self._leases.hand_over()
         with suppress(TimeoutError):
             await asyncio.wait_for(http.finish_replies(), limit_s)
+        await self._leases.hand_over()
         for request in list(gateway.manager.live):
             gateway.close(request, SHUTTING_DOWN)
         http.leave_port()

@@ -58,6 +58,8 @@ class Gateway:
         self.membership = Membership()
         self.is_closing = False
         self._open: dict[str, OpenRequest] = {}
+        self._resumed: dict[str, OpenRequest] = {}
+        """The open requests that continue a stored response, by that response's id."""
         self._to_notify: dict[Listener, None] = {}
         self._finished: OrderedDict[str, tuple[RequestSummary, Hops | None]] = OrderedDict()
         self._migrations: dict[str, asyncio.Future[str | None]] = {}
@@ -84,6 +86,8 @@ class Gateway:
         state, actions = self.manager.open(request, time.monotonic(), leader, is_accepted)
         state.trace = origin.trace
         self._open[request.id] = OpenRequest(state, origin, on_update)
+        if request.progress:
+            self._resumed[request.id.partition(".")[0]] = self._open[request.id]
         if self._report:
             state.tracer = RequestTracer(state, origin, self._report)
         if self._recorder:
@@ -104,6 +108,10 @@ class Gateway:
         """A completion's id stands for all of its choices."""
         return [live for live in self._open if id in (live, live.partition(".")[0])]
 
+    def forget(self, id: str) -> None:
+        """It goes on at another gateway, which answers for it from now on."""
+        self._finished.pop(id, None)
+
     def close(self, request: str, end: FinishReason | Failure) -> None:
         self.transport.perform(self.manager.close(request, end))
 
@@ -118,7 +126,7 @@ class Gateway:
         return await asyncio.shield(outcome)
 
     def summary(self, request: str, *, with_hops: bool = True) -> RequestSummary | None:
-        entry = self._open.get(request)
+        entry = self._open.get(request) or self._resumed.get(request)
         if not (found := self._summarize(entry) if entry else self._finished.get(request)):
             return None
         summary, hops = found
@@ -148,8 +156,11 @@ class Gateway:
                 if self._recorder:
                     self._recorder.ended(entry.state)
                 self._finished[request] = self._summarize(entry)
+                if entry.state.request.progress:
+                    del self._resumed[response := request.partition(".")[0]]
+                    self._finished[response] = self._finished[request]
                 if tracer := entry.state.tracer:
                     tracer.ended(time.monotonic())
                     entry.state.tracer = None  # They refer to each other.
-                if len(self._finished) > _FINISHED_KEPT:
+                while len(self._finished) > _FINISHED_KEPT:
                     self._finished.popitem(last=False)

@@ -14,6 +14,7 @@ from typing import NoReturn
 import msgspec
 import uvloop
 
+from kvferry.gateway.response_store.settings import PRIVATE_FOLDER
 from kvferry.launcher.roles import ProcessSpec, run_role
 from kvferry.processes import follow_parent
 from kvferry.rpc.framing import receive_frame
@@ -21,7 +22,7 @@ from kvferry.rpc.framing import receive_frame
 
 def main() -> None:
     folders: list[Path] = []
-    with follow_parent(lambda: list(map(_remove_sockets, folders))) as parent:
+    with follow_parent(lambda: list(map(_remove_files, folders))) as parent:
         spec = msgspec.json.decode(receive_frame(parent), type=ProcessSpec)
     folders.append(Path(spec.config.rpc.folder))
     uvloop.run(_run(spec))
@@ -35,8 +36,9 @@ async def _run(spec: ProcessSpec) -> NoReturn:
     os._exit(await run_role(spec, terminated))
 
 
-def _remove_sockets(folder: Path) -> None:
+def _remove_files(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder.parent / PRIVATE_FOLDER, ignore_errors=True)
     with suppress(OSError):  # The last process to end removes the server's folder.
         (folder.parent / "link").unlink(missing_ok=True)
         folder.parent.rmdir()

@@ -1,14 +1,19 @@
 """Settings that can't go together, refused before any process starts."""
 
+import logging
 import re
 
 from kvferry.config.plugins import require_extra
 from kvferry.engines.plan import Plan
 from kvferry.gateway.http.tls import tls_context
+from kvferry.gateway.response_store.location import NEEDS_REDIS, is_on_one_machine
 from kvferry.kv.transfer.registry import backend_names, check_backend
 from kvferry.launcher.settings import ServeSettings
 from kvferry.observe.settings import ObserveSettings
 from kvferry.protocol.errors import UsageError
+from kvferry.rpc.addresses import is_loopback
+
+log = logging.getLogger(__name__)
 
 
 def check_settings(settings: ServeSettings) -> None:
@@ -80,8 +85,22 @@ def check_plan(settings: ServeSettings, plan: Plan, machines: int) -> None:
             raise UsageError(
                 "--migration-backend nccl needs a GPU for each instance. Use fewer --instances."
             )
+    _check_response_store(settings, machines)
     for name in backend_names(transfer):
         check_backend(name, transfer, next(iter(assignment.devices), "cpu"), is_here=machines == 1)
+
+
+def _check_response_store(settings: ServeSettings, machines: int) -> None:
+    """Without the flag it starts, since its clients may never use stored responses."""
+    are_spread = min(machines, settings.cluster.gateways) > 1
+    if (
+        are_spread
+        and not is_loopback(settings.server.host)
+        and is_on_one_machine(settings.responses)
+    ):
+        if settings.responses.response_store:
+            raise UsageError(f"An SQLite --response-store is for one machine. {NEEDS_REDIS}.")
+        log.warning("Gateways on other nodes will refuse to store responses. %s.", NEEDS_REDIS)
 
 
 def _check_observers(settings: ObserveSettings) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from kvferry.engines.plan import DeviceAssignment, Plan, engine_kind
 from kvferry.engines.settings import EngineSettings
 from kvferry.gateway.config import GatewayConfig
+from kvferry.gateway.response_store.settings import PRIVATE_FOLDER
 from kvferry.instance.config import InstanceConfig
 from kvferry.launcher.checks import check_plan
 from kvferry.launcher.roles import ProcessSpec, RoleConfig
@@ -54,6 +55,8 @@ class ClusterConfig:
             replace(plan, settings=EngineSettings(), assignments=[], spare_assignments=[]),
             settings.observing.observe,
             (settings.policy.policy, len(plan.assignments)) if settings.logging.records else None,
+            settings.responses,
+            f"{self.rpc.folder}/{PRIVATE_FOLDER}",
         )
 
     def _instance(self, unit: UnitState, rank: int, assignment: DeviceAssignment) -> InstanceConfig:

@@ -15,6 +15,7 @@ from kvferry.gateway.chat.formats import ChatFormats
 from kvferry.gateway.http.port import bind, hold_port, url_of
 from kvferry.gateway.http.startup import StartupServer
 from kvferry.gateway.main import GatewayServer
+from kvferry.gateway.response_store.location import checked_store
 from kvferry.kv.store.registry import checked_url
 from kvferry.launcher.admin_service import AdminService
 from kvferry.launcher.checks import check_settings
@@ -46,7 +47,7 @@ WhenReady = Callable[[], Awaitable[None]]
 _LAST_WRITES_S = 3.0
 _LONGEST_TMPDIR = 64
 """A socket's whole path has room for about 100 bytes."""
-_SECRET_VARIABLES = ("API_KEY", "ADMIN_KEY", "UPSTREAM_API_KEY", "KV_STORE")
+_SECRET_VARIABLES = ("API_KEY", "ADMIN_KEY", "UPSTREAM_API_KEY", "KV_STORE", "RESPONSE_STORE")
 
 
 def prepare_server(settings: ServeSettings) -> "Server":
@@ -187,7 +188,7 @@ def _resolve_secrets(settings: ServeSettings) -> ServeSettings:
         settings = replace(settings, links=replace(settings.links, cluster_secret_file=file))
     if url := settings.store.kv_store:
         settings = replace(settings, store=replace(settings.store, kv_store=checked_url(url)))
-    return settings
+    return replace(settings, responses=checked_store(settings.responses))
 
 
 def _load_model(settings: ModelSettings) -> tuple[Model, Tokenizer]:

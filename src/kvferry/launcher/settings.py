@@ -5,6 +5,7 @@ from msgspec import Meta
 
 from kvferry.config.bounds import NonNegativeFloat, PositiveFloat, PositiveInt, Text
 from kvferry.engines.settings import EngineSettings
+from kvferry.gateway.response_store.settings import ResponseStoreSettings
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.instance.settings import InstanceSettings
@@ -58,6 +59,7 @@ class ServeSettings:
     policy: PolicySettings
     scheduling: SchedulerSettings
     requests: RequestSettings
+    responses: ResponseStoreSettings
     transfer: TransferSettings
     store: StoreSettings
     links: LinkSettings

@@ -13,7 +13,7 @@ from kvferry.gateway.api.admin import AdminRoutes, CallSupervisor
 from kvferry.gateway.api.openapi import document
 from kvferry.gateway.api.serving import GenerationRoutes
 from kvferry.gateway.api.status import StatusRoutes
-from kvferry.gateway.http.body_reader import BodyReader
+from kvferry.gateway.api.stored.routes import ResponseRoutes
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
 from kvferry.gateway.input_processor import InputProcessor
@@ -26,17 +26,19 @@ def make_app(
     input_processor: InputProcessor,
     call_supervisor: CallSupervisor,
     settings: GatewaySettings,
+    serving: GenerationRoutes,
+    responses: ResponseRoutes,
 ) -> Starlette:
-    bodies = BodyReader(settings)
     describe = cache(lambda: document(endpoints, settings, input_processor.served_names))
 
     async def openapi(http: Request) -> Response:
         return JsonResponse(describe())
 
     endpoints: list[Endpoint] = [
-        *GenerationRoutes(gateway, input_processor, bodies, settings).endpoints(),
+        *serving.endpoints(),
+        *responses.endpoints(),
         *StatusRoutes(gateway, input_processor).endpoints(),
-        *AdminRoutes(call_supervisor, bodies).endpoints(),
+        *AdminRoutes(call_supervisor, serving.bodies).endpoints(),
         Endpoint("GET /openapi.json", openapi, "anyone"),
     ]
     cors = Middleware(

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from kvferry.gateway.api.adapter import Adapter
 from kvferry.gateway.generation import Generation
@@ -25,6 +25,11 @@ _UNBUFFERED = (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")
 _LONG_REPLY_BYTES = 1 << 20
 """A longer reply is built on a thread, since building it would stall the streams."""
 _CLIENT_LEFT = Failure("cancelled", "The client left, or stopped reading.")
+
+
+def stream_head(media_type: bytes) -> Message:
+    headers = (b"content-type", media_type), *_UNBUFFERED
+    return {"type": "http.response.start", "status": 200, "headers": headers}
 
 
 class ReplyWriter(Response):
@@ -58,6 +63,8 @@ class ReplyWriter(Response):
                 await error.response(scope["path"])(scope, receive, send)
             elif self._adapter.is_stream:
                 await self._send_stream(send)
+            elif refusal := await self._before_end():
+                raise refusal
             else:
                 is_long = generation.output_bytes > _LONG_REPLY_BYTES
                 whole = self._adapter.whole_reply
@@ -79,10 +86,13 @@ class ReplyWriter(Response):
     def on_lost(self) -> None:
         self._generation.close(_CLIENT_LEFT)
 
+    async def _before_end(self) -> ApiError | None:
+        """All output is there, and the client has yet to see the end. An error takes its place."""
+        return None
+
     async def _send_stream(self, send: Send) -> None:
         generation, adapter, connection = self._generation, self._adapter, self._connection
-        headers = (b"content-type", adapter.stream_media_type), *_UNBUFFERED
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send(stream_head(adapter.stream_media_type))
         if opening := adapter.stream_start():
             connection.write_chunk(opening)
         self._write()
@@ -96,7 +106,8 @@ class ReplyWriter(Response):
                     connection.write_chunk(adapter.keep_alive)
             await self._wait(self._keep_alive_s - quiet_s)
         failure = generation.failure
-        last = adapter.stream_error(ApiError.of(failure)) if failure else adapter.stream_end()
+        error = ApiError.of(failure) if failure else await self._before_end()
+        last = adapter.stream_error(error) if error else adapter.stream_end()
         await send({"type": "http.response.body", "body": last})
 
     async def _wait(self, limit_s: float | None) -> None:

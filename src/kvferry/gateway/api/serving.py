@@ -3,14 +3,15 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, Generic
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -20,15 +21,14 @@ from kvferry.gateway.api.completions import CompletionsAdapter
 from kvferry.gateway.api.llumnix import GenerateAdapter, GenerateBenchmarkAdapter
 from kvferry.gateway.api.messages.adapter import MessagesAdapter
 from kvferry.gateway.api.reply_writer import ReplyWriter
-from kvferry.gateway.api.responses.adapter import ResponsesAdapter
 from kvferry.gateway.api.unsupported import UNSUPPORTED_FIELDS
 from kvferry.gateway.chat.processor import ParserFactory
 from kvferry.gateway.chat.schema_check import SchemaCheck
 from kvferry.gateway.detokenizer import Detokenizer
 from kvferry.gateway.executors import Executors
 from kvferry.gateway.generation import Generation, TokenCounts
-from kvferry.gateway.generation_request import ChatRequest, TextRequest
-from kvferry.gateway.http.access import salting_key
+from kvferry.gateway.generation_request import ChatRequest, Json, TextRequest
+from kvferry.gateway.http.access import api_key
 from kvferry.gateway.http.body_reader import (
     BodyReader,
     FieldSplitter,
@@ -51,18 +51,34 @@ ADAPTERS: tuple[type[Adapter[Any]], ...] = (
     ChatAdapter,
     CompletionsAdapter,
     MessagesAdapter,
-    ResponsesAdapter,
     GenerateAdapter,
     GenerateBenchmarkAdapter,
 )
+"""Those without state. `stored/` serves the Responses API, by the same steps."""
 
 _MOST_FIELD_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who asks, and when. A response that is taken over from another gateway has no `http`."""
+
+    id: str
+    key: str | None
+    http: HttpRequest | None = None
+    arrived_at: float = field(default_factory=time.time)
+    began_at: float = field(default_factory=time.monotonic)
+
+    @staticmethod
+    def of(adapter: type[Adapter[Any]], http: HttpRequest) -> "Caller":
+        return Caller(f"{adapter.id_prefix}{secrets.token_hex(16)}", api_key(http), http)
 
 
 @dataclass(frozen=True)
 class Prepared(Generic[B]):
     """A request that has been parsed, checked and tokenized."""
 
+    id: str
     body: B
     requests: list[Request]
     parsers: ParserFactory
@@ -75,39 +91,40 @@ class GenerationRoutes:
         self,
         gateway: Gateway,
         input_processor: InputProcessor,
-        bodies: BodyReader,
         settings: GatewaySettings,
     ) -> None:
         self._gateway = gateway
         self._input_processor = input_processor
-        self._bodies = bodies
+        self.bodies = BodyReader(settings)
         self._settings = settings
         self._executors = Executors()
-        self._memory = MemoryLimiter(settings.max_held_bytes)
+        self.memory = MemoryLimiter(settings.max_held_bytes)
 
     def endpoints(self) -> list[Endpoint]:
         embeddings = Endpoint("POST /v1/embeddings", self._embeddings, "api")
-        return [*map(self._endpoint, ADAPTERS), embeddings]
-
-    def _endpoint(self, adapter: type[Adapter[Any]]) -> Endpoint:
-        return Endpoint(
-            adapter.route,
-            partial(self._serve, adapter),
-            "api",
-            adapter.summary,
-            adapter.reply_type,
-            body=adapter.body_type,
-            stream=(adapter.stream_media_type, adapter.chunk_type) if adapter.chunk_type else None,
-        )
+        return [*(endpoint_of(one, partial(self._serve, one)) for one in ADAPTERS), embeddings]
 
     async def _embeddings(self, http: HttpRequest) -> Response:
         raise ApiError(400, "This server generates text. Embeddings aren't supported.")
 
-    async def prepare(self, adapter: type[Adapter[B]], http: HttpRequest) -> Prepared[B]:
+    async def _serve(self, adapter: type[Adapter[B]], http: HttpRequest) -> Response:
+        caller = Caller.of(adapter, http)
+        async with self.bodies.read(http) as data:
+            parse = partial(self.parse, data, adapter, adapter.parse)
+            return self.reply(adapter, await self.prepare(adapter, caller, parse, len(data)))
+
+    async def prepare(
+        self, adapter: type[Adapter[B]], caller: Caller, parse: Callable[[], B], size: int
+    ) -> Prepared[B]:
+        """`size` is how many bytes `parse` decodes."""
         gateway, inputs = self._gateway, self._input_processor
-        id = f"{adapter.id_prefix}{secrets.token_hex(16)}"
-        arrived_at, began_at = time.time(), time.monotonic()
-        schema_check, key = SchemaCheck(), salting_key(http)
+        id, http, began_at, schema_check = caller.id, caller.http, caller.began_at, SchemaCheck()
+        # Only if there are other keys, whose cached prefixes it mustn't share.
+        key = caller.key if len(self._settings.api_key) > 1 else None
+
+        def parse_if_wanted() -> B:
+            check_not_cancelled(schema_check)
+            return parse()
 
         def tokenize(body: B) -> tuple[B, list[Request], ParserFactory, float, int]:
             self._check_open()
@@ -120,19 +137,24 @@ class GenerationRoutes:
                 raise adapter(body, context).own_error(error) from None
             return body, requests, parsers, parsed_at, body.drop_input()
 
-        async with self._bodies.read(http) as data:
-            parse = partial(self._parse, data, adapter, schema_check)
-            with closing(schema_check), _on_disconnect(http, schema_check.close):
-                prepared = await self._executors.prepare(parse, tokenize, len(data))
+        watch = _on_disconnect(http, schema_check.close) if http else nullcontext()
+        with closing(schema_check), watch:
+            prepared = await self._executors.prepare(parse_if_wanted, tokenize, size)
         body, requests, parsers, parsed_at, body_bytes = prepared
         self._check_open()
-        trace = http.headers.get("traceparent"), http.headers.get("tracestate")
+        headers = http.headers if http else Headers()
+        trace = headers.get("traceparent"), headers.get("tracestate")
         http_s, tokenize_s = parsed_at - began_at, time.monotonic() - parsed_at
-        origin = Origin(arrived_at, began_at, http_s, tokenize_s, *trace)
-        return Prepared(body, requests, parsers, origin, body_bytes)
+        origin = Origin(caller.arrived_at, began_at, http_s, tokenize_s, *trace)
+        return Prepared(id, body, requests, parsers, origin, body_bytes)
 
-    async def _serve(self, adapter: type[Adapter[B]], http: HttpRequest) -> Response:
-        prepared, inputs = await self.prepare(adapter, http), self._input_processor
+    def reply(self, adapter: type[Adapter[B]], prepared: Prepared[B]) -> Response:
+        generation, context = self.generation(prepared)
+        encoder = adapter(prepared.body, context)
+        return ReplyWriter(generation, encoder, self.memory, self._settings.keep_alive_s)
+
+    def generation(self, prepared: Prepared[B]) -> tuple[Generation, ReplyContext]:
+        inputs = self._input_processor
         body, requests, origin = prepared.body, prepared.requests, prepared.origin
         tokenizer, is_chat = inputs.tokenizer, isinstance(body, ChatRequest)
         rules = OutputRules(
@@ -148,10 +170,9 @@ class GenerationRoutes:
             self._gateway, requests, body.n, make_processor, origin, prepared.body_bytes
         )
         context = ReplyContext(
-            requests[0].id, inputs.served_name, tokenizer, origin.began_at, generation.count_tokens
+            prepared.id, inputs.served_name, tokenizer, origin.began_at, generation.count_tokens
         )
-        encoder = adapter(body, context)
-        return ReplyWriter(generation, encoder, self._memory, self._settings.keep_alive_s)
+        return generation, context
 
     def _check_calls(self, calls: list[StrictCall]) -> asyncio.Future[str]:
         def why_invalid(schema_check: SchemaCheck) -> str:
@@ -166,14 +187,13 @@ class GenerationRoutes:
 
         return asyncio.create_task(check())
 
-    def _parse(self, data: bytearray, adapter: type[Adapter[B]], schema_check: SchemaCheck) -> B:
-        check_not_cancelled(schema_check)
+    def parse(self, data: bytearray, adapter: type[Adapter[B]], convert: Callable[[Json], B]) -> B:
         fields = _splitter(adapter.body_type).split(data)
         self._check_sizes(fields, adapter)
         id_lists = decode_id_lists(fields["prompt"]) if "prompt" in fields else None
         if id_lists:
             fields["prompt"] = msgspec.Raw(b"[]")
-        body = adapter.parse({name: decode_field(raw) for name, raw in fields.items()})
+        body = convert({name: decode_field(raw) for name, raw in fields.items()})
         if id_lists and isinstance(body, TextRequest):
             body.prompt = list(id_lists)
         if (lowest := self._settings.min_priority) is not None and body.priority < lowest:
@@ -198,6 +218,20 @@ class GenerationRoutes:
     def _check_open(self) -> None:
         if why := self._gateway.closed_because:
             raise ApiError(503, why, code="not_ready")
+
+
+def endpoint_of(
+    adapter: type[Adapter[Any]], handler: Callable[[HttpRequest], Awaitable[Response]]
+) -> Endpoint:
+    return Endpoint(
+        adapter.route,
+        handler,
+        "api",
+        adapter.summary,
+        adapter.reply_type,
+        body=adapter.body_type,
+        stream=(adapter.stream_media_type, adapter.chunk_type) if adapter.chunk_type else None,
+    )
 
 
 @cache

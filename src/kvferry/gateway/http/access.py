@@ -17,7 +17,7 @@ Access = Literal["anyone", "api", "admin"]
 def check_access(request: Request, access: Access, settings: GatewaySettings) -> None:
     if access == "api" and settings.api_key:
         key = _checked_key(request, settings.api_key, "--api-key", also_header=True)
-        request.state.salting_key = key if len(settings.api_key) > 1 else None
+        request.state.api_key = key
     elif access == "admin" and settings.admin_key:
         _checked_key(request, [settings.admin_key], "--admin-key")
     elif access == "admin":
@@ -29,9 +29,9 @@ def check_access(request: Request, access: Access, settings: GatewaySettings) ->
         _check_page(request, settings, settings.allowed_origins, way_out)
 
 
-def salting_key(request: Request) -> str | None:
-    """The request's API key, if there are other keys whose cached prefixes it mustn't share."""
-    return getattr(request.state, "salting_key", None)
+def api_key(request: Request) -> str | None:
+    """The key that the request came with, if the server has any."""
+    return getattr(request.state, "api_key", None)
 
 
 def _checked_key(

@@ -3,10 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvferry.gateway.state.crashes import CrashBudget
 from kvferry.protocol.actions import Action
-from kvferry.protocol.types import Reason, SamplingParams, Tier
+from kvferry.protocol.types import Logprobs, Reason, SamplingParams, Tier
 
 _TRACE_CHARACTERS = 512
+
+
+@dataclass
+class Progress:
+    """How far a request had come at another gateway."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    cached_tokens: int = 0
+    crashes: CrashBudget = field(default_factory=CrashBudget)
 
 
 @dataclass(frozen=True)
@@ -16,6 +27,7 @@ class Request:
     sampling: SamplingParams
     priority: int = 0
     cache_salt: str | None = None
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True)

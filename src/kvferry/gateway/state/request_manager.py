@@ -56,7 +56,10 @@ class RequestManager:
         state = RequestState(request, root, self.instances, self._settings, now, self._checkpoints)
         if leader:
             state.follow(leader)
+        if request.progress and (end := state.implied_end):
+            return state, state.close(end)
         self.live[request.id] = state
+        is_accepted = is_accepted or request.progress is not None
         return state, state.submit(now, already_accepted=is_accepted)
 
     def close(self, request: str, end: FinishReason | Failure) -> list[Action]:

@@ -76,6 +76,10 @@ class RequestState:
         self.request = request
         self.output: list[int] = []
         self.logprobs: list[Logprobs] = []
+        self.crashes = CrashBudget()
+        if progress := request.progress:
+            self.output, self.logprobs = progress.tokens, progress.logprobs
+            self.crashes = progress.crashes
         self.end: FinishReason | Failure | None = None
         self.attempts: list[Attempt] = []
         self.current: Attempt | None = None
@@ -100,7 +104,6 @@ class RequestState:
         self._prompt_checkpoints: list[tuple[BlockHash, int]] = []
         self._queued_at = now
         self._starved_since = now
-        self._crashes = CrashBudget()
         self._operator_waits = False
 
     @property
@@ -110,12 +113,22 @@ class RequestState:
     @property
     def cached_tokens(self) -> int:
         """What a later attempt reused doesn't count: it was computed for this very request."""
+        if self.request.progress and self.request.progress.tokens:
+            return self.request.progress.cached_tokens
         return next((attempt.reused_tokens for attempt in self.attempts if attempt.started), 0)
 
     @property
     def has_exact_tokens(self) -> bool:
         """Whether they are the model's own wherever it runs, and not made from upstreams' text."""
         return all("token_ids" in one.capacity.abilities for one in self._instances.values())
+
+    @property
+    def implied_end(self) -> FinishReason | None:
+        """An engine may report the end after the last token, when the gateway is already lost."""
+        sampling = self.request.sampling
+        if self.output and self.output[-1] in sampling.stop_token_ids:
+            return "stop"
+        return "length" if len(self.output) >= sampling.max_tokens else None
 
     def follow(self, leader: "RequestState") -> None:
         """Take the prompt's blocks from a request that has computed them."""
@@ -268,8 +281,8 @@ class RequestState:
             attempt.pause_s = gap_s
             if attempt.reason is Reason.MANUAL and not self.migration:
                 actions += self._reply_to_operator(None)
-        if self._crashes.alone_until:
-            self._crashes.on_output(len(self.output))
+        if self.crashes.alone_until:
+            self.crashes.on_output(len(self.output))
         if self.tracer:
             self.tracer.took(attempt, delta, now)
         self.last_token_at = attempt.last_token_at = now
@@ -308,7 +321,7 @@ class RequestState:
             return self._destination_lost(self.migration, "was lost", now)
         if not self.current or self.current.instance != instance:
             return []
-        attempt, self.current, crashes = self.current, None, self._crashes
+        attempt, self.current, crashes = self.current, None, self.crashes
         if attempt.started:
             tokens = len(self.output)
             was_alone = attempt.is_alone and self._suspect
@@ -339,7 +352,7 @@ class RequestState:
 
     @property
     def _suspect(self) -> bool:
-        return self._crashes.alone_until > 0
+        return self.crashes.alone_until > 0
 
     @property
     def _is_non_migratable(self) -> bool:
@@ -419,7 +432,7 @@ class RequestState:
         context, prompt_tokens = self._context(place), len(request.prompt)
         handoff_lease_s = self._lease_s if place.is_handoff else None
         # Only a place from the queue is on an instance that was set aside.
-        alone_until = self._crashes.alone_until if place.replaces is None else 0
+        alone_until = self.crashes.alone_until if place.replaces is None else 0
         sampling, form = request.sampling, request.sampling.json_form
         run = Run(
             context,

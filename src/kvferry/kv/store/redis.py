@@ -59,7 +59,7 @@ return redis.call('ZMSCORE', KEYS[1], unpack(ARGV, 2))
 _EVICT = "evict(tonumber(ARGV[1]))"
 
 
-def check_url(url: str) -> None:
+def check_url(url: str, flag: str = "--kv-store") -> None:
     try:
         parts = urlsplit(url)
         # A password with a bare / or # would be taken for something else, and then be logged.
@@ -72,7 +72,7 @@ def check_url(url: str) -> None:
         redis.ConnectionPool.from_url(url).make_connection()
     except (ValueError, TypeError, redis.RedisError):
         raise UsageError(
-            "--kv-store isn't a Redis URL, as in redis://USER:PASSWORD@HOST:PORT/DB. Check its "
+            f"{flag} isn't a Redis URL, as in redis://USER:PASSWORD@HOST:PORT/DB. Check its "
             "host, port and options, and percent-encode its password."
         ) from None
 
