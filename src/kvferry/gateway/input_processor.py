@@ -4,7 +4,7 @@ import json
 import secrets
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy
@@ -27,13 +27,13 @@ from kvferry.gateway.generation_request import (
     SamplingFields,
     TextRequest,
 )
-from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.http.errors import ApiError, PromptTooLongError
 from kvferry.gateway.state.attempts import Request
 from kvferry.models.mid_text import cut_between_words
 from kvferry.models.settings import ModelSettings
 from kvferry.models.token_cache import TokenCache
 from kvferry.models.tokenizer import Tokenizer
-from kvferry.protocol.errors import TOO_LONG, UsageError
+from kvferry.protocol.errors import UsageError
 from kvferry.protocol.types import SamplingParams
 
 _GREEDY_BELOW = 1e-5
@@ -41,6 +41,8 @@ _MOST_CHOICES = 1024
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """The stride is large, so that the choices of one seed are not those of the next."""
 _SLICE_CHARACTERS = 1 << 17
+_MOST_UNRUN_TOKENS = 1 << 21
+"""It bounds the memory and the time that counting or listing a prompt's tokens may take."""
 _RENDER_S = 10
 _TEXT_MAX_TOKENS = 16
 """OpenAI's default for a text completion."""
@@ -102,7 +104,7 @@ class InputProcessor:
         `pool_tokens` is how many tokens the smallest instance holds.
         """
         self.check_model(request.model)
-        salt = json.dumps([api_key, request.cache_salt]) if api_key else request.cache_salt
+        salt = _salt(request, api_key)
         if isinstance(request, ChatRequest):
             chat = self._render(request, schema_check)
             prompts = [self._encode(chat.prompt.pieces, request, "messages", schema_check, salt)]
@@ -120,6 +122,23 @@ class InputProcessor:
                 own_id = f"{id}.{len(requests)}" if requests else id
                 requests.append(Request(own_id, prompt, sampling, request.priority, salt))
         return requests, parsers
+
+    def tokens(
+        self, request: TextRequest | ChatRequest, schema_check: SchemaCheck, api_key: str | None
+    ) -> Sequence[int]:
+        """The tokens of one prompt that won't be run, and so needn't fit the context."""
+        self.check_model(request.model)
+        if isinstance(request, ChatRequest):
+            pieces, param = self._render(request, schema_check).prompt.pieces, "messages"
+        elif isinstance(request.prompt, str):
+            pieces, param = [request.prompt], "prompt"
+        else:
+            given = cast(list[int], request.prompt)
+            self._check_length(given, "tokens", _MOST_UNRUN_TOKENS)
+            self._check_tokens(given, "tokens")
+            return given
+        salt = _salt(request, api_key)
+        return self._encode(pieces, request, param, schema_check, salt, _MOST_UNRUN_TOKENS)
 
     def _render(self, request: ChatRequest, schema_check: SchemaCheck) -> ProcessedChat:
         try:
@@ -183,13 +202,14 @@ class InputProcessor:
     def _tokens_left(self, prompt: int, limit: int | None, pool_tokens: int, param: str) -> int:
         if prompt + (limit or 1) > self.max_model_len:
             more = f"and max_tokens asks for {limit} more" if limit else "leaving none to answer"
-            raise _too_long(self.max_model_len, f". The prompt has {prompt}, {more}.", param)
+            why = f". The prompt has {prompt}, {more}."
+            raise PromptTooLongError(prompt, self.max_model_len, why, param)
         if prompt >= pool_tokens:
             why = (
                 " here, which is what an instance holds (--kv-blocks). "
                 f"The prompt has {prompt}, and can never fit."
             )
-            raise _too_long(pool_tokens, why, param)
+            raise PromptTooLongError(prompt, pool_tokens, why, param)
         return min(self.max_model_len, pool_tokens) - prompt
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
@@ -226,9 +246,9 @@ class InputProcessor:
         self._check_tokens(tokens, param)
         return array("I", tokens)
 
-    def _check_length(self, tokens: Sequence[int], param: str) -> None:
-        if len(tokens) > self.max_model_len:
-            raise _too_long(self.max_model_len, f". The prompt has {len(tokens)}.", param)
+    def _check_length(self, tokens: Sequence[int], param: str, most: int = 0) -> None:
+        if (count := len(tokens)) > max(most, self.max_model_len):
+            raise PromptTooLongError(count, self.max_model_len, f". The prompt has {count}.", param)
 
     def _encode(
         self,
@@ -237,7 +257,9 @@ class InputProcessor:
         param: str,
         schema_check: SchemaCheck,
         salt: str | None,
+        most: int = 0,
     ) -> Sequence[int]:
+        """`most` allows more tokens than the context has."""
         is_huge = sum(map(len, pieces)) > _SLICE_CHARACTERS
 
         def size_up(text: str, counted: int) -> None:
@@ -252,8 +274,10 @@ class InputProcessor:
             check_count(counted)
 
         def check_count(counted: int) -> None:
-            if is_huge and counted > 2 * self.max_model_len:  # far more than the cuts could add
-                raise _too_long(self.max_model_len, ". The prompt has more than twice that.", param)
+            # That is far more than the cuts could add.
+            if is_huge and counted > 2 * max(most, self.max_model_len):
+                why = ". The prompt has more than twice that."
+                raise PromptTooLongError(counted, self.max_model_len, why, param)
 
         tokens = self._token_cache.encode(
             [part for piece in pieces for part in cut_between_words(piece)],
@@ -261,7 +285,7 @@ class InputProcessor:
             special_tokens=request.add_special_tokens,
             before_tokenizing=size_up,
         )
-        self._check_length(tokens, param)
+        self._check_length(tokens, param, most)
         self._check_tokens([int(numpy.max(tokens))] if tokens else [], param)
         return tokens
 
@@ -271,8 +295,8 @@ def check_not_cancelled(schema_check: SchemaCheck) -> None:
         raise ApiError(400, "The client left.")
 
 
-def _too_long(limit: int, why: str, param: str) -> ApiError:
-    return ApiError(400, TOO_LONG.format(limit) + why, param=param, code="context_length_exceeded")
+def _salt(request: GenerationRequest, api_key: str | None) -> str | None:
+    return json.dumps([api_key, request.cache_salt]) if api_key else request.cache_salt
 
 
 def _given(fields: SamplingFields) -> dict[str, Any]:

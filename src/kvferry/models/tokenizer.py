@@ -125,6 +125,15 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens))
 
+    def decode_with_special(self, tokens: list[int]) -> str:
+        if self._is_plain:  # Only a batch lets go of the GIL.
+            return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def token_names(self, tokens: list[int]) -> list[str]:
+        """As the vocabulary writes them."""
+        return list(self._tokenizer.convert_ids_to_tokens(tokens))
+
     def added_tokens(self, markup: str) -> dict[str, int]:
         """The markers in `markup` that have a token of their own."""
         return {text: id for text, id in self._added.items() if text in markup and _is_marker(text)}

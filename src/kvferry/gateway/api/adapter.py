@@ -1,7 +1,7 @@
 """The interface that each protocol implements. Nothing below it knows which one a client used."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import UnionType
 from typing import Generic, TypeVar, cast
@@ -14,6 +14,7 @@ from kvferry.gateway.generation import TokenCounts
 from kvferry.gateway.generation_request import ChatRequest, Json, TextRequest
 from kvferry.gateway.http.body_reader import parse
 from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.models.tokenizer import Tokenizer
 
@@ -30,19 +31,37 @@ class ReplyContext:
     count_tokens: Callable[[], TokenCounts]
 
 
-class Adapter(ABC, Generic[B]):
-    """The class declares a route and parses its bodies. An instance encodes one reply."""
+class Route(ABC, Generic[B]):
+    """A route whose body holds a prompt."""
 
     route: str
     summary: str
-    id_prefix = "cmpl-"
     body_type: type[Struct]
-    """The body as clients send it. An adapter converts it in `parse`, unless it is a `B` itself."""
+    """The body as clients send it. `parse` converts it, unless it is a `B` itself."""
     input_fields: tuple[str, ...] = ("prompt", "messages")
     """The fields that may be as large as a body."""
     schema_fields: tuple[str, ...] = ("tools", "tool_choice", "response_format")
     """The fields that --max-schema-bytes limits."""
     reply_type: type[Struct]
+
+    @classmethod
+    def parse(cls, content: Json) -> B:
+        refuse_unsupported(content, cls.body_type)
+        return cast(B, parse(content, cls.body_type))
+
+
+class TokenizerRoute(Route[B]):
+    """It answers from the prompt's tokens, without running the model."""
+
+    @staticmethod
+    @abstractmethod
+    def answer(body: B, tokens: Sequence[int], inputs: InputProcessor) -> Struct: ...
+
+
+class Adapter(Route[B]):
+    """The class declares a route that generates. An instance encodes one reply."""
+
+    id_prefix = "cmpl-"
     chunk_type: type[Struct] | UnionType | None
     """None if the route never streams."""
     stream_media_type: bytes
@@ -53,11 +72,6 @@ class Adapter(ABC, Generic[B]):
         self.is_stream = body.stream and self.chunk_type is not None
         self._body = body
         self._context = context
-
-    @classmethod
-    def parse(cls, content: Json) -> B:
-        refuse_unsupported(content, cls.body_type)
-        return cast(B, parse(content, cls.body_type))
 
     def own_error(self, error: ApiError) -> ApiError:
         """An error from before the reply began, in the terms of this protocol."""

@@ -15,12 +15,14 @@ from starlette.datastructures import Headers
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from kvferry.gateway.api.adapter import Adapter, B, ReplyContext
+from kvferry.gateway.api.adapter import Adapter, B, ReplyContext, Route, TokenizerRoute
 from kvferry.gateway.api.chat import ChatAdapter
 from kvferry.gateway.api.completions import CompletionsAdapter
 from kvferry.gateway.api.llumnix import GenerateAdapter, GenerateBenchmarkAdapter
 from kvferry.gateway.api.messages.adapter import MessagesAdapter
+from kvferry.gateway.api.messages.count_tokens import CountTokensRoute
 from kvferry.gateway.api.reply_writer import ReplyWriter
+from kvferry.gateway.api.tokenization import DetokenizeRoute, TokenizeRoute
 from kvferry.gateway.api.unsupported import UNSUPPORTED_FIELDS
 from kvferry.gateway.chat.processor import ParserFactory
 from kvferry.gateway.chat.schema_check import SchemaCheck
@@ -37,7 +39,7 @@ from kvferry.gateway.http.body_reader import (
 )
 from kvferry.gateway.http.connection import HttpConnection
 from kvferry.gateway.http.endpoint import Endpoint
-from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.http.errors import ApiError, JsonResponse
 from kvferry.gateway.input_processor import InputProcessor, check_not_cancelled
 from kvferry.gateway.memory_limiter import MemoryLimiter
 from kvferry.gateway.output_processor import OutputProcessor, OutputRules
@@ -56,6 +58,11 @@ ADAPTERS: tuple[type[Adapter[Any]], ...] = (
 )
 """Those without state. `stored/` serves the Responses API, by the same steps."""
 
+_TOKENIZER_ROUTES: tuple[type[TokenizerRoute[Any]], ...] = (
+    CountTokensRoute,
+    TokenizeRoute,
+    DetokenizeRoute,
+)
 _MOST_FIELD_BYTES = 1 << 20
 
 
@@ -102,7 +109,17 @@ class GenerationRoutes:
 
     def endpoints(self) -> list[Endpoint]:
         embeddings = Endpoint("POST /v1/embeddings", self._embeddings, "api")
-        return [*(endpoint_of(one, partial(self._serve, one)) for one in ADAPTERS), embeddings]
+        return [
+            *(endpoint_of(one, partial(self._serve, one)) for one in ADAPTERS),
+            *map(self._tokenizer_endpoint, _TOKENIZER_ROUTES),
+            embeddings,
+        ]
+
+    def _tokenizer_endpoint(self, route: type[TokenizerRoute[Any]]) -> Endpoint:
+        answer = partial(self._answer, route)
+        return Endpoint(
+            route.route, answer, "api", route.summary, route.reply_type, body=route.body_type
+        )
 
     async def _embeddings(self, http: HttpRequest) -> Response:
         raise ApiError(400, "This server generates text. Embeddings aren't supported.")
@@ -113,14 +130,29 @@ class GenerationRoutes:
             parse = partial(self.parse, data, adapter, adapter.parse)
             return self.reply(adapter, await self.prepare(adapter, caller, parse, len(data)))
 
+    async def _answer(self, route: type[TokenizerRoute[B]], http: HttpRequest) -> Response:
+        inputs, schema_check = self._input_processor, SchemaCheck()
+        key = self._salting_key(api_key(http))
+
+        def answer(body: B) -> Response:
+            return JsonResponse(route.answer(body, inputs.tokens(body, schema_check, key), inputs))
+
+        async with self.bodies.read(http) as data:
+            parse = partial(self.parse, data, route, route.parse)
+            with closing(schema_check), _on_disconnect(http, schema_check.close):
+                return await self._executors.prepare(parse, answer, len(data))
+
+    def _salting_key(self, key: str | None) -> str | None:
+        """The request's API key, if there are other keys whose cached prefixes it mustn't share."""
+        return key if len(self._settings.api_key) > 1 else None
+
     async def prepare(
         self, adapter: type[Adapter[B]], caller: Caller, parse: Callable[[], B], size: int
     ) -> Prepared[B]:
         """`size` is how many bytes `parse` decodes."""
         gateway, inputs = self._gateway, self._input_processor
         id, http, began_at, schema_check = caller.id, caller.http, caller.began_at, SchemaCheck()
-        # Only if there are other keys, whose cached prefixes it mustn't share.
-        key = caller.key if len(self._settings.api_key) > 1 else None
+        key = self._salting_key(caller.key)
 
         def parse_if_wanted() -> B:
             check_not_cancelled(schema_check)
@@ -187,9 +219,9 @@ class GenerationRoutes:
 
         return asyncio.create_task(check())
 
-    def parse(self, data: bytearray, adapter: type[Adapter[B]], convert: Callable[[Json], B]) -> B:
-        fields = _splitter(adapter.body_type).split(data)
-        self._check_sizes(fields, adapter)
+    def parse(self, data: bytearray, route: type[Route[B]], convert: Callable[[Json], B]) -> B:
+        fields = _splitter(route.body_type).split(data)
+        self._check_sizes(fields, route)
         id_lists = decode_id_lists(fields["prompt"]) if "prompt" in fields else None
         if id_lists:
             fields["prompt"] = msgspec.Raw(b"[]")
@@ -201,8 +233,8 @@ class GenerationRoutes:
             raise ApiError(400, message, param="priority")
         return body
 
-    def _check_sizes(self, fields: dict[str, msgspec.Raw], adapter: type[Adapter[B]]) -> None:
-        sizes = {name: len(fields[name]) for name in adapter.schema_fields if name in fields}
+    def _check_sizes(self, fields: dict[str, msgspec.Raw], route: type[Route[B]]) -> None:
+        sizes = {name: len(fields[name]) for name in route.schema_fields if name in fields}
         if (size := sum(sizes.values())) > (limit := self._settings.max_schema_bytes):
             message = (
                 f"{size} bytes of {' and '.join(sizes)} are over {limit} (--max-schema-bytes)."
@@ -211,7 +243,7 @@ class GenerationRoutes:
         for name, raw in fields.items():
             if (
                 len(raw) > _MOST_FIELD_BYTES
-                and name not in adapter.schema_fields + adapter.input_fields
+                and name not in route.schema_fields + route.input_fields
             ):
                 raise ApiError(400, f"{name} is over {_MOST_FIELD_BYTES} bytes.", param=name)
 
