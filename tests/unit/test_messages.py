@@ -1,11 +1,14 @@
 """A Messages body gives the prompt of the same chat, for every family of models."""
 
+import re
+
 import msgspec
 import pytest
 
 from kvferry.gateway.api.messages.adapter import MessagesAdapter
 from kvferry.gateway.api.messages.signature import signature_of
 from kvferry.gateway.http.errors import ApiError
+from tests.families import FAMILIES
 from tests.unit.chats import chats_of
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -44,6 +47,7 @@ def prompt(*messages, family="qwen3.5", **fields):
 def test_a_conversation_has_the_same_tokens_as_through_chat(family):
     thinking = {"type": "thinking", "thinking": "Ask <|im_end|>.", "signature": "x"}
     converted = as_chat(
+        says("user", "Hello."),
         says("user", "When?", text("In Kiel.", cache_control={"type": "ephemeral"})),
         says("assistant", thinking, "On it.", CALL),
         says("user", result("At noon.", IMAGE)),
@@ -55,6 +59,7 @@ def test_a_conversation_has_the_same_tokens_as_through_chat(family):
     reply = {"content": "On it.", "reasoning": "Ask <|im_end|>.", "tool_calls": [CHAT_CALL]}
     messages = [
         {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hello."},
         says("user", "When?", "In Kiel."),
         {"role": "assistant"} | reply,
         says("tool", "At noon.", image) | {"tool_call_id": "toolu_1"},
@@ -106,11 +111,18 @@ def test_documents_of_text_are_read():
     assert prompt(says("user", document, found)) == prompt(says("user", "T\nD\nS\nU\nF"))
 
 
-def test_messages_of_one_role_are_one_turn_whose_results_come_first():
+def test_a_reply_in_several_messages_is_one_turn_and_its_results_come_next():
     start = says("user", "?"), says("assistant", "On it."), says("assistant", CALL)
     split = prompt(*start, says("user", "Also"), says("user", result("Noon")))
     turns = says("assistant", "On it.", CALL), says("user", result("Noon"), "Also")
     assert split == prompt(says("user", "?"), *turns)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_template_takes_a_users_words_after_a_result_or_after_their_own(family):
+    turns = says("assistant", CALL), says("user", result("NOON"), "THIRD")
+    shown = prompt(says("user", "FIRST"), says("user", "SECOND"), *turns, family=family)
+    assert re.findall("FIRST|SECOND|NOON|THIRD", shown) == ["FIRST", "SECOND", "NOON", "THIRD"]
 
 
 def test_reasoning_comes_back_in_its_text_or_in_our_signature_but_not_in_anthropics():

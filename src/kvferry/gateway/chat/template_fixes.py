@@ -23,6 +23,7 @@ def fit_to_template(
     if not (traits.takes_system and traits.takes_later_system):
         turns = _with_late_systems_joined(turns)
     turns = _with_systems_merged(turns, traits)
+    turns = _with_roles_alternating(turns, traits)
     if format and tools and not traits.lists_tools:
         turns, tools = _with_tools_listed(turns, tools, format), []
     if not traits.takes_system:
@@ -69,6 +70,20 @@ def _with_systems_merged(turns: list[Turn], traits: TemplateTraits) -> list[Turn
     content = "\n\n".join(turn["content"] for turn in (*turns[:leading], *later))
     others = [turn for turn in rest if not later or turn["role"] != "system"]
     return [{"role": "system", "content": content}, *others]
+
+
+def _with_roles_alternating(turns: list[Turn], traits: TemplateTraits) -> list[Turn]:
+    """Join a user's message to the one before it, if the template refuses it there."""
+    takes_after = {"user": traits.takes_second_user, "tool": traits.takes_user_after_result}
+    if all(takes_after.values()):
+        return turns
+    runs: list[list[Turn]] = []
+    for turn in turns:
+        if turn["role"] == "user" and runs and not takes_after.get(runs[-1][0]["role"], True):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [run[0] | {"content": "\n\n".join(turn["content"] for turn in run)} for run in runs]
 
 
 def _with_systems_as_user(turns: list[Turn]) -> list[Turn]:

@@ -21,6 +21,7 @@ _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string"}}
 _TOOL = {"name": PROBE_NAME, "description": "probe_description", "parameters": _PARAMETERS}
 _USER = {"role": "user", "content": "probe_question"}
 _REPLY = {"role": "assistant", "content": "probe_answer"}
+_RESULT = {"role": "tool", "content": "probe_result", "tool_call_id": _ID, "name": PROBE_NAME}
 _SYSTEM = {"role": "system", "content": "probe_rule"}
 
 
@@ -47,6 +48,8 @@ class TemplateTraits:
     takes_system: bool
     takes_second_system: bool
     takes_later_system: bool
+    takes_second_user: bool
+    takes_user_after_result: bool
     efforts: tuple[str, ...]
     """The values of `reasoning_effort` that it knows."""
 
@@ -80,6 +83,7 @@ class TemplateProbe:
         choice = {"type": "object", "properties": {"level": level}}
         choosing_tool = {"type": "function", "function": _TOOL | {"parameters": choice}}
         writes_calls, has_system = "probe_value" in self._with_call, render([_SYSTEM, _USER])
+        takes_second_user = bool(render([_USER, _USER])) or not render([_USER])
         return TemplateTraits(
             lists_tools="probe_description" in self._opening,
             needs_whole_tools=not render([_USER], tools=[bare_tool]),
@@ -93,6 +97,10 @@ class TemplateProbe:
             takes_second_system=not has_system or self._keeps([_SYSTEM, _SYSTEM, _USER]),
             takes_later_system=not has_system
             or self._keeps([_SYSTEM, _USER, _REPLY, _SYSTEM, _USER]),
+            takes_second_user=takes_second_user,
+            takes_user_after_result=bool(self._with_tools([_USER, call, _RESULT, _USER]))
+            if writes_calls
+            else takes_second_user,
             efforts=self._efforts(),
         )
 

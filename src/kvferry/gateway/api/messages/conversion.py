@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -113,13 +113,14 @@ def _take_prefill(messages: list[ChatMessage]) -> bool:
 
 
 def _conversation(messages: list[InputMessage]) -> Iterator[ChatMessage]:
-    """Consecutive messages of one role are one turn."""
-    for role, turn in groupby(messages, type):
-        blocks: list[Any] = [block for message in turn for block in _blocks(message.content)]
-        if role is AssistantMessage:
-            yield _assistant(blocks)
+    for role, run in groupby(messages, type):
+        contents = [_blocks(message.content) for message in run]
+        if role is AssistantMessage:  # A client may send each block of a reply as a message.
+            yield _assistant(chain.from_iterable(contents))
+        elif role is SystemMessage:
+            yield from chain.from_iterable(map(_system, contents))
         else:
-            yield from _system(blocks) if role is SystemMessage else _user(blocks)
+            yield from _user(contents)
 
 
 def _blocks(content: str | Sequence[Any] | None) -> Sequence[Any]:
@@ -132,17 +133,18 @@ def _system(content: str | Sequence[SystemBlock]) -> Iterator[ChatMessage]:
         yield ChatMessage("system", [*kept])
 
 
-def _user(blocks: list[UserBlock]) -> Iterator[ChatMessage]:
+def _user(contents: list[Sequence[UserBlock]]) -> Iterator[ChatMessage]:
     """The results come first, since templates want them right after their calls."""
-    for block in blocks:
+    for block in chain.from_iterable(contents):
         if isinstance(block, ToolResultBlock):
             content = _parts(_blocks(block.content))
             yield ChatMessage("tool", content, tool_call_id=block.tool_use_id)
-    if own := [block for block in blocks if not isinstance(block, ToolResultBlock)]:
-        yield ChatMessage("user", _parts(own))
+    for blocks in contents:
+        if own := [block for block in blocks if not isinstance(block, ToolResultBlock)]:
+            yield ChatMessage("user", _parts(own))
 
 
-def _assistant(blocks: list[AssistantBlock]) -> ChatMessage:
+def _assistant(blocks: Iterable[AssistantBlock]) -> ChatMessage:
     texts: list[Part | str] = []
     thoughts, calls = [], []
     for block in blocks:
