@@ -66,6 +66,9 @@ def test_the_replies_that_random_requests_cant_reach_fit_it_too():
         for path in ("/v1/completions", "/generate", "/generate_benchmark"):
             call("POST", path, {"prompt": "a", "n": 2})
         call("POST", "/v1/responses", {"input": "Hello", "max_output_tokens": 3})
+        call("POST", "/v1/messages", CHAT)
+        call("POST", "/v1/messages/count_tokens", CHAT)
+        call("POST", "/tokenize", CHAT | {"return_token_strs": True})
         call("GET", "/v1/models/{name}", name=server.model)
         call("POST", "/admin/requests/{id}/migrate", {}, id=stream.id)
         call("GET", "/admin/requests")

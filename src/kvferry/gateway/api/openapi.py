@@ -9,7 +9,7 @@ import msgspec
 
 from kvferry.gateway.generation_request import Json
 from kvferry.gateway.http.endpoint import Endpoint
-from kvferry.gateway.http.errors import Error
+from kvferry.gateway.http.errors import AnthropicError, Error, is_anthropic
 from kvferry.gateway.settings import GatewaySettings
 
 _JSON = "application/json"
@@ -22,7 +22,13 @@ def document(endpoints: list[Endpoint], settings: GatewaySettings, models: Seque
     public = [endpoint for endpoint in endpoints if endpoint.summary]
     bodies = [endpoint.body for endpoint in public if endpoint.body]
     replies = [endpoint.reply for endpoint in public if not isinstance(endpoint.reply, str)]
-    types = [Error, *bodies, *replies, *(one.stream[1] for one in public if one.stream)]
+    types = [
+        Error,
+        AnthropicError,
+        *bodies,
+        *replies,
+        *(one.stream[1] for one in public if one.stream),
+    ]
     schemas, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     schema_of = dict(zip(types, schemas, strict=True)).__getitem__
     for body in set(bodies):
@@ -56,6 +62,7 @@ def _operation(endpoint: Endpoint, schema_of: Callable[[Any], Json]) -> Json:
             return {shape: {"schema": {"type": "string"}}}
         return {_JSON: {"schema": schema_of(shape)}}
 
+    error = content(AnthropicError if is_anthropic(endpoint.method_and_path.split()[1]) else Error)
     success = content(endpoint.reply)
     if endpoint.stream:
         media_type, item = endpoint.stream
@@ -72,8 +79,8 @@ def _operation(endpoint: Endpoint, schema_of: Callable[[Any], Json]) -> Json:
         ],
         "responses": {
             str(endpoint.status): {"description": "Success.", "content": success},
-            "4XX": {"description": "The request is at fault.", "content": content(Error)},
-            "503": {"description": "Try again after Retry-After.", "content": content(Error)},
+            "4XX": {"description": "The request is at fault.", "content": error},
+            "503": {"description": "Try again after Retry-After.", "content": error},
         },
     }
     if endpoint.body:

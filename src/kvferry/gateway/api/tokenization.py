@@ -64,6 +64,7 @@ class TokenizeRoute(TokenizerRoute[TextToTokenize | ChatToTokenize]):
         if ("prompt" in content) == ("messages" in content):
             raise ApiError(400, "Send either prompt or messages.", param="prompt")
         if "prompt" in content:
+            parse(content, TokenizeBody)  # The chat's fields aren't used, but must be valid.
             return parse(content, TextToTokenize)
         return parse(content, ChatToTokenize)
 
