@@ -104,6 +104,21 @@ class OutputProcessor:
         self.read_token_at = state.last_token_at
         return self._detokenizer.add(output[-1])
 
+    def read_texts(self) -> list[str] | None:
+        """Like `read_text`, for a reader that is several tokens behind."""
+        state = self.state
+        tokens = state.output[self.tokens_read : self.tokens_read + _TOKENS_PER_READ + 1]
+        if (
+            state.end
+            or not self.is_plain
+            or not 0 < len(tokens) <= _TOKENS_PER_READ
+            or not self._no_text.isdisjoint(tokens)
+        ):
+            return None
+        self.tokens_read += len(tokens)
+        self.read_token_at = state.last_token_at
+        return [text for token in tokens if (text := self._detokenizer.add(token))]
+
     def read(self, deltas: list[OutputDelta]) -> bool:
         """Append a delta for each new token. Returns whether tokens are left for another call."""
         state = self.state

@@ -47,6 +47,17 @@ class ControlTokens:
                 yield found.span()
                 at = found.start() + 1
 
+    def is_harmless(self, text: str) -> bool:
+        """A quick test, which most strings pass, that `text` holds no part of a spelling."""
+        trimmed, longest = text.strip(), self._longest
+        return (
+            len(text) <= _SLICE_CHARACTERS
+            and self._firsts.isdisjoint(trimmed[-longest:])
+            and self._lasts.isdisjoint(trimmed[:longest])
+            and trimmed not in self._insides
+            and not self._pattern.search(text)
+        )
+
     def may_begin_one(self, text: str) -> bool:
         tail = text[-self._longest :]
         return not self._firsts.isdisjoint(tail) and any(
@@ -99,6 +110,8 @@ class Escaper:
 
     def _escape_text(self, text: str) -> str:
         control = self._control
+        if control.is_harmless(text):
+            return text
         spans = islice(control.find(text), MOST_SPELLINGS + 1)
         cuts = [_inside(text, start, end) for start, end in spans]
         self.spellings += len(cuts)

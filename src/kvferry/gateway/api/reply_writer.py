@@ -157,15 +157,18 @@ class ReplyWriter(Response):
             self._consume = partial(self._write_text, processor, encode_text)
 
     def _write_text(self, processor: OutputProcessor, encode_text: Callable[[str], bytes]) -> None:
-        """The fast path for one token of plain text. It writes what `_write` would."""
-        if (
-            self._connection.is_backed_up
-            or self._blocked_since
-            or (text := processor.read_text()) is None
-        ):
+        """The fast path for plain text. It writes what `_write` would."""
+        if self._connection.is_backed_up or self._blocked_since:
+            data = None
+        elif (text := processor.read_text()) is not None:
+            data = encode_text(text) if text else b""
+        else:
+            texts = processor.read_texts()
+            data = None if texts is None else b"".join(map(encode_text, texts))
+        if data is None:
             self._write()
-        elif text:
+        elif data:
             began = time.monotonic()
-            self._connection.write_chunk(encode_text(text))
+            self._connection.write_chunk(data)
             self._written_at = time.monotonic()
             processor.note_written(began, self._written_at)

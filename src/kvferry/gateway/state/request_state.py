@@ -271,7 +271,8 @@ class RequestState:
         if delta.finish and not delta.tokens:
             return self.close(delta.finish)
         self.output += delta.tokens
-        self.logprobs += delta.logprobs or ()
+        if delta.logprobs:
+            self.logprobs += delta.logprobs
         actions: list[Action] = [Advanced(delta.request)]
         if self.last_token_at is None:
             self.first_token_at, gap_s = now, None
