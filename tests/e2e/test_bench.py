@@ -23,6 +23,20 @@ def test_without_the_routers_it_measures_kvferry_and_says_how_to_get_them(tmp_pa
     assert (refused.returncode, "nowhere/bin/pip install" in refused.stderr) == (2, True)
 
 
+def test_the_timed_turn_has_about_100_000_tokens_of_which_1000_are_new():
+    run = succeed("bench", "gateway", "--part", "turn", "--rounds", "1", "--json")
+    turn = json.loads(run)["turn"]
+    assert (turn["prompt_tokens"], turn["new_tokens"]) == pytest.approx((100_000, 1000), rel=0.1)
+
+
+def test_the_throughput_of_each_api_is_given_as_a_share_of_chats():
+    run = succeed("bench", "gateway", "--part", "apis", "--streams", "2", "--rounds", "1", "--json")
+    apis = json.loads(run)["apis"]
+    assert list(apis) == ["chat", "Responses", "Responses, stored", "Messages"]
+    for one in apis.values():
+        assert one["share"] == one["chunks_per_cpu_s"] / apis["chat"]["chunks_per_cpu_s"]
+
+
 def test_the_cost_of_observing_is_the_share_of_throughput_that_is_lost():
     cost = json.loads(kvferry("bench", "observe", "--rounds", "1", "--json").stdout)
     assert cost["loss"] == pytest.approx(1 - cost["observed"] / cost["without"])

@@ -267,3 +267,14 @@ def test_markers_that_arent_tokens_are_enforced_and_read_all_the_same():
     assert chats.read(tokens, tools=STRICT) == chats.family.message
     assert not guided.allows(calls_only(chats, [("run_code", {"town": 3})]))
     assert chats.checked[0].schema["properties"].keys() == PARAMETERS["properties"].keys()
+
+
+def test_a_reader_that_is_behind_takes_plain_text_at_once_but_no_stop_token():
+    chats, text = chats_of("qwen2.5"), "the ferry to 渡し"
+    chats.chunks("Take ", end=None)
+    processor, stop = chats.processor, chats.stock.eos_token_id
+    processor.state.output += chats.encode(text)
+    assert "".join(processor.read_texts()) == text
+    assert processor.tokens_read == len(processor.state.output)
+    processor.state.output += [*chats.encode(text), stop]
+    assert processor.read_texts() is None

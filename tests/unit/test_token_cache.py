@@ -4,7 +4,9 @@ import tempfile
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from unittest.mock import Mock
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +14,11 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processo
 from tokenizers import Tokenizer as Backend
 from transformers import TokenizersBackend
 
+from kvferry.engines.plan import Plan
+from kvferry.engines.settings import EngineSettings
+from kvferry.gateway.chat.schema_check import SchemaCheck
+from kvferry.gateway.generation_request import TextRequest
+from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.state import checkpoint_cache
 from kvferry.gateway.state.checkpoint_cache import CheckpointCache
 from kvferry.models.model import find_model
@@ -158,6 +165,21 @@ def test_no_salt_saves_work_for_another(tokenizer):
     for salt in (None, "", "b", "null"):
         assert encode(remembered, [chat(5)], salt) == first
     assert encode(remembered, [chat(5)], "a") == (first[0], [])
+
+
+def test_no_api_key_saves_work_for_another(tokenizer, monkeypatch):
+    plan = Plan(find_model(SMOL), EngineSettings(), [], tokenizer.vocabulary.size, 8192)
+    inputs = InputProcessor(plan, tokenizer, ["m"], ModelSettings(SMOL), 1 << 20)
+    monkeypatch.setattr(tokenizer, "encode_segment", spy := Mock(wraps=tokenizer.encode_segment))
+
+    def segments_tokenized(api_key, **fields):
+        spy.reset_mock()
+        body = msgspec.convert({"prompt": chat(5)} | fields, TextRequest)
+        inputs.requests("id", body, 8192, SchemaCheck(), api_key)
+        return spy.call_count
+
+    assert [segments_tokenized(key) for key in ("a", "b", "a")] == [6, 6, 0]
+    assert segments_tokenized("a", cache_salt="s") == 6
 
 
 def test_a_typed_marker_never_gets_the_tokens_of_the_templates_own(tokenizer):

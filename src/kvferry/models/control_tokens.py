@@ -27,7 +27,7 @@ class ControlTokens:
     def __init__(self, spellings: Collection[str]) -> None:
         self.spellings = frozenset(text for text in spellings if len(text) > 1)
         self._pattern = re.compile(trie_pattern(sorted(self.spellings)) or "(?!)")
-        self._longest = max(map(len, self.spellings), default=0)
+        self._longest = max(map(len, self.spellings), default=1)
         self._starts = {text[:end] for text in self.spellings for end in range(1, len(text))}
         self._ends = {text[start:] for text in self.spellings for start in range(1, len(text))}
         self._firsts = {text[0] for text in self.spellings}

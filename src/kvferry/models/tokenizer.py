@@ -86,8 +86,8 @@ class Tokenizer:
         self.spellings = _Spellings(self._spelling)
         """What a token adds to any whole text. Empty if that depends on its neighbours."""
         decoder = getattr(self._backend, "decoder", None)
-        self._is_piecewise = bool(self.decode(anchor)) and _is_piecewise(decoder)
-        self._anchor = anchor
+        self._anchor, self._anchor_text = anchor, self.decode(anchor)
+        self._is_piecewise = bool(self._anchor_text) and _is_piecewise(decoder)
         self.settings = settings
         """The settings, with the chat template's text in place of its file's name."""
         if settings.chat_template:
@@ -200,7 +200,7 @@ class Tokenizer:
         return "" if is_byte or "\N{REPLACEMENT CHARACTER}" in text else text
 
     def _mid_text(self, token: int) -> str:
-        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
+        return self.decode([*self._anchor, token]).removeprefix(self._anchor_text)
 
     def _use_template(self, given: str) -> None:
         is_inline = "{{" in given or "{%" in given
