@@ -47,7 +47,7 @@ _FIRST_TOKENS_A_TURN = 200
 _PAUSES_S = {"back to back": 0.0, "after a pause": 0.002}
 """An idle processor's caches go cold, which slows Python several times."""
 _LAST_EVENTS_S = 0.15
-_API_STREAMS = 128
+_API_STREAMS = 96
 _TURNS_A_ROUND = 3
 
 
