@@ -86,6 +86,12 @@ def test_plain_text_streams_with_valid_events(server):
     assert validated(server, input="Go.").output_text == text
 
 
+def test_a_response_reports_the_sampling_that_was_used(server):
+    recite(server, TURNS[2])
+    response = whole(server, input="Go.", top_p=0.5)
+    assert (response.temperature, response.top_p) == (1, 0.5)
+
+
 def test_the_sdk_parses_structured_output(server):
     class Tide(pydantic.BaseModel):
         height: int
@@ -128,6 +134,13 @@ def test_an_overflow_is_reported_where_each_client_looks_for_it(server):
     assert earlier[-1]["error"]["code"] == "context_length_exceeded"
     assert failed["type"] == "response.failed"
     assert failed["response"]["error"]["code"] == "context_length_exceeded"
+
+
+def test_tools_in_the_input_count_against_the_limit_on_schemas(server):
+    tool = {"type": "function", "name": "get_tide", "description": "a" * (2 << 20)}
+    added = {"type": "additional_tools", "role": "developer", "tools": [tool]}
+    with pytest.raises(openai.BadRequestError, match="--max-schema-bytes"):
+        whole(server, input=[added, *QUESTION])
 
 
 def test_any_other_refusal_of_a_stream_has_its_status(server):

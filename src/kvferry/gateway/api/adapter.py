@@ -17,6 +17,7 @@ from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.models.tokenizer import Tokenizer
+from kvferry.protocol.types import SamplingParams
 
 B = TypeVar("B", bound=ChatRequest | TextRequest)
 
@@ -29,6 +30,8 @@ class ReplyContext:
     began_at: float
     """When the request arrived, on the monotonic clock."""
     count_tokens: Callable[[], TokenCounts]
+    sampling: SamplingParams | None = None
+    """With the model's defaults filled in. None if the request was refused."""
 
 
 class Route(ABC, Generic[B]):
@@ -48,6 +51,11 @@ class Route(ABC, Generic[B]):
     def parse(cls, content: Json) -> B:
         refuse_unsupported(content, cls.body_type)
         return cast(B, parse(content, cls.body_type))
+
+    @classmethod
+    def schema_bytes_in_input(cls, body: B) -> int:
+        """What else --max-schema-bytes limits, since a conversation may declare tools too."""
+        return 0
 
 
 class TokenizerRoute(Route[B]):

@@ -202,7 +202,12 @@ class GenerationRoutes:
             self._gateway, requests, body.n, make_processor, origin, prepared.body_bytes
         )
         context = ReplyContext(
-            prepared.id, inputs.served_name, tokenizer, origin.began_at, generation.count_tokens
+            prepared.id,
+            inputs.served_name,
+            tokenizer,
+            origin.began_at,
+            generation.count_tokens,
+            requests[0].sampling,
         )
         return generation, context
 
@@ -226,6 +231,8 @@ class GenerationRoutes:
         if id_lists:
             fields["prompt"] = msgspec.Raw(b"[]")
         body = convert({name: decode_field(raw) for name, raw in fields.items()})
+        if more := route.schema_bytes_in_input(body):
+            self._check_sizes(fields, route, input=more)
         if id_lists and isinstance(body, TextRequest):
             body.prompt = list(id_lists)
         if (lowest := self._settings.min_priority) is not None and body.priority < lowest:
@@ -233,8 +240,11 @@ class GenerationRoutes:
             raise ApiError(400, message, param="priority")
         return body
 
-    def _check_sizes(self, fields: dict[str, msgspec.Raw], route: type[Route[B]]) -> None:
+    def _check_sizes(
+        self, fields: dict[str, msgspec.Raw], route: type[Route[B]], **schema_bytes: int
+    ) -> None:
         sizes = {name: len(fields[name]) for name in route.schema_fields if name in fields}
+        sizes |= schema_bytes
         if (size := sum(sizes.values())) > (limit := self._settings.max_schema_bytes):
             message = (
                 f"{size} bytes of {' and '.join(sizes)} are over {limit} (--max-schema-bytes)."

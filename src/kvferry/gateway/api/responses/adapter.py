@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 
+from msgspec.structs import replace
 from starlette.responses import Response
 
 from kvferry.gateway.api.adapter import Adapter, ReplyContext
@@ -36,8 +37,11 @@ class ResponsesAdapter(Adapter[ResponsesRequest]):
 
     def __init__(self, body: ResponsesRequest, context: ReplyContext) -> None:
         super().__init__(body, context)
+        options = body.options
+        if sampling := context.sampling:
+            options = replace(options, temperature=sampling.temperature, top_p=sampling.top_p)
         self.encoder = ResponseEncoder(
-            context.id, context.model, body.options, context.tokenizer, context.count_tokens
+            context.id, context.model, options, context.tokenizer, context.count_tokens
         )
 
     @classmethod
@@ -50,6 +54,10 @@ class ResponsesAdapter(Adapter[ResponsesRequest]):
         """`history` has the items of earlier responses, and `referable` items by their ids."""
         refuse_unsupported(content, ResponsesBody)
         return convert(parse(content, ResponsesBody), history, referable, int(time.time()))
+
+    @classmethod
+    def schema_bytes_in_input(cls, body: ResponsesRequest) -> int:
+        return body.added_tool_bytes
 
     def own_error(self, error: ApiError) -> ApiError:
         is_overflow = error.code in OVERFLOW_CODES

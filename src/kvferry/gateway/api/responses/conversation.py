@@ -104,11 +104,23 @@ class ConfigurationUpdate(Struct):
     tools: Json | None = None
 
 
-class Transcript:
+class _AssistantTurn(Struct):
     """The reasoning, text and calls that the model wrote in one turn become one message again."""
 
+    thoughts: list[str] = []
+    texts: list[str] = []
+    calls: list[ToolCall] = []
+
+    def message(self) -> ChatMessage:
+        text, reasoning = "".join(self.texts), "\n".join(self.thoughts)
+        return ChatMessage("assistant", text, tool_calls=self.calls, reasoning=reasoning)
+
+
+class Transcript:
     def __init__(self, instructions: str | None) -> None:
-        self.messages = [ChatMessage("system", instructions)] if instructions else []
+        self._turns: list[ChatMessage | _AssistantTurn] = []
+        if instructions:
+            self._turns.append(ChatMessage("system", instructions))
         self.tools: list[OfferedTool] = []
         """Those that items have added to the request's own."""
         self.effort: Effort | None = None
@@ -118,14 +130,16 @@ class Transcript:
         for index, item in enumerate(items):
             self._add(item, f"{path}[{index}]")
 
+    def messages(self) -> list[ChatMessage]:
+        return [one if isinstance(one, ChatMessage) else one.message() for one in self._turns]
+
     def _add(self, item: Json, path: str) -> None:
         match kind := type_of(item):
             case "message":
                 self._add_message(parse_at(path, item, InputMessage), path)
             case "reasoning":
                 if text := parse_at(path, item, InputReasoning).text:
-                    turn = self._assistant_turn()
-                    turn.reasoning = f"{turn.reasoning}\n{text}" if turn.reasoning else text
+                    self._assistant_turn().thoughts.append(text)
             case "function_call":
                 call = parse_at(path, item, InputFunctionCall)
                 function = CalledFunction(qualified_name(call.namespace, call.name), call.arguments)
@@ -139,7 +153,7 @@ class Transcript:
                 self._add_result(result.call_id, result.output)
             case "agent_message":
                 parts = parse_at(path, item, AgentMessage).content
-                self.messages.append(ChatMessage("user", _text_of(parts, path)))
+                self._turns.append(ChatMessage("user", _text_of(parts, path)))
             case "configuration_update":
                 self._update(parse_at(path, item, ConfigurationUpdate), path)
             case "additional_tools":
@@ -164,19 +178,16 @@ class Transcript:
     def _add_message(self, message: InputMessage, path: str) -> None:
         text = _text_of(message.content, path)
         if message.role == "assistant":
-            turn = self._assistant_turn()
-            turn.content = f"{turn.content or ''}{text}"
+            self._assistant_turn().texts.append(text)
         else:
-            self.messages.append(ChatMessage(message.role, text))
+            self._turns.append(ChatMessage(message.role, text))
 
     def _add_call(self, call: ToolCall) -> None:
-        turn = self._assistant_turn(is_call=True)
-        turn.tool_calls = turn.tool_calls or []
-        turn.tool_calls.append(call)
+        self._assistant_turn(is_call=True).calls.append(call)
 
     def _add_result(self, call_id: str | None, output: str | list[Part]) -> None:
         content = output if isinstance(output, str) else [_chat_part(part) for part in output]
-        self.messages.append(ChatMessage("tool", content, tool_call_id=call_id))
+        self._turns.append(ChatMessage("tool", content, tool_call_id=call_id))
 
     def _add_tools(self, item: Json, path: str) -> list[OfferedTool]:
         tools = offered_tools(parse_at(path, item, InputTools).tools, f"{path}.tools")
@@ -190,12 +201,12 @@ class Transcript:
         if update.reasoning:
             self.effort = update.reasoning.effort
 
-    def _assistant_turn(self, *, is_call: bool = False) -> ChatMessage:
+    def _assistant_turn(self, *, is_call: bool = False) -> _AssistantTurn:
         """Text ends a turn unless a call follows it, and calls wait for their results."""
-        last = self.messages[-1] if self.messages else None
-        if last and last.role == "assistant" and (is_call or last.tool_calls or not last.content):
+        last = self._turns[-1] if self._turns else None
+        if isinstance(last, _AssistantTurn) and (is_call or last.calls or not last.texts):
             return last
-        self.messages.append(turn := ChatMessage("assistant"))
+        self._turns.append(turn := _AssistantTurn())
         return turn
 
 

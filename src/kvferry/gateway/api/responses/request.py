@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from kvferry.config.bounds import PositiveInt
@@ -121,6 +122,8 @@ class ResponsesRequest(ChatRequest, kw_only=True):
     options: ResponseOptions
     items: list[Json]
     """The request's own input items, if they are to be stored."""
+    added_tool_bytes: int
+    """The size of the tools that input items have added."""
 
 
 def convert(
@@ -130,16 +133,18 @@ def convert(
     items, transcript = input_items(body.input, referable), Transcript(body.instructions)
     transcript.extend(history, "previous_response_id")
     transcript.extend(items, "input")
-    if not transcript.messages:
+    if not (messages := transcript.messages()):
         raise ApiError(400, "input needs at least one message.", param="input")
     own = offered_tools(body.tools, "tools")
-    options = _options(body, [*own, *transcript.tools], transcript.effort, now)
+    # Items may add a tool again and again, and only the request's own must have distinct names.
+    added = {encode(tool): tool for tool in transcript.tools}
+    options = _options(body, [*own, *added.values()], transcript.effort, now)
     common = {name: getattr(body, name) for name in GenerationRequest.__struct_fields__}
     common["max_tokens"] = body.max_output_tokens or body.max_tokens
     common["response_format"] = _response_format(options.text) or body.response_format
     return ResponsesRequest(
         **common,
-        messages=transcript.messages,
+        messages=messages,
         tools=_joined(chat_tools(own), chat_tools(options.tools)),
         tool_choice=chat_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
@@ -149,6 +154,7 @@ def convert(
         top_logprobs=body.top_logprobs,
         options=options,
         items=items if body.store else [],
+        added_tool_bytes=sum(map(len, added)),
     )
 
 
@@ -190,7 +196,6 @@ def _options(
 
 
 def _joined(own: list[Tool], with_added: list[Tool]) -> list[Tool]:
-    """Items may add a tool again and again, and only the request's own must have distinct names."""
     names = {tool.name for tool in own}
     return [*own, *{tool.name: tool for tool in with_added if tool.name not in names}.values()]
 
