@@ -6,6 +6,7 @@ other command runs under a watchdog, which is this file run as a script.
 """
 
 import asyncio
+import errno
 import gc
 import os
 import resource
@@ -66,7 +67,15 @@ class ChildProcess:
             )
             self._close_files = weakref.finalize(self, ours.pop_all().close)
         self.pid = self._popen.pid
-        self._relay = _start_thread(_relay, self._popen.stdout, on_line) if on_line else None
+        self._relay: threading.Thread | None = None
+        if on_line:
+            try:
+                self._relay = _start_thread(_relay, self._popen.stdout, on_line)
+                _ = self._ended  # Its thread starts now too, while a failure can be handled.
+            except RuntimeError as error:  # Threads count towards the limit on processes.
+                self._popen.kill()
+                self._popen.wait()
+                raise OSError(errno.EAGAIN, str(error)) from None
 
     @property
     def exit_code(self) -> int | None:

@@ -140,3 +140,32 @@ def test_a_rolling_restart_stops_at_a_replacement_that_fails():
     host.kill(first)
     assert (restart.is_done, restart.failed_at) == (True, first)
     assert states(host.units[1]) == ["ready"]
+
+
+def test_a_rolling_restart_waits_for_an_upstream_that_once_came_late():
+    host = Host(is_upstream=True)
+    host.kill(late := host.units[0])
+    host.wait(11)
+    host.load(late)
+    host.controller.restart_all()
+    host.wait(1)
+    assert [states(unit) for unit in host.units] == [["draining"], ["ready"]]
+
+
+def test_a_rolling_restart_stops_at_an_instance_that_nobody_can_reach():
+    host = Host()
+    host.controller.on_reachable(frozenset({"i0-0"}), frozenset({"i0-0"}), 0)
+    restart = host.controller.restart_all()
+    host.wait(0)
+    assert (restart.is_done, restart.failed_at, restart.replaced) == (True, host.units[1], [])
+
+
+def test_a_rolling_restart_lists_only_the_instances_that_it_replaced():
+    host = Host()
+    restart = host.controller.restart_all()
+    host.wait(0)
+    host.controller.drain(host.units[1], "", 0, restart=False)
+    for unit in host.units:
+        host.empty(unit)
+    host.load(host.units[0])
+    assert (restart.is_done, restart.replaced) == (True, ["i0-0"])

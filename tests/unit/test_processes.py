@@ -102,3 +102,14 @@ def test_a_frame_that_is_cut_short_is_never_delivered():
         with far:
             far.sendall(msgpack_frame("a") + frame(b"whole")[:-1])
         assert list(receive_frames(near)) == [b"\xa1a"]
+
+
+def test_a_lack_of_threads_is_an_os_error_and_leaves_no_child(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    before = set(psutil.Process().children())
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    with pytest.raises(OSError, match="new thread"):
+        start_module("this", on_line=print)
+    assert set(psutil.Process().children()) <= before

@@ -203,6 +203,7 @@ class Controller:
         for unit, member in self._living(id):
             if member.ready_at is None:
                 member.ready_at, took_s = now, now - (unit.current.started_at or now)
+                unit.current.is_overdue = False
                 if unit.role == "instance":
                     self.last_startup_s = took_s
                 if member.state is Lifecycle.STARTING:

@@ -25,12 +25,14 @@ class RollingRestart:
                     self.failed_at, self.is_done = unit, True
             elif unit.current.has(Lifecycle.STARTING):
                 self._awaited[unit] = unit.current
+            elif any(m.state is Lifecycle.READY and m.id in unit.unreachable for m in unit.members):
+                self.failed_at, self.is_done = unit, True  # Nothing would ever replace it.
         if down:
             return None
         for unit, incarnation in list(self._to_replace.items()):
             del self._to_replace[unit]
-            self.replaced += [member.id for member in incarnation.members]
             if unit in units and unit.current is incarnation:
+                self.replaced += [member.id for member in incarnation.members]
                 return unit
         self.is_done = True
         return None

@@ -192,13 +192,11 @@ class Supervisor:
         try:
             await running.stop.wait()
         finally:
-            watching.cancel()
-            await asyncio.wait([watching])
-            ends = asyncio.gather(*(self.processes[id].end() for id in ids if id in self.processes))
+            ending = asyncio.create_task(self._end_processes(watching, ids))
             try:
-                await asyncio.shield(ends)
+                await asyncio.shield(ending)
             finally:
-                await ends  # even if the server stops meanwhile
+                await ending  # even if the server stops meanwhile
         for member in unit.members:
             if cause := running.deaths.get(member.id):
                 self._record_death(unit, member, cause)
@@ -210,6 +208,12 @@ class Supervisor:
         if unit not in self.controller.units:
             self._running.pop(unit, None)
             self.assignments.pop(unit, None)
+
+    async def _end_processes(self, watching: asyncio.Task[None], ids: list[str]) -> None:
+        if not watching.cancelling():  # A second cancellation would cut its clean-up short.
+            watching.cancel()
+        await asyncio.wait([watching])
+        await asyncio.gather(*(self.processes[id].end() for id in ids if id in self.processes))
 
     async def _start_and_watch(self, unit: UnitState) -> None:
         def on_waiting(lack: str) -> None:
