@@ -23,7 +23,8 @@ def folder(tmp_path_factory):
 def server(sim_flags, folder):
     store = "--response-store", f"sqlite:{folder}/db", "--response-store-bytes", 1 << 20
     keys = "--api-key", KEY, "--api-key", OTHER_KEY
-    with InProcessServer(*sim_flags, *store, *keys, "--instances", 1, key=KEY) as server:
+    limits = "--instances", 1, "--max-held-bytes", 200_000
+    with InProcessServer(*sim_flags, *store, *keys, *limits, key=KEY) as server:
         yield server
 
 
@@ -130,6 +131,16 @@ def test_a_response_in_the_foreground_ends_with_its_client(server, responses):
             responses.cancel(id)
         next(events)
     wait_for(lambda: responses.retrieve(id).status == "cancelled")
+
+
+def test_background_responses_count_against_the_gateways_memory(server, responses):
+    replies = [server.http.post("/v1/responses", json=background_body(5000)) for _ in range(20)]
+    assert (replies[0].status_code, replies[-1].json()["error"]["code"]) == (200, "memory_full")
+    for reply in replies:
+        if reply.is_success:
+            responses.delete(reply.json()["id"])
+    assert responses.create(input="Hi", **SHORT).output_text
+    server.wait_until_idle(instances=1)
 
 
 def test_a_full_store_fails_only_what_needs_it(responses):

@@ -3,6 +3,8 @@
 import argparse
 import json
 import re
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -16,12 +18,19 @@ from kvferry.__main__ import make_parser
 from kvferry.cli.config import options
 from kvferry.engines.sim.profile import choose_profile
 from kvferry.gateway.api.app import make_app
+from kvferry.gateway.api.responses.items import listed_items
 from kvferry.gateway.api.serving import GenerationRoutes
+from kvferry.gateway.api.stored.history import items_of
+from kvferry.gateway.api.stored.records import StoredJob, read_progress
 from kvferry.gateway.api.stored.routes import ResponseRoutes
+from kvferry.gateway.response_store.location import open_store
+from kvferry.gateway.response_store.settings import ResponseStoreSettings
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.state.attempts import Request
 from kvferry.launcher.settings import ServeSettings
 from kvferry.observe.prometheus import Prometheus
 from kvferry.observe.records import Arrival
+from kvferry.protocol.types import SamplingParams
 from kvferry.simulator.workloads.traces import read_trace
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -101,3 +110,19 @@ def test_stored_records_open_whole():
         )
         for row in rows
     ]
+
+
+def test_a_stored_response_store_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "db")) as connection:
+        connection.executescript((RELEASED / "responses.sql").read_text())
+    with closing(open_store(ResponseStoreSettings(f"sqlite:{tmp_path}/db"), "")) as store:
+        claim = store.claim("a model that is gone")
+        items = listed_items(claim.id, list(items_of(store.conversation(claim.id, ""))))
+        progress, end = read_progress(store, claim.id, "")
+    assert [item["role"] for item in items] == ["user", "assistant", "user"]
+    job = StoredJob.decode(claim.job)
+    assert job.parse().messages[-1].content == "Two"
+    request = job.restore(Request("", [], SamplingParams(1)), claim.id, progress)
+    assert (request.sampling.seed, request.sampling.max_tokens) == (7, 500)
+    assert list(request.prompt) == job.prompt
+    assert len(progress.tokens) == end.tokens > 0

@@ -1,12 +1,18 @@
 import shutil
 import sqlite3
 from contextlib import ExitStack, closing
+from unittest.mock import Mock
 
 import pytest
 
+from kvferry.__main__ import make_parser
+from kvferry.cli.config import options
+from kvferry.engines.plan import DeviceAssignment
 from kvferry.gateway.response_store.backend import ResponseStoreError
 from kvferry.gateway.response_store.location import checked_store, open_store
 from kvferry.gateway.response_store.settings import ResponseStoreSettings
+from kvferry.launcher.checks import check_plan
+from kvferry.launcher.settings import ServeSettings
 from kvferry.protocol.errors import UsageError
 from tests.harness.response_store import ResponseStoreContract, complete
 
@@ -52,6 +58,21 @@ def test_a_bad_location_is_refused_without_its_password(url):
     with pytest.raises(UsageError, match="--response-store") as refusal:
         checked_store(ResponseStoreSettings(url))
     assert "secret" not in str(refusal.value)
+
+
+def test_gateways_on_several_nodes_need_redis(caplog):
+    def check(*more):
+        flags = "serve", "m", "--gateways", "2", "--host", "0.0.0.0", *more
+        settings = options.load(ServeSettings, make_parser("serve").parse_args(flags), {})
+        plan = Mock(assignments=[DeviceAssignment()], spare_assignments=[])
+        check_plan(settings, plan, machines=2)
+
+    check("--response-store", "redis://127.0.0.1")
+    assert "Redis URL" not in caplog.text
+    check()
+    assert "Redis URL" in caplog.text
+    with pytest.raises(UsageError, match="Redis URL"):
+        check("--response-store", "sqlite:db")
 
 
 def test_a_gateway_on_another_machine_has_no_store_of_its_own():

@@ -106,11 +106,13 @@ class LeaseHolder:
 
     async def _claim(self) -> None:
         await self._store.call(lambda store: store.expire(), "leases")
-        while not (self._gateway.unready_because or self._resuming.locked()):
+        while not self._gateway.unready_because:
             claim = await self._store.call(lambda store: store.claim(self.fingerprint), "leases")
             if not claim:
                 return
             await self._take(claim)
+            async with self._resuming:  # Claim no more than can be prepared now.
+                pass
 
     async def _take(self, claim: Claim) -> None:
         await self.stop(claim.id)  # This gateway may be the one that was silent.
