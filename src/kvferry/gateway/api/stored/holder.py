@@ -94,8 +94,11 @@ class LeaseHolder:
 
     async def _repeat(self, step: Callable[[], Coroutine[Any, Any, None]]) -> None:
         while True:
-            with suppress(ApiError):  # The store is down, and its client has logged that.
-                await step()
+            try:
+                with suppress(ApiError):  # The store is down, and its client has logged that.
+                    await step()
+            except Exception:  # A damaged record mustn't end every gateway that reads it.
+                log.exception("Keeping the leases of stored responses failed")
             await asyncio.sleep(self._period_s)
 
     async def _renew(self) -> None:
@@ -105,6 +108,7 @@ class LeaseHolder:
                     await self.stop(id)
 
     async def _claim(self) -> None:
+        await self._renew()  # After an outage, its own leases have lapsed too.
         await self._store.call(lambda store: store.expire(), "leases")
         while not self._gateway.unready_because:
             claim = await self._store.call(lambda store: store.claim(self.fingerprint), "leases")
