@@ -122,7 +122,7 @@ class ResponsesRequest(ChatRequest, kw_only=True):
     options: ResponseOptions
     items: list[Json]
     """The request's own input items, if they are to be stored."""
-    added_tool_bytes: int
+    added_tool_bytes: int = 0
     """The size of the tools that input items have added."""
 
 
