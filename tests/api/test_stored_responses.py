@@ -71,6 +71,20 @@ def test_a_chain_and_references_give_the_prompt_of_the_whole_history(responses):
     assert list(responses.input_items.list(chained.id)) == items[::-1]
 
 
+def test_a_tools_screenshots_dont_add_up_in_a_chain(responses):
+    screenshot = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * (2 << 20)}
+    turn = [
+        {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": [screenshot]},
+    ]
+    question = {"role": "user", "content": "Look."}
+    first = responses.create(input=[question, *turn], **SHORT)
+    chained = responses.create(input=turn, previous_response_id=first.id, **SHORT)
+    resent = responses.create(input=[question, *turn, *first.output, *turn], store=False, **SHORT)
+    assert chained.output_text == resent.output_text
+    assert chained.usage.input_tokens == resent.usage.input_tokens
+
+
 def test_only_its_own_key_reaches_a_response_and_no_key_is_stored(server, responses, folder):
     stream = BackgroundStream(server, background_body(5000)).until(5)
     made, other = responses.create(input="Hi", **SHORT), {"Authorization": f"Bearer {OTHER_KEY}"}

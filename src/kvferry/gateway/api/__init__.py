@@ -1,1 +1,3 @@
-"""The routes. `chat`, `completions` and `llumnix` are adapters, and `serving` runs them."""
+"""The routes. `serving` runs the adapters: `chat`, `completions`, `llumnix`, `messages/` and
+`responses/`. `stored/` adds the state of the Responses API.
+"""

@@ -11,6 +11,9 @@ from kvferry.gateway.generation_request import Json
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.response_store.backend import ResponseStore, Turn
 
+_OUTPUTS_WITH_FILES = ("function_call_output", "custom_tool_call_output", "computer_call_output")
+_FILE_FIELDS = ("image_url", "file_data")
+
 
 class _Snapshot(Struct):
     output: list[Json]
@@ -69,6 +72,21 @@ class NeedsHistoryError(Exception):
                 history.size += len(found.snapshot)
                 _check_room(history.size, room)
         return history
+
+
+def without_files(item: Json) -> Json:
+    """The model never sees a tool's screenshots, and they would soon outgrow every limit."""
+
+    def emptied(part: object) -> object:
+        if not isinstance(part, dict):
+            return part
+        return {name: value for name, value in part.items() if name not in _FILE_FIELDS}
+
+    if type_of(item) not in _OUTPUTS_WITH_FILES or "output" not in item:
+        return item
+    output = item["output"]
+    is_list = isinstance(output, list)
+    return item | {"output": list(map(emptied, output)) if is_list else emptied(output)}
 
 
 def items_of(turns: list[Turn]) -> Iterator[Json]:

@@ -21,6 +21,7 @@ from kvferry.gateway.api.stored.history import (
     NeedsHistoryError,
     items_of,
     previous_not_found,
+    without_files,
 )
 from kvferry.gateway.api.stored.holder import LeaseHolder
 from kvferry.gateway.api.stored.owners import Owners
@@ -64,7 +65,7 @@ class _Input:
         body = ResponsesAdapter.parse(content, history.items(), history.referable(content))
         if body.options.background and not body.options.store:
             raise ApiError(400, "A background response needs store to be true.", param="store")
-        self.items, body.items = encode(body.items), []
+        self.items, body.items = encode(list(map(without_files, body.items))), []
         self.chat = encode(body) if body.options.background else b""
         return body
 
