@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvferry.config.bounds import PositiveInt
 from kvferry.gateway.api.responses.conversation import Transcript
-from kvferry.gateway.api.responses.items import input_items
+from kvferry.gateway.api.responses.items import input_items, without_media
 from kvferry.gateway.api.responses.reasoning import ReasoningOptions
 from kvferry.gateway.api.responses.tools import (
     ChosenTool,
@@ -28,7 +28,6 @@ from kvferry.gateway.generation_request import (
     JsonSchema,
     ResponseFormat,
     ShortText,
-    Tool,
     TopCount,
 )
 from kvferry.gateway.http.errors import ApiError
@@ -136,7 +135,6 @@ def convert(
     if not (messages := transcript.messages()):
         raise ApiError(400, "input needs at least one message.", param="input")
     own = offered_tools(body.tools, "tools")
-    # Items may add a tool again and again, and only the request's own must have distinct names.
     added = {encode(tool): tool for tool in transcript.tools}
     options = _options(body, [*own, *added.values()], transcript.effort, now)
     common = {name: getattr(body, name) for name in GenerationRequest.__struct_fields__}
@@ -145,7 +143,7 @@ def convert(
     return ResponsesRequest(
         **common,
         messages=messages,
-        tools=_joined(chat_tools(own), chat_tools(options.tools)),
+        tools=chat_tools(own, added.values()),
         tool_choice=chat_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=options.reasoning.effort,
@@ -153,7 +151,7 @@ def convert(
         logprobs="message.output_text.logprobs" in body.include or body.top_logprobs > 0,
         top_logprobs=body.top_logprobs,
         options=options,
-        items=items if body.store else [],
+        items=list(map(without_media, items)) if body.store else [],
         added_tool_bytes=sum(map(len, added)),
     )
 
@@ -193,11 +191,6 @@ def _options(
         safety_identifier=body.safety_identifier,
         prompt_cache_key=body.prompt_cache_key,
     )
-
-
-def _joined(own: list[Tool], with_added: list[Tool]) -> list[Tool]:
-    names = {tool.name for tool in own}
-    return [*own, *{tool.name: tool for tool in with_added if tool.name not in names}.values()]
 
 
 def _response_format(text: TextOptions) -> ResponseFormat | None:

@@ -1,6 +1,7 @@
 """The tools of a Responses request, and the chat's tools that they become."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -118,7 +119,7 @@ def qualified_name(namespace: str | None, name: str) -> str:
 
 
 def with_namespaces(
-    tools: Sequence[OfferedTool],
+    tools: Iterable[OfferedTool],
 ) -> Iterator[tuple[str | None, CallableTool]]:
     for tool in tools:
         if isinstance(tool, OfferedNamespace):
@@ -127,8 +128,12 @@ def with_namespaces(
             yield None, tool
 
 
-def chat_tools(tools: Sequence[OfferedTool]) -> list[Tool]:
-    converted = [_chat_tool(namespace, tool) for namespace, tool in with_namespaces(tools)]
+def chat_tools(own: Sequence[OfferedTool], added: Iterable[OfferedTool]) -> list[Tool]:
+    """Items may add a tool again and again, so only the request's own must have distinct names."""
+    converted = list(starmap(_chat_tool, with_namespaces(own)))
+    names = {tool.name for tool in converted}
+    more = starmap(_chat_tool, with_namespaces(added))
+    converted += {tool.name: tool for tool in more if tool.name not in names}.values()
     if len(converted) > _MOST_TOOLS:
         raise ApiError(400, f"There are over {_MOST_TOOLS} tools.", param="tools")
     return converted
