@@ -1,11 +1,13 @@
 """Stored and background responses, at one gateway."""
 
+import gc
 import sqlite3
 from contextlib import closing
 
 import openai
 import pytest
 
+from kvferry.gateway.api.stored.history import History
 from tests.harness.background import BackgroundStream, background_body, events_of
 from tests.harness.in_process import InProcessServer
 from tests.harness.server import wait_for
@@ -155,6 +157,22 @@ def test_background_responses_count_against_the_gateways_memory(server, response
             responses.delete(reply.json()["id"])
     assert responses.create(input="Hi", **SHORT).output_text
     server.wait_until_idle(instances=1)
+
+
+def test_a_loaded_history_is_freed_without_a_garbage_collection(responses):
+    def histories():
+        return sum(type(one) is History for one in gc.get_objects())
+
+    first = responses.create(input=[{"role": "user", "content": "Hi", "id": "x" * 70_000}], **SHORT)
+    gc.collect()
+    gc.disable()
+    try:
+        responses.create(input="More", previous_response_id=first.id, **SHORT)
+        with pytest.raises(openai.NotFoundError):
+            responses.create(input="More", previous_response_id=first.id, model="unknown")
+        wait_for(lambda: not histories(), within_s=10)
+    finally:
+        gc.enable()
 
 
 def test_a_full_store_fails_only_what_needs_it(responses):

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from kvferry.gateway.chat.schema_check import SchemaCheck
 from kvferry.gateway.executors import Executors
-from kvferry.gateway.http.body_reader import MOST_DEPTH, decode
+from kvferry.gateway.http.body_reader import MOST_DEPTH, BodyReader, decode
 from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import Failure
 from tests.features import SLOW_SCHEMA
 
@@ -120,3 +121,11 @@ def test_a_request_waits_only_for_its_own_kind_and_only_so_long():
         assert await slow == [True] * 4
 
     asyncio.run(crowd())
+
+
+def test_stored_input_counts_towards_the_limit_on_large_bodies():
+    bodies = BodyReader(GatewaySettings(max_intake_bytes=300_000))
+    with bodies.holding(200_000), bodies.holding(1000), pytest.raises(ApiError, match="intake"):
+        bodies.holding(200_000).__enter__()
+    with bodies.holding(200_000):
+        pass

@@ -69,6 +69,7 @@ class Executors:
             return await result
         finally:
             result.cancel()
+            del result, job  # An error's traceback refers to this frame, and so to the body.
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -59,6 +59,17 @@ class BodyReader:
             yield body
         except ClientDisconnect:
             raise ApiError(400, "The client left before its body was complete.") from None
+        finally:
+            self._held_bytes -= counted
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Stored input that a request refers to counts as a body does."""
+        counted = size if size >= LARGE_BYTES else 0
+        self._check_total(counted and self._held_bytes + counted, counted)
+        self._held_bytes += counted
+        try:
+            yield
         finally:
             self._held_bytes -= counted
 

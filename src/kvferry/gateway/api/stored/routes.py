@@ -123,9 +123,12 @@ class ResponseRoutes:
                 prepared = await prepare(len(data))
             except NeedsHistoryError as needs:
                 room = self._settings.max_body_bytes - len(data)
+                needs.__traceback__ = None  # It refers to this frame, which would keep the history.
                 load = partial(needs.load, await self._owners.of(caller.key), room)
-                given.history = history = await self._store.call(load)
-                prepared = await prepare(len(data) + history.size)
+                given.history = await self._store.call(load)
+                with serving.bodies.holding(given.history.size):
+                    prepared = await prepare(len(data) + given.history.size)
+                given.history = None
             if not prepared.body.options.store:
                 return serving.reply(ResponsesAdapter, prepared)
             return await self._create_stored(prepared, given, await self._owners.of(caller.key))
@@ -213,7 +216,8 @@ class ResponseRoutes:
         def page() -> bytes:
             return encode(page_of(listed_items(id, list(items_of(turns))), query))
 
-        return _json(await asyncio.to_thread(page))
+        with self._serving.bodies.holding(sum(len(part) for turn in turns for part in turn)):
+            return _json(await asyncio.to_thread(page))
 
     async def _target(self, http: HttpRequest) -> tuple[str, str]:
         return http.path_params["id"], await self._owners.of(api_key(http))
