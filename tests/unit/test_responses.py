@@ -267,14 +267,6 @@ def test_tools_that_are_found_again_count_once():
     assert [tool.name for tool in body.tools] == ["run_code", "get-tide"]
 
 
-def test_an_image_in_a_result_is_stored_without_its_data(qwen):
-    image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA", "detail": "auto"}
-    items = [*QUESTION, {"type": "function_call_output", "call_id": "a", "output": [image]}]
-    stored = qwen.accept(input=items)[0].items
-    assert stored[1]["output"] == [{"type": "input_image", "detail": "auto"}]
-    assert qwen.tokens(input=stored) == qwen.tokens(input=items)
-
-
 def test_an_item_can_change_the_effort(qwen):
     update = {"type": "configuration_update", "reasoning": {"effort": "none"}}
     updated = qwen.tokens(input=[*QUESTION, update], reasoning={"effort": "high"})

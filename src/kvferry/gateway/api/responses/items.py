@@ -1,7 +1,6 @@
 """A request's input as a list of items, in the JSON form in which they are stored."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from kvferry.gateway.api.responses.ids import input_id, response_id_of
 from kvferry.gateway.generation_request import Json
@@ -35,17 +34,6 @@ def input_items(given: str | list[Json], referable: Mapping[str, Json]) -> list[
     return [_resolved(item, referable) for item in given]
 
 
-def without_media(item: Json) -> Json:
-    """The model never sees a result's images and files, and they would fill a stored history."""
-    match output := item.get("output"):
-        case list():
-            return item | {"output": list(map(_without_data, output))}
-        case dict():
-            return item | {"output": _without_data(output)}
-        case _:
-            return item
-
-
 def listed_items(response_id: str, items: list[Json]) -> list[Json]:
     """Input items as the API lists them: each has an id and a status, and content is in parts."""
     listed = []
@@ -60,12 +48,6 @@ def listed_items(response_id: str, items: list[Json]) -> list[Json]:
             whole.setdefault("summary", [])
         listed.append(whole)
     return listed
-
-
-def _without_data(part: Any) -> Any:
-    if not isinstance(part, dict):
-        return part
-    return {name: value for name, value in part.items() if name not in ("image_url", "file_data")}
 
 
 def _resolved(item: Json, referable: Mapping[str, Json]) -> Json:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvferry.config.bounds import PositiveInt
 from kvferry.gateway.api.responses.conversation import Transcript
-from kvferry.gateway.api.responses.items import input_items, without_media
+from kvferry.gateway.api.responses.items import input_items
 from kvferry.gateway.api.responses.reasoning import ReasoningOptions
 from kvferry.gateway.api.responses.tools import (
     ChosenTool,
@@ -151,7 +151,7 @@ def convert(
         logprobs="message.output_text.logprobs" in body.include or body.top_logprobs > 0,
         top_logprobs=body.top_logprobs,
         options=options,
-        items=list(map(without_media, items)) if body.store else [],
+        items=items if body.store else [],
         added_tool_bytes=sum(map(len, added)),
     )
 
