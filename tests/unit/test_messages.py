@@ -203,6 +203,7 @@ def test_the_engine_is_asked_what_chat_would_ask(ours, chats):
     [
         ([says("user", {"type": "hologram"})], {}, "hologram"),
         ([says("user", "?"), says("assistant", CALL)], {}, "tool_result"),
+        ([says("user", "?")], {"system": [{"text": "Be brief."}]}, "field type"),
         ([says("assistant", "")], {}, "no content"),
         ([says("user", "?")], {"tools": [{"name": "f"}]}, "input_schema"),
         ([says("user", "?")], {"tool_choice": {"type": "tool"}}, "needs a name"),

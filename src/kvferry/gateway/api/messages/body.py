@@ -21,6 +21,13 @@ class TextBlock(Struct, tag="text"):
     text: str
 
 
+class OnlyTextBlock(Struct):
+    """Where no other block may stand. Outside a union, msgspec wouldn't insist on a tag."""
+
+    type: Literal["text"]
+    text: str
+
+
 class ThinkingBlock(Struct, tag="thinking"):
     thinking: str
     signature: str | None = None
@@ -51,7 +58,7 @@ class DocumentBlock(Struct, tag="document"):
 class SearchResultBlock(Struct, tag="search_result"):
     source: str
     title: str
-    content: list[TextBlock]
+    content: list[OnlyTextBlock]
 
 
 class ToolReferenceBlock(Struct, tag="tool_reference"):
@@ -159,7 +166,7 @@ class CountTokensBody(Struct, kw_only=True):
 
     model: str | None = None
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
-    system: str | list[TextBlock] = ""
+    system: str | list[OnlyTextBlock] = ""
     tools: Annotated[list[MessagesTool], Meta(max_length=512)] = []
     tool_choice: MessagesToolChoice | None = None
     thinking: ThinkingConfig | None = None

@@ -18,6 +18,7 @@ from kvferry.gateway.api.messages.body import (
     MessagesBody,
     MessagesTool,
     MessagesToolChoice,
+    OnlyTextBlock,
     OutputConfig,
     SearchResultBlock,
     SystemBlock,
@@ -127,8 +128,9 @@ def _blocks(content: str | Sequence[Any] | None) -> Sequence[Any]:
     return [TextBlock(content)] if isinstance(content, str) else content or ()
 
 
-def _system(content: str | Sequence[SystemBlock]) -> Iterator[ChatMessage]:
-    texts = (_ATTRIBUTION.sub("", one.text) for one in _blocks(content) if type(one) is TextBlock)
+def _system(content: str | Sequence[SystemBlock | OnlyTextBlock]) -> Iterator[ChatMessage]:
+    blocks = (one for one in _blocks(content) if isinstance(one, TextBlock | OnlyTextBlock))
+    texts = (_ATTRIBUTION.sub("", block.text) for block in blocks)
     if kept := [text for text in texts if text]:
         yield ChatMessage("system", [*kept])
 
@@ -172,7 +174,7 @@ def _parts(blocks: Iterable[ContentBlock]) -> list[Part | str]:
                 content = source.data if source.type == "text" else source.content
                 parts += [Part("document")] if content is None else _parts(_blocks(content))
             case SearchResultBlock(url, title, found):
-                parts += [title, url, *_parts(found)]
+                parts += [title, url, *(one.text for one in found)]
             case ToolReferenceBlock(name):
                 parts.append(name)
     return parts
