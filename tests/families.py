@@ -70,7 +70,7 @@ class Family:
     def message(self):
         return (REASONING * self.reasons, TEXT * self.has_text, CALLS[: self.calls])
 
-    def save(self, folder):
+    def save(self, folder, context=16384):
         """As a model's folder without weights, which is enough for `remote` and `sim`."""
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
         from transformers import TokenizersBackend
@@ -96,7 +96,7 @@ class Family:
         tokenizer.response_template = self.response_template
         tokenizer.save_pretrained(folder)
         ends = tokenizer.convert_tokens_to_ids([special[0], *self.other_ends.split()])
-        config = {"vocab_size": len(tokenizer), "max_position_embeddings": 16384}
+        config = {"vocab_size": len(tokenizer), "max_position_embeddings": context}
         Path(folder, "config.json").write_text(json.dumps(config))
         Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
         return tokenizer

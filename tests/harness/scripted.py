@@ -31,13 +31,13 @@ def scripted(mode, folder):
 
 
 @contextmanager
-def serving(family, **options):
+def serving(family, *flags, context=16384, **options):
     """The server is told nothing about the family but its folder."""
     from tests.harness.upstream import remote
 
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer, upstream = family.save(folder), scripted("ids", folder)
-        with remote([upstream], model=folder, **options) as server:
+        tokenizer, upstream = family.save(folder, context), scripted("ids", folder)
+        with remote([upstream], *flags, model=folder, **options) as server:
             server.family, server.tokenizer, server.upstream = family, tokenizer, upstream
             yield server
 
@@ -77,6 +77,8 @@ class State:
     """The tokens in an event, or the characters."""
     hangs: bool = False
     """Whether a stream falls silent after as many tokens as its seed says."""
+    hangs_after: list[int] = field(default_factory=list)
+    """Each request takes one in place of its seed, which not every API has."""
     prompt_length: int | None = None
     """Whatever a prompt has beyond this was said by another upstream, and isn't said again."""
     prompts: list = field(default_factory=list)
@@ -111,7 +113,8 @@ class Reciter:
             prompt, seed = body["prompt"], body["seed"]
         state.prompts.append(prompt)
         script = state.scripts.pop(0) if state.scripts[1:] else state.scripts[0]
-        said = said_by(self._mode, self._tokenizer, script, seed if state.hangs else len(script))
+        cut = state.hangs_after.pop(0) if state.hangs_after else seed
+        said = said_by(self._mode, self._tokenizer, script, cut if state.hangs else len(script))
         if self._mode == "text" and (trial := re.fullmatch(_SPECIAL_TOKEN_TRIAL, prompt)):
             said = trial[1]
         rest = said[len(prompt) - (state.prompt_length or len(prompt)) :]

@@ -1,0 +1,78 @@
+"""Codex and Claude Code at work, with the model's words from a scripted upstream."""
+
+import json
+from itertools import pairwise
+
+import pytest
+
+from tests.agents.manual import PAGE, blocks
+from tests.agents.recorder import recording
+from tests.families import REASONING, TEXT
+from tests.harness.scripted import prompts_of, recite
+
+TASK, ANSWER = "Which ticket is mine?", "Yours is the last one."
+TICKETS = {"a.txt": "TICKET_4711", "b.txt": "BILJETT_Å_渡", "c.txt": "TICKET_0815"}
+
+
+def read_tickets(server, agent):
+    for name, ticket in TICKETS.items():
+        (agent.project / name).write_text(ticket)
+    first, *others = [agent.shell(f"cat {name}") for name in TICKETS]
+    recite(server, (REASONING, TEXT, [first]), (REASONING, "", others), (REASONING, ANSWER, []))
+    result = agent.run(TASK)
+    assert (result.returncode, result.stdout.strip()) == (0, ANSWER)
+
+
+def test_an_agent_finishes_a_task_with_its_own_tools(server, kind, tmp_path):
+    read_tickets(server, kind(tmp_path))
+
+    first, second, third = prompts_of(server)
+    assert TASK in first
+    assert [ticket in second for ticket in TICKETS.values()] == [True, False, False]
+    assert all(ticket in third for ticket in TICKETS.values())
+    # Each turn continues the very text that the model read and wrote, with its reasoning.
+    assert second.startswith(first + REASONING)
+    assert third.startswith(second + REASONING)
+
+
+def prompt_and_cached_tokens(reply):
+    assert reply.status_code == 200, reply.text
+    events = [json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: ")]
+    if "response" in events[-1]:
+        usage = events[-1]["response"]["usage"]
+        return usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]
+    (usage,) = [event["usage"] for event in events if event["type"] == "message_delta"]
+    cached = usage["cache_read_input_tokens"]
+    return usage["input_tokens"] + cached, cached
+
+
+def test_each_recorded_turn_finds_the_one_before_it_cached(server, sim, kind, tmp_path):
+    with recording(server) as (address, exchanges):
+        agent = kind(tmp_path, address)
+        read_tickets(server, agent)
+        assert agent.run("And my seat?", resume=True).stdout.strip() == ANSWER
+
+    counts = []
+    for one in exchanges:
+        # `sim` would go on until the agent's limit, which changes nothing in the prompt.
+        body = json.loads(one.content) | {kind.limit: 16}
+        headers = {name: text for name, text in one.headers.items() if "length" not in name.lower()}
+        counts.append(prompt_and_cached_tokens(sim.http.post(one.path, headers=headers, json=body)))
+    print(counts)
+    assert len(counts) == 4
+    assert counts[0][1] < 0.1 * counts[0][0]
+    for (earlier, _), (_, cached) in pairwise(counts):
+        assert cached >= 0.9 * earlier
+
+
+@pytest.mark.parametrize("title", ["The OpenAI SDK", "The Anthropic SDK"])
+def test_the_manuals_example_prints_the_answer(server, title, capsys):
+    recite(server, (REASONING, ANSWER, []))
+    exec(blocks(title, "python")[0], {})
+    assert capsys.readouterr().out == ANSWER + "\n"
+
+
+def test_the_manual_names_the_versions_that_are_tested(request):
+    versions = json.loads(request.path.with_name("package.json").read_text())["dependencies"]
+    for package, version in versions.items():
+        assert f"`{package}` {version}" in PAGE
