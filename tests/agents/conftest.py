@@ -1,5 +1,4 @@
-import socket
-
+import psutil
 import pytest
 
 from tests.agents.manual import CONTEXT, FLAGS, KEY
@@ -11,7 +10,7 @@ from tests.harness.server import Server
 
 @pytest.fixture(scope="session", autouse=True)
 def only_loopback():
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
         pytest.exit("The agents call their makers. Run these tests with `./run test agents`.", 2)
 
 

@@ -34,6 +34,9 @@ def recording(server, before=lambda _body: None):
             self.end_headers()
             self.wfile.write(reply.content)
 
+        def log_message(self, *_):
+            pass
+
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.01,)).start()
         try:

@@ -1,4 +1,4 @@
-"""Tool loops of the OpenAI Agents SDK and of pydantic-ai, on chat completions."""
+"""Tool loops of the OpenAI Agents SDK and of pydantic-ai, on chat completions and on Responses."""
 
 import asyncio
 from typing import Annotated, Literal
@@ -18,21 +18,27 @@ from tests.harness.scripted import prompts_of, recite, serving
 QUESTION, ANSWER = "Book a ferry to Dover.", "It leaves at noon."
 
 
-async def run_agents_sdk(server, tool, is_streamed, is_forced=False, max_tokens=1000):
+def chat_model(name, client):
+    return agents.OpenAIChatCompletionsModel(
+        name, client, should_replay_reasoning_content=lambda _: True
+    )
+
+
+async def run_agents_sdk(
+    server, tool, is_streamed, is_forced=False, max_tokens=1000, model=chat_model, **options
+):
     async with AsyncOpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as client:
         forcing = {"tool_choice": "required", "parallel_tool_calls": False} if is_forced else {}
         agent = agents.Agent(
             name="Clerk",
             instructions="Be brief.",
-            model=agents.OpenAIChatCompletionsModel(
-                server.model, client, should_replay_reasoning_content=lambda _: True
-            ),
+            model=model(server.model, client),
             model_settings=agents.ModelSettings(temperature=0, max_tokens=max_tokens, **forcing),
             tools=[agents.function_tool(tool)],
         )
         if not is_streamed:
-            return (await agents.Runner.run(agent, QUESTION)).final_output
-        result = agents.Runner.run_streamed(agent, QUESTION)
+            return (await agents.Runner.run(agent, QUESTION, **options)).final_output
+        result = agents.Runner.run_streamed(agent, QUESTION, **options)
         assert [event async for event in result.stream_events()]
         return result.final_output
 
@@ -60,7 +66,11 @@ async def run_pydantic_ai(server, tool, is_streamed, is_forced=False, max_tokens
     return result.output
 
 
-@pytest.fixture(params=[run_agents_sdk, run_pydantic_ai])
+async def run_on_responses(*args, **options):
+    return await run_agents_sdk(*args, model=agents.OpenAIResponsesModel, **options)
+
+
+@pytest.fixture(params=[run_agents_sdk, run_on_responses, run_pydantic_ai])
 def run_agent(request, is_streamed):
     return lambda *args, **options: asyncio.run(request.param(*args, is_streamed, **options))
 
@@ -125,3 +135,24 @@ def test_a_loop_finishes_in_a_familys_own_format(scripted, run_agent):
     assert call
     assert REASONING in before
     assert "TICKET_4711" in after
+
+
+@pytest.mark.parametrize("is_stored", [False, True], ids=["resent", "stored"])
+def test_a_loop_of_several_turns_keeps_its_history_on_responses(scripted, is_streamed, is_stored):
+    ports, asked = ["Dover", "Calais", "Ostend"], []
+
+    def tide(port: str) -> str:
+        """Look up the tide."""
+        asked.append(port)
+        return f"TIDE_{len(asked)}"
+
+    calls = [(f"Next is {port}.", "", [("tide", {"port": port})]) for port in ports]
+    recite(scripted, *calls, (REASONING, ANSWER, []))
+
+    loop = run_on_responses(scripted, tide, is_streamed, auto_previous_response_id=is_stored)
+    assert asyncio.run(loop) == ANSWER
+    assert asked == ports
+    prompts = prompts_of(scripted)
+    assert [prompt.count("TIDE_") for prompt in prompts] == [0, 1, 2, 3]
+    assert [prompt.count("Next is") for prompt in prompts] == [0, 1, 2, 3]
+    assert all(prompt.count(QUESTION) == prompt.count("Be brief.") == 1 for prompt in prompts)
