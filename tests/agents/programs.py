@@ -41,6 +41,10 @@ class Codex(Agent):
     def shell(command):
         return "exec_command", {"cmd": command}
 
+    @staticmethod
+    def view(image):
+        return "view_image", {"path": str(image)}
+
     def _configure(self, address, knows_context):
         lines = blocks("Codex", "toml")[0].replace(ADDRESS, address).splitlines()
         kept = [line for line in lines if knows_context or "model_context_window" not in line]
@@ -58,6 +62,10 @@ class ClaudeCode(Agent):
     @staticmethod
     def shell(command):
         return "Bash", {"command": command}
+
+    @staticmethod
+    def view(image):
+        return "Read", {"file_path": str(image)}
 
     def _configure(self, address, knows_context):
         variables = exports("Claude Code")

@@ -1,11 +1,14 @@
 """Codex and Claude Code at work, with the model's words from a scripted upstream."""
 
 import json
+import shutil
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from tests.agents.manual import PAGE, blocks
+from tests.agents.programs import ClaudeCode, Codex
 from tests.agents.recorder import recording
 from tests.families import REASONING, TEXT
 from tests.harness.scripted import prompts_of, recite
@@ -35,6 +38,32 @@ def test_an_agent_finishes_a_task_with_its_own_tools(server, kind, tmp_path):
     assert third.startswith(second + REASONING)
 
 
+def test_an_agent_goes_on_after_it_has_looked_at_a_screenshot(server, kind, tmp_path):
+    agent = kind(tmp_path)
+    image = shutil.copy(Path(__file__).parents[2] / "docs" / "dashboard.png", agent.project)
+    recite(server, (REASONING, "", [agent.view(image)]), (REASONING, ANSWER, []))
+    assert agent.run(TASK).stdout.strip() == ANSWER
+
+    first, second = prompts_of(server)
+    assert "An image was left out" in second.removeprefix(first)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tool", "result"),
+    [(Codex, "goals__get_goal", '"goal":null'), (ClaudeCode, "CronList", "No scheduled jobs")],
+)
+def test_a_tool_that_is_in_a_namespace_or_rarely_used_is_offered_at_once(
+    server, kind, tool, result, tmp_path
+):
+    recite(server, (REASONING, "", [(tool, {})]), (REASONING, ANSWER, []))
+    assert kind(tmp_path).run(TASK).stdout.strip() == ANSWER
+
+    first, second = prompts_of(server)
+    assert f'"name": "{tool}"' in first
+    assert second.startswith(first)
+    assert result in second.removeprefix(first)
+
+
 def prompt_and_cached_tokens(reply):
     assert reply.status_code == 200, reply.text
     events = [json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: ")]
@@ -58,7 +87,6 @@ def test_each_recorded_turn_finds_the_one_before_it_cached(server, sim, kind, tm
         body = json.loads(one.content) | {kind.limit: 16}
         headers = {name: text for name, text in one.headers.items() if "length" not in name.lower()}
         counts.append(prompt_and_cached_tokens(sim.http.post(one.path, headers=headers, json=body)))
-    print(counts)
     assert len(counts) == 4
     assert counts[0][1] < 0.1 * counts[0][0]
     for (earlier, _), (_, cached) in pairwise(counts):

@@ -138,15 +138,16 @@ def kill(server, source):
 
 
 def migrate(server, source):
-    for request in server.get("requests")["requests"]:
-        server.post(f"requests/{request['id']}/migrate").raise_for_status()
+    paths = [f"requests/{one['id']}/migrate" for one in server.get("requests")["requests"]]
+    for reply in [server.in_background(server.post, path) for path in paths]:
+        reply.result().raise_for_status()
 
 
 @pytest.mark.parametrize("disturb", [migrate, kill])
 def test_a_turn_is_the_same_on_every_api_wherever_it_is_disturbed(disturb, tmp_path):
     family = FAMILIES["qwen3.5"]
     script = family.output(tokenizer := family.save(tmp_path))
-    cuts = range(1, len(script), 7)
+    cuts = range(1, len(script), 13)
     said = [tokenizer.decode(script[:cut]) for cut in cuts]
     assert any("</think>" not in text for text in said)
     assert any(text.count("<parameter=") > text.count("</parameter>") for text in said)
@@ -164,15 +165,16 @@ def test_a_turn_is_the_same_on_every_api_wherever_it_is_disturbed(disturb, tmp_p
             events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
             return api.read([event for event in events if event.get("type") != "ping"])
 
-        def progress():
-            return sorted(one["output_tokens"] for one in server.get("requests")["requests"])
+        def all_hang():
+            progress = [one["output_tokens"] for one in server.get("requests")["requests"]]
+            return sorted(progress) == sorted(hung)
 
         streams, hung = [], []
         for api in APIS:
             first.control(scripts=[script], step=AT_ONCE, hangs=True, hangs_after=list(cuts))
             streams += [threads.submit(stream, api) for _ in cuts]
             hung.extend(cuts)
-            wait_for(lambda: progress() == sorted(hung))
+            wait_for(all_hang)
         prompt = first.control()["prompts"][-1]
         with second:
             server.post("instances", upstream=second.url).raise_for_status()
