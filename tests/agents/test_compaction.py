@@ -34,7 +34,6 @@ def read_logs(server, kind, folder, turns, knows_context=True):
     with recording(server, play_the_model) as (address, exchanges):
         agent = kind(folder, address, knows_context)
         result = agent.run(TASK)
-    print([(len(e.content), e.reply.status_code, "context_length_ex" in e.reply.text) for e in exchanges])  # DEBUG
     signs = "prompt is too long", "context_length_exceeded"
     return result, sum(any(sign in one.reply.text for sign in signs) for one in exchanges)
 

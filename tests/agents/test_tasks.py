@@ -31,6 +31,7 @@ def test_an_agent_finishes_a_task_with_its_own_tools(server, kind, tmp_path):
 
     first, second, third = prompts_of(server)
     assert TASK in first
+    assert "billing-header" not in first  # It differs between Claude Code's conversations.
     assert [ticket in second for ticket in TICKETS.values()] == [True, False, False]
     assert all(ticket in third for ticket in TICKETS.values())
     # Each turn continues the very text that the model read and wrote, with its reasoning.
