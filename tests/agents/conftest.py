@@ -29,6 +29,6 @@ def sim(server):
         yield sim
 
 
-@pytest.fixture(params=[Codex, ClaudeCode])
+@pytest.fixture(scope="session", params=[Codex, ClaudeCode])
 def kind(request):
     return request.param

@@ -4,6 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from kvferry.gateway.api.messages.adapter import MessagesAdapter
+from kvferry.gateway.api.responses.adapter import ResponsesAdapter
 from tests.agents.manual import ADDRESS, blocks, exports
 
 BIN = Path(__file__).parents[2] / ".venv-agents" / "bin"
@@ -35,6 +37,7 @@ class Agent:
 
 
 class Codex(Agent):
+    adapter = ResponsesAdapter
     limit = "max_output_tokens"
 
     @staticmethod
@@ -57,6 +60,7 @@ class Codex(Agent):
 
 
 class ClaudeCode(Agent):
+    adapter = MessagesAdapter
     limit = "max_tokens"
 
     @staticmethod

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from kvferry.gateway.chat.prompt import render_prompt
 from tests.agents.manual import PAGE, blocks
 from tests.agents.programs import ClaudeCode, Codex
 from tests.agents.recorder import recording
-from tests.families import REASONING, TEXT
+from tests.families import FAMILIES, REASONING, TEXT
 from tests.harness.scripted import prompts_of, recite
+from tests.unit.chats import chats_of
 
 TASK, ANSWER = "Which ticket is mine?", "Yours is the last one."
 TICKETS = {"a.txt": "TICKET_4711", "b.txt": "BILJETT_Å_渡", "c.txt": "TICKET_0815"}
@@ -76,22 +78,38 @@ def prompt_and_cached_tokens(reply):
     return usage["input_tokens"] + cached, cached
 
 
-def test_each_recorded_turn_finds_the_one_before_it_cached(server, sim, kind, tmp_path):
+@pytest.fixture(scope="module")
+def exchanges(server, kind, tmp_path_factory):
+    """The three turns of a task, and one more after the user's next message."""
     with recording(server) as (address, exchanges):
-        agent = kind(tmp_path, address)
+        agent = kind(tmp_path_factory.mktemp("recorded"), address)
         read_tickets(server, agent)
         assert agent.run("And my seat?", resume=True).stdout.strip() == ANSWER
+    assert len(exchanges) == 4
+    return exchanges
 
+
+def test_each_recorded_turn_finds_the_one_before_it_cached(sim, kind, exchanges):
     counts = []
     for one in exchanges:
         # `sim` would go on until the agent's limit, which changes nothing in the prompt.
         body = json.loads(one.content) | {kind.limit: 16}
         headers = {name: text for name, text in one.headers.items() if "length" not in name.lower()}
         counts.append(prompt_and_cached_tokens(sim.http.post(one.path, headers=headers, json=body)))
-    assert len(counts) == 4
     assert counts[0][1] < 0.1 * counts[0][0]
     for (earlier, _), (_, cached) in pairwise(counts):
         assert cached >= 0.9 * earlier
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_familys_template_takes_the_recorded_turns(family, kind, exchanges):
+    chats = chats_of(family)
+    requests = [kind.adapter.parse(json.loads(one.content)) for one in exchanges]
+    *turns, last = [render_prompt(one, chats.tokenizer, chats.formats).text for one in requests]
+    assert all(text in last for text in (TASK, *TICKETS.values(), ANSWER, "And my seat?"))
+    if family != "mistral-nemo":  # It writes the system prompt only if the user spoke last.
+        for earlier, later in pairwise(turns):
+            assert later.startswith(earlier[: int(0.99 * len(earlier))])
 
 
 @pytest.mark.parametrize("title", ["The OpenAI SDK", "The Anthropic SDK"])
