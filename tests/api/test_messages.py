@@ -180,7 +180,7 @@ class TestOnSim:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls):
-        flags = "--engine sim --instances 1 --max-model-len 300 --max-body-bytes 900000"
+        flags = "--engine sim --instances 1 --max-model-len 300 --max-body-bytes 5000000"
         more = "--api-key none --api-key other --read-timeout-s 5 --keep-alive-s 0.05"
         names = "--served-model-name", "large", "my small"
         with InProcessServer(*flags.split(), *more.split(), *names, key="none") as server:
@@ -247,7 +247,7 @@ class TestOnSim:
         assert error_of(server.http.get(path)) == (405, "invalid_request_error")
         assert error_of(post(server, path, messages=[])) == (400, "invalid_request_error")
         assert error_of(server.http.post(path, content="{")) == (400, "invalid_request_error")
-        assert error_of(post(server, path, system="a" * 900000)) == (413, "request_too_large")
+        assert error_of(post(server, path, system="a" * 5000000)) == (413, "request_too_large")
         long_head = server.http.get(path, headers={"X": "a" * 66000})
         assert error_of(long_head) == (431, "invalid_request_error")
 
@@ -264,6 +264,12 @@ class TestOnSim:
         assert [model.id for model in server.openai.models.list()] == ["large", "my small"]
         assert server.openai.models.retrieve("my small").id == "my small"
         assert ask(server, model="my small", max_tokens=1).model == "large"
+
+    def test_long_tokens_cant_make_a_huge_reply(self, server):
+        (spaces, *_) = server.http.post("/tokenize", json={"prompt": " " * 999}).json()["tokens"]
+        reply = server.http.post("/detokenize", json={"tokens": [spaces] * 600000})
+        assert reply.status_code == 400
+        assert "These tokens spell over" in reply.json()["error"]["message"]
 
     def test_a_text_is_tokenized_and_detokenized_as_by_vllm(self, server):
         def call(path, **body):

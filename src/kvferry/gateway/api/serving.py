@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, Generic
 
 import msgspec
+from starlette.background import BackgroundTask
 from starlette.datastructures import Headers
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -140,7 +141,13 @@ class GenerationRoutes:
         async with self.bodies.read(http) as data:
             parse = partial(self.parse, data, route, route.parse)
             with closing(schema_check), _on_disconnect(http, schema_check.close):
-                return await self._executors.prepare(parse, answer, len(data))
+                response = await self._executors.prepare(parse, answer, len(data))
+        response.background = BackgroundTask(self._charge_unsent, HttpConnection.of(http.scope))
+        return response
+
+    async def _charge_unsent(self, connection: HttpConnection) -> None:
+        """It is a coroutine so that Starlette runs it on the event loop."""
+        self.memory.charge_unsent(connection.writer)
 
     def _salting_key(self, key: str | None) -> str | None:
         """The request's API key, if there are other keys whose cached prefixes it mustn't share."""

@@ -20,6 +20,9 @@ from kvferry.gateway.http.body_reader import parse
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.input_processor import InputProcessor
 
+_MOST_TEXT_BYTES = 16 << 20
+"""A token may spell a hundred characters, so a small body could ask for a huge reply."""
+
 
 class TokenizeBody(Struct):
     """It has either `prompt` or `messages`."""
@@ -100,4 +103,7 @@ class DetokenizeRoute(TokenizerRoute[TextRequest]):
 
     @staticmethod
     def answer(body: TextRequest, tokens: Sequence[int], inputs: InputProcessor) -> Detokenized:
+        if sum(len(inputs.tokenizer.token_bytes(token)) for token in tokens) > _MOST_TEXT_BYTES:
+            message = f"These tokens spell over {_MOST_TEXT_BYTES} bytes. Send them in parts."
+            raise ApiError(400, message, param="tokens")
         return Detokenized(inputs.tokenizer.decode_with_special(list(tokens)))
