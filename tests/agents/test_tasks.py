@@ -107,7 +107,7 @@ def test_every_familys_template_takes_the_recorded_turns(family, kind, exchanges
     requests = [kind.adapter.parse(json.loads(one.content)) for one in exchanges]
     *turns, last = [render_prompt(one, chats.tokenizer, chats.formats).text for one in requests]
     assert all(text in last for text in (TASK, *TICKETS.values(), ANSWER, "And my seat?"))
-    if family != "mistral-nemo":  # It writes the system prompt only if the user spoke last.
+    if family != "mistral-nemo":  # It moves the system prompt to the user's last message.
         for earlier, later in pairwise(turns):
             assert later.startswith(earlier[: int(0.99 * len(earlier))])
 

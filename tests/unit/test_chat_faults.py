@@ -420,3 +420,12 @@ def test_a_forced_string_cant_hold_what_would_be_read_as_the_next_argument():
     guided = Guided(chats, tools=tool_with(v={"type": "string"}), tool_choice="required")
     assert guided.allows(calls_only(chats, [("f", {"v": "a <parameter=b>"})]))
     assert not guided.allows(calls_only(chats, [("f", {"v": "a\n<parameter=b>"})]))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_system_prompt_is_still_there_after_a_tools_result(name):
+    function = {"name": "f", "arguments": "{}"}
+    called = {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}
+    result = {"role": "tool", "tool_call_id": "a", "content": "RESULT"}
+    messages = [{"role": "system", "content": "RULE"}, *QUESTION, called, result]
+    assert chats_of(name).prompt(messages=messages, tools=TOOLS).count("RULE") == 1

@@ -117,6 +117,29 @@ def test_heartbeats_dont_wait_behind_a_burst_of_messages(path):
     asyncio.run(story())
 
 
+def test_other_work_goes_on_during_a_burst_of_messages(path):
+    burst, handled, seen = list(map(Release, range(20))), [], set()
+
+    class Busy(Listener):
+        def handle(self, sender, message, now):
+            time.sleep(0.01)
+            handled.append(message)
+            return []
+
+    async def story():
+        async with Busy(FAR).transport.listen(path):
+            near = Listener(HELLO)
+            near.transport.keep([path])
+            await near.heard.get()
+            near.transport.perform([Send("far", message) for message in burst])
+            while burst[-1] not in handled:
+                seen.add(len(handled))
+                await asyncio.sleep(0)
+
+    asyncio.run(story())
+    assert len(seen) >= len(burst) - 1
+
+
 @pytest.mark.parametrize(
     ("hello", "secret", "named"),
     [

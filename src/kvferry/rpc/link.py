@@ -14,6 +14,7 @@ from kvferry.rpc.auth import Secret
 from kvferry.rpc.framing import frame, read_frame
 
 _BEATS_PER_TIMEOUT = 5
+_BURST_S = 0.005
 _MAX_HELLO_BYTES = 4096
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -29,7 +30,6 @@ class Link:
         self._writer = writer
         self._timeout_s = timeout_s
         self._silent_beats = 0
-        self._beat_due_at = 0.0
 
     @property
     def is_closed(self) -> bool:
@@ -66,16 +66,17 @@ class Link:
 
     async def messages(self) -> AsyncIterator[Message]:
         """Yields messages and keeps the heartbeat, until the link ends."""
-        beating = asyncio.create_task(self._beat())
+        beating, yield_at = asyncio.create_task(self._beat()), 0.0
         try:
             while True:
                 message = _decode(await read_frame(self.reader.readexactly))
                 self._silent_beats = 0
                 if not isinstance(message, Heartbeat):
                     yield message
-                if time.monotonic() >= self._beat_due_at:
-                    # Reading what is buffered never waits, so a burst would hold up every link.
+                if time.monotonic() >= yield_at:
+                    # Reading what is buffered never waits, so a burst would hold up the steps.
                     await asyncio.sleep(0)
+                    yield_at = time.monotonic() + _BURST_S
         except (OSError, EOFError):
             return
         finally:
@@ -94,7 +95,6 @@ class Link:
         while self._silent_beats <= _BEATS_PER_TIMEOUT:
             self.send(Heartbeat())
             self._silent_beats += 1
-            self._beat_due_at = time.monotonic() + period_s
             await asyncio.sleep(period_s)
         self.close()
 

@@ -54,6 +54,7 @@ class Scheduler:
                 return self._flush()
             case Withdraw(request):
                 self._dequeue(request)
+                return self._flush()  # Thousands may come at once, so placing waits for the tick.
             case Migrate():
                 self._on_migrate(sender, message)
             case ConnectedTo(instances):

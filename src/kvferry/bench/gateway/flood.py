@@ -10,7 +10,6 @@ from typing import Any
 
 from kvferry.bench.gateway.clients import (
     MODEL_NAME,
-    first_token_s,
     raw_request,
     send_raw,
     worst_gap_s,
@@ -61,17 +60,17 @@ def largest_bodies(context: int) -> dict[str, tuple[str, dict[str, Any]]]:
 
 
 async def flood(server: RunningServer, route: str, body: Any, duration_s: float) -> FloodResult:
-    client, loop = server.client, asyncio.get_running_loop()
+    client = server.client
     request = raw_request(route, client.url, {"model": MODEL_NAME, "max_tokens": 16} | body)
     statuses, waits_s = Counter[int](), [0.0]
     open_requests: set[asyncio.Task[None]] = set()
     end = time.monotonic() + duration_s
 
     async def post() -> None:
-        # A bare socket, as a client library's copies of the body would hold up our own stream.
+        # A bare socket, as a client library would copy the body.
         with socket.socket() as sock, suppress(ConnectionError):
             await send_raw(sock, client.url, request)
-            if head := (await loop.sock_recv(sock, 100)).split():
+            if head := (await asyncio.get_running_loop().sock_recv(sock, 100)).split():
                 statuses[int(head[1])] += 1
 
     async def keep_sending() -> None:
@@ -85,14 +84,20 @@ async def flood(server: RunningServer, route: str, body: Any, duration_s: float)
 
     async def keep_probing() -> None:
         while time.monotonic() < end:
-            waits_s.append(await first_token_s(client))
+            began = time.perf_counter()
+            await client.call("/v1/completions", {"prompt": "Hello", "max_tokens": 1})
+            waits_s.append(time.perf_counter() - began)
             await asyncio.sleep(0.1)
 
-    try:
-        work = asyncio.gather(keep_probing(), *(keep_sending() for _ in range(_SENDERS)))
-        gap_s = await worst_gap_s(client, work)
-    finally:
-        for sent in open_requests:
-            sent.cancel()
+    async def send_all() -> None:
+        await asyncio.gather(*(keep_sending() for _ in range(_SENDERS)))
+
+    def send_on_own_loop() -> None:
+        """Sending megabytes on the loop that times the stream would show as the server's gaps."""
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            runner.run(send_all())
+
+    work = asyncio.gather(keep_probing(), asyncio.to_thread(send_on_own_loop))
+    gap_s = await worst_gap_s(client, work)
     peak_mb = peak_resident_bytes(server.pid) / 1e6
     return FloodResult(dict(sorted(statuses.items())), gap_s * 1000, max(waits_s) * 1000, peak_mb)

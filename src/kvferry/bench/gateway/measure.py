@@ -47,6 +47,8 @@ _FIRST_TOKENS_A_TURN = 200
 _PAUSES_S = {"back to back": 0.0, "after a pause": 0.002}
 """An idle processor's caches go cold, which slows Python several times."""
 _LAST_EVENTS_S = 0.15
+_DEFAULT_BATCH = "--max-num-seqs", "256", "--max-num-batched-tokens", "2048"
+"""A GPU's defaults. With thousands of sequences, one step alone would take over 200 ms."""
 _API_STREAMS = 96
 _TURNS_A_ROUND = 3
 
@@ -134,7 +136,7 @@ class GatewayBench:
 
     async def floods(self, duration_s: float, context: int) -> dict[str, FloodResult]:
         """One shape after another on the same server, so each peak includes the earlier shapes."""
-        flags = "--max-model-len", str(context), "--max-num-batched-tokens", "8192"
+        flags = "--max-model-len", str(context), *_DEFAULT_BATCH
         async with _kvferry(_PACE, *flags) as server:
             return {
                 name: await flood(server, route, body, duration_s)

@@ -26,7 +26,8 @@ def fit_to_template(
     turns = _with_roles_alternating(turns, traits)
     if format and tools and not traits.lists_tools:
         turns, tools = _with_tools_listed(turns, tools, format), []
-    if not traits.takes_system:
+    loses_system = turns[-1]["role"] == "tool" and not traits.keeps_system_after_result
+    if loses_system or not traits.takes_system:
         turns = _with_systems_as_user(turns)
     if traits.wants_text_defaults:
         tools = [tool | {"function": _with_text_defaults(tool["function"])} for tool in tools]

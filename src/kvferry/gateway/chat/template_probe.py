@@ -46,6 +46,8 @@ class TemplateTraits:
     takes_text_and_reasoning: bool
     """It accepts both in a turn that has calls."""
     takes_system: bool
+    keeps_system_after_result: bool
+    """Mistral NeMo's writes the system prompt only if the user spoke last."""
     takes_second_system: bool
     takes_later_system: bool
     takes_second_user: bool
@@ -94,6 +96,9 @@ class TemplateProbe:
             and self._with_tools([_USER, two_calls]).count("probe_value") < 2,
             takes_text_and_reasoning=bool(self._with_tools([_USER, both])),
             takes_system=bool(has_system) or not render([_USER]),
+            keeps_system_after_result=not (has_system and writes_calls)
+            or _SYSTEM["content"]
+            in (self._with_tools([_SYSTEM, _USER, call, _RESULT]) or has_system),
             takes_second_system=not has_system or self._keeps([_SYSTEM, _SYSTEM, _USER]),
             takes_later_system=not has_system
             or self._keeps([_SYSTEM, _USER, _REPLY, _SYSTEM, _USER]),

@@ -84,7 +84,7 @@ class ApiError(Exception):
 
 
 class PromptTooLongError(ApiError):
-    """Agents compact their history at this error. Codex knows its code, Claude Code its words."""
+    """Agents recognise an overflow by this error: Codex by its code, Claude Code by its words."""
 
     def __init__(self, tokens: int, limit: int, why: str, param: str) -> None:
         message = TOO_LONG.format(limit) + why

@@ -92,7 +92,7 @@ class ResponsesAdapter(Adapter[ResponsesRequest]):
 
 
 class _StreamedError(ApiError):
-    """Codex gives up at a 400. It compacts its history only if a stream reports the overflow."""
+    """Codex gives up at a 400. It recognises an overflow only if a stream reports it."""
 
     def __init__(self, error: ApiError, events: bytes) -> None:
         super().__init__(error.status, str(error), param=error.param, code=error.code)
