@@ -66,17 +66,19 @@ class Link:
 
     async def messages(self) -> AsyncIterator[Message]:
         """Yields messages and keeps the heartbeat, until the link ends."""
-        beating, yield_at = asyncio.create_task(self._beat()), 0.0
+        beating, busy_s = asyncio.create_task(self._beat()), 0.0
         try:
             while True:
                 message = _decode(await read_frame(self.reader.readexactly))
                 self._silent_beats = 0
                 if not isinstance(message, Heartbeat):
+                    began = time.monotonic()
                     yield message
-                if time.monotonic() >= yield_at:
+                    busy_s += time.monotonic() - began
+                if busy_s >= _BURST_S:
                     # Reading what is buffered never waits, so a burst would hold up the steps.
                     await asyncio.sleep(0)
-                    yield_at = time.monotonic() + _BURST_S
+                    busy_s = 0.0
         except (OSError, EOFError):
             return
         finally:
