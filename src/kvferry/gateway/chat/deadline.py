@@ -13,13 +13,15 @@ class OverdueError(BaseException):
 @contextmanager
 def deadline(limit_s: float, is_cancelled: Callable[[], bool]) -> Iterator[None]:
     """The limit is checked on function calls, and a template makes one for each look-up."""
-    end, calls, is_overdue = time.thread_time() + limit_s, 0, False
+    end, calls, is_overdue = 0.0, 0, False
 
     def on_call(*_: object) -> Callable[..., None] | None:
-        nonlocal calls, is_overdue
+        nonlocal end, calls, is_overdue
         calls += 1
-        if not calls & 1023 and (time.thread_time() > end or is_cancelled()):
-            is_overdue = True
+        if not calls & 1023:  # The clock is a system call, which most chats never get to.
+            now = time.thread_time()
+            end = end or now + limit_s
+            is_overdue = is_overdue or now > end or is_cancelled()
         return _raise_on_next_line if is_overdue else None
 
     before = sys.gettrace()
