@@ -10,7 +10,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from tests.families import FAMILIES, QUESTION
 from tests.harness.in_process import InProcessServer
 from tests.harness.scripted import message_of, recite, serving
-from tests.harness.server import wait_for
+from tests.harness.server import command_of, wait_for
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 VALID = ("A tool will do.", "On it.", [("get_tide", {"city": "Zürich"})])
@@ -84,7 +84,7 @@ def test_a_client_that_leaves_during_the_check_leaves_nothing_behind(server):
     def checkers_cpu_s():
         children = psutil.Process(server.pid).children(recursive=True)
         checkers = [
-            child for child in children if "kvferry.gateway.chat.schema_check" in child.cmdline()
+            child for child in children if "kvferry.gateway.chat.schema_check" in command_of(child)
         ]
         return {checker: checker.cpu_times().user for checker in checkers}
 

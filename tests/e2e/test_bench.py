@@ -8,7 +8,7 @@ import pytest
 
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import choose_profile
-from tests.harness.server import Server, kvferry, succeed, wait_for
+from tests.harness.server import Server, command_of, kvferry, succeed, wait_for
 from tests.models import save_tiny
 
 
@@ -47,7 +47,7 @@ def test_the_cost_of_observing_is_the_share_of_throughput_that_is_lost():
 def test_sigterm_stops_the_servers_of_a_benchmark_too(benchmark):
     with psutil.Popen([sys.executable, "-m", "kvferry", "bench", benchmark]) as bench:
         try:
-            wait_for(lambda: any("serve" in child.cmdline() for child in bench.children()))
+            wait_for(lambda: any("serve" in command_of(child) for child in bench.children()))
             started = bench.children()
         finally:
             bench.terminate()

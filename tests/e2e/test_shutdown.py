@@ -7,7 +7,7 @@ import pytest
 
 from tests.features import CHAT, SLOW_SCHEMA
 from tests.harness.load import ENDLESS
-from tests.harness.server import Server, raw_post, refusal_on, wait_for
+from tests.harness.server import Server, command_of, raw_post, refusal_on, wait_for
 
 
 def test_a_shutdown_refuses_requests_that_are_still_being_read_or_prepared():
@@ -22,7 +22,9 @@ def test_a_shutdown_refuses_requests_that_are_still_being_read_or_prepared():
     ):
         children = psutil.Process(server.process.pid).children
         wait_for(
-            lambda: any("kvferry.gateway.chat.schema_check" in one.cmdline() for one in children())
+            lambda: any(
+                "kvferry.gateway.chat.schema_check" in command_of(one) for one in children()
+            )
         )
         server.process.terminate()
         for client in (compiling, unfinished):

@@ -35,6 +35,14 @@ def wait_for(condition, within_s=120):
         time.sleep(0.01 + min(0.1, 5 * (time.thread_time() - cpu_s)))
 
 
+def command_of(process):
+    """Empty if it has ended since it was listed."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -119,6 +119,8 @@ def test_a_chat_without_such_text_has_the_tokens_that_transformers_gives(name, t
     if not chats.family.wants_json_text:
         function = calling["tool_calls"][0]["function"]
         function["arguments"] = json.loads(function["arguments"])
+    if name == "mistral-nemo":  # Its template would drop the system prompt, so kvferry moves it.
+        user["content"] = f"{body['messages'].pop(0)['content']}\n\n{user['content']}"
     options = body["chat_template_kwargs"] | {"tools": body["tools"] or None, "return_dict": False}
     theirs = chats.stock.apply_chat_template(
         body["messages"], add_generation_prompt=True, **options

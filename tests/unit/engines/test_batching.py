@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import pytest
 import torch
 
-from kvferry.engines.plan import engine_kind
+from kvferry.engines.plan import Plan, engine_kind
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.step_engine import Chunk
 from kvferry.engines.torch.grammars import grammar_compiler
@@ -127,7 +127,9 @@ def test_any_stop_token_may_end_a_finished_grammar_and_none_before(tokenizer):
 
 def test_a_grammar_state_made_halfway_allows_what_one_that_came_all_the_way_does(tokenizer):
     size = tokenizer.vocabulary.size
-    compile_grammar = grammar_compiler(tokenizer.vocabulary, size)
+    compile_grammar = grammar_compiler(
+        Plan(None, EngineSettings(), [], size, 99, vocabulary=tokenizer.vocabulary)
+    )
     sampling = SamplingParams(99, grammar='start: /([a-z]+ [0-9] ){12}/ "."')
     output = tokenizer.encode("ferry 7 " * 12 + ".", special_tokens=False)
 
