@@ -137,17 +137,14 @@ def test_the_official_client_gets_json_and_a_named_call(server):
 
 
 def test_a_strict_tool_leaves_the_model_free_to_answer_in_text(server):
-    def answer(strict):
-        tools = [{"type": "function", "function": TIDE | {"strict": strict}}]
-        (choice,) = server.openai.chat.completions.create(
-            model=SMOL, messages=HELLO, tools=tools, temperature=0, max_tokens=8
-        ).choices
-        return choice.message.content, choice.message.tool_calls
-
-    text, calls = answer(strict=True)
-    assert text
-    assert calls is None
-    assert answer(strict=False) == (text, None)
+    chat = {"messages": HELLO, "tools": [{"type": "function", "function": TIDE | {"strict": True}}]}
+    create = server.openai.chat.completions.create
+    (choice,) = create(model=SMOL, temperature=0, max_tokens=8, **chat).choices
+    assert choice.message.content
+    assert choice.message.tool_calls is None
+    prompt = server.http.post("/tokenize", json=chat).raise_for_status().json()["tokens"]
+    (without_grammar,) = server.complete(prompt=prompt, max_tokens=8)["choices"]
+    assert choice.message.content == without_grammar["text"]
 
 
 def test_a_forced_call_is_in_a_format_whose_markers_the_model_has_no_tokens_for(tokenizer):
