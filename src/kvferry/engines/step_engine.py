@@ -1,10 +1,13 @@
 """The interface of an engine that kvferry batches for, one step at a time, and of its memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from kvferry.protocol.block_hashes import blocks_for
+from kvferry.protocol.cache_groups import Entries
 from kvferry.protocol.types import Capacity, Logprobs, SamplingParams
 
 GrammarState = object
@@ -46,6 +49,17 @@ class Chunk(Struct, frozen=True, gc=False):
     grammar_state: GrammarState | None = None
     draft: tuple[int, ...] = ()
     """A guess at the tokens after the last. Their KV is computed too, in case it is right."""
+    groups: tuple[Entries, ...] = ()
+    """For each of `Capacity.groups`, the entries that it reads and those that it writes.
+
+    A window's are filed by the index of their block of tokens. A recurrent group reads the
+    snapshot under `start`, unless that is 0, and writes the one under `end`.
+    """
+    filled: int = 0
+    """`blocks` have the KV of this many tokens already, and may be shared, so it isn't written.
+
+    It is past `start` where only the other groups have to be computed again.
+    """
 
     @property
     def samples(self) -> bool:
@@ -67,6 +81,25 @@ class Chunk(Struct, frozen=True, gc=False):
         """The tokens that plain decoding would give: up to the first that the draft missed."""
         misses = (n for n, guess in enumerate(self.draft) if guess != sampled[n])
         return sampled[: next(misses, len(self.draft)) + 1]
+
+
+def scratch_chunk(
+    capacity: Capacity,
+    tokens: list[int],
+    start: int,
+    end: int,
+    sampling: SamplingParams,
+    blocks: Iterator[int],
+) -> Chunk:
+    """A chunk for warming up or timing. It takes what it needs of `blocks`, whatever they hold."""
+    size = capacity.block_size
+    full = list(islice(blocks, blocks_for(end, size)))
+    groups = []
+    for group in capacity.groups:
+        ends = group.needed(start, size) + group.written(start, end, size)
+        keys = dict.fromkeys(group.key(one, size) for one in ends)
+        groups.append({key: list(islice(blocks, group.width)) for key in keys})
+    return Chunk(tokens, start, end, full, 1, sampling, groups=tuple(groups))
 
 
 class StepOutput(Struct, frozen=True, gc=False):

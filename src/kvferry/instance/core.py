@@ -81,7 +81,7 @@ class InstanceCore(ABC):
             sequence.backend = backend
 
     @abstractmethod
-    def _wanted(self, sequence: Sequence) -> list[Wanted]:
+    def _wanted(self, sequence: Sequence, source: str) -> list[Wanted]:
         """The blocks that are worth fetching."""
 
     @abstractmethod
@@ -196,7 +196,7 @@ class InstanceCore(ABC):
         if sequence.attempt in self._fetches:
             self._fetches[sequence.attempt].next = source, computed
             return
-        wanted = self._wanted(sequence) if source else []
+        wanted = self._wanted(sequence, source) if source else []
         if computed is not None:
             wanted = [block for block in wanted if block.computed <= computed]
         if source and wanted:

@@ -1,7 +1,7 @@
 """The core for an engine that computes the batches that it is given, in blocks that we assign."""
 
 from kvferry.engines.step_engine import GrammarState, StepOutput
-from kvferry.instance.actions import Compile, Fetch, Step, Swaps
+from kvferry.instance.actions import STORE, Compile, Fetch, Step, Swaps
 from kvferry.instance.batching.batcher import Batcher
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Wanted
@@ -56,9 +56,9 @@ class StepCore(InstanceCore):
         else:
             super()._enqueue(sequence)
 
-    def _wanted(self, sequence: Sequence) -> list[Wanted]:
+    def _wanted(self, sequence: Sequence, source: str) -> list[Wanted]:
         # Only a stopped source has hashed its last, partly filled block.
-        return sequence.table.wanted(tail=sequence not in self._leases)
+        return sequence.table.wanted(tail=source != STORE and sequence not in self._leases)
 
     def _fetch_action(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
         return Fetch(

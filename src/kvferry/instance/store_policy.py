@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from kvferry.instance.actions import SaveToStore
+from kvferry.instance.actions import STORE, SaveToStore
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Wanted
 from kvferry.protocol.actions import Action
@@ -66,13 +66,13 @@ class StorePolicy:
         self._cost_model = StoreCostModel()
 
     def to_load(
-        self, sequence: Sequence, lacking: Callable[[Sequence], list[Wanted]], now: float
+        self, sequence: Sequence, lacking: Callable[[Sequence, str], list[Wanted]], now: float
     ) -> list[Wanted]:
         """Once for an attempt, when it has what the instance and any peer could give it."""
         if sequence.store_hashes:
             return []
         hashes, size = self._hashes(sequence), self._size
-        full = (block for block in lacking(sequence) if not block.computed % size)
+        full = (block for block in lacking(sequence, STORE) if not block.computed % size)
         wanted = [block._replace(block_hash=hashes.ending_at(block.computed)) for block in full]
         if wanted and not self._cost_model.favours_loading(len(wanted) * size, now):
             self._report(StoreLookup(self._instance, len(wanted), 0, size, skipped=True))

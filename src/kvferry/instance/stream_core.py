@@ -110,7 +110,7 @@ class StreamCore(InstanceCore):
         self._breaks.pop(sequence.attempt, None)
         super()._drop(sequence)
 
-    def _wanted(self, sequence: Sequence) -> list[Wanted]:
+    def _wanted(self, sequence: Sequence, source: str) -> list[Wanted]:
         table = sequence.table
         is_short = len(table.tokens) - table.computed <= _COMPUTED_BLOCKS * self.capacity.block_size
         if not self.capacity.moves_blocks or (is_short and sequence not in self._leases):

@@ -33,6 +33,12 @@ def hash_block(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
     return blake2b(parent + packed, digest_size=_HASH_BYTES).digest()
 
 
+def group_hash(block_hash: BlockHash, group: int, part: int) -> BlockHash:
+    """The hash of one block of the entry that a cache group has where `block_hash` ends."""
+    place = struct.pack("<II", group, part)
+    return blake2b(block_hash + place, digest_size=_HASH_BYTES, person=b"group").digest()
+
+
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
 

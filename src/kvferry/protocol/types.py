@@ -1,11 +1,13 @@
 """The values that messages are made of, and that engines and decisions share."""
 
+from bisect import bisect_right
 from enum import IntEnum, StrEnum
 from typing import Literal, get_args
 
 from msgspec import Struct
 
-from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.block_hashes import BlockHash, blocks_for
+from kvferry.protocol.cache_groups import CacheGroup
 
 FinishReason = Literal["stop", "length"]
 PdRole = Literal["mixed", "prefill", "decode"]
@@ -161,6 +163,8 @@ class Capacity(MessagePart, frozen=True):
     lookahead_tokens: int = 0
     layout: str = ""
     """Of a block, where only the running engine knows it. It then goes into the hashes."""
+    groups: tuple[CacheGroup, ...] = ()
+    """Those besides full attention, for a hybrid model."""
 
     @property
     def moves_blocks(self) -> bool:
@@ -170,7 +174,19 @@ class Capacity(MessagePart, frozen=True):
     def longest(self) -> int:
         """The most tokens that one sequence can have."""
         tokens = self.blocks * self.block_size
+        if self.groups:
+            tokens = bisect_right(range(1, tokens + 1), self.blocks, key=self.blocks_for)
         return min(tokens, self.max_length or tokens)
+
+    def blocks_for(self, tokens: int) -> int:
+        """The most blocks that a sequence of this length holds."""
+        blocks = blocks_for(tokens, self.block_size)
+        return blocks + self.group_blocks(tokens, tokens) if self.groups else blocks
+
+    def group_blocks(self, tokens: int, uncomputed: int) -> int:
+        """How many of them are for `groups`. It takes more to prefill than to decode."""
+        step_tokens, size = min(uncomputed, self.max_step_tokens), self.block_size
+        return sum(g.width * g.most_entries(tokens, step_tokens, size) for g in self.groups)
 
 
 class Unit(MessagePart, frozen=True):

@@ -8,7 +8,7 @@ from itertools import islice
 from operator import add, attrgetter, sub
 from typing import NamedTuple
 
-from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.block_hashes import BlockHash, blocks_for
 from kvferry.protocol.messages import Load
 from kvferry.protocol.types import InstanceInfo, PdRole, Phase, Presence, Reason, Resident
 from kvferry.scheduler.queue import Queue, Queued
@@ -74,7 +74,9 @@ class InstanceView:
         """Tokens that have yet to be computed before their requests can decode."""
         self.top_priority = math.inf
         """That of its most urgent request."""
-        self._margin = capacity.watermark + self.blocks_for(capacity.lookahead_tokens)
+        self._margin = capacity.watermark + blocks_for(
+            capacity.lookahead_tokens, capacity.block_size
+        )
         self._cluster = cluster
         is_prefill = info.unit.pd_role == "prefill"
         self._most_prefill = _PREFILL_STEPS * capacity.max_step_tokens if is_prefill else math.inf
@@ -104,7 +106,7 @@ class InstanceView:
         return self._margin if self.requests else 0
 
     def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.capacity.block_size)
+        return self.capacity.blocks_for(tokens)
 
     def can_ever_fit(self, tokens: int) -> bool:
         """Whether it would fit if nothing else were there."""
