@@ -165,6 +165,8 @@ class Capacity(MessagePart, frozen=True):
     """Of a block, where only the running engine knows it. It then goes into the hashes."""
     groups: tuple[CacheGroup, ...] = ()
     """Those besides full attention, for a hybrid model."""
+    recompute_reason: str = ""
+    """Why an engine whose KV should move recomputes it instead, as a clause."""
 
     @property
     def moves_blocks(self) -> bool:
