@@ -95,7 +95,7 @@ def test_a_config_saved_on_windows_opens(load, encoding):
         (["m", "--instances", "0"], {}, "--instances can't be '0'"),
         (["m", "--instances", "1.5"], {}, "--instances can't be '1.5'"),
         (["m", "--queue-timeout-s", "nan"], {}, "--queue-timeout-s"),
-        (["m", "--engine", "tensorrt"], {}, "one of torch, vllm, remote, sim"),
+        (["m", "--engine", "tensorrt"], {}, "one of auto, torch, vllm, remote, sim"),
         (["m", "--instance", "2"], {}, "--instance"),
         (["m", "--config", "nowhere.yaml"], {}, "nowhere.yaml"),
         (["m", "--config", "~nobody.yaml"], {}, "~nobody.yaml"),
@@ -161,7 +161,7 @@ def test_a_list_comes_from_repeated_flags_a_yaml_list_or_words(load):
     ("flags", "named"),
     [
         ("--upstream a", "--upstream is for --engine remote, not torch"),
-        ("--tensor-parallel-size 2", "--tensor-parallel-size is for --engine vllm, not torch"),
+        ("--engine torch --tensor-parallel-size 2", "-size is for --engine vllm, not torch"),
         ("--engine sim --dtype float16", "--dtype is for --engine torch or vllm, not sim"),
         ("--profile a10-7b", "--profile is for --engine sim, not torch"),
         ("--engine remote --engine-args=-x", "What follows `--` is for --engine vllm"),

@@ -84,8 +84,8 @@ def bench_engine(settings: BenchEngineSettings) -> None:
     """Race the default engine against transformers' generate, and llama.cpp."""
     race = settings.benchmark
     settings.engine.check()
-    if settings.engine.engine != EngineSettings.engine:
-        raise UsageError(f"bench engine is for --engine {EngineSettings.engine}. Try bench serve.")
+    if settings.engine.engine not in ("auto", "torch"):
+        raise UsageError("bench engine is for --engine torch. Try bench serve.")
     llama = _llama_command(race.llama_command, race.gguf) if race.gguf else None
     plan = plan_for_timing(settings.model, settings.engine, race.instances)
     log.info("Racing for %d rounds. On a CPU that takes a few minutes", race.rounds)

@@ -72,6 +72,11 @@ def status_tables(cluster: Any, live: list[Any]) -> RenderableType:
     parts += [
         f"\n{i['id']} waits: {i['waits_for']}." for i in cluster["instances"] if i["waits_for"]
     ]
+    parts += [
+        f"\n{i['id']} recomputes a request that moves, as {reason}."
+        for i in cluster["instances"]
+        if (reason := i.get("recompute_reason"))  # An older server has no such field.
+    ]
     if cluster["cordons"]:
         parts.append(f"\n{cordons_line(cluster)}")
     requests = table(

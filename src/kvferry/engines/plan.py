@@ -129,11 +129,15 @@ class EngineKind(Protocol):
 
 
 def engine_kind(settings: EngineSettings) -> EngineKind:
-    return cast(EngineKind, import_module(f"kvferry.engines.{settings.engine}.kind"))
+    """A server has settled `auto` by now. Elsewhere it is torch, whose steps can be called."""
+    name = "torch" if settings.engine == "auto" else settings.engine
+    return cast(EngineKind, import_module(f"kvferry.engines.{name}.kind"))
 
 
 def plan_for_timing(chosen: ModelSettings, settings: EngineSettings, instances: int | None) -> Plan:
     """A plan for timing steps. That takes no text, so no tokenizer is loaded."""
+    if settings.engine == "auto":
+        settings = settings.with_engine("torch")
     model = find_model(chosen.model, chosen.revision)
     vocabulary = Vocabulary(model.vocab_size or 1, model.folder)
     return engine_kind(settings).plan(model, settings, instances, vocabulary)

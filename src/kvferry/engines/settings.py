@@ -7,6 +7,7 @@ from kvferry.config.bounds import PositiveInt, Text
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.types import Capacity
 
+EngineName = Literal["auto", "torch", "vllm", "remote", "sim"]
 UpstreamKind = Literal["auto", "vllm", "sglang", "llama.cpp", "ollama", "bladellm", "openai"]
 
 _SWAP_BYTES = 4 << 30
@@ -20,9 +21,10 @@ def _only(*engines: str) -> dict[str, tuple[str, ...]]:
 
 @dataclass(frozen=True)
 class EngineSettings:
-    engine: Literal["torch", "vllm", "remote", "sim"] = "torch"
-    """torch runs the model in PyTorch, and vllm in vLLM. remote uses servers that are already
-    running. sim generates fake tokens at the speed of a cost profile."""
+    engine: EngineName = "auto"
+    """torch runs the model in PyTorch, and vllm in vLLM. auto is vllm where there are a GPU and a
+    vllm command, and otherwise torch. remote uses servers that are already running. sim generates
+    fake tokens at the speed of a cost profile."""
 
     max_model_len: PositiveInt | None = None
     """The maximum tokens in a prompt and its output together. By default the model's limit, unless
@@ -107,15 +109,26 @@ class EngineSettings:
 
     def check(self) -> None:
         """Refuse a setting that belongs to other engines."""
-        for setting in fields(self):
-            owners = setting.metadata.get("for", (self.engine,))
-            if self.engine not in owners and getattr(self, setting.name) != setting.default:
-                flag = "--" + setting.name.replace("_", "-")
-                what = "What follows `--`" if setting.name == "engine_args" else flag
-                raise UsageError(
-                    f"{what} is for --engine {' or '.join(owners)}, not {self.engine}."
-                )
+        engines = ("torch", "vllm") if self.engine == "auto" else (self.engine,)
+        for flag, owners in self.given_flags_not_for(*engines).items():
+            what = "What follows `--`" if flag == "--engine-args" else flag
+            raise UsageError(
+                f"{what} is for --engine {' or '.join(owners)}, not {' or '.join(engines)}."
+            )
         self.check_swap()
+
+    def given_flags_not_for(self, *engines: str) -> dict[str, tuple[str, ...]]:
+        """The flags that were given and that none of them takes, with the engines that do."""
+        return {
+            "--" + setting.name.replace("_", "-"): owners
+            for setting in fields(self)
+            if set(engines).isdisjoint(owners := setting.metadata.get("for", engines))
+            and getattr(self, setting.name) != setting.default
+        }
+
+    def with_engine(self, engine: EngineName) -> "EngineSettings":
+        (settings := replace(self, engine=engine)).check()
+        return settings
 
     def check_swap(self) -> None:
         if self.swap_blocks and self.preemption_mode != "swap":

@@ -34,6 +34,8 @@ async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> NoR
     channel = config.rpc.control_channel(handle)
     events = EventBuffer(lambda batch: channel.notify(SUPERVISOR, Reported(batch)))
     instance = await _load(config, events.report if config.observe else lambda _: None)
+    if reason := instance.capacity.recompute_reason:
+        log.warning("Its KV can't move, as %s. A request that moves is recomputed.", reason)
     if config.unit.pd_role != "mixed" and not instance.capacity.moves_blocks:
         raise UsageError("--disaggregate needs KV that can move, and this engine's can't.")
     if config.rpc.links.output_queue == "rayqueue":

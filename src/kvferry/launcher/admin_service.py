@@ -90,6 +90,7 @@ class AdminService:
             "devices": list(process.devices) if process else [],
             "upstream": supervisor.assignments[unit][0].upstream,
             "abilities": sorted(info.capacity.abilities) if info else [],
+            "recompute_reason": (info and info.capacity.recompute_reason) or None,
             "blocks_total": info.capacity.blocks if info else 0,
             "block_size": info.capacity.block_size if info else 0,
             **(supervisor.loads.instances.get(member.id, _NO_USAGE) if info else _NO_USAGE),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kvferry.engines.plan import DeviceAssignment, Plan, engine_kind
+from kvferry.engines.plan import DeviceAssignment, EngineKind, Plan
 from kvferry.engines.settings import EngineSettings
 from kvferry.gateway.config import GatewayConfig
 from kvferry.gateway.response_store.settings import PRIVATE_FOLDER
@@ -78,10 +78,14 @@ class ClusterConfig:
 
 
 def plan_engine(
-    settings: ServeSettings, model: Model, vocabulary: Vocabulary, runtime: Runtime
+    kind: EngineKind,
+    settings: ServeSettings,
+    model: Model,
+    vocabulary: Vocabulary,
+    runtime: Runtime,
 ) -> Plan:
     """Cores are divided among the most instances that there may be, and GPUs among the first."""
-    kind, size = engine_kind(settings.engine), settings.size
+    size = settings.size
 
     def plan_for(instances: int | None) -> Plan:
         return kind.plan(model, settings.engine, instances, vocabulary, runtime.gpus)

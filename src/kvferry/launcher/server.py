@@ -7,9 +7,11 @@ import tempfile
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from kvferry.config.files import user_path
+from kvferry.engines.auto import choose_engine
 from kvferry.engines.plan import engine_kind
 from kvferry.gateway.chat.formats import ChatFormats
 from kvferry.gateway.http.port import bind, hold_port, url_of
@@ -58,11 +60,15 @@ def prepare_server(settings: ServeSettings) -> "Server":
     raise_open_file_limit()
     with ExitStack() as cleanup:
         port = _Port(settings, cleanup)
-        kind = engine_kind(settings.engine)  # First, or transformers would be imported twice.
+        # Ray is slow to start, so it waits until the model is found, unless its GPUs matter.
+        get_runtime = cache(partial(_make_runtime, settings, cleanup))
+        nccl = "--migration-backend nccl" if settings.transfer.migration_backend == "nccl" else None
+        engine = choose_engine(settings.engine, lambda: get_runtime().gpus, nccl)
+        kind = engine_kind(engine)  # First, or transformers would be imported twice.
         model, tokenizer = _load_model(settings.model)
-        settings = replace(settings, server=port.settings, model=tokenizer.settings)
-        runtime = _make_runtime(settings, cleanup)
-        plan = plan_engine(settings, model, tokenizer.vocabulary, runtime)
+        settings = replace(settings, server=port.settings, model=tokenizer.settings, engine=engine)
+        runtime = get_runtime()
+        plan = plan_engine(kind, settings, model, tokenizer.vocabulary, runtime)
         secret = None if settings.links.cluster_secret_file else Secret()
         fingerprint = kind.fingerprint(plan)
         folder = _make_temp_folder(cleanup)

@@ -34,6 +34,7 @@ class InstanceStatus(ProcessStatus, InstanceUsage):
     devices: list[str]
     upstream: str | None
     abilities: list[str]
+    recompute_reason: str | None
     block_size: int
     blocks_total: int
 

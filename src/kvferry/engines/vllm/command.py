@@ -64,6 +64,8 @@ class Command:
     has_our_sampler: bool
     socket: Path
     """The connectors' socket. It lies beside the one for HTTP, and is made before vLLM starts."""
+    optional_flags: frozenset[str] = frozenset()
+    """Those of `argv` that a version of vLLM may lack, and can do without."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ def make_command(
             "data-parallel-address": ranks.leader,
             "data-parallel-rpc-port": ranks.leaders_port,
         }
-    environment = _environment(folder, ranks.host if ranks else LOOPBACK)
+    is_speculative = any(flag.startswith(("spec-", "specu")) or flag == "sc" for flag in given)
+    environment = _environment(folder, ranks.host if ranks else LOOPBACK, downloads=is_speculative)
     is_0_32 = str(plan.version).startswith("0.32.")
     if not assignment.gpus:
         flags["dtype"] = "float32" if settings.dtype == "auto" else settings.dtype
@@ -136,21 +139,26 @@ def make_command(
     elif assignment.sharers > 1:
         flags["gpu-memory-utilization"] = round(_GPU_SHARE / assignment.sharers, 3)
     # The V1 runner samples from a generator, which can't be continued; V2 needs no help.
-    has_our_sampler = environment.get("VLLM_USE_V2_MODEL_RUNNER") == "0" and not any(
-        flag.startswith(("spec", "logits-processors")) for flag in given
+    has_our_sampler = environment.get("VLLM_USE_V2_MODEL_RUNNER") == "0" and not (
+        is_speculative or any(flag.startswith("logits-processors") for flag in given)
     )
     if has_our_sampler:
         flags["logits-processors"] = "kvferry.engines.vllm.sampler:Sampler"
-    argv = [
-        *(settings.vllm_command, "serve", plan.model.folder, "--disable-uvicorn-access-log"),
-        *["--trust-remote-code"] * plan.model.has_code,
-        *["--enable-expert-parallel"] * settings.enable_expert_parallel,
+    optional = [
+        "--disable-uvicorn-access-log",
+        # Otherwise it sets memory aside for images, which the gateway refuses.
+        *["--language-model-only"] * ("no-language-model-only" not in given),
         # With it, a worker's tensors may have more blocks than exist.
         *["--no-enable-extensible-kv-cache"] * (not is_0_32),
+    ]
+    argv = [
+        *(settings.vllm_command, "serve", plan.model.folder, *optional),
+        *["--trust-remote-code"] * plan.model.has_code,
+        *["--enable-expert-parallel"] * settings.enable_expert_parallel,
         *(f"--{flag}={value}" for flag, value in flags.items() if value and flag not in given),
         *settings.engine_args,
     ]
-    return Command(argv, environment, has_our_sampler, socket)
+    return Command(argv, environment, has_our_sampler, socket, frozenset(optional))
 
 
 def _flags(args: tuple[str, ...]) -> list[str]:
@@ -159,14 +167,22 @@ def _flags(args: tuple[str, ...]) -> list[str]:
     return [match[1].replace("_", "-") for match in found if match]
 
 
-def _environment(folder: Path, host: str) -> dict[str, str]:
+def _environment(folder: Path, host: str, *, downloads: bool) -> dict[str, str]:
+    """kvferry fetches the model itself, so vLLM `downloads` only a draft model."""
     defaults = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": host, **OFFLINE}
+    if downloads:
+        del defaults["HF_HUB_OFFLINE"]
     if is_loopback(host):
         defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     if len(str(folder)) <= _LONGEST_SOCKET_FOLDER:
         defaults["VLLM_RPC_BASE_PATH"] = str(folder)
     environment = defaults | dict(os.environ)
     environment.pop("VLLM_API_KEY", None)
+    # With expandable segments, vLLM refuses every connector. torch reads either variable.
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        options = environment.pop(name, "").split(",")
+        if kept := ",".join(one for one in options if "expandable_segments" not in one):
+            environment[name] = kept
     # vLLM's environment gets kvferry alone, and none of the libraries that lie beside it.
     (plugins := folder / "plugins").mkdir()
     (plugins / "kvferry").symlink_to(Path(__file__).parents[2])

@@ -1,15 +1,24 @@
 """Assigns each vLLM its GPUs, or its share of the cores."""
 
+import asyncio
+import errno
+import logging
 import os
 import re
+import socket
 import subprocess
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
 from kvferry.engines.cores import share_of_cores
 from kvferry.engines.plan import CPU, DeviceAssignment, round_robin
 from kvferry.engines.settings import EngineSettings
 from kvferry.protocol.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_LOCK_POLL_S = 0.1
 
 
 def visible_gpus() -> list[str]:
@@ -46,3 +55,31 @@ def assign_devices(
         replace(one, environment={"CUDA_VISIBLE_DEVICES": ",".join(named[d] for d in one.devices)})
         for one in round_robin(groups, instances)
     ]
+
+
+@asynccontextmanager
+async def starting_in_turn(assignment: DeviceAssignment) -> AsyncIterator[None]:
+    """Waits until no other vLLM of ours is starting on the GPUs that this process sees.
+
+    vLLM sizes its cache by how much a whole GPU's free memory drops while it loads, so it would be
+    charged for a neighbour's weights. A lock is a name among Linux's abstract sockets, which
+    Ray's actors share without a common folder, and which a death frees.
+    """
+    with ExitStack() as locks:
+        for gpu in sorted(set(visible_gpus())) if assignment.gpus else ():
+            lock = locks.enter_context(socket.socket(socket.AF_UNIX))
+            if not _try_lock(lock, gpu):
+                log.info("Waiting for another vLLM to finish starting on GPU %s", gpu)
+                while not _try_lock(lock, gpu):  # noqa: ASYNC110  The holder is another process.
+                    await asyncio.sleep(_LOCK_POLL_S)
+        yield
+
+
+def _try_lock(lock: socket.socket, gpu: str) -> bool:
+    try:
+        lock.bind(f"\0kvferry-{os.getuid()}-gpu-{gpu}")
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            return False
+        raise
+    return True

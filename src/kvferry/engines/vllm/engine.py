@@ -25,6 +25,7 @@ from kvferry.engines.stream_engine import (
 from kvferry.engines.vllm import wire
 from kvferry.engines.vllm.command import DataParallel, make_command
 from kvferry.engines.vllm.connectors import Connectors
+from kvferry.engines.vllm.devices import starting_in_turn
 from kvferry.engines.vllm.process import VllmProcess
 from kvferry.kv.blocks import Blocks
 from kvferry.protocol.block_hashes import BlockHash, HashChain, engine_root
@@ -59,7 +60,10 @@ class VllmEngine:
         self._tags = count()
 
     async def open(self, folder: str) -> Capacity:
-        home = Path(folder)
+        async with starting_in_turn(self._assignment):
+            return await self._open(Path(folder))
+
+    async def _open(self, home: Path) -> Capacity:
         self._server = await asyncio.start_unix_server(
             self._connectors.accept, home / "connector", limit=_READ_AHEAD_BYTES
         )

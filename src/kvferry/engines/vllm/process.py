@@ -1,5 +1,6 @@
 """The `vllm serve` process."""
 
+import logging
 import re
 import sys
 
@@ -7,21 +8,32 @@ from kvferry.engines.vllm.command import Command
 from kvferry.processes import start_command
 from kvferry.protocol.errors import EngineError, UsageError
 
+log = logging.getLogger(__name__)
+
 _ERROR = re.compile(r"\b(?:\w+Error|error): .*")
 _ECHO = re.compile("root cause above|EngineDeadError")
 
 
 class VllmProcess:
     def __init__(self, command: Command) -> None:
-        self.last_error = ""
-        self._socket = command.socket
+        self._command, self._socket = command, command.socket
+        self._start(command.argv)
+
+    def _start(self, argv: list[str]) -> None:
+        self.last_error, self._argv = "", argv
         self._child = start_command(
-            *command.argv, environment=command.environment, on_line=self._relay
+            *argv, environment=self._command.environment, on_line=self._relay
         )
 
     async def check(self) -> None:
         if self._child.exit_code is not None:
             code = await self._child.wait()
+            # Asking vLLM for its flags beforehand would slow every start.
+            unknown = self.last_error.partition("unrecognized arguments: ")[2].split()
+            if lacking := self._command.optional_flags.intersection(unknown, self._argv):
+                log.info("This vLLM lacks %s, and starts again without", ", ".join(sorted(lacking)))
+                self._start([arg for arg in self._argv if arg not in lacking])
+                return
             kind = UsageError if code == 2 else EngineError  # 2 is for a bad flag
             raise kind(f"vLLM exited with code {code}. {self.last_error}")
         if not self._socket.exists():  # Open connections would pass the probes, and new ones fail.

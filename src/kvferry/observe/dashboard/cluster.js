@@ -33,8 +33,8 @@ function boxOf(instance, requests) {
     html("div", { "data-instance": id },
       html("div", { class: "title" }, html("b", {}, id), html("span", { class: "state" }),
         html("button", { title: "Move its unit's answers away, and restart it", onclick: () => drain(id) }, "Drain")),
-      html("div", { class: "memory" }), html("small", {}), html("div", { class: "pills" })));
-  const [title, memory, caption, residents] = box.children;
+      html("div", { class: "memory" }), html("small", {}), html("small", { class: "recomputes" }), html("div", { class: "pills" })));
+  const [title, memory, caption, recomputes, residents] = box.children;
   box.className = `instance ${state}`;
   title.children[1].textContent = instance.role === "mixed" ? state : `${instance.role}, ${state}`;
   title.children[2].disabled = state !== "ready";
@@ -49,6 +49,7 @@ function boxOf(instance, requests) {
   caption.textContent = total
     ? `Memory: ${percent(instance.blocks_held / total)} in use, ${percent(instance.blocks_cached / total)} cached`
     : (instance.waits_for ?? (state === "starting" ? "Loading the model" : "Not answering"));
+  recomputes.textContent = instance.recompute_reason ? `It recomputes a request that moves, as ${instance.recompute_reason}.` : "";
   arrange(residents, pillsOf(requests));
   return box;
 }
