@@ -13,6 +13,7 @@ from kvferry.instance.batching.local_queue import LocalQueue
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Admission, BlockTable, Wanted
 from kvferry.instance.blocks.device_pool import DevicePool
+from kvferry.instance.blocks.hybrid_table import HybridTable
 from kvferry.instance.fetch_accounting import ActiveFetch, started_message
 from kvferry.instance.leases import Leases
 from kvferry.instance.load_reporter import LoadReporter
@@ -126,9 +127,15 @@ class InstanceCore(ABC):
                 )
             if fetch.next and not failed:
                 self._fetch(sequence, *fetch.next)
+            elif (
+                not failed
+                and sequence not in self._leases
+                and (wanted := sequence.table.wanted_instead(fetch.wanted))
+            ):
+                self._begin_fetch(sequence, fetch.source, wanted)
             else:
                 self._on_fetch_done(sequence, failed)
-        self.pool.unpin([block for _, block, _ in fetch.wanted])
+        self.pool.unpin([wanted.block for wanted in fetch.wanted])
         return self._advance_and_flush(now)
 
     def _prefetch(self, gateway: str, prefetch: Prefetch, now: float) -> None:
@@ -180,7 +187,8 @@ class InstanceCore(ABC):
             tokens = sequence.table.tokens
             tokens += context.tokens[len(tokens) :]
             return sequence
-        table = BlockTable(self.pool, context.root, context.tokens)
+        start = self.pool, context.root, context.tokens
+        table = HybridTable(*start, self.capacity) if self.capacity.groups else BlockTable(*start)
         sequence = Sequence(context.request, context.attempt, gateway, context.priority, table)
         self.sequences[context.attempt] = sequence
         return sequence
@@ -198,14 +206,16 @@ class InstanceCore(ABC):
             return
         wanted = self._wanted(sequence, source) if source else []
         if computed is not None:
-            wanted = [block for block in wanted if block.computed <= computed]
+            wanted = [
+                block for block in wanted if block.computed <= computed and not block.is_entry
+            ]
         if source and wanted:
             self._begin_fetch(sequence, source, wanted)
         else:
             self._on_fetch_done(sequence, failed=False)
 
     def _begin_fetch(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> None:
-        self.pool.pin(block for _, block, _ in wanted)
+        self.pool.pin(one.block for one in wanted)
         self._fetches[sequence.attempt] = ActiveFetch(source, wanted, self._now)
         self._actions.append(self._fetch_action(sequence, source, wanted))
 

@@ -22,11 +22,12 @@ class ActiveFetch:
     ) -> None:
         """Give the sequence what has come."""
         table = sequence.table
-        gained = min(computed - table.computed, copied_blocks * capacity.block_size)
-        sequence.fetched_tokens["store" if self.source == STORE else "peer"] += max(0, gained)
+        before = table.filled
+        table.receive(self.wanted[:copied_blocks], computed)
+        gained = min(table.filled - before, copied_blocks * capacity.block_size)
+        sequence.fetched_tokens["store" if self.source == STORE else "peer"] += gained
         sequence.fetched_bytes += copied_blocks * capacity.block_bytes
         sequence.fetch_s += max(0.0, now - max(self.began_at, sequence.run_at or now))
-        table.advance(max(table.computed, computed))
 
 
 def started_message(sequence: Sequence, reused_tokens: int, now: float) -> Started:

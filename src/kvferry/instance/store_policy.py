@@ -73,7 +73,10 @@ class StorePolicy:
             return []
         hashes, size = self._hashes(sequence), self._size
         full = (block for block in lacking(sequence, STORE) if not block.computed % size)
-        wanted = [block._replace(block_hash=hashes.ending_at(block.computed)) for block in full]
+        wanted = [
+            block if block.is_entry else block._replace(block_hash=hashes.ending_at(block.computed))
+            for block in full
+        ]
         if wanted and not self._cost_model.favours_loading(len(wanted) * size, now):
             self._report(StoreLookup(self._instance, len(wanted), 0, size, skipped=True))
             return []
@@ -95,7 +98,9 @@ class StorePolicy:
         if end // _WHOLE_EVERY > first // _WHOLE_EVERY:
             first = 0
         sequence.stored_blocks = end
-        return [SaveToStore(list(map(self._hashes(sequence).full, range(first, end))))]
+        blocks = list(map(self._hashes(sequence).full, range(first, end)))
+        entries = sequence.table.kept_entries(first * self._size, tokens)
+        return [SaveToStore(hashes) for hashes in (blocks, *entries)]
 
     def on_token(self, sequence: Sequence, delta: Delta) -> list[Action]:
         if sequence.prefill_tokens:
@@ -105,6 +110,7 @@ class StorePolicy:
 
     def on_end(self, sequence: Sequence) -> list[Action]:
         blocks, sequence.stored_blocks = sequence.stored_blocks, 0
+        sequence.table.keep_prefix(blocks * self._size)
         return self.on_computed(sequence, blocks * self._size)
 
     def compute_s(self, blocks: int) -> float | None:

@@ -22,6 +22,10 @@ class SlidingWindow(Struct, frozen=True, array_like=True, tag=True, gc=False):
         """What a sequence files the entry under. It stays the same while the entry fills."""
         return (end - 1) // block_size
 
+    def end(self, key: int, block_size: int) -> int:
+        """Of the entry under that key, once it is full."""
+        return (key + 1) * block_size
+
     def needed(self, tokens: int, block_size: int) -> list[int]:
         """The entries that it takes to continue after so many tokens."""
         return self.written(max(0, tokens + 1 - self.window), tokens, block_size)
@@ -52,6 +56,9 @@ class Recurrent(Struct, frozen=True, array_like=True, tag=True, gc=False):
 
     def key(self, end: int, block_size: int) -> int:
         return end
+
+    def end(self, key: int, block_size: int) -> int:
+        return key
 
     def needed(self, tokens: int, block_size: int) -> list[int]:
         return [tokens] if tokens else []

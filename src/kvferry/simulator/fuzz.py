@@ -6,7 +6,10 @@ from contextlib import suppress
 from random import Random
 from typing import Any
 
+from msgspec.structs import replace
+
 from kvferry.engines.settings import EngineSettings
+from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.sim.profile import Profile
 from kvferry.gateway.state.attempts import Request
 from kvferry.gateway.state.request_manager import RequestManager
@@ -28,6 +31,9 @@ _TROUBLE_S = 3.0
 _LONGEST_FAULT_S = 8.0
 _STARVED_S = 120.0
 """Several times what all the requests would take, one after the other."""
+_HYBRID_SHARE = 0.4
+_LONGEST = 104
+"""The most tokens that a request comes to."""
 
 
 class BrokenPromiseError(Exception):
@@ -45,6 +51,20 @@ def check_seed(
     except Exception:  # noqa: BLE001 - a crash of the code under test is a finding like any other
         return traceback.format_exc()
     return None
+
+
+def _hybrid(profile: Profile, random: Random) -> Profile:
+    """The same with cache groups, and with the memory that they take for one sequence."""
+    window, state_blocks = random.choice(((2, 0), (8, 0), (22, 0), (0, 1), (0, 3), (9, 2)))
+    profile = replace(
+        profile,
+        sliding_window=window,
+        window_blocks=random.choice((1, 2)),
+        state_blocks=state_blocks,
+    )
+    capacity = SimEngine(profile, VOCAB_SIZE, EngineSettings()).capacity
+    extra = capacity.group_blocks(_LONGEST, _LONGEST)
+    return replace(profile, kv_blocks=profile.kv_blocks + extra)
 
 
 class _CheckedManager(RequestManager):
@@ -94,6 +114,8 @@ class _Trial(SupervisedWorld):
             link_gb_per_s=random.choice((0.1, 3)),
             swap_gb_per_s=3,
         )
+        if random.random() < _HYBRID_SHARE:
+            profile = _hybrid(profile, random)
         random_policy = random.choice(["ferry"] * 8 + ["llumnix"] * 3 + list(BUILT_IN))
         unit, units = random.choice((1, 1, 2)), random.randint(1, 4)
         most = random.choice((units, units, units + 2))

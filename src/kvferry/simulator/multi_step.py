@@ -58,7 +58,8 @@ class MultiStepInstance(VirtualInstance):
     def _plain_steps(self, batch: list[Chunk]) -> int:
         """How many steps, from this one on, are sure to decode this very batch."""
         running, pool = self.role.batcher.running, self.role.pool
-        if len(batch) != len(running) or any(sequence.handoff_lease_s for sequence in running):
+        is_handing_off = any(sequence.handoff_lease_s for sequence in running)
+        if len(batch) != len(running) or is_handing_off or batch[0].groups:
             return 1
         # Within a block's length, no sequence needs two more blocks.
         limit, slots_left = min(self.role.reporter.steps_left, pool.block_size), []

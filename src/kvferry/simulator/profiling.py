@@ -7,18 +7,19 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, count
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvferry.engines.plan import DeviceAssignment, Plan, engine_kind
 from kvferry.engines.sim.profile import Profile
-from kvferry.engines.step_engine import Chunk, Engine, Swap
+from kvferry.engines.step_engine import Chunk, Engine, Swap, scratch_chunk
 from kvferry.engines.stream_engine import StreamEngine
 from kvferry.kv.transfer.backend import TransferContext
 from kvferry.kv.transfer.kv_transfer import KVTransfer
 from kvferry.kv.transfer.settings import TransferSettings
-from kvferry.protocol.block_hashes import BlockHash, blocks_for
+from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.types import Capacity, SamplingParams
 from kvferry.rpc.addresses import LOOPBACK
@@ -82,32 +83,27 @@ def fit(measurements: list[Measurement]) -> tuple[Profile, float]:
         link_gb_per_s=_rounded(statistics.mean(m.link_gb_per_s for m in measurements)),
         swap_gb_per_s=_rounded(statistics.mean(m.swap_gb_per_s for m in measurements)),
     )
-    return profile, float(np.abs(relative @ best - 1).mean())
+    return profile.with_groups(capacity.groups), float(np.abs(relative @ best - 1).mean())
 
 
 def _batches(capacity: Capacity, max_model_len: int) -> Iterator[list[Chunk]]:
     """Decodes of several sizes and depths, prefills likewise, and some of both."""
-    longest = min(_LONGEST_CONTEXT, max_model_len, capacity.blocks * capacity.block_size) - 1
+    longest = min(_LONGEST_CONTEXT, max_model_len, capacity.longest) - 1
     short, middle, budget = max(1, longest // 32), max(1, longest // 4), capacity.max_step_tokens
     sizes = {min(size, capacity.max_sequences) for size in (1, 2, 4, 8, 16, 32)}
     shapes = [
         [(context, 1)] * size for size in sorted(sizes) for context in (short, middle, longest)
     ]
-    for count in (max(2, budget // 8), budget):
-        shapes += [[(start, count)] for start in (0, middle, longest - count) if start >= 0]
+    for tokens in (max(2, budget // 8), budget):
+        shapes += [[(start, tokens)] for start in (0, middle, longest - tokens) if start >= 0]
     shapes.append([(middle, 1)] * min(4, capacity.max_sequences - 1) + [(0, max(2, budget // 2))])
     for shape in shapes:
-        batch, used = [], 0
-        for start, count in shape:
-            end = start + count
-            blocks = list(range(used, used := used + blocks_for(end, capacity.block_size)))
-            prompt_tokens = end if count > 1 else start
-            batch.append(
-                Chunk(
-                    [0] * end, start, end, blocks, prompt_tokens, SamplingParams(1, temperature=0)
-                )
-            )
-        if used <= capacity.blocks and all(chunk.end <= max_model_len for chunk in batch):
+        blocks, batch = count(), []
+        for start, tokens in shape:
+            end, sampling = start + tokens, SamplingParams(1, temperature=0)
+            chunk = scratch_chunk(capacity, [0] * end, start, end, sampling, blocks)
+            batch.append(replace(chunk, prompt_tokens=end if tokens > 1 else start))
+        if next(blocks) <= capacity.blocks and all(chunk.end <= max_model_len for chunk in batch):
             yield batch
 
 
@@ -120,12 +116,12 @@ def _time_step(engine: Engine, batch: list[Chunk]) -> float:
 def _time_swap(engine: Engine) -> float:
     """Swap bandwidth in GB/s, or 0 if the engine has no host memory."""
     capacity, times = engine.capacity, []
-    count = min(capacity.blocks, capacity.host_blocks, 128)
+    blocks = min(capacity.blocks, capacity.host_blocks, 128)
     for _ in range(_ROUNDS):
         began = time.perf_counter()
-        engine.swap([Swap(True, block, block) for block in range(count)])
+        engine.swap([Swap(True, block, block) for block in range(blocks)])
         times.append(time.perf_counter() - began)
-    return count and count * capacity.block_bytes / statistics.median(times) / 1e9
+    return blocks and blocks * capacity.block_bytes / statistics.median(times) / 1e9
 
 
 async def _time_copy(engine: Engine) -> float:

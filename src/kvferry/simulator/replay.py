@@ -84,8 +84,7 @@ class _Replay(SupervisedWorld):
 
     def _arrive(self, number: int) -> None:
         arrival, profile = self._scenario.arrivals[number], self.settings.profile
-        pool_tokens = profile.kv_blocks * profile.block_size
-        limit = min(pool_tokens, self._scenario.max_model_len or pool_tokens)
+        limit = min(profile.longest, self._scenario.max_model_len or profile.longest)
         if (tokens := arrival.prompt_tokens + arrival.output_tokens) > limit:
             self._record(
                 number, error=f"Its {tokens} tokens can never fit in a context of {limit}."

@@ -2,12 +2,14 @@
 
 import struct
 import time
+from collections.abc import Iterator
 from hashlib import blake2b
 from zlib import crc32
 
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import Profile
 from kvferry.engines.step_engine import Chunk, SamplerInput, StepOutput, Swap
+from kvferry.protocol.cache_groups import SlidingWindow
 from kvferry.protocol.types import EVERY_ABILITY, Capacity
 
 _SLOT = struct.Struct("<I")
@@ -42,6 +44,7 @@ class SimEngine:
             min(profile.max_num_seqs, profile.max_num_batched_tokens),
             profile.max_num_batched_tokens,
             abilities=EVERY_ABILITY - {"logprobs", "grammar"},
+            groups=profile.groups,
         )
         real_bytes = profile.block_size * profile.kv_bytes_per_token
         self.capacity = settings.with_batching(capacity, real_bytes)
@@ -81,9 +84,35 @@ class SimEngine:
     def _write_kv(self, chunk: Chunk) -> None:
         # As in a real model, a token's KV depends on all that came before it.
         (value,) = _SLOT.unpack_from(*self._slot(chunk, chunk.start - 1)) if chunk.start else (0,)
+        for position, slot, salt in self._group_slots(chunk, written=False):
+            (expected,) = _SLOT.unpack_from(*self._slot(chunk, position))
+            if _SLOT.unpack_from(*slot) != (expected ^ salt,):
+                value = crc32(b"wrong", value)
+        values = {}
         for position, token in enumerate(chunk.inputs, chunk.start):
-            value = crc32(_SLOT.pack(token), value)
-            _SLOT.pack_into(*self._slot(chunk, position), value)
+            values[position] = value = crc32(_SLOT.pack(token), value)
+            if position >= chunk.filled:
+                _SLOT.pack_into(*self._slot(chunk, position), value)
+        for position, slot, salt in self._group_slots(chunk, written=True):
+            _SLOT.pack_into(*slot, values[position] ^ salt)
+
+    def _group_slots(
+        self, chunk: Chunk, *, written: bool
+    ) -> Iterator[tuple[int, tuple[memoryview, int], int]]:
+        """The slots of entries that a chunk reads, or those that it writes.
+
+        Each holds the KV of some position, with a salt of its own. So a hybrid model writes the
+        text that the plain one does, unless an entry is wrong.
+        """
+        size, start, end = self.capacity.block_size, chunk.start, chunk.end + len(chunk.draft)
+        for number, entries in enumerate(chunk.groups):
+            group = self.capacity.groups[number]
+            seen = group.window - 1 if isinstance(group, SlidingWindow) else 1
+            positions = range(start, end) if written else range(max(0, start - seen), start)
+            for position in positions if isinstance(group, SlidingWindow) else positions[-1:]:
+                for part, block in enumerate(entries[group.key(position + 1, size)], 1):
+                    slot = self.memory.read(block), position % size * _SLOT.size
+                    yield position, slot, number << 16 | part
 
     def _sample_all(self, chunk: Chunk) -> list[int]:
         return [self._sample(sample, chunk.blocks) for sample in chunk.sampler_inputs()]

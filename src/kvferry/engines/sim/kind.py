@@ -22,7 +22,7 @@ def plan(
     cluster_gpus: int | None = None,
 ) -> Plan:
     profile = choose_profile(settings)
-    length = settings.max_model_len or profile.kv_blocks * profile.block_size
+    length = settings.max_model_len or profile.longest
     assignments = [DeviceAssignment()] * (instances or 2)
     plan = Plan(model, settings, assignments, vocabulary.size, length, vocabulary=vocabulary)
     return replace(plan, default_max_tokens=_DEFAULT_MAX_TOKENS, profile=profile)
@@ -31,7 +31,7 @@ def plan(
 def fingerprint(plan: Plan) -> str:
     assert plan.profile
     return block_hashes.fingerprint(
-        "sim", plan.model.name, plan.vocab_size, plan.profile.block_size
+        "sim", plan.model.name, plan.vocab_size, plan.profile.block_size, *plan.profile.groups
     )
 
 

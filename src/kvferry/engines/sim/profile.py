@@ -10,7 +10,10 @@ from kvferry.config.files import user_path
 from kvferry.config.mapping import read_mapping
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.step_engine import Chunk
+from kvferry.protocol.block_hashes import blocks_for
+from kvferry.protocol.cache_groups import CacheGroup, Recurrent, SlidingWindow
 from kvferry.protocol.errors import UsageError
+from kvferry.protocol.types import Capacity
 
 
 class Profile(Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,6 +30,34 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     link_gb_per_s: NonNegativeFloat = 0.0
     """0 means that a transfer takes no time."""
     swap_gb_per_s: NonNegativeFloat = 0.0
+    sliding_window: NonNegativeInt = 0
+    """For a hybrid model. `kv_bytes_per_token` then counts only its layers of full attention."""
+    window_blocks: PositiveInt = 1
+    """How many blocks the sliding-window layers take for one block of tokens."""
+    state_blocks: NonNegativeInt = 0
+    """How many blocks the state of its recurrent layers takes."""
+
+    @property
+    def groups(self) -> tuple[CacheGroup, ...]:
+        window = SlidingWindow(self.window_blocks, self.sliding_window)
+        state = Recurrent(self.state_blocks)
+        return (window,) * (self.sliding_window > 1) + (state,) * (self.state_blocks > 0)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that one sequence can have."""
+        sizes = self.kv_blocks, self.block_size, 0, self.max_num_seqs, self.max_num_batched_tokens
+        return Capacity(*sizes, groups=self.groups).longest
+
+    def with_groups(self, groups: tuple[CacheGroup, ...]) -> "Profile":
+        """Windows of several sizes are taken for the largest."""
+        windows = [group for group in groups if isinstance(group, SlidingWindow)]
+        return msgspec.structs.replace(
+            self,
+            sliding_window=max((group.window for group in windows), default=0),
+            window_blocks=sum(group.width for group in windows) or 1,
+            state_blocks=sum(group.width for group in groups if isinstance(group, Recurrent)),
+        )
 
     def step_s(self, batch: list[Chunk]) -> float:
         context = prefill = pairs = 0
@@ -108,6 +139,9 @@ def choose_profile(settings: EngineSettings, default: str = "instant") -> Profil
     sizes = {size: value for size in _SIZES if (value := getattr(settings, size))}
     if settings.block_size and not settings.kv_blocks:  # the same memory, cut differently
         sizes["kv_blocks"] = max(1, profile.kv_blocks * profile.block_size // settings.block_size)
+    if settings.block_size:
+        state_tokens = profile.state_blocks * profile.block_size
+        sizes["state_blocks"] = blocks_for(state_tokens, settings.block_size)
     return msgspec.structs.replace(profile, **sizes)
 
 

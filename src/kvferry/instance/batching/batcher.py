@@ -1,5 +1,7 @@
 """The batcher. A step is `preempt`, `schedule`, the engine's work, and `complete`."""
 
+from itertools import chain
+
 from msgspec.structs import replace
 
 from kvferry.engines.step_engine import Chunk, StepOutput
@@ -25,8 +27,10 @@ class Batcher(LocalQueue):
         super().remove(sequence)
         if chunk := self._in_step.get(sequence):
             # The engine is still writing to these, so nobody else may be given them yet.
-            self._pool.pin(chunk.blocks)
-            self._pinned_for_step += chunk.blocks
+            entries = (entry for group in chunk.groups for entry in group.values())
+            blocks = list(chain(chunk.blocks, *entries))
+            self._pool.pin(blocks)
+            self._pinned_for_step += blocks
 
     def schedule(self) -> dict[Sequence, Chunk]:
         """Begin a step. Its budget goes to decoding, then to prefill, and then to drafts."""
@@ -35,9 +39,11 @@ class Batcher(LocalQueue):
         prefilling = []
         for sequence in self.running[: self._capacity.max_sequences]:
             table = sequence.table
+            if sequence in self._outgrown:
+                continue
             if table.computed + 1 < len(table.tokens):
                 prefilling.append(sequence)
-            elif sequence not in self._outgrown:
+            else:
                 step[sequence] = _chunk(sequence, 1)
         self.is_prefilling = bool(prefilling)
         budget = self._capacity.max_step_tokens - len(step)
@@ -48,9 +54,10 @@ class Batcher(LocalQueue):
             if not sequence.started:
                 # A neighbour may have computed the same prefix since its admission.
                 table.reuse_cached()
-            count = min(budget, len(table.tokens) - table.computed)
-            step[sequence] = _chunk(sequence, count)
-            budget -= count
+            step[sequence] = chunk = _chunk(
+                sequence, min(budget, len(table.tokens) - table.computed)
+            )
+            budget -= chunk.end - chunk.start
         if lookahead := self._capacity.lookahead_tokens:
             for sequence, chunk in step.items():
                 if chunk.samples and (draft := sequence.draft(min(lookahead, budget))):
@@ -69,10 +76,10 @@ class Batcher(LocalQueue):
                 continue
             table = sequence.table
             results.append((sequence, new))
-            if not new.tokens:
+            if new.tokens:
+                table.append(new.tokens)
+            else:
                 table.advance(chunk.end)
-                continue
-            table.append(new.tokens)
             if chunk.draft:
                 table.trim()
             if table.missing_blocks:
@@ -82,12 +89,15 @@ class Batcher(LocalQueue):
 
 def _chunk(sequence: Sequence, count: int) -> Chunk:
     table = sequence.table
+    end, groups = table.next_chunk(count)
     return Chunk(
         table.tokens,
         table.computed,
-        table.computed + count,
+        end,
         table.blocks,
         sequence.prompt_tokens,
         sequence.sampling,
         sequence.grammar_state,
+        groups=groups,
+        filled=table.filled,
     )

@@ -17,7 +17,7 @@ class LocalQueue:
         self.waiting: list[Sequence] = []  # by rank; each holds nothing on the device
         self.arriving: set[Sequence] = set()  # done waiting, and fetching their blocks
         self.on_admitted: Callable[[Sequence], None] = self.add
-        self._outgrown: list[Sequence] = []  # running, with no slot for the newest token
+        self._outgrown: list[Sequence] = []  # running, and short of blocks for their next step
 
     @property
     def shortfall(self) -> int:
@@ -32,6 +32,8 @@ class LocalQueue:
         has_blocks = bool(sequence.table.blocks)
         sequence.phase = Phase.RUNNING if has_blocks else Phase.WAITING
         insort(self.running if has_blocks else self.waiting, sequence, key=Sequence.rank)
+        if has_blocks and sequence.table.missing_blocks:
+            self._outgrown.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out, with its blocks."""

@@ -7,6 +7,7 @@ from itertools import takewhile
 from kvferry.engines.step_engine import GrammarState
 from kvferry.instance.batching.lookahead import NgramProposer
 from kvferry.instance.blocks.block_table import BlockTable
+from kvferry.instance.blocks.kept_prefixes import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.block_hashes import HashChain
 from kvferry.protocol.messages import Run
 from kvferry.protocol.types import (
@@ -64,6 +65,7 @@ class Sequence:
         self.handoff_lease_s = run.handoff_lease_s
         self.source = run.context.source
         self.trace = run.trace
+        self.table.keep_prefix(run.prompt_tokens - GENERATION_PROMPT_TOKENS)
 
     def rank(self) -> tuple[int, float]:
         """Lower is served sooner and preempted later, so the oldest always makes progress."""

@@ -22,6 +22,7 @@ class BlockPool:
         self._block_of: dict[BlockHash, int] = {}
         self._empty = list(reversed(range(total)))
         self._cached: OrderedDict[int, BlockHash] = OrderedDict()  # least recently used first
+        self._demoted: set[int] = set()
         self.prefix_checkpoints: dict[BlockHash, Presence] = {}
         self.checkpoint_changes: dict[BlockHash, Presence] = {}
 
@@ -48,7 +49,10 @@ class BlockPool:
             block, block_hash = self._cached.popitem(last=False)
             del self._block_of[block_hash]
             self._hash_of[block] = None
-            self._on_evict(block, block_hash)
+            if block in self._demoted:
+                self._demoted.remove(block)
+            else:
+                self._on_evict(block, block_hash)
         self._pins[block] = 1
         return block
 
@@ -64,6 +68,16 @@ class BlockPool:
             self.unpin([block])
         return twin
 
+    def is_sealed(self, block: int) -> bool:
+        return self._hash_of[block] is not None
+
+    def demote(self, hashes: Iterable[BlockHash]) -> None:
+        """These are unlikely to be used again, so they are evicted first, and unannounced."""
+        for block_hash in hashes:
+            if (block := self._block_of.get(block_hash)) is not None and block in self._cached:
+                self._cached.move_to_end(block, last=False)
+                self._demoted.add(block)
+
     def pin_prefix(self, hashes: Iterable[BlockHash]) -> list[int]:
         """Pin the blocks of `hashes`, up to the first that isn't here."""
         blocks = []
@@ -76,11 +90,10 @@ class BlockPool:
 
     def pin(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            if (
-                not self._pins[block]
-                and (block_hash := self._cached.pop(block)) in self.prefix_checkpoints
-            ):
-                self._note_checkpoint(block_hash, Presence.HELD)
+            if not self._pins[block]:
+                self._demoted.discard(block)
+                if (block_hash := self._cached.pop(block)) in self.prefix_checkpoints:
+                    self._note_checkpoint(block_hash, Presence.HELD)
             self._pins[block] += 1
 
     def unpin(self, blocks: Sequence[int]) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.protocol.block_hashes import BlockHash, HashChain, blocks_for, is_checkpoint
+from kvferry.protocol.cache_groups import Entries
 
 
 class Admission(Enum):
@@ -18,6 +19,8 @@ class Wanted(NamedTuple):
     block: int
     computed: int
     """What the table's `computed` will be once this block has come."""
+    is_entry: bool = False
+    """It is part of a cache group's entry, and of use only with all the others that are wanted."""
 
 
 class BlockTable:
@@ -30,7 +33,8 @@ class BlockTable:
         self.root = root
         self.tokens = list(tokens)
         self.blocks: list[int] = []
-        self.computed = 0
+        self.filled = 0
+        """How many tokens' KV `blocks` hold."""
         self.swapped = 0
         """How many tokens' KV is pinned in host memory."""
         self.from_host = 0
@@ -39,6 +43,11 @@ class BlockTable:
         self._pool = pool
         self._size = pool.block_size
         self._hashes = HashChain(root, self.tokens, self._size)
+
+    @property
+    def computed(self) -> int:
+        """Where the sequence goes on from."""
+        return self.filled
 
     @property
     def missing_blocks(self) -> int:
@@ -58,7 +67,8 @@ class BlockTable:
         needed = self.missing_blocks
         if is_new and not is_alone:
             slots = len(self.tokens) + lookahead
-            needed = blocks_for(slots, self._size) - len(self.blocks) + watermark
+            ahead = blocks_for(slots, self._size) - blocks_for(len(self.tokens), self._size)
+            needed += ahead + watermark
         if needed > pool.free:
             self._leave_device()
             return Admission.LATER if self.can_ever_fit else Admission.NEVER
@@ -67,18 +77,18 @@ class BlockTable:
         found = pool.host.pin_prefix(map(self._hashes.ending_at, ends))
         self.grow()
         if found:
-            pool.swap_in(found, self.blocks[self.computed // self._size :])
-            self.from_host += ends[len(found) - 1] - self.computed
-            self.advance(ends[len(found) - 1])
+            pool.swap_in(found, self.blocks[self.filled // self._size :])
+            self.from_host += ends[len(found) - 1] - self.filled
+            self._fill(ends[len(found) - 1])
             pool.host.unpin(found)
         self._leave_host()
         return Admission.NOW
 
     def grow(self) -> bool:
         """Get the missing blocks, or none of them."""
-        missing = self.missing_blocks
-        if missing > self._pool.free:
+        if self.missing_blocks > self._pool.free:
             return False
+        missing = blocks_for(len(self.tokens), self._size) - len(self.blocks)
         self.blocks += [self._pool.allocate() for _ in range(missing)]
         return True
 
@@ -95,22 +105,21 @@ class BlockTable:
         del self.blocks[needed:]
 
     def reuse_cached(self) -> None:
-        first, reusable = self.computed // self._size, self._reusable // self._size
+        first, reusable = self.filled // self._size, self._reusable // self._size
         hits = self._pool.pin_prefix(map(self._hashes.full, range(first, reusable)))
         if hits:
             end = first + len(hits)
             self._pool.unpin(self.blocks[first:end])
             self.blocks[first:end] = hits
-            self.computed = end * self._size
+            self.filled = end * self._size
+
+    def next_chunk(self, count: int) -> tuple[int, tuple[Entries, ...]]:
+        """Where a step of up to `count` tokens ends, and the entries that it uses."""
+        return self.filled + count, ()
 
     def advance(self, computed: int) -> None:
-        """Record that the KV is now valid up to `computed`."""
-        for index in range(self.computed // self._size, computed // self._size):
-            block_hash, checkpoint = self._hashes.full(index), is_checkpoint(index + 1)
-            self.blocks[index] = self._pool.seal(
-                self.blocks[index], block_hash, checkpoint=checkpoint
-            )
-        self.computed = computed
+        """Record that a step has computed the KV up to `computed`."""
+        self._fill(computed)
 
     def append(self, tokens: list[int]) -> None:
         """Add what a step yielded. It has computed the KV of all before the last of them."""
@@ -124,9 +133,9 @@ class BlockTable:
 
     def seal_tail(self) -> None:
         """Hash the partly filled block, so that it can be read. The sequence must not run on."""
-        index, rest = divmod(self.computed, self._size)
+        index, rest = divmod(self.filled, self._size)
         if rest:
-            tail = self._pool.seal(self.blocks[index], self._hashes.ending_at(self.computed))
+            tail = self._pool.seal(self.blocks[index], self._hashes.ending_at(self.filled))
             # A step in flight may still be reading the old list.
             self.blocks = [*self.blocks[:index], tail, *self.blocks[index + 1 :]]
 
@@ -137,14 +146,29 @@ class BlockTable:
 
     def awaits(self, wanted: list[Wanted]) -> bool:
         """Whether the blocks that it lacks are still its own. It may have been preempted."""
-        return all(self._block_at(n) == block for _, block, n in wanted if n > self.computed)
+        lacking = (w for w in wanted if w.computed > self.filled and not w.is_entry)
+        return all(self._block_at(w.computed) == w.block for w in lacking)
+
+    def receive(self, arrived: list[Wanted], computed: int) -> None:
+        """Take what a fetch has brought, which is the KV up to `computed`."""
+        self._fill(computed)
+
+    def wanted_instead(self, tried: list[Wanted]) -> list[Wanted]:
+        """What else to ask a source for, if it lacked some of `tried`."""
+        return []
+
+    def keep_prefix(self, tokens: int) -> None:
+        """Another sequence is likely to share this many tokens. Full attention keeps them all."""
+
+    def kept_entries(self, start: int, end: int) -> list[list[BlockHash]]:
+        """What each prefix that is kept, of a length in this range, needs besides `blocks`."""
+        return []
 
     def swap_out(self) -> bool:
         """Leave the device. Returns whether the host had room to keep all of the KV."""
-        ends = self._ends(self.computed, start=0) if self._pool.host.total else []
-        copies = self._pool.swap_out([(self._hashes.ending_at(n), self._block_at(n)) for n in ends])
+        copies = self._pool.swap_out(self._contents() if self._pool.host.total else [])
         if copies:
-            self._host_blocks, self.swapped = copies, self.computed
+            self._host_blocks, self.swapped = copies, self.filled
         self._leave_device()
         return bool(copies)
 
@@ -156,9 +180,22 @@ class BlockTable:
     def _reusable(self) -> int:
         return len(self.tokens) - 1
 
+    def _fill(self, tokens: int) -> None:
+        for index in range(self.filled // self._size, tokens // self._size):
+            block_hash, checkpoint = self._hashes.full(index), is_checkpoint(index + 1)
+            self.blocks[index] = self._pool.seal(
+                self.blocks[index], block_hash, checkpoint=checkpoint
+            )
+        self.filled = max(self.filled, tokens)
+
+    def _contents(self) -> list[tuple[BlockHash, int]]:
+        """Each block that it takes to go on, with the hash of what is in it."""
+        ends = self._ends(self.filled, start=0)
+        return [(self._hashes.ending_at(n), self._block_at(n)) for n in ends]
+
     def _ends(self, length: int, start: int | None = None) -> list[int]:
-        """Where each block ends, from `start` or else `computed`, with the last cut at `length`."""
-        start = self.computed if start is None else start
+        """Where each block ends, from `start` or else `filled`, with the last cut at `length`."""
+        start = self.filled if start is None else start
         full = range((start // self._size + 1) * self._size, length, self._size)
         return [*full, length] if length > start else []
 
@@ -167,7 +204,7 @@ class BlockTable:
 
     def _leave_device(self) -> None:
         self._pool.unpin(self.blocks)
-        self.blocks, self.computed = [], 0
+        self.blocks, self.filled = [], 0
 
     def _leave_host(self) -> None:
         self._pool.host.unpin(self._host_blocks)
