@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import combinations, count
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -73,8 +74,9 @@ def fit(measurements: list[Measurement]) -> tuple[Profile, float]:
                 candidates.append(costs)
     best = min(candidates, key=lambda costs: np.square(relative @ costs - 1).sum())
     capacity = min((m.capacity for m in measurements), key=lambda capacity: capacity.blocks)
+    costs_ms: dict[str, Any] = {t: _rounded(c * 1000) for t, c in zip(_TERMS, best, strict=True)}
     profile = Profile(
-        **{term: _rounded(cost * 1000) for term, cost in zip(_TERMS, best, strict=True)},
+        **costs_ms,
         kv_blocks=capacity.blocks,
         block_size=capacity.block_size,
         kv_bytes_per_token=capacity.block_bytes // capacity.block_size,
