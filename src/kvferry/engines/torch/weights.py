@@ -14,8 +14,9 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 from kvferry.config.files import cache_folder
-from kvferry.engines.torch import linear, weight_cache
+from kvferry.engines.torch import weight_cache
 from kvferry.engines.torch.attention import ATTENTION
+from kvferry.engines.torch.linear.layers import LAYOUT, lay_out, speed_up
 from kvferry.models.model import Model
 from kvferry.protocol import block_hashes
 from kvferry.protocol.errors import UsageError, blaming_input
@@ -32,7 +33,7 @@ def load_network(model: Model, config: Any, dtype: torch.dtype, device: torch.de
 def move_network(network: Any, device: torch.device) -> Any:
     if device.type != "cpu":
         return network.to(device)
-    linear.speed_up(network)
+    speed_up(network)
     return network
 
 
@@ -62,7 +63,7 @@ def _mapped(path: Path, config: Any, dtype: torch.dtype) -> Any:
 
 def _converted(model: Model, dtype: torch.dtype) -> Path:
     name = block_hashes.fingerprint(
-        model.weights_digest(), model.config, str(dtype), transformers.__version__, linear.LAYOUT
+        model.weights_digest(), model.config, str(dtype), transformers.__version__, LAYOUT
     )
     folder = cache_folder("weights")
     path = folder / f"{name}.pt"
@@ -88,7 +89,7 @@ def _converted(model: Model, dtype: torch.dtype) -> Path:
 
 
 def _load_for_cpu(model: Model, dtype: torch.dtype) -> Any:
-    linear.lay_out(network := _load_private(model, dtype))
+    lay_out(network := _load_private(model, dtype))
     return network
 
 
