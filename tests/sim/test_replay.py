@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvferry.bench.policy import Point, Results, Suite, with_urgent_tenth
+from kvferry.bench.policy.chat import Point, Results, Suite, with_urgent_tenth
 from kvferry.bench.scheduler import placements_per_s
 from kvferry.engines.sim.profile import BUILT_IN
 from kvferry.observe.records import Arrival, Record

@@ -10,7 +10,7 @@ from kvferry.bench.engine import BenchEngineSettings, bench_engine
 from kvferry.bench.gateway.command import BenchGatewaySettings, bench_gateway
 from kvferry.bench.migration import BenchMigrationSettings, bench_migration
 from kvferry.bench.observe import BenchObserveSettings, bench_observe
-from kvferry.bench.policy import BenchPolicySettings, bench_policy
+from kvferry.bench.policy.command import BenchPolicySettings, bench_policy
 from kvferry.bench.scheduler import bench_scheduler
 from kvferry.bench.serve import BenchServeSettings, bench_serve
 from kvferry.bench.soak.command import SoakSettings, soak

@@ -6,11 +6,13 @@ import os
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, repeat
 
+import msgspec
+
 from kvferry.cli import results
 from kvferry.cli.commands import Commands, add_command
 from kvferry.cli.config import options
 from kvferry.cli.tables import console, table
-from kvferry.config.bounds import NonNegativeFloat, PositiveInt, Text
+from kvferry.config.bounds import NonNegativeFloat, PositiveFloat, PositiveInt, Text
 from kvferry.config.values import Value
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import choose_profile
@@ -23,7 +25,7 @@ from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.simulator.parallel import replay_all
 from kvferry.simulator.replay import UNLIMITED, Scenario
 from kvferry.simulator.script import read_script
-from kvferry.simulator.workloads.figures import COMPARISON_HEADERS, GOOD_SHARE, RunMetrics
+from kvferry.simulator.workloads.figures import GOOD_SHARE, RunMetrics
 from kvferry.simulator.workloads.run import RunResult
 from kvferry.simulator.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
 from kvferry.simulator.world import WorldSettings
@@ -45,6 +47,9 @@ class SweepSettings:
 
     startup_s: NonNegativeFloat = 60.0
     """How long a new or restarted unit takes to load."""
+
+    link_gb_per_s: PositiveFloat | None = None
+    """The bandwidth that an instance's copies share, both ways. By default the profile's."""
 
     event: tuple[str, ...] = ()
     """An event at a time in seconds: kill:i0@30, freeze:i0@30, drain:i0@30, scale:8@30 or
@@ -75,14 +80,15 @@ def simulate(args: argparse.Namespace) -> None:
     results.check_outputs(
         reads=settings.workload.trace, records=output.records, report=output.report
     )
-    scenarios = _scenarios(settings)
-    with results.progress("Simulating", sum(len(s.arrivals) for s in scenarios)) as advance:
+    scenarios = _scenarios(settings, keeps_hash_ids=bool(output.records))
+    with results.progress("Simulating", sum(s.length for s in scenarios)) as advance:
         runs = list(replay_all(scenarios, advance))
-    figures = [RunMetrics.of(run.records, goals) for run in runs]
+    figures = [RunMetrics.of(run.records, goals, settings.workload.window) for run in runs]
 
     smallest = _smallest_clusters(figures)
+    workload = settings.workload.describe(figures[0].requests)
     notes = [
-        f"Simulated: {counted(figures[0].requests, 'request')} on {settings.engine.profile}.",
+        f"Simulated: {workload} on {settings.engine.profile}.",
         goals.describe(),
         *results.first_error(runs),
         *chain.from_iterable(
@@ -104,12 +110,12 @@ def simulate(args: argparse.Namespace) -> None:
         ]
         results.print_json({"runs": rows, "smallest_cluster": smallest})
     else:
-        console.print(table(COMPARISON_HEADERS, map(RunMetrics.comparison_row, figures)))
+        console.print(table(figures[0].comparison_headers, map(RunMetrics.comparison_row, figures)))
         console.print("", *notes, sep="\n")
     results.save(output, notes, runs, figures)
 
 
-def _scenarios(settings: SimulateSettings) -> list[Scenario]:
+def _scenarios(settings: SimulateSettings, *, keeps_hash_ids: bool) -> list[Scenario]:
     policies = dict.fromkeys(name.strip() for name in settings.clusters.policy.split(","))
     clusters, unit = settings.clusters, settings.size.unit_size
     given = clusters.instances.split(",") if clusters.instances else []
@@ -124,16 +130,30 @@ def _scenarios(settings: SimulateSettings) -> list[Scenario]:
     if settings.engine.lookahead_tokens:
         log.warning("--lookahead-tokens is left out: a workload has no text to guess from.")
     engine = replace(settings.engine, lookahead_tokens=0)
-    profile, arrivals = choose_profile(settings.engine), settings.workload.arrivals()
+    profile, workload = choose_profile(settings.engine), settings.workload
+    if clusters.link_gb_per_s:
+        profile = msgspec.structs.replace(profile, link_gb_per_s=clusters.link_gb_per_s)
+    limit = min(profile.longest, settings.engine.max_model_len or profile.longest)
+    sessions = workload.session_workload(limit) if workload.has_sessions else None
+    arrivals = [] if sessions else workload.arrivals()
+    last_s = sessions.duration_s if sessions else arrivals[-1].arrival_s
     for cue in scripts[sizes[0].first]:
-        if cue.time_s > (last_s := arrivals[-1].arrival_s):
+        if cue.time_s > last_s:
             log.warning("The run may end before %s: its last request comes at %.0f s.", cue, last_s)
     world = WorldSettings(
         profile, "", settings.scheduling, settings.requests, engine=engine, size=settings.size
     )
-    limit = settings.engine.max_model_len
     return [
-        Scenario(arrivals, count, replace(world, policy=policy), limit, script, clusters.startup_s)
+        Scenario(
+            arrivals,
+            count,
+            replace(world, policy=policy),
+            limit,
+            script,
+            clusters.startup_s,
+            sessions,
+            keeps_hash_ids,
+        )
         for policy in policies
         for count, script in scripts.items()
     ]

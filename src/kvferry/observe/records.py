@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import msgspec
 
-from kvferry.protocol.types import Reason
+from kvferry.protocol.types import Reason, Tier
 
 HASH_BLOCK_TOKENS = 512
 
@@ -24,17 +26,27 @@ class Arrival:
     hash_ids: tuple[int, ...] = ()
     """An id for each block of the prompt. Equal ids mean equal blocks."""
     hash_block_tokens: int = HASH_BLOCK_TOKENS
+    session: int | None = None
 
-    def prompt(self, number: int, salt: str = "") -> list[int]:
-        """Tokens that share prefixes as `hash_ids` say, and otherwise only with this `number`."""
-        tokens: list[int] = []
+    def prompt(
+        self, number: int, salt: str = "", earlier: "tuple[Arrival, list[int]] | None" = None
+    ) -> list[int]:
+        """Tokens that share prefixes as `hash_ids` say, and otherwise only with this `number`.
+
+        It is quicker to copy the shared blocks from an `earlier` arrival's prompt of this `salt`.
+        """
         size = min(self.hash_block_tokens, self.prompt_tokens) or 1
-        for index in range(-(-self.prompt_tokens // size)):
+        tokens: list[int] = []
+        if earlier and earlier[0].hash_block_tokens == size:
+            shared = sum(takewhile(bool, map(eq, self.hash_ids, earlier[0].hash_ids)))
+            tokens = earlier[1][: min(shared, len(earlier[1]) // size) * size]
+        for index in range(len(tokens) // size, -(-self.prompt_tokens // size)):
             name = self.hash_ids[index] if index < len(self.hash_ids) else f"own {number}"
             digest = int.from_bytes(blake2b(f"{salt} {name}".encode(), digest_size=6).digest())
             word = [_FIRST_TOKEN + (digest >> shift) % 4096 for shift in (0, 12, 24, 36)]
             tokens += (word * (size // len(word) + 1))[:size]
-        return tokens[: self.prompt_tokens]
+        del tokens[self.prompt_tokens :]
+        return tokens
 
 
 MIGRATION_REASONS = (Reason.BALANCE, Reason.HANDOFF, Reason.DRAIN, Reason.FAILOVER, Reason.MANUAL)
@@ -54,6 +66,11 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     migrations: int = 0
     preemptions: int = 0
     error: str | None = None
+    session: int | msgspec.UnsetType = msgspec.UNSET
+    tiers: dict[Tier, int] | msgspec.UnsetType = msgspec.UNSET
+    """Where its cached tokens came from. Only a simulation says."""
+    computed_tokens: int | msgspec.UnsetType = msgspec.UNSET
+    """What all its attempts had to prefill. Only a simulation says."""
     hash_ids: tuple[int, ...] | msgspec.UnsetType = msgspec.UNSET
     hash_block_tokens: int | msgspec.UnsetType = msgspec.UNSET
 
@@ -68,6 +85,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
             "priority": arrival.priority,
             "hash_ids": arrival.hash_ids or msgspec.UNSET,
         }
+        if arrival.session is not None:
+            asked["session"] = arrival.session
         if arrival.hash_ids and arrival.hash_block_tokens != HASH_BLOCK_TOKENS:
             asked["hash_block_tokens"] = arrival.hash_block_tokens
         rounded: dict[str, Any] = {

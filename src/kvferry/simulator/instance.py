@@ -12,6 +12,7 @@ from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.messages import VERSION, Hello
 from kvferry.protocol.types import InstanceInfo, Unit
+from kvferry.simulator.bandwidth import Copy, DataLink
 from kvferry.simulator.network import Network, Node
 
 PinnedBlocks = tuple[list[int], list[int]]
@@ -30,12 +31,14 @@ class VirtualInstance(Node[StepCore]):
         hello = Hello(VERSION, "", name, InstanceInfo(engine.capacity, name, unit))
         super().__init__(network, hello, StepCore(engine.capacity), self._act)
         self.engine = engine
+        self.data_link = DataLink(engine.profile.link_gb_per_s)
         self.is_stuck = False
         """Its engine finishes no step, while the rest of the process works."""
         self._stuck_step: Callable[[], None] | None = None
         self._swapped_at = 0.0
         self._peers = peers
         self._fetches: dict[int, Fetch] = {}
+        self._copies: dict[int, Copy] = {}
 
     @property
     def is_fetching(self) -> bool:
@@ -43,6 +46,10 @@ class VirtualInstance(Node[StepCore]):
 
     def pin_blocks(self, hashes: list[BlockHash]) -> PinnedBlocks:
         return self.role.pool.pin_anywhere(hashes)
+
+    def unpin_blocks(self, pinned: PinnedBlocks) -> None:
+        self.role.pool.unpin(pinned[0])
+        self.role.pool.host.unpin(pinned[1])
 
     def stall(self) -> None:
         self.is_stuck = True
@@ -89,21 +96,27 @@ class VirtualInstance(Node[StepCore]):
         self.perform(self.role.stepped(self.engine.compute(step.batch), self._clock.now))
 
     def _begin_copy(self, fetch: Fetch) -> None:
+        if self._fetches.get(fetch.attempt) is not fetch:
+            return
         source = self._peers[fetch.source]
         if not self._network.reaches(self, source):
             self._break_off(fetch, source, 0)
             return
         pinned = source.pin_blocks(fetch.hashes)
-        delay_s = self.engine.profile.transfer_s(sum(map(len, pinned)))
-        self._clock.after(delay_s, self._copy, fetch, source, pinned)
+        on_end = partial(self._copy, fetch, source, pinned)
+        self._copies[fetch.attempt] = self._carry(sum(map(len, pinned)), source.data_link, on_end)
+
+    def _carry(self, blocks: int, far_end: DataLink, on_end: Callable[[], None]) -> Copy:
+        profile = self.engine.profile
+        size_bytes = blocks * profile.block_size * profile.kv_bytes_per_token
+        return Copy(self._clock, [self.data_link, far_end], size_bytes, on_end)
 
     def _copy(self, fetch: Fetch, source: "VirtualInstance", pinned: PinnedBlocks) -> None:
         is_whole = self._network.reaches(self, source)
         count = sum(map(len, pinned)) // (1 if is_whole else 2)
         if self._fetches.get(fetch.attempt) is fetch:
             self._write(pinned, fetch.blocks[:count], source)
-        source.call(source.role.pool.unpin, pinned[0])
-        source.call(source.role.pool.host.unpin, pinned[1])
+        source.call(source.unpin_blocks, pinned)
         if is_whole:
             self._end_fetch(fetch, count, False)
         else:
@@ -122,4 +135,6 @@ class VirtualInstance(Node[StepCore]):
     def _end_fetch(self, fetch: Fetch, count: int, failed: bool) -> None:
         if self._fetches.get(fetch.attempt) is fetch:
             del self._fetches[fetch.attempt]
+            if copy := self._copies.pop(fetch.attempt, None):
+                copy.end()
             self.perform(self.role.fetched(fetch.attempt, count, failed, self._clock.now))

@@ -36,10 +36,13 @@ class MultiStepInstance(VirtualInstance):
 
     def pin_blocks(self, hashes: list[BlockHash]) -> PinnedBlocks:
         self._catch_up()
-        # A gateway is about to wait for the next token, in order to stop just after it.
-        linger_s = self.engine.profile.transfer_s(len(hashes)) + _READ_LINGER_S
-        self._single_until = max(self._single_until, self._clock.now + linger_s)
         return super().pin_blocks(hashes)
+
+    def unpin_blocks(self, pinned: PinnedBlocks) -> None:
+        self._catch_up()
+        # A gateway is about to wait for the next token, in order to stop just after it.
+        self._single_until = self._clock.now + _READ_LINGER_S
+        super().unpin_blocks(pinned)
 
     def _begin_step(self, step: Step) -> None:
         profile, count, start = self.engine.profile, 1, self._resumed_at

@@ -16,7 +16,7 @@ from kvferry.simulator.workloads.run import RunResult
 _CONTEXT = multiprocessing.get_context("spawn")
 _POLL_S = 0.2
 
-_requests_done: Any = None
+_progress: Any = None
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def cores_for(jobs: int) -> int:
 def replay_all(
     scenarios: list[Scenario], on_progress: Callable[[int], object]
 ) -> Iterator[RunResult]:
-    """Yields the runs in order. `on_progress` is told how many requests have ended, in all."""
+    """Yields the runs in order. `on_progress` is told how much of their `length` is done."""
     counter = _CONTEXT.RawValue("q", 0)  # Without a lock it may miss a count, which a bar can bear.
     with workers(cores_for(len(scenarios)), counter) as pool:
         pending = [pool.submit(_replay, scenario) for scenario in scenarios]
@@ -51,8 +51,8 @@ def replay_all(
 
 
 def _start_worker(counter: Any) -> None:
-    global _requests_done
-    _requests_done = counter
+    global _progress
+    _progress = counter
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if parent := multiprocessing.parent_process():
         exit_after(parent.join)
@@ -60,6 +60,6 @@ def _start_worker(counter: Any) -> None:
 
 def _replay(scenario: Scenario) -> RunResult:
     def count() -> None:
-        _requests_done.value += 1
+        _progress.value += 1
 
     return replay(scenario, count)

@@ -1,8 +1,10 @@
 """Playing a workload on a cluster in virtual time."""
 
 import gc
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
 from kvferry.gateway.recorder import outcome_of
 from kvferry.gateway.state.attempts import Ended, Request
@@ -17,6 +19,7 @@ from kvferry.simulator.multi_step import MultiStepInstance, MultiStepManager
 from kvferry.simulator.script import ScriptedEvent
 from kvferry.simulator.supervised import SupervisedWorld, index_of
 from kvferry.simulator.workloads.run import MigrationMark, RunResult, Sample
+from kvferry.simulator.workloads.sessions import DueTurn, SessionPlayer, SessionWorkload
 from kvferry.simulator.world import WorldSettings
 
 UNLIMITED = 10**9
@@ -34,31 +37,45 @@ class Scenario:
     max_model_len: int | None = None
     script: tuple[ScriptedEvent, ...] = ()
     startup_s: float = 60.0
+    sessions: SessionWorkload | None = None
+    """Played beside the `arrivals`."""
+    keeps_hash_ids: bool = True
+    """Whether its records can be a trace. An hour of sessions has millions of ids."""
+
+    @property
+    def length(self) -> int:
+        """How often it reports progress: for each arrival, and each second of its sessions."""
+        return len(self.arrivals) + (math.ceil(self.sessions.duration_s) if self.sessions else 0)
 
 
 def replay(
     scenario: Scenario,
-    on_request_done: Callable[[], object] = lambda: None,
+    on_progress: Callable[[], object] = lambda: None,
     kind: type[VirtualInstance] = MultiStepInstance,
 ) -> RunResult:
     # Looking for cycles among the live requests would take a good part of the time.
     gc.disable()
     try:
-        return _Replay(scenario, on_request_done, kind).play()
+        return _Replay(scenario, on_progress, kind).play()
     finally:
         gc.enable()
 
 
 class _Replay(SupervisedWorld):
     def __init__(
-        self, scenario: Scenario, on_request_done: Callable[[], object], kind: type[VirtualInstance]
+        self, scenario: Scenario, on_progress: Callable[[], object], kind: type[VirtualInstance]
     ) -> None:
         if kind is MultiStepInstance:
             self.manager_class = MultiStepManager
         self._scenario = scenario
-        self._on_request_done = on_request_done
+        self._on_progress = on_progress
         self._states: dict[str, RequestState] = {}
         self._records: dict[int, Record] = {}
+        self._open: dict[int, Arrival] = {}
+        """The requests that are due or running, by number."""
+        self._numbers = count()
+        self._player = SessionPlayer(scenario.sessions) if scenario.sessions else None
+        self._turns: dict[int, DueTurn] = {}
         self._samples: list[Sample] = []
         self._sample_interval_s = 0.05
         self._last_worked_at = 0.0
@@ -69,21 +86,40 @@ class _Replay(SupervisedWorld):
         self._origin = self.clock.now
 
     def play(self) -> RunResult:
-        arrivals = self._scenario.arrivals
-        for number, arrival in enumerate(arrivals):
-            self.clock.at(self._origin + arrival.arrival_s, self._arrive, number)
+        arrivals, sessions = self._scenario.arrivals, self._scenario.sessions
+        for arrival in arrivals:
+            self._expect(arrival)
         for event in self._scenario.script:
             self.clock.at(self._origin + event.time_s, event.act_on, self)
+        if sessions and self._player:
+            self._expect_turns(self._player.start())
+            self._count_seconds(math.ceil(sessions.duration_s))
         self._sample()
-        while len(self._records) < len(arrivals):
+        while self._open:
             self.clock.advance()
-            if not self._states and len(self._records) < len(arrivals):
+            if not (self._states or sessions) and self._open:
                 self.network.idle_until = self._origin + arrivals[len(self._records)].arrival_s
-        records = [self._records[number] for number in range(len(arrivals))]
+        records = [record for _, record in sorted(self._records.items())]
+        if sessions:
+            records.sort(key=lambda record: record.arrival_s)
         return RunResult(records, self._samples, self._marks, self.instance_seconds(), self.events)
 
+    def _expect(self, arrival: Arrival) -> int:
+        self._open[number := next(self._numbers)] = arrival
+        self.clock.at(max(self.clock.now, self._origin + arrival.arrival_s), self._arrive, number)
+        return number
+
+    def _expect_turns(self, turns: list[DueTurn]) -> None:
+        for turn in turns:
+            self._turns[self._expect(turn.arrival)] = turn
+
+    def _count_seconds(self, left: int) -> None:
+        self._on_progress()
+        if left > 1:
+            self.clock.after(1, self._count_seconds, left - 1)
+
     def _arrive(self, number: int) -> None:
-        arrival, profile = self._scenario.arrivals[number], self.settings.profile
+        arrival, profile = self._open[number], self.settings.profile
         limit = min(profile.longest, self._scenario.max_model_len or profile.longest)
         if (tokens := arrival.prompt_tokens + arrival.output_tokens) > limit:
             self._record(
@@ -92,7 +128,8 @@ class _Replay(SupervisedWorld):
             return
         # Only the instance is told when the request will end. The scheduler never hears of it.
         sampling = SamplingParams(max_tokens=arrival.output_tokens, seed=number)
-        request = Request(str(number), arrival.prompt(number), sampling, arrival.priority)
+        prompt = self._turns.get(number, arrival).prompt(number)
+        request = Request(str(number), prompt, sampling, arrival.priority)
         self._states[request.id] = self.open(request)
 
     def _act(self, action: Action) -> None:
@@ -104,12 +141,21 @@ class _Replay(SupervisedWorld):
             if attempt.reason in MIGRATION_REASONS:
                 ends = index_of(before.instance), index_of(attempt.instance)
                 self._marks.append(MigrationMark(attempt.began_at - self._origin, *ends))
-        self._record(int(action.request), **outcome_of(state))
+        tiers = next((attempt.tiers for attempt in state.attempts if attempt.started), {})
+        computed = sum(attempt.computed_tokens for attempt in state.attempts)
+        outcome = outcome_of(state) | {"tiers": tiers, "computed_tokens": computed}
+        self._record(int(action.request), **outcome)
 
     def _record(self, number: int, **outcome: object) -> None:
-        arrival, instances = self._scenario.arrivals[number], self._scenario.instances
+        arrival, instances = self._open.pop(number), self._scenario.instances
+        if not self._scenario.keeps_hash_ids:
+            arrival = replace(arrival, hash_ids=())
         self._records[number] = Record.of(arrival, self.settings.policy, instances, **outcome)
-        self._on_request_done()
+        if self._player and (turn := self._turns.pop(number, None)):
+            now, failed = self.clock.now - self._origin, bool(outcome["error"])
+            self._expect_turns(self._player.on_ended(turn, now, failed=failed))
+        else:
+            self._on_progress()
 
     def _sample(self) -> None:
         roles = {index_of(name): i.role for name, i in self.instances.items() if i.is_alive}

@@ -1,16 +1,18 @@
 """The figures by which runs are compared."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kvferry.observe.records import Record
-from kvferry.simulator.workloads.settings import GoalSettings
+from kvferry.protocol.errors import CommandError
+from kvferry.simulator.workloads.settings import GoalSettings, Window
 
 GOOD_SHARE = 0.95
 """A run meets the latency goals if this share of its requests does."""
 
-COMPARISON_HEADERS = (
+_HEADERS = (
     *("policy", "instances", "good", "mean TTFT", "p99 TTFT", "p99 gap", "mean latency"),
     *("cached", "migrated", "preempted", "errors"),
 )
@@ -51,9 +53,26 @@ class RunMetrics:
     cached: float
     migrations: int
     preemptions: int
+    prompt_tokens: dict[str, int] = field(default_factory=dict)
+    """By where they came from. `compute` includes what later attempts computed again."""
+    longest_wait_s: float = 0.0
+    """For a first token or a later one."""
+    turns_per_s: float | None = None
+    """How many of the sessions' turns finished in a second of the window."""
 
     @classmethod
-    def of(cls, records: list[Record], goals: GoalSettings) -> "RunMetrics":
+    def of(
+        cls, records: list[Record], goals: GoalSettings, window: Window | None = None
+    ) -> "RunMetrics":
+        """With a `window`, of the requests that arrived in it, however late they finished."""
+        overlapping, turns_per_s = [r for r in records if not r.error], None
+        if window:
+            overlapping = [r for r in overlapping if end_s(r) >= window.start_s]
+            finished = sum(end_s(record) <= window.end_s for record in overlapping)
+            turns_per_s = finished / (window.end_s - window.start_s)
+            records = [record for record in records if record.arrival_s >= window.start_s]
+        if not records:
+            raise CommandError("No turn arrived in time to be measured. Raise --duration-s.")
         served = sorted((r for r in records if not r.error), key=lambda r: r.prompt_tokens)
         ttfts = [r.ttft_s or 0.0 for r in served]
         gaps = [r.worst_gap_s or 0.0 for r in served]
@@ -81,10 +100,19 @@ class RunMetrics:
             / (sum(r.prompt_tokens for r in served) or 1),
             migrations=sum(record.migrations for record in records),
             preemptions=sum(record.preemptions for record in records),
+            prompt_tokens=prompt_tokens_by_source(served),
+            longest_wait_s=max(
+                (max(r.ttft_s or 0.0, r.worst_gap_s or 0.0) for r in overlapping), default=0.0
+            ),
+            turns_per_s=turns_per_s,
         )
 
+    @property
+    def comparison_headers(self) -> tuple[str, ...]:
+        return _HEADERS + ("turns/s",) * (self.turns_per_s is not None)
+
     def comparison_row(self) -> tuple[str, ...]:
-        """The cells that go under `COMPARISON_HEADERS`."""
+        """The cells that go under `comparison_headers`."""
         ttft, gap, latency = self.ttft_s, self.worst_gap_s, self.latency_s
         times = (ttft and ttft.mean, ttft and ttft.p99, gap and gap.p99, latency and latency.mean)
         return (
@@ -94,4 +122,19 @@ class RunMetrics:
             *("-" if seconds is None else f"{seconds:.2f} s" for seconds in times),
             f"{self.cached:.0%}",
             *map(str, (self.migrations, self.preemptions, self.errors)),
+            *([] if self.turns_per_s is None else [f"{self.turns_per_s:.2f}"]),
         )
+
+
+def end_s(record: Record) -> float:
+    return record.arrival_s + (record.latency_s or 0.0)
+
+
+def prompt_tokens_by_source(records: list[Record]) -> dict[str, int]:
+    """A live server says only how many were in some `cache`."""
+    tokens = Counter[str]()
+    for record in records:
+        for source, count in (record.tiers or {}).items() or [("cache", record.cached_tokens)]:
+            tokens[source] += count
+        tokens["compute"] += record.computed_tokens or record.prompt_tokens - record.cached_tokens
+    return dict(+tokens)

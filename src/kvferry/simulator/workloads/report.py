@@ -3,7 +3,7 @@
 from html import escape
 
 from kvferry.simulator.workloads.charts import COLOURS, tail_chart, timeline
-from kvferry.simulator.workloads.figures import COMPARISON_HEADERS, RunMetrics
+from kvferry.simulator.workloads.figures import RunMetrics
 from kvferry.simulator.workloads.run import RunResult
 
 _STYLE = """
@@ -27,7 +27,7 @@ _TAILS = {
 
 
 def render_report(notes: list[str], runs: list[RunResult], figures: list[RunMetrics]) -> str:
-    head = "".join(f"<th>{header}</th>" for header in ("", *COMPARISON_HEADERS))
+    head = "".join(f"<th>{header}</th>" for header in ("", *figures[0].comparison_headers))
     rows = "".join(
         f'<tr><td style="color: {COLOURS[index % len(COLOURS)]}">&#9679;</td>'
         + "".join(f"<td>{escape(cell)}</td>" for cell in one.comparison_row())

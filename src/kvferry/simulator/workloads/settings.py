@@ -1,21 +1,34 @@
+import logging
 from dataclasses import dataclass, replace
 
-from kvferry.config.bounds import NonNegativeInt, PositiveFloat, PositiveInt, Text
+from kvferry.config.bounds import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Text
 from kvferry.config.files import user_path
 from kvferry.config.values import Value
 from kvferry.observe.records import Arrival
-from kvferry.protocol.errors import UsageError
+from kvferry.protocol.errors import UsageError, counted
+from kvferry.simulator.workloads.session_files import read_sessions
+from kvferry.simulator.workloads.sessions import SessionWorkload, sessions_within
 from kvferry.simulator.workloads.synthetic import cycle, generate
 from kvferry.simulator.workloads.traces import read_trace
 
+log = logging.getLogger(__name__)
+
 _SYNTHETIC_REQUESTS = 1000
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of a run that its figures are about."""
+
+    start_s: float
+    end_s: float
 
 
 @dataclass(frozen=True)
 class WorkloadSettings:
     trace: Text | None = None
     """A trace in Azure's, Mooncake's, BurstGPT's, Qwen-Bailian's, Vidur's or kvferry's format, as
-    CSV or JSON Lines, gzipped or not."""
+    CSV or JSON Lines, gzipped or not. With --sessions, a folder of agent sessions."""
 
     workload: Text | None = None
     """A synthetic workload: chat, rag, or prompt and output lengths from S, M and L, such as
@@ -38,6 +51,63 @@ class WorkloadSettings:
 
     seed: NonNegativeInt = 1
     """The same seed gives the same workload."""
+
+    sessions: PositiveInt | None = None
+    """How many sessions from the --trace folder to keep going. One that ends is replaced."""
+
+    duration_s: PositiveFloat | None = None
+    """How long the sessions' turns keep arriving. Those that have arrived then finish."""
+
+    max_think_s: NonNegativeFloat = 60.0
+    """The longest pause between the end of a session's turn and the arrival of its next."""
+
+    warmup_s: NonNegativeFloat = 0.0
+    """The figures leave out the sessions' turns that arrive before this time."""
+
+    @property
+    def window(self) -> Window | None:
+        return Window(self.warmup_s, self.duration_s) if self.duration_s else None
+
+    @property
+    def has_sessions(self) -> bool:
+        is_folder = bool(self.trace and user_path(self.trace).is_dir())
+        return is_folder or bool(self.sessions or self.duration_s or self.warmup_s)
+
+    def describe(self, requests: int) -> str:
+        if self.sessions:
+            return f"{counted(self.sessions, 'session')} at once for {self.duration_s:g} s"
+        return counted(requests, "request")
+
+    def session_workload(self, context: int | None) -> SessionWorkload:
+        """Leaves out the sessions that have a turn of more than `context` tokens."""
+        if not (self.trace and self.sessions and self.duration_s):
+            raise UsageError(
+                "Sessions need all of --trace FOLDER, --sessions N and --duration-s T."
+            )
+        given = {
+            "--workload": self.workload,
+            "--rate": self.rate,
+            "--swing": self.swing,
+            "--requests": self.requests,
+            "--speed": self.speed != 1,
+        }
+        if flag := next((flag for flag, value in given.items() if value), None):
+            raise UsageError(
+                f"{flag} isn't for sessions. --sessions, --duration-s and --max-think-s set "
+                "their load."
+            )
+        if self.warmup_s >= self.duration_s:
+            raise UsageError("--warmup-s must be less than --duration-s.")
+        found = read_sessions(user_path(self.trace))
+        fitting = sessions_within(found, context)
+        if left_out := len(found) - len(fitting):
+            log.warning(
+                "Left out %d of %d sessions, which outgrow %d tokens.",
+                left_out,
+                len(found),
+                context,
+            )
+        return SessionWorkload(fitting, self.sessions, self.duration_s, self.max_think_s, self.seed)
 
     def arrivals(self) -> list[Arrival]:
         if bool(self.trace) == bool(self.workload):

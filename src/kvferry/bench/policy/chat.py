@@ -1,18 +1,12 @@
-"""`kvferry bench policy`: ferry against the baselines, in the simulator."""
+"""The policies on chat and on traces, in an open loop."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from random import Random
 from statistics import geometric_mean, mean
-from typing import Annotated, Any, Literal
 
-from msgspec import Meta
-from rich.console import RenderableType
-
-from kvferry.bench.harness import OutputSettings, report
+from kvferry.bench.policy.verdicts import Tables, verdict
 from kvferry.cli.results import progress
-from kvferry.cli.tables import table
-from kvferry.config.bounds import PositiveInt, Text
 from kvferry.config.files import user_path
 from kvferry.engines.sim.profile import BUILT_IN as PROFILES
 from kvferry.gateway.state.settings import RequestSettings
@@ -43,7 +37,6 @@ _MOONCAKE_REQUESTS = 3000
 _CAPACITY_RATES = 4.0, 12.0
 _CAPACITY_HALVINGS = 5
 
-Tables = dict[str, list[dict[str, Any]]]
 Metric = Callable[[RunMetrics], float]
 
 METRICS: dict[str, Metric] = {
@@ -53,34 +46,9 @@ METRICS: dict[str, Metric] = {
     "mean TTFT": lambda f: f.ttft_s.mean if f.ttft_s else 0,
     "mean latency": lambda f: f.latency_s.mean if f.latency_s else 0,
 }
-TARGETS = dict(zip(METRICS, (2.0, 1.5, 5.0, 1.3), strict=False))
+TARGETS = dict(zip(METRICS, (2.0, 1.5, 10.0, 1.3), strict=False))
 GUARDED = ("p99 TTFT", "mean latency")
 """At no point may these be over 10% worse than the best baseline's."""
-
-
-@dataclass(frozen=True)
-class SuiteSettings:
-    part: Literal["comparison", "priority", "capacity"] = "comparison"
-    """Every policy at every point; ferry with a tenth of requests urgent; or the highest rate of
-    chat at which each policy has 95% good requests, searched from 4 to 12 a second."""
-
-    azure: Text | None = None
-    """The Azure 2023 conversation trace. Without it, its points are left out."""
-
-    mooncake: Text | None = None
-    """The Mooncake conversation trace. Without it, its point is left out."""
-
-    requests: Annotated[int, Meta(ge=10)] = 4000
-    """Requests in each run."""
-
-    seeds: PositiveInt = 3
-    """Runs at each point."""
-
-
-@dataclass(frozen=True)
-class BenchPolicySettings:
-    benchmark: SuiteSettings
-    output: OutputSettings
 
 
 @dataclass(frozen=True)
@@ -96,9 +64,16 @@ class Point:
 
 
 class Suite:
-    def __init__(self, requests: int, seeds: int, azure: str | None, mooncake: str | None) -> None:
+    def __init__(
+        self,
+        requests: int,
+        seeds: int,
+        azure: str | None,
+        mooncake: str | None,
+        first_seed: int = 1,
+    ) -> None:
         self._requests = requests
-        self._seeds = range(1, seeds + 1)
+        self._seeds = range(first_seed, first_seed + seeds)
         self._traces: dict[str, list[Arrival]] = {}
         self.points = [
             Point(workload, rate, rate != rates[0])
@@ -163,14 +138,6 @@ class Results:
         return min(ratios, key=lambda pair: pair[0])
 
 
-def bench_policy(settings: BenchPolicySettings) -> None:
-    """Compare ferry with the baselines, in virtual time."""
-    own = settings.benchmark
-    part = {"comparison": _comparison, "priority": _priority, "capacity": _capacity}[own.part]
-    tables = part(Suite(own.requests, own.seeds, own.azure, own.mooncake))
-    report(settings.output.json, tables, _text(tables))
-
-
 def with_urgent_tenth(scenario: Scenario) -> Scenario:
     count = len(scenario.arrivals)
     urgent = set(Random(0).sample(range(count), count // 10))
@@ -178,7 +145,7 @@ def with_urgent_tenth(scenario: Scenario) -> Scenario:
     return replace(scenario, arrivals=arrivals)
 
 
-def _comparison(suite: Suite) -> Tables:
+def comparison(suite: Suite) -> Tables:
     runs = _simulate(suite, [(p, contender) for p in suite.points for contender in CONTENDERS])
     points = [
         {"point": str(point), "policy": contender, "good": runs.good(point, contender)}
@@ -186,21 +153,19 @@ def _comparison(suite: Suite) -> Tables:
         for point in suite.points
         for contender in CONTENDERS
     ]
-    verdicts = [
-        _verdict(f"{m}, against llumnix", runs.gain(m), goal) for m, goal in TARGETS.items()
-    ]
+    verdicts = [verdict(f"{m}, against llumnix", runs.gain(m), goal) for m, goal in TARGETS.items()]
     for metric in GUARDED:
         ratio, point = runs.worst(metric)
         figure = f"{metric}, against the best baseline, at worst ({point})"
-        verdicts.append(_verdict(figure, ratio, 1 / 1.1))
+        verdicts.append(verdict(figure, ratio, 1 / 1.1))
     for point in (point for point in suite.points if point.workload == "mooncake"):
         for metric in "p99 TTFT", "mean TTFT":
             figure = f"{metric} on Mooncake, against the best baseline"
-            verdicts.append(_verdict(figure, runs.ratio(point, CONTENDERS[1:], metric), 1.0))
+            verdicts.append(verdict(figure, runs.ratio(point, CONTENDERS[1:], metric), 1.0))
     return {"points": points, "targets": verdicts}
 
 
-def _priority(suite: Suite) -> Tables:
+def priority(suite: Suite) -> Tables:
     plain = suite.scenarios(Point("chat", 12, is_near_saturation=True), "ferry")
     ranked = list(map(with_urgent_tenth, plain))
     runs = _records(plain + ranked)
@@ -217,12 +182,12 @@ def _priority(suite: Suite) -> Tables:
             value(half, metric, urgent=who == "urgent")
             for half in (runs[: len(plain)], runs[len(plain) :])
         )
-        verdict = _verdict(f"{metric} of {who} requests", before / after, target)
-        rows.append(verdict | {"without priorities": before, "with": after})
+        row = verdict(f"{metric} of {who} requests", before / after, target)
+        rows.append(row | {"without priorities": before, "with": after})
     return {"targets": rows}
 
 
-def _capacity(suite: Suite) -> Tables:
+def capacity(suite: Suite) -> Tables:
     bounds = dict.fromkeys(CONTENDERS, _CAPACITY_RATES)
     for _ in range(_CAPACITY_HALVINGS):
         trials = [(Point("chat", sum(pair) / 2, True), name) for name, pair in bounds.items()]
@@ -241,7 +206,7 @@ def _capacity(suite: Suite) -> Tables:
 
 
 def _records(scenarios: list[Scenario]) -> list[list[Record]]:
-    with progress("Simulating", sum(len(s.arrivals) for s in scenarios)) as advance:
+    with progress("Simulating", sum(s.length for s in scenarios)) as advance:
         return [run.records for run in replay_all(scenarios, advance)]
 
 
@@ -252,13 +217,3 @@ def _simulate(suite: Suite, trials: list[tuple[Point, str]]) -> Results:
         figures = RunMetrics.of(records, GoalSettings())
         runs.setdefault(point, {}).setdefault(contender, []).append(figures)
     return Results(runs)
-
-
-def _verdict(figure: str, ratio: float, target: float) -> dict[str, Any]:
-    return {"figure": figure, "times better": ratio, "target": target, "met": ratio >= target}
-
-
-def _text(tables: Tables) -> Iterator[RenderableType]:
-    for rows in tables.values():
-        cells = ([f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in rows)
-        yield from (table(rows[0], cells), "")

@@ -1,0 +1,1 @@
+"""`kvferry bench policy`: ferry against the baselines, in the simulator."""
