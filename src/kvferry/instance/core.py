@@ -5,10 +5,13 @@ doesn't know what a migration is.
 """
 
 from abc import ABC, abstractmethod
+from array import array
 
 from msgspec.structs import replace
 
 from kvferry.instance.actions import STORE, AbortFetch
+from kvferry.instance.blocks.idle_prefixes import IdlePrefixes
+from kvferry.instance.blocks.kept_prefixes import GENERATION_PROMPT_TOKENS
 from kvferry.instance.batching.local_queue import LocalQueue
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Admission, BlockTable, Wanted
@@ -23,6 +26,10 @@ from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     SCHEDULER,
     Closed,
+    DemotePrefix,
+    ExportPrefix,
+    ImportPrefix,
+    PrefixExported,
     Failed,
     Hello,
     Message,
@@ -50,7 +57,9 @@ class InstanceCore(ABC):
         self.sequences: dict[int, Sequence] = {}
         self._leases = Leases()
         self._fetches: dict[int, ActiveFetch] = {}
-        self.reporter = LoadReporter(self.pool)
+        self.meter = queue.meter
+        self._prefixes = IdlePrefixes(pool)
+        self.reporter = LoadReporter(pool, self._prefixes, self.meter)
         self._actions: list[Action] = []
         self._now = 0.0
 
@@ -65,6 +74,14 @@ class InstanceCore(ABC):
                 self._stop(self.sequences[attempt], now + lease_s)
             case Release(attempt) if attempt in self.sequences:
                 self._drop(self.sequences[attempt])
+            case ExportPrefix(attempt, name):
+                exported = PrefixExported(attempt, self._prefixes.export(name, now))
+                self._actions.append(Send(sender, exported))
+            case ImportPrefix(_, prefix):
+                # A hybrid model needs its entries for the prompt, as well as those for the end.
+                self._import(message, max(0, prefix.prompt_tokens - GENERATION_PROMPT_TOKENS) + 1)
+            case DemotePrefix(name):
+                self._prefixes.demote(name)
             case Hello() if sender == SCHEDULER:
                 self.reporter.start_over()
             case Closed():
@@ -99,6 +116,7 @@ class InstanceCore(ABC):
             deltas.setdefault(sequence.gateway, []).append(delta)
             if self.store_policy:
                 self._actions += self.store_policy.on_token(sequence, delta)
+            sequence.prefill_tokens = 0
             if delta.finish:
                 self._drop(sequence)
         self._actions += [Send(gateway, Output(share)) for gateway, share in deltas.items()]
@@ -120,7 +138,10 @@ class InstanceCore(ABC):
         if sequence and sequence.phase is Phase.ARRIVING:
             if not sequence.table.awaits(fetch.wanted):
                 computed = copied_blocks = 0
-            fetch.credit(sequence, computed, copied_blocks, self.capacity, now)
+            gained = fetch.credit(sequence, computed, copied_blocks, self.capacity, now)
+            if not failed:
+                duration_s = now - fetch.began_at
+                self.meter.note_fetch(gained, duration_s, from_store=fetch.source == STORE)
             if self.store_policy and fetch.source == STORE:
                 self.store_policy.on_loaded(
                     fetch.wanted, copied_blocks, failed, fetch.began_at, now
@@ -146,6 +167,21 @@ class InstanceCore(ABC):
         else:
             self._refuse(sequence)
 
+    def _import(self, order: ImportPrefix, length: int | None = None) -> None:
+        tokens = array("I", order.prefix.tokens)[:length].tolist()
+        context = Context("", order.attempt, order.prefix.root, tokens, 0, order.source)
+        self._sequence_for(SCHEDULER, context).importing = order
+        self._prefetch(SCHEDULER, Prefetch(context, _IMPORT_LEASE_S), self._now)
+
+    def _on_imported(self, sequence: Sequence, order: ImportPrefix, failed: bool) -> None:
+        prefix, table = order.prefix, sequence.table
+        if not failed and len(table.tokens) < len(array("I", prefix.tokens)):
+            self._import(order)
+            return
+        self._prefixes.add(table, prefix.prompt_tokens, self._now - prefix.idle_s)
+        self._drop(sequence)
+        self._prefixes.restore_order()
+
     def _run(self, gateway: str, run: Run, now: float) -> None:
         sequence = self._sequence_for(gateway, run.context)
         takes_any_grammar = self.capacity.abilities >= {"grammar", "resumes"}
@@ -156,6 +192,7 @@ class InstanceCore(ABC):
             self._fail(sequence, Failure("engine_refused", why))
             return
         sequence.prepare(run, now)
+        self._prefixes.supersede(sequence.table)
         self._leases.end(sequence)
         would_jump_the_queue = run.stays and self._queue.waiting and not sequence.table.blocks
         is_held_back = would_jump_the_queue and sequence.table.can_ever_fit
@@ -220,7 +257,9 @@ class InstanceCore(ABC):
         self._actions.append(self._fetch_action(sequence, source, wanted))
 
     def _on_fetch_done(self, sequence: Sequence, failed: bool) -> None:
-        if sequence in self._leases:
+        if sequence.importing:
+            self._on_imported(sequence, sequence.importing, failed)
+        elif sequence in self._leases:
             tokens = sequence.table.computed
             self._send(sequence, Prefetched(sequence.request, sequence.attempt, tokens, failed))
         elif self.store_policy and (
@@ -246,6 +285,8 @@ class InstanceCore(ABC):
         del self.sequences[sequence.attempt]
         if self.store_policy:
             self._actions += self.store_policy.on_end(sequence)
+        if sequence.keeps_prefix and sequence.phase is Phase.RUNNING:
+            self._prefixes.add(sequence.table, sequence.prompt_tokens, self._now)
         self._queue.remove(sequence)
         self._leases.end(sequence)
         sequence.phase = Phase.STOPPED
@@ -284,4 +325,5 @@ class InstanceCore(ABC):
         self._send(sequence, started_message(sequence, reused_tokens, self._now))
 
 
+_IMPORT_LEASE_S = 60.0
 _ADMITTED = (Phase.ARRIVING, Phase.RUNNING)

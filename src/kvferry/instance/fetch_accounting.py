@@ -19,8 +19,8 @@ class ActiveFetch:
 
     def credit(
         self, sequence: Sequence, computed: int, copied_blocks: int, capacity: Capacity, now: float
-    ) -> None:
-        """Give the sequence what has come."""
+    ) -> int:
+        """Give the sequence what has come. Returns how many tokens that is."""
         table = sequence.table
         before = table.filled
         table.receive(self.wanted[:copied_blocks], computed)
@@ -28,6 +28,7 @@ class ActiveFetch:
         sequence.fetched_tokens["store" if self.source == STORE else "peer"] += gained
         sequence.fetched_bytes += copied_blocks * capacity.block_bytes
         sequence.fetch_s += max(0.0, now - max(self.began_at, sequence.run_at or now))
+        return gained
 
 
 def started_message(sequence: Sequence, reused_tokens: int, now: float) -> Started:

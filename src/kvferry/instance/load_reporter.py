@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+from kvferry.instance.blocks.idle_prefixes import IdlePrefixes
+from kvferry.protocol.costs import Costs
+from kvferry.instance.batching.cost_meter import CostMeter
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.protocol.actions import Action, Send
@@ -13,7 +16,10 @@ _STEPS_PER_REPORT = 8
 class LoadReporter:
     """Comings and goings are reported at once, and mere growth every few steps."""
 
-    def __init__(self, pool: DevicePool) -> None:
+    def __init__(self, pool: DevicePool, prefixes: IdlePrefixes, meter: CostMeter) -> None:
+        self._prefixes = prefixes
+        self._meter = meter
+        self._reported_costs = Costs()
         self.steps_left = _STEPS_PER_REPORT
         self._pool = pool
         self._seen_attempts: list[int] = []
@@ -39,6 +45,8 @@ class LoadReporter:
     def start_over(self) -> None:
         """The scheduler is new, or has forgotten this instance."""
         self._pool.checkpoint_changes = dict(self._pool.prefix_checkpoints)
+        self._prefixes.start_over()
+        self._reported_costs = Costs()
         self.report_soon()
 
     def report(self, sequences: Iterable[Sequence], now: float) -> list[Action]:
@@ -49,10 +57,19 @@ class LoadReporter:
         blocks, external_requests = self._external
         held = min(pool.total, pool.held + blocks)
         cached = min(pool.cached, pool.total - held)
-        changes, swapped = pool.checkpoint_changes, pool.host.held
+        costs = None if self._meter.costs is self._reported_costs else self._meter.costs
         load = Load(
-            held, cached, residents, self._seen_attempts, changes, external_requests, swapped
+            held,
+            cached,
+            residents,
+            self._seen_attempts,
+            pool.checkpoint_changes,
+            external_requests,
+            pool.host.held,
+            self._prefixes.take_changes(now),
+            costs,
         )
+        self._reported_costs = self._meter.costs
         self._seen_attempts, pool.checkpoint_changes = [], {}
         self.steps_left, self._reported_held = _STEPS_PER_REPORT, pool.held
         return [Send(SCHEDULER, load)]

@@ -19,6 +19,7 @@ class StepCore(InstanceCore):
         super().__init__(capacity, pool, self.batcher)
 
     def stepped(self, outputs: list[StepOutput], now: float) -> list[Action]:
+        self._now = now
         self.reporter.count_steps(max(len(new.tokens) for new in outputs) or 1)
         if self.batcher.is_prefilling:
             self.reporter.report_soon()

@@ -78,6 +78,7 @@ class StepHost(InstanceHost):
             outputs = await self._in_time(thread.submit(self._engine.step, batch))
             if batch:
                 tokens, now = sum(chunk.end - chunk.start for chunk in batch), time.monotonic()
+                self._core.meter.note_step(batch, now - began)
                 self.transport.perform(self._core.stepped(outputs, now))
                 self._report(StepTaken(self._config.rpc.id, now - began, len(batch), tokens))
 

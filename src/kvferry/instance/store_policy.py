@@ -105,7 +105,6 @@ class StorePolicy:
     def on_token(self, sequence: Sequence, delta: Delta) -> list[Action]:
         if sequence.prefill_tokens:
             self._cost_model.note_prefill(sequence.prefill_tokens, delta.step_s)
-            sequence.prefill_tokens = 0
         return self.on_computed(sequence, sequence.table.computed)
 
     def on_end(self, sequence: Sequence) -> list[Action]:

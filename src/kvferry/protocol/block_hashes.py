@@ -80,6 +80,10 @@ class HashChain:
             hashes.append(hash_block(hashes[-1], self._tokens[end - size : end]))
         return hashes[index + 1]
 
+    def first(self, count: int) -> list[BlockHash]:
+        self.full(count - 1)
+        return self._hashes[1 : count + 1]
+
     def prefix_checkpoints(self) -> list[tuple[BlockHash, int]]:
         """The hashes that the scheduler is told of, each with the length of its prefix."""
         size = self._block_size

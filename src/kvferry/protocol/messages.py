@@ -11,11 +11,14 @@ from typing import Any
 from msgspec import Struct
 
 from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.costs import Costs
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.types import (
     Context,
     Delta,
+    IdlePrefix,
     InstanceInfo,
+    PrefixTokens,
     Presence,
     Reason,
     Resident,
@@ -23,7 +26,7 @@ from kvferry.protocol.types import (
     Tier,
 )
 
-VERSION = 5
+VERSION = 6
 
 SCHEDULER = "scheduler"
 """The scheduler's name on every link. Gateways and instances go by their ids."""
@@ -130,6 +133,9 @@ class Place(Message, frozen=True):
     is_handoff: bool = False
     """The attempt is to prefill, and to end with its first token."""
     queued_s: float = 0.0
+    source: str | None = None
+    """An instance that has more of its prefix, to fetch that from."""
+    is_paced: bool = False
 
 
 class Requeue(Message, frozen=True):
@@ -183,6 +189,10 @@ class Run(Message, frozen=True):
     """If given, stop after one token, and hold the blocks for this long."""
     trace: dict[str, str] = {}
     """The client's headers of W3C Trace Context."""
+    is_paced: bool = False
+    """Its prefill is cut by time, so that it doesn't stall the streams beside it."""
+    keeps_prefix: bool = True
+    """Whether a later request could reuse its blocks."""
 
 
 class Stop(Message, frozen=True):
@@ -273,7 +283,37 @@ class Failed(Message, frozen=True):
     failure: Failure
 
 
+# Scheduler to instance.
+
+
+class ExportPrefix(Message, frozen=True):
+    """An idle prefix is to move. It is named by the hash of its last block."""
+
+    attempt: int
+    prefix: BlockHash
+
+
+class ImportPrefix(Message, frozen=True):
+    """Prefetch it from `source`, and keep it as an idle prefix."""
+
+    attempt: int
+    prefix: PrefixTokens
+    source: str
+
+
+class DemotePrefix(Message, frozen=True):
+    """Another instance has it now, so evict it first."""
+
+    prefix: BlockHash
+
+
 # Instance to scheduler.
+
+
+class PrefixExported(Message, frozen=True):
+    attempt: int
+    prefix: PrefixTokens | None
+    """None if it is no longer idle here."""
 
 
 class Load(Message, frozen=True):
@@ -288,3 +328,7 @@ class Load(Message, frozen=True):
     external_requests: int = 0
     """Requests that other clients have on the same engine. `blocks_held` includes theirs."""
     blocks_swapped: int = 0
+    idle_prefixes: dict[BlockHash, IdlePrefix | None] = {}
+    """Those that have come or gone since the last report."""
+    costs: Costs | None = None
+    """If it has measured more since the last report."""

@@ -63,8 +63,10 @@ class Presence(IntEnum):
     """How an instance has the block with some hash."""
 
     EVICTED = 0
-    CACHED = 1
-    HELD = 2
+    HOST = 1
+    """Only in host memory."""
+    CACHED = 2
+    HELD = 3
 
 
 class MessagePart(Struct, frozen=True, array_like=True, gc=False):
@@ -232,6 +234,27 @@ class Delta(MessagePart, frozen=True):
     step_s: float = 0.0
     """Since the attempt's last token, or since it started."""
     since_run_s: float = 0.0
+
+
+class IdlePrefix(MessagePart, frozen=True):
+    """The KV that a request left in an instance's cache, for its conversation's next turn."""
+
+    checkpoint: BlockHash
+    """The last prefix checkpoint that the next turn is sure to share."""
+    tokens: int
+    own_tokens: int
+    """Those that no other idle prefix there shares."""
+    idle_s: float
+
+
+class PrefixTokens(MessagePart, frozen=True):
+    """What another instance needs in order to fetch an idle prefix."""
+
+    root: BlockHash
+    tokens: bytes
+    """Packed, as the scheduler only passes them on."""
+    prompt_tokens: int
+    idle_s: float
 
 
 class Resident(MessagePart, frozen=True):

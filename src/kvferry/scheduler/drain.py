@@ -2,13 +2,20 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
+from operator import attrgetter
 
 from kvferry.protocol.actions import Action
 from kvferry.protocol.types import Phase, Reason, Resident
 from kvferry.scheduler.cluster_state import ClusterState
+from kvferry.scheduler.instance_cache import Prefix
+from kvferry.scheduler.prefix_fetches import PrefixFetches
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import NOT_ADMITTED, Departure, InstanceView
+
+
+_CANDIDATES = 16
 
 
 class ReportEmptied(Action, frozen=True):
@@ -19,11 +26,12 @@ class ReportEmptied(Action, frozen=True):
 
 class Drainer:
     def __init__(
-        self, state: ClusterState, reservations: Reservations, settings: SchedulerSettings
+        self, state: ClusterState, reservations: Reservations, fetches: PrefixFetches, settings: SchedulerSettings
     ) -> None:
         self.is_failing_over = False
         self._state = state
         self._reservations = reservations
+        self._fetches = fetches
         self._settings = settings
         self._departures: dict[str, Departure] = {}
         self._emptied: set[str] = set()
@@ -54,9 +62,35 @@ class Drainer:
                     self._reservations.drop_lease(resident, source, now)
             for resident in source.movable():
                 self._move(resident, source, now)
-            if source.departure and source.is_empty and source.id not in self._emptied:
+        self.move_prefixes(now)
+        for source in sources:
+            if _may_stop(source, now) and source.id not in self._emptied:
                 self._emptied.add(source.id)
                 self._reservations.actions.append(ReportEmptied(source.id))
+
+    def move_prefixes(self, now: float) -> None:
+        """Hand on the idle prefixes of drained instances, the most recently used first."""
+        for id in self._departures:
+            if (source := self._state.instances.get(id)) and _keeps_cache(source, now):
+                # Running requests have the link first.
+                if not source.departing and source.can_serve:
+                    self._move_prefixes(source, now)
+
+    def _move_prefixes(self, source: InstanceView, now: float) -> None:
+        left = (prefix for prefix in source.cache.idle.values() if not prefix.has_moved)
+        for prefix in sorted(left, key=attrgetter("idle_since"), reverse=True):
+            if not source.can_serve:
+                return
+            if to := self._new_holder(prefix, source):
+                self._fetches.move(prefix, source, to, now)
+
+    def _new_holder(self, prefix: Prefix, source: InstanceView) -> InstanceView | None:
+        """One where it evicts only prefixes that have been idle for longer."""
+        peers = (i for i in self._state.clusters[source.unit.pd_role].open() if i.capacity.moves_blocks)
+        able = (i for i in islice(peers, _CANDIDATES) if i.fits(prefix.tokens + 1, i.requests))
+        spare = {instance: instance.spare_tokens(prefix.idle_since) for instance in able}
+        to = max(spare, key=spare.__getitem__, default=None)
+        return to if to and spare[to] >= prefix.own_tokens else None
 
     def _move(self, resident: Resident, source: InstanceView, now: float) -> None:
         departure = source.departure
@@ -84,6 +118,16 @@ class Drainer:
     def _has_no_healthy_peer(self, source: InstanceView, gateway: str) -> bool:
         """With no healthy unit to wait for, the sooner this one restarts the better."""
         return _is_failing_over(source) and not any(self._state.healthy(gateway))
+
+
+def _keeps_cache(source: InstanceView, now: float) -> bool:
+    departure = source.departure
+    return bool(departure and departure.reason is Reason.DRAIN and now < departure.deadline)
+
+
+def _may_stop(source: InstanceView, now: float) -> bool:
+    is_awaited = source.serving and _keeps_cache(source, now)
+    return bool(source.departure) and source.is_empty and not is_awaited
 
 
 def _is_failing_over(instance: InstanceView) -> bool:

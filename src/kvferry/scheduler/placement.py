@@ -6,7 +6,8 @@ one can't take is offered to the other, so no policy needs to know of disaggrega
 
 from kvferry.protocol.types import Phase, Reason, Resident
 from kvferry.scheduler.cluster_state import ClusterState
-from kvferry.scheduler.policies.base import Evict, Move, Policy
+from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Policy
+from kvferry.scheduler.prefix_fetches import PrefixFetches
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings
@@ -18,11 +19,13 @@ class Placement:
         self,
         state: ClusterState,
         reservations: Reservations,
+        fetches: PrefixFetches,
         policy: Policy,
         settings: SchedulerSettings,
     ) -> None:
         self._state = state
         self._reservations = reservations
+        self._fetches = fetches
         self._is_adaptive = settings.disaggregate == "adaptive"
         self._policies = {
             cluster: policy if pd_role != "prefill" else type(policy)(settings)
@@ -35,7 +38,7 @@ class Placement:
         for cluster, policy in self._policies.items():
             if cluster.queue:
                 for assign in policy.place(cluster, now):
-                    self._dispatch(assign.queued, assign.to, now)
+                    self._dispatch(assign, now)
         if is_disaggregated:
             decode, prefill = self._policies
             self._overflow(decode, prefill, now)
@@ -50,33 +53,43 @@ class Placement:
                             break
                         if _is_free_to_move(resident, source, to):
                             self._reservations.migrate(resident, source, to, Reason.BALANCE)
+                    case MovePrefix(prefix, source, to) if may_migrate:
+                        self._fetches.move(prefix, source, to, now)
                     case Evict(resident, source):
                         self._reservations.requeue(resident, source, Reason.PREEMPT)
         if "prefill" in self._state.clusters:
             self._free_held_blocks(now)
 
-    def assign(self, queued: Queued, to: InstanceView, now: float, is_handoff: bool = False) -> int:
+    def assign(self, assign: Assign, now: float, is_handoff: bool = False) -> int:
+        queued, to = assign.queued, assign.to
+        source = assign.source if assign.source is not to and to.capacity.moves_blocks else None
         self._state.dequeue(queued.request)
-        uncomputed = 1 if queued.is_prefilled else queued.tokens - to.cached_tokens(queued)
-        demand = Demand(to.unshared_tokens(queued), uncomputed)
-        return self._reservations.reserve(
+        cached = max(holder.cached_tokens(queued) for holder in (to, source or to))
+        demand = Demand(to.unshared_tokens(queued), 1 if queued.is_prefilled else queued.tokens - cached)
+        attempt = self._reservations.reserve(
             queued.gateway,
             queued.request,
             demand,
             to,
             is_handoff=is_handoff,
             queued_s=now - queued.submitted_at,
+            fetch_from=source,
         )
+        to.cache.take_extended(queued)
+        if source:
+            self._fetches.follow(attempt, source, to, source.cache.take_extended(queued))
+        return attempt
 
-    def _dispatch(self, queued: Queued, to: InstanceView, now: float) -> None:
+    def _dispatch(self, assign: Assign, now: float) -> None:
         """A decode instance is reserved at once, so that KV can move during the prefill."""
-        if to.unit.pd_role != "prefill":
-            self.assign(queued, to, now)
+        queued = assign.queued
+        if assign.to.unit.pd_role != "prefill":
+            self.assign(assign, now)
             return
         decode = self._state.clusters["decode"]
         destination = self._offer(queued, decode, now)
         attempt = self.assign(
-            queued, to, now, bool(destination) or self._must_wait_for(decode, queued)
+            assign, now, bool(destination) or self._must_wait_for(decode, queued)
         )
         if destination:
             demand = Demand(destination.unshared_tokens(queued), 1, is_migration=True)
@@ -88,7 +101,7 @@ class Placement:
         for queued in full.queue:
             if self._must_wait_for(full, queued) or not (to := self._offer(queued, other, now)):
                 return
-            self.assign(queued, to, now)
+            self.assign(Assign(queued, to), now)
 
     def _must_wait_for(self, cluster: Cluster, queued: Queued) -> bool:
         return not self._is_adaptive and any(cluster.healthy(queued.gateway))

@@ -21,6 +21,8 @@ class Queued:
     is_prefilled: bool
     alone: bool
     prefix_checkpoints: list[tuple[BlockHash, int]]
+    earlier_tokens: int = 0
+    """How many of them an earlier turn had computed, wherever that KV is now."""
 
     @classmethod
     def of(cls, submit: Submit, gateway: str, now: float) -> "Queued":

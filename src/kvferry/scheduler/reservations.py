@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from itertools import count
 
 from kvferry.protocol.actions import Action, Send
-from kvferry.protocol.messages import DropLease, Place, Requeue
+from kvferry.protocol.messages import SCHEDULER, DropLease, Place, Release, Requeue
 from kvferry.protocol.types import Reason, Resident
 from kvferry.scheduler.cluster_state import ClusterState
+from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.view import Demand, InstanceView
 
 _REPORT_WAIT_S = 5.0
@@ -25,10 +26,10 @@ class _Reservation:
 
 
 class Reservations:
-    def __init__(self, state: ClusterState, stays: bool, first_attempt: int) -> None:
+    def __init__(self, state: ClusterState, policy: Policy, first_attempt: int) -> None:
         self.actions: list[Action] = []
         self._state = state
-        self._stays = stays
+        self._policy = policy
         self._attempts = count(first_attempt)
         self._open: dict[int, _Reservation] = {}
 
@@ -46,6 +47,7 @@ class Reservations:
         reason: Reason = Reason.DISPATCH,
         is_handoff: bool = False,
         queued_s: float = 0.0,
+        fetch_from: InstanceView | None = None,
     ) -> int:
         """Returns the attempt. Given a `source`, the one that it `replaces` counts as leaving."""
         attempt = next(self._attempts)
@@ -55,8 +57,27 @@ class Reservations:
         if source and replaces is not None:
             source.departing.add(replaces)
             source.refresh()
-        place = Place(request, attempt, to.id, self._stays, replaces, reason, is_handoff, queued_s)
+        place = Place(
+            request,
+            attempt,
+            to.id,
+            self._policy.stays,
+            replaces,
+            reason,
+            is_handoff,
+            queued_s,
+            fetch_from.id if fetch_from else None,
+            self._policy.paces_prefill,
+        )
         self.actions.append(Send(gateway, place))
+        return attempt
+
+    def hold(self, demand: Demand, to: InstanceView, deadline: float) -> int:
+        """Reserve blocks for an attempt of the scheduler's own, which no gateway acknowledges."""
+        attempt = next(self._attempts)
+        self._open[attempt] = _Reservation(SCHEDULER, to, None, None, deadline)
+        to.reserved[attempt] = demand
+        to.refresh()
         return attempt
 
     def migrate(
@@ -76,11 +97,14 @@ class Reservations:
             self.actions.append(Send(resident.gateway, requeue))
 
     def drop_lease(self, resident: Resident, holder: InstanceView, now: float) -> None:
-        if resident.attempt not in holder.cooling_until:
-            holder.cooling_until[resident.attempt] = now + _DROP_AGAIN_S
-            self.actions.append(
-                Send(resident.gateway, DropLease(resident.request, resident.attempt))
-            )
+        if resident.attempt in holder.cooling_until:
+            return
+        holder.cooling_until[resident.attempt] = now + _DROP_AGAIN_S
+        if resident.gateway == SCHEDULER:
+            self.actions.append(Send(holder.id, Release(resident.attempt)))
+        else:
+            drop = DropLease(resident.request, resident.attempt)
+            self.actions.append(Send(resident.gateway, drop))
 
     def on_seen(self, attempts: list[int]) -> None:
         for attempt in attempts:

@@ -4,6 +4,7 @@ All of its state is soft. A new scheduler rebuilds it from what its peers say on
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.errors import TOO_LONG, Failure, counted
@@ -16,6 +17,7 @@ from kvferry.protocol.messages import (
     Message,
     Migrate,
     PlaceAck,
+    PrefixExported,
     Reject,
     Submit,
     Withdraw,
@@ -24,7 +26,8 @@ from kvferry.protocol.types import InstanceInfo, Phase, Reason
 from kvferry.scheduler.cluster_state import ClusterState
 from kvferry.scheduler.drain import Drainer
 from kvferry.scheduler.placement import Placement
-from kvferry.scheduler.policies.base import Policy
+from kvferry.scheduler.policies.base import Assign, Policy
+from kvferry.scheduler.prefix_fetches import PrefixFetches
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings
@@ -35,9 +38,10 @@ class Scheduler:
     def __init__(self, settings: SchedulerSettings, policy: Policy, first_attempt: int) -> None:
         """`first_attempt` must be far from the ids that any earlier scheduler gave out."""
         self.state = ClusterState(settings.disaggregate != "off")
-        self.reservations = Reservations(self.state, policy.stays, first_attempt)
-        self._placement = Placement(self.state, self.reservations, policy, settings)
-        self._drainer = Drainer(self.state, self.reservations, settings)
+        self.reservations = Reservations(self.state, policy, first_attempt)
+        self.fetches = PrefixFetches(self.reservations)
+        self._placement = Placement(self.state, self.reservations, self.fetches, policy, settings)
+        self._drainer = Drainer(self.state, self.reservations, self.fetches, settings)
         self._settings = settings
         self._registered: dict[str, InstanceInfo] = {}
         self._suspects: dict[str, Queued] = {}
@@ -45,7 +49,7 @@ class Scheduler:
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
         match message:
             case Load():
-                self._on_load(sender, message)
+                self._on_load(sender, message, now)
             case Submit():
                 self._on_submit(sender, message, now)
                 return self._flush()
@@ -55,6 +59,8 @@ class Scheduler:
             case Withdraw(request):
                 self._dequeue(request)
                 return self._flush()  # Thousands may come at once, so placing waits for the tick.
+            case PrefixExported():
+                self.fetches.on_exported(message, now)
             case Migrate():
                 self._on_migrate(sender, message)
             case ConnectedTo(instances):
@@ -73,21 +79,28 @@ class Scheduler:
 
     def tick(self, now: float) -> list[Action]:
         self.reservations.tick(now)
+        self.fetches.tick()
         self._drainer.tick(now)
         self._quarantine_suspects(now)
         self._placement.place(now)
         self._placement.rebalance(now, may_migrate=not self._drainer.is_failing_over)
         return self._flush()
 
-    def _on_load(self, sender: str, load: Load) -> None:
+    def _on_load(self, sender: str, load: Load, now: float) -> None:
         if not (instance := self.state.instances.get(sender)):
             instance = self.state.add(sender, self._registered[sender])
             self._drainer.mark(instance)
-        instance.take_report(load)
+        instance.take_report(load, now)
         self.reservations.on_seen(load.seen_attempts)
+        if instance.fetching:
+            self.fetches.settle(instance)
+            self._drainer.move_prefixes(now)
 
     def _on_submit(self, gateway: str, submit: Submit, now: float) -> None:
         queued, state = Queued.of(submit, gateway, now), self.state
+        if not submit.already_accepted:
+            earlier = state.cluster_for(queued).turn_gaps.note_turn(queued.prefix_checkpoints, now)
+            queued = replace(queued, earlier_tokens=earlier) if earlier else queued
         instances, limit = state.instances.values(), self._settings.max_queued
         if instances and not any(instance.can_ever_fit(queued.tokens) for instance in instances):
             why = TOO_LONG.format(max(instance.capacity.longest for instance in instances))
@@ -153,6 +166,7 @@ class Scheduler:
         self._registered.pop(peer, None)
         self.state.remove(peer)
         self.reservations.on_closed(peer, now)
+        self.fetches.on_closed(peer)
         if self.state.reach.pop(peer, None) is None:
             return
         for cluster in self.state.clusters.values():
@@ -171,7 +185,7 @@ class Scheduler:
                 continue
             if request in self._suspects and instance.is_healthy:
                 if instance.is_empty:
-                    self._placement.assign(self._suspects.pop(request), instance, now)
+                    self._placement.assign(Assign(self._suspects.pop(request), instance), now)
             elif not instance.reserved and not any(r.alone for r in instance.load.residents):
                 instance.quarantined_for = None
         served = {instance.quarantined_for for instance in instances} - {None}

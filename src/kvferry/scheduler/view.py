@@ -8,13 +8,25 @@ from itertools import islice
 from operator import add, attrgetter, sub
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from kvferry.protocol.block_hashes import BlockHash, blocks_for
 from kvferry.protocol.messages import Load
 from kvferry.protocol.types import InstanceInfo, PdRole, Phase, Presence, Reason, Resident
+from kvferry.protocol.costs import Costs, Term
+from kvferry.scheduler.instance_cache import InstanceCache
+from kvferry.scheduler.turn_gaps import TurnGaps
 from kvferry.scheduler.queue import Queue, Queued
 
 NOT_ADMITTED = (Phase.WAITING, Phase.PREEMPTED)
 
+_NOT_COMPUTING = (Phase.ARRIVING, Phase.STOPPED)
+
+MOST_SERVED = 2
+"""How many prefixes one instance serves at once. More would only share its link."""
+
+_SOURCES = 4
+_COST_WEIGHT = 0.25
 _PREFILL_STEPS = 2
 """A prefill instance is full with this many steps' worth of prompts: one in hand, and the next."""
 
@@ -53,7 +65,12 @@ class InstanceView:
         self.is_whole = True
         """Whether all of its unit reports."""
         self.load = Load(0, 0, [], [], {})
-        self.prefix_checkpoints: dict[BlockHash, Presence] = {}
+        self.block_address = info.block_address
+        self.cache = InstanceCache(capacity.block_size)
+        self.serving = 0
+        """How many prefixes other instances are fetching from it."""
+        self.fetching: set[int] = set()
+        """Attempts that fetch a prefix from another instance."""
         self.reserved: dict[int, Demand] = {}
         """Attempts on their way here that no report has counted."""
         self.departing: set[int] = set()
@@ -88,6 +105,10 @@ class InstanceView:
         return self.load.residents
 
     @property
+    def costs(self) -> Costs:
+        return self._cluster.costs
+
+    @property
     def is_healthy(self) -> bool:
         return self.is_whole and not self.departure
 
@@ -95,6 +116,10 @@ class InstanceView:
     def is_open(self) -> bool:
         is_busy = self.quarantined_for or self.prefill_tokens >= self._most_prefill
         return self.is_whole and not self.departure and not is_busy
+
+    @property
+    def can_serve(self) -> bool:
+        return self.capacity.moves_blocks and self.serving < MOST_SERVED
 
     @property
     def is_empty(self) -> bool:
@@ -121,19 +146,29 @@ class InstanceView:
 
     def cached_tokens(self, queued: Queued) -> int:
         """How much of the request's context is here already, to within an eighth."""
-        return self._prefix_tokens(queued, Presence.CACHED)
+        return self.cache.tokens(queued, Presence.HOST)
+
+    def device_tokens(self, queued: Queued) -> int:
+        """How much of that isn't only in host memory."""
+        return self.cache.tokens(queued, Presence.CACHED)
 
     def unshared_tokens(self, queued: Queued) -> int:
         """How many tokens need new blocks. Those that a running request holds cost nothing more."""
-        return queued.tokens - self._prefix_tokens(queued, Presence.HELD)
+        return queued.tokens - self.cache.tokens(queued, Presence.HELD)
 
-    def _prefix_tokens(self, queued: Queued, at_least: Presence) -> int:
-        found = 0
-        for block_hash, tokens in queued.prefix_checkpoints:
-            if self.prefix_checkpoints.get(block_hash, 0) < at_least:
-                break
-            found = tokens
-        return found
+    def spare_tokens(self, since: float) -> int:
+        """How much more it could cache without evicting a prefix that was used since then."""
+        blocks = self.room + self.capacity.host_blocks - self.load.blocks_swapped
+        return blocks * self.capacity.block_size - self.cache.idle_tokens(since)
+
+    def prefill_s(self) -> float:
+        """The work that `prefill_tokens` stands for."""
+        if not self.prefill_tokens:
+            return 0.0
+        work = (one for one in self.residents if one.uncomputed_tokens > 1)
+        spans = [(r.tokens, r.uncomputed_tokens) for r in work if r.phase not in _NOT_COMPUTING]
+        spans += [(d.tokens, d.uncomputed_tokens) for d in self.reserved.values()]
+        return sum(self.costs.prefill_s(max(0, n - left), max(n, left)) for n, left in spans)
 
     def movable(self) -> list[Resident]:
         return [
@@ -144,7 +179,7 @@ class InstanceView:
             and resident.attempt not in self.cooling_until
         ]
 
-    def take_report(self, load: Load) -> None:
+    def take_report(self, load: Load, now: float) -> None:
         self.load = load
         self.top_priority = min(map(attrgetter("priority"), load.residents), default=math.inf)
         for attempt in load.seen_attempts:
@@ -153,6 +188,13 @@ class InstanceView:
             self.departing &= {resident.attempt for resident in load.residents}
         for block_hash, presence in load.prefix_checkpoints.items():
             self._cluster.note_checkpoint(self, block_hash, presence)
+        for name, prefix in load.idle_prefixes.items():
+            self.cache.forget(name)
+            if prefix:
+                self.cache.note_idle(name, prefix, now)
+                self._cluster.turn_gaps.note_idle(prefix, now)
+        if load.costs:
+            self._cluster.note_costs(load.costs)
         self.refresh()
 
     def refresh(self) -> None:
@@ -198,6 +240,9 @@ class Cluster:
         self.instances: dict[str, InstanceView] = {}
         self.reach = reach
         self.totals = Totals()
+        self.costs = Costs()
+        """A moving average of its instances', as the noise in their own would sway choices."""
+        self.turn_gaps = TurnGaps()
         self.holders: dict[BlockHash, dict[str, InstanceView]] = {}
         """It has an entry for each prefix checkpoint that an instance holds now, and no other."""
         self._by_room: list[tuple[int, str]] = []
@@ -220,6 +265,10 @@ class Cluster:
             if id in reach and (instance := self.instances[id]).is_open:
                 yield instance
 
+    def open(self) -> Iterator[InstanceView]:
+        """The same, whichever gateways reach them."""
+        return (i for _, id in self._by_room if (i := self.instances[id]).is_open)
+
     def with_free_slots(self, gateway: str) -> Iterator[InstanceView]:
         """Those of `by_room` whose batch isn't full."""
         return (i for i in self.by_room(gateway) if i.requests < i.capacity.max_sequences)
@@ -234,6 +283,20 @@ class Cluster:
                     break
         return [i for i in found.values() if i.is_open and i.id in reach]
 
+    def best_source(self, queued: Queued) -> InstanceView | None:
+        """Who has most of the request's prefix and can serve it, even if it is being drained."""
+        reach = self.reach.get(queued.gateway, frozenset())
+        for block_hash, _ in reversed(queued.prefix_checkpoints):
+            if holders := self.holders.get(block_hash):
+                able = (i for i in holders.values() if i.can_serve and i.id in reach)
+                some = islice(able, _SOURCES)
+                if best := max(some, key=lambda i: (i.cached_tokens(queued), -i.serving), default=None):
+                    return best
+        return None
+
+    def note_costs(self, reported: Costs) -> None:
+        self.costs = Costs(*map(_blend, astuple(self.costs), astuple(reported)))
+
     def add(self, id: str, info: InstanceInfo) -> InstanceView:
         instance = self.instances[id] = InstanceView(id, info, self)
         self.reindex(instance)
@@ -242,7 +305,7 @@ class Cluster:
     def remove(self, id: str) -> None:
         if instance := self.instances.pop(id, None):
             self._unindex(id)
-            for block_hash in list(instance.prefix_checkpoints):
+            for block_hash in list(instance.cache.checkpoints):
                 self.note_checkpoint(instance, block_hash, Presence.EVICTED)
 
     def reindex(self, instance: InstanceView) -> None:
@@ -262,9 +325,15 @@ class Cluster:
         self, instance: InstanceView, block_hash: BlockHash, presence: Presence
     ) -> None:
         if presence:
-            instance.prefix_checkpoints[block_hash] = presence
+            instance.cache.checkpoints[block_hash] = presence
             self.holders.setdefault(block_hash, {})[instance.id] = instance
-        elif instance.prefix_checkpoints.pop(block_hash, None):
+        elif instance.cache.checkpoints.pop(block_hash, None):
             del self.holders[block_hash][instance.id]
             if not self.holders[block_hash]:
                 del self.holders[block_hash]
+
+
+def _blend(old: Term | None, new: Term | None) -> Term | None:
+    if not (old and new):
+        return new or old
+    return old[0] + (new[0] - old[0]) * _COST_WEIGHT, old[1] + (new[1] - old[1]) * _COST_WEIGHT

@@ -154,6 +154,7 @@ class World:
         amounts = {
             "requests queued": scheduler.state.queued,
             "reservations": len(scheduler.reservations),
+            "prefix fetches": len(scheduler.fetches),
             **{f"blocks counted as taken on {v.id}": v.capacity.blocks - v.room for v in views},
             **{f"suspects that {v.id} waits for": bool(v.quarantined_for) for v in views},
             **{f"blocks held on {i.name}": i.role.pool.held for i in living},

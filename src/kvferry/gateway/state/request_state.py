@@ -410,7 +410,8 @@ class RequestState:
 
     def _context(self, place: Place) -> Context:
         # Even an attempt that ended without holding its blocks leaves them in that cache.
-        holders = (*(attempt.instance for attempt in reversed(self.attempts)), self._prompt_holder)
+        earlier = (attempt.instance for attempt in reversed(self.attempts))
+        holders = (place.source, *earlier, self._prompt_holder)
         last = next((holder for holder in holders if holder in self._instances), None)
         source = self._instances[last] if last and last != place.instance else None
         request = self.request
@@ -444,6 +445,8 @@ class RequestState:
             alone_until,
             handoff_lease_s,
             self.trace,
+            place.is_paced,
+            self._settings.enable_prefix_caching,
         )
         may_restart = form and not form.is_streamed and not self.output
         withholds = may_restart and is_non_migratable(sampling, self._instances[place.instance])

@@ -1,11 +1,13 @@
 """The batcher. A step is `preempt`, `schedule`, the engine's work, and `complete`."""
 
+from functools import partial
 from itertools import chain
 
 from msgspec.structs import replace
 
 from kvferry.engines.step_engine import Chunk, StepOutput
 from kvferry.instance.batching.local_queue import LocalQueue
+from kvferry.instance.batching.pacing import prefill_budget_s, prefill_turn, tokens_within
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.protocol.types import Capacity, Phase
@@ -47,23 +49,34 @@ class Batcher(LocalQueue):
                 step[sequence] = _chunk(sequence, 1)
         self.is_prefilling = bool(prefilling)
         budget = self._capacity.max_step_tokens - len(step)
-        for sequence in prefilling:
-            if budget <= 0:
-                break
-            table = sequence.table
-            if not sequence.started:
-                # A neighbour may have computed the same prefix since its admission.
-                table.reuse_cached()
-            step[sequence] = chunk = _chunk(
-                sequence, min(budget, len(table.tokens) - table.computed)
-            )
-            budget -= chunk.end - chunk.start
+        if prefilling:
+            budget = self._schedule_prefill(prefilling, budget)
         if lookahead := self._capacity.lookahead_tokens:
             for sequence, chunk in step.items():
                 if chunk.samples and (draft := sequence.draft(min(lookahead, budget))):
                     step[sequence] = replace(chunk, draft=draft)
                     budget -= len(draft)
         return step
+
+    def _schedule_prefill(self, prefilling: list[Sequence], budget: int) -> int:
+        """Returns the tokens that are left of the budget."""
+        step, costs = self._in_step, self.meter.costs
+        budget_s = prefill_budget_s(costs, sum(chunk.start for chunk in step.values()))
+        for sequence in sorted(prefilling, key=partial(prefill_turn, costs)):
+            if budget <= 0 or budget_s <= 0:
+                break
+            table = sequence.table
+            if not sequence.started:
+                # A neighbour may have computed the same prefix since its admission.
+                table.reuse_cached()
+            count = wanted = min(budget, len(table.tokens) - table.computed)
+            if sequence.is_paced:
+                count = tokens_within(costs, table.computed, wanted, budget_s)
+                spent_s = costs.prefill_s(table.computed, table.computed + count)
+                budget_s = budget_s - spent_s if count == wanted else 0
+            step[sequence] = chunk = _chunk(sequence, count)
+            budget -= chunk.end - chunk.start
+        return budget
 
     def complete(self, outputs: list[StepOutput]) -> list[tuple[Sequence, StepOutput]]:
         """End the step, and return who drew what. The caller removes what has ended."""

@@ -70,8 +70,17 @@ class JobQueue(LocalQueue):
         if table.missing_blocks and sequence not in self._outgrown:
             self._outgrown.append(sequence)
         tokens = table.tokens[before:]
+        self._note_time(sequence, before, now - sequence.progress_at)
         logprobs = produced.logprobs and produced.logprobs[: len(tokens)]
         return sequence.delta(tokens, finish or produced.finish, logprobs, now)
+
+    def _note_time(self, sequence: Sequence, before: int, duration_s: float) -> None:
+        """The engine doesn't show its steps, so the waits for tokens stand in for them."""
+        if sequence.prefill_tokens:
+            self.meter.note_prefill([(before - sequence.prefill_tokens, before)], duration_s)
+        elif sequence is self.running[0] and (steps := len(sequence.table.tokens) - before):
+            context = sum(len(one.table.tokens) for one in self.running)
+            self.meter.note_decode(context, duration_s / steps)
 
     def _abort(self, sequence: Sequence) -> None:
         if job := self._job_of.pop(sequence, None):

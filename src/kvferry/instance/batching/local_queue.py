@@ -3,6 +3,7 @@
 from bisect import insort
 from collections.abc import Callable
 
+from kvferry.instance.batching.cost_meter import CostMeter
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Admission
 from kvferry.instance.blocks.device_pool import DevicePool
@@ -13,6 +14,7 @@ class LocalQueue:
     def __init__(self, pool: DevicePool, capacity: Capacity) -> None:
         self._pool = pool
         self._capacity = capacity
+        self.meter = CostMeter()
         self.running: list[Sequence] = []  # by rank; each has the blocks for its prompt
         self.waiting: list[Sequence] = []  # by rank; each holds nothing on the device
         self.arriving: set[Sequence] = set()  # done waiting, and fetching their blocks

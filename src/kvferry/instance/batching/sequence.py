@@ -9,7 +9,7 @@ from kvferry.instance.batching.lookahead import NgramProposer
 from kvferry.instance.blocks.block_table import BlockTable
 from kvferry.instance.blocks.kept_prefixes import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.block_hashes import HashChain
-from kvferry.protocol.messages import Run
+from kvferry.protocol.messages import ImportPrefix, Run
 from kvferry.protocol.types import (
     Delta,
     FinishReason,
@@ -44,6 +44,8 @@ class Sequence:
     stored_blocks: int = 0
     proposer: NgramProposer | None = None
     grammar_state: GrammarState | None = None
+    importing: ImportPrefix | None = None
+    """It belongs to no request, and is only here to fetch an idle prefix."""
 
     # These come with `Run`. Until then the sequence is only being prefetched.
     sampling: SamplingParams = field(init=False)
@@ -51,6 +53,8 @@ class Sequence:
     arrival: float = 0.0
     run_at: float = 0.0
     stays: bool = False
+    is_paced: bool = False
+    keeps_prefix: bool = False
     alone_until: int = 0
     handoff_lease_s: float | None = None
     source: str | None = None
@@ -60,7 +64,7 @@ class Sequence:
         self.sampling = run.sampling
         self.prompt_tokens = run.prompt_tokens
         self.arrival, self.run_at = now - run.age_s, now
-        self.stays = run.stays
+        self.stays, self.is_paced, self.keeps_prefix = run.stays, run.is_paced, run.keeps_prefix
         self.alone_until = run.alone_until
         self.handoff_lease_s = run.handoff_lease_s
         self.source = run.context.source

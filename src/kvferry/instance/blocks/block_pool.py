@@ -11,9 +11,9 @@ class BlockPool:
     """Every block is *held* (pinned), *cached* (hashed, and evictable) or *empty*."""
 
     def __init__(
-        self, total: int, block_size: int, on_evict: Callable[[int, BlockHash], None]
+        self, total: int, block_size: int, on_evict: Callable[[int, BlockHash, bool], None]
     ) -> None:
-        """`on_evict` hears of a cached block before it is given out again."""
+        """`on_evict` hears of a cached block before it is given out again, and if it was demoted."""
         self.total = total
         self.block_size = block_size
         self._on_evict = on_evict
@@ -49,10 +49,8 @@ class BlockPool:
             block, block_hash = self._cached.popitem(last=False)
             del self._block_of[block_hash]
             self._hash_of[block] = None
-            if block in self._demoted:
-                self._demoted.remove(block)
-            else:
-                self._on_evict(block, block_hash)
+            self._on_evict(block, block_hash, block in self._demoted)
+            self._demoted.discard(block)
         self._pins[block] = 1
         return block
 
@@ -72,11 +70,17 @@ class BlockPool:
         return self._hash_of[block] is not None
 
     def demote(self, hashes: Iterable[BlockHash]) -> None:
-        """These are unlikely to be used again, so they are evicted first, and unannounced."""
+        """These are unlikely to be used again, so they are evicted first."""
         for block_hash in hashes:
             if (block := self._block_of.get(block_hash)) is not None and block in self._cached:
                 self._cached.move_to_end(block, last=False)
                 self._demoted.add(block)
+
+    def touch(self, hashes: Sequence[BlockHash]) -> None:
+        """Count a prefix as just used."""
+        for block_hash in reversed(hashes):
+            if (block := self._block_of.get(block_hash)) in self._cached:
+                self._cached.move_to_end(block)
 
     def pin_prefix(self, hashes: Iterable[BlockHash]) -> list[int]:
         """Pin the blocks of `hashes`, up to the first that isn't here."""

@@ -57,6 +57,13 @@ class BlockTable:
     def can_ever_fit(self) -> bool:
         return len(self.tokens) <= self._pool.total * self._size
 
+    def hash_at(self, blocks: int) -> BlockHash:
+        """That of the prefix of so many blocks."""
+        return self._hashes.full(blocks - 1)
+
+    def full_hashes(self, tokens: int) -> list[BlockHash]:
+        return self._hashes.first(tokens // self._size)
+
     def reserve(self, watermark: int = 0, lookahead: int = 0) -> Admission:
         """Get a block for every token, with what KV the device and the host have, or get none.
 
@@ -82,6 +89,8 @@ class BlockTable:
             self._fill(ends[len(found) - 1])
             pool.host.unpin(found)
         self._leave_host()
+        # The device has them now, so the host's memory is better spent on others.
+        pool.host.demote(map(self._hashes.ending_at, ends[: len(found)]))
         return Admission.NOW
 
     def grow(self) -> bool:

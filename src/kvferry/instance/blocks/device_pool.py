@@ -16,7 +16,7 @@ class DevicePool(BlockPool):
     def __init__(self, total: int, block_size: int, host_blocks: int = 0) -> None:
         super().__init__(total, block_size, self._spill)
         self.host = BlockPool(
-            host_blocks, block_size, lambda _, block_hash: self._note_if_gone(block_hash)
+            host_blocks, block_size, lambda _, block_hash, __: self._note_eviction(block_hash)
         )
         self.swaps: list[Swap] = []
 
@@ -40,22 +40,22 @@ class DevicePool(BlockPool):
         pairs = zip(blocks, host_blocks, strict=False)
         self.swaps += [Swap(False, block, host_block) for block, host_block in pairs]
 
-    def _spill(self, block: int, block_hash: BlockHash) -> None:
-        if self.host.total:
+    def _spill(self, block: int, block_hash: BlockHash, is_demoted: bool) -> None:
+        if self.host.total and not is_demoted:
             kept = self.host.pin_prefix([block_hash])
             self.host.unpin(kept or ([self._copy_out(block, block_hash)] if self.host.free else []))
-        self._note_if_gone(block_hash)
+        self._note_eviction(block_hash)
 
     def _copy_out(self, block: int, block_hash: BlockHash) -> int:
         host_block = self.host.seal(self.host.allocate(), block_hash)
         self.swaps.append(Swap(True, block, host_block))
         return host_block
 
-    def _note_if_gone(self, block_hash: BlockHash) -> None:
-        if (
-            block_hash in self.prefix_checkpoints
-            and block_hash not in self
-            and block_hash not in self.host
-        ):
+    def _note_eviction(self, block_hash: BlockHash) -> None:
+        if block_hash not in self.prefix_checkpoints or block_hash in self:
+            return
+        if block_hash in self.host:
+            self._note_checkpoint(block_hash, Presence.HOST)
+        else:
             del self.prefix_checkpoints[block_hash]
             self.checkpoint_changes[block_hash] = Presence.EVICTED

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvferry.protocol.types import Resident
+from kvferry.scheduler.instance_cache import Prefix
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import Cluster, InstanceView
@@ -14,6 +15,8 @@ from kvferry.scheduler.view import Cluster, InstanceView
 class Assign:
     queued: Queued
     to: InstanceView
+    source: InstanceView | None = None
+    """An instance to fetch the request's prefix from."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,22 @@ class Evict:
     source: InstanceView
 
 
+@dataclass(frozen=True)
+class MovePrefix:
+    """Move the KV of a conversation that is between turns."""
+
+    prefix: Prefix
+    source: InstanceView
+    to: InstanceView
+
+
 class Policy(ABC):
     """Each decision takes effect before the generator resumes, so the view is never stale."""
 
     stays = False
     """Whether a request waits on its instance for blocks, and stays there when preempted."""
+    paces_prefill = False
+    """Whether instances cut prompts by time and compute short ones first, where they batch."""
 
     def __init__(self, settings: SchedulerSettings) -> None:
         self.settings = settings
@@ -44,6 +58,6 @@ class Policy(ABC):
     def place(self, cluster: Cluster, now: float) -> Iterable[Assign]:
         """Called whenever requests are queued and something has changed."""
 
-    def rebalance(self, cluster: Cluster, now: float) -> Iterable[Move | Evict]:
+    def rebalance(self, cluster: Cluster, now: float) -> Iterable[Move | MovePrefix | Evict]:
         """Called every 50 ms."""
         return ()

@@ -1,0 +1,85 @@
+"""Learns what an instance's work takes, from the times of its steps and copies."""
+
+from collections.abc import Hashable, Iterable
+
+from kvferry.engines.step_engine import Chunk
+from kvferry.protocol.costs import Costs, Term, attention_pairs
+
+_WEIGHT = 0.2
+_REFIT_EVERY = 64
+_LEAST_PREFILL = 32
+"""A shorter prompt says more about a step's fixed cost than about a token's."""
+_LEAST_SPREAD = 0.01
+"""Samples whose two sizes are more nearly in proportion can't tell the two costs apart."""
+
+
+class _Fit:
+    """Fits seconds = a * x + b * y, with neither cost below 0. If in doubt, b is 0.
+
+    It keeps a moving average for each order of size. So it follows a change of speed, and still
+    remembers what other sizes took while every sample is alike.
+    """
+
+    def __init__(self) -> None:
+        self.term: Term | None = None
+        self._averages: dict[Hashable, tuple[float, float, float]] = {}
+        self._unfitted = 0
+
+    def add(self, x: int, y: int, seconds: float) -> bool:
+        """Returns whether it fitted again."""
+        size = x.bit_length(), y.bit_length()
+        is_new = size not in self._averages
+        old_x, old_y, old_s = self._averages.get(size, (x, y, seconds))
+        self._averages[size] = _blend(old_x, x), _blend(old_y, y), _blend(old_s, seconds)
+        self._unfitted += 1
+        if is_due := is_new or self._unfitted >= min(_REFIT_EVERY, len(self._averages) ** 2):
+            self.term, self._unfitted = _least_squares(self._averages.values()), 0
+        return is_due
+
+
+class CostMeter:
+    def __init__(self) -> None:
+        self.costs = Costs()
+        self._decode, self._prefill, self._fetch, self._store = _Fit(), _Fit(), _Fit(), _Fit()
+
+    def note_step(self, batch: list[Chunk], duration_s: float) -> None:
+        context = sum(chunk.start for chunk in batch)
+        prompts = [chunk for chunk in batch if chunk.end - chunk.start > 1]
+        if not prompts:
+            self.note_decode(context, duration_s)
+            return
+        decode_s = self.costs.decode_s(context) if self.costs.decode else 0
+        self.note_prefill([(c.start, c.end) for c in prompts], duration_s - decode_s)
+
+    def note_decode(self, context_tokens: int, duration_s: float) -> None:
+        self._note(self._decode, 1, context_tokens, duration_s)
+
+    def note_prefill(self, spans: list[tuple[int, int]], duration_s: float) -> None:
+        if (tokens := sum(end - start for start, end in spans)) >= _LEAST_PREFILL:
+            pairs = sum(attention_pairs(*span) for span in spans)
+            self._note(self._prefill, tokens, pairs, duration_s)
+
+    def note_fetch(self, tokens: int, duration_s: float, *, from_store: bool) -> None:
+        if tokens >= _LEAST_PREFILL:
+            self._note(self._store if from_store else self._fetch, tokens, 1, duration_s)
+
+    def _note(self, fit: _Fit, x: int, y: int, seconds: float) -> None:
+        if fit.add(x, y, max(0.0, seconds)):
+            fits = self._decode, self._prefill, self._fetch, self._store
+            self.costs = Costs(*(one.term for one in fits))
+
+
+def _blend(old: float, new: float) -> float:
+    return old + (new - old) * _WEIGHT
+
+
+def _least_squares(samples: Iterable[tuple[float, float, float]]) -> Term:
+    xx = xy = yy = xs = ys = 0.0
+    for x, y, seconds in samples:
+        xx, xy, yy = xx + x * x, xy + x * y, yy + y * y
+        xs, ys = xs + x * seconds, ys + y * seconds
+    if (spread := xx * yy - xy * xy) > _LEAST_SPREAD * xx * yy:
+        a, b = (xs * yy - ys * xy) / spread, (ys * xx - xs * xy) / spread
+        if b >= 0:
+            return (a, b) if a >= 0 else (0.0, ys / yy)
+    return xs / xx, 0.0

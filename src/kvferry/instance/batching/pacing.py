@@ -1,0 +1,35 @@
+"""Cuts prefill by time, so that a long prompt doesn't stall the streams beside it."""
+
+import math
+
+from kvferry.instance.batching.sequence import Sequence
+from kvferry.protocol.costs import Costs
+
+PREFILL_PER_DECODE = 6
+"""A step's prefill takes at most this many times its decoding, which costs a prompt a sixth."""
+_UNNOTICED_S = 0.1
+_LEAST_TOKENS = 16
+_PATIENCE = 2.0
+"""A prompt lets shorter ones pass, for up to this many times its own prefill."""
+
+
+def prefill_budget_s(costs: Costs, decoding_context: int) -> float:
+    """With no stream to stall, or nothing measured yet, there is no limit."""
+    if not (decoding_context and costs.decode and costs.prefill):
+        return math.inf
+    return max(_UNNOTICED_S, PREFILL_PER_DECODE * costs.decode_s(decoding_context))
+
+
+def tokens_within(costs: Costs, start: int, most: int, budget_s: float) -> int:
+    if (needed_s := costs.prefill_s(start, start + most)) <= budget_s:
+        return most
+    return min(most, max(_LEAST_TOKENS, int(most * budget_s / needed_s)))
+
+
+def prefill_turn(costs: Costs, sequence: Sequence) -> tuple[int, float]:
+    """Lower goes first."""
+    if not sequence.is_paced:
+        return sequence.rank()
+    table = sequence.table
+    left_s = costs.prefill_s(table.computed, len(table.tokens))
+    return sequence.priority, sequence.run_at + _PATIENCE * left_s

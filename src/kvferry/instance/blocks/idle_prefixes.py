@@ -1,0 +1,129 @@
+"""The prefixes that finished requests left in the cache, one for each recent conversation.
+
+The pool knows only single blocks. This knows which of them go together, so that the scheduler can
+tell how much of the cache is likely to be used again, and can have a conversation moved whole.
+"""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+
+from kvferry.instance.blocks.block_table import BlockTable
+from kvferry.instance.blocks.device_pool import DevicePool
+from kvferry.instance.blocks.kept_prefixes import GENERATION_PROMPT_TOKENS
+from kvferry.protocol.block_hashes import BlockHash, checkpoint_lengths
+from kvferry.protocol.types import IdlePrefix, PrefixTokens
+
+_MOST = 256
+
+
+@dataclass(slots=True)
+class _Prefix:
+    root: BlockHash
+    tokens: "array[int]"
+    prompt_tokens: int
+    hashes: list[BlockHash]
+    lasting: int
+    """How many of its blocks the next turn is sure to share."""
+    checkpoints: list[int]
+    """In blocks."""
+    ended_at: float
+    shared: int = 0
+    """How many of its blocks another prefix had too, when it came."""
+
+
+class IdlePrefixes:
+    def __init__(self, pool: DevicePool) -> None:
+        self._pool = pool
+        self._size = pool.block_size
+        self._prefixes: dict[BlockHash, _Prefix] = {}  # by their last block's hash, oldest first
+        self._sharers = Counter[BlockHash]()  # of each checkpoint
+        self._changed: dict[BlockHash, None] = {}
+
+    def add(self, table: BlockTable, prompt_tokens: int, ended_at: float) -> None:
+        if not (hashes := table.full_hashes(table.filled)):
+            return
+        self._remove(hashes[-1])
+        size, length = self._size, len(hashes) * self._size + 1
+        lasting = min(len(hashes), max(1, (prompt_tokens - GENERATION_PROMPT_TOKENS) // size))
+        checkpoints = [tokens // size for tokens in checkpoint_lengths(length, size)]
+        tokens = array("I", table.tokens[:length])
+        prefix = _Prefix(table.root, tokens, prompt_tokens, hashes, lasting, checkpoints, ended_at)
+        prefix.shared = self._shared(prefix)
+        self._sharers.update(hashes[blocks - 1] for blocks in checkpoints)
+        self._prefixes[hashes[-1]], self._changed[hashes[-1]] = prefix, None
+        self._prune()
+
+    def restore_order(self) -> None:
+        """After an import, as those blocks came last but may have been idle the longest."""
+        if not self._prefixes:
+            return
+        *others, (_, imported) = self._prefixes.items()
+        for name, prefix in others:
+            if prefix.ended_at > imported.ended_at:
+                self._prefixes[name] = self._prefixes.pop(name)
+                self._pool.touch(prefix.hashes)
+
+    def supersede(self, table: BlockTable) -> None:
+        """A request is starting. The prefix of its last turn, if that is here, is idle no more."""
+        most = (len(table.tokens) - 1) // self._size
+        earlier = [
+            (len(p.hashes) <= most and table.hash_at(len(p.hashes)) == name, p.lasting, name)
+            for name, p in self._prefixes.items()
+            if p.root == table.root
+            and p.lasting <= most
+            and p.prompt_tokens <= len(table.tokens)
+            and table.hash_at(p.lasting) == p.hashes[p.lasting - 1]
+        ]
+        if earlier:
+            self._remove(max(earlier)[-1])
+
+    def export(self, name: BlockHash, now: float) -> PrefixTokens | None:
+        if not (prefix := self._prefixes.get(name)):
+            return None
+        idle_s = now - prefix.ended_at
+        return PrefixTokens(prefix.root, prefix.tokens.tobytes(), prefix.prompt_tokens, idle_s)
+
+    def demote(self, name: BlockHash) -> None:
+        if prefix := self._remove(name):
+            # Another prefix may share blocks up to the next checkpoint.
+            shared = self._shared(prefix)
+            first = next((n for n in prefix.checkpoints if n > shared), len(prefix.hashes))
+            for pool in self._pool, self._pool.host:
+                pool.demote(prefix.hashes[first - 1 :])
+
+    def start_over(self) -> None:
+        self._changed = dict.fromkeys(self._prefixes)
+
+    def take_changes(self, now: float) -> dict[BlockHash, IdlePrefix | None]:
+        changed, self._changed = self._changed, {}
+        return {name: self._describe(name, now) for name in changed}
+
+    def _describe(self, name: BlockHash, now: float) -> IdlePrefix | None:
+        if not (prefix := self._prefixes.get(name)):
+            return None
+        checkpoint = prefix.hashes[max(n for n in prefix.checkpoints if n <= prefix.lasting) - 1]
+        tokens = len(prefix.hashes) * self._size
+        own_tokens = tokens - prefix.shared * self._size
+        return IdlePrefix(checkpoint, tokens, own_tokens, now - prefix.ended_at)
+
+    def _shared(self, prefix: _Prefix) -> int:
+        shared = (n for n in reversed(prefix.checkpoints) if prefix.hashes[n - 1] in self._sharers)
+        return next(shared, 0)
+
+    def _prune(self) -> None:
+        for name, prefix in list(self._prefixes.items()):
+            first_own = prefix.hashes[min(prefix.shared, len(prefix.hashes) - 1)]
+            is_cached = first_own in self._pool or first_own in self._pool.host
+            if is_cached and len(self._prefixes) <= _MOST:
+                return
+            self._remove(name)
+
+    def _remove(self, name: BlockHash) -> _Prefix | None:
+        if prefix := self._prefixes.pop(name, None):
+            self._changed[name] = None
+            for checkpoint in (prefix.hashes[blocks - 1] for blocks in prefix.checkpoints):
+                self._sharers[checkpoint] -= 1
+                if not self._sharers[checkpoint]:
+                    del self._sharers[checkpoint]
+        return prefix

@@ -1,0 +1,42 @@
+"""How soon conversations come back, learned from the prefixes that requests extend."""
+
+import math
+from collections import OrderedDict, deque
+
+from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.types import IdlePrefix
+
+_MOST_PREFIXES = 1 << 16
+_SAMPLES = 256
+_REFIT_EVERY = 16
+_SLACK = 1.1
+
+
+class TurnGaps:
+    def __init__(self) -> None:
+        self.warm_s = 0.0
+        """A prefix that has been idle for less is *warm*: more likely to be extended than not."""
+        self._ended: OrderedDict[BlockHash, tuple[float, int]] = OrderedDict()
+        self._gaps: deque[float] = deque(maxlen=_SAMPLES)  # infinite for a first turn
+        self._unfitted = 0
+
+    def note_idle(self, prefix: IdlePrefix, now: float) -> None:
+        self._ended[prefix.checkpoint] = now - prefix.idle_s, prefix.tokens
+        if len(self._ended) > _MOST_PREFIXES:
+            self._ended.popitem(last=False)
+
+    def note_turn(self, checkpoints: list[tuple[BlockHash, int]], now: float) -> int:
+        """Returns the length of the prefix that it extends, which may have been evicted since."""
+        last = next((one for one, _ in reversed(checkpoints) if one in self._ended), None)
+        ended_at, tokens = self._ended.pop(last) if last else (-math.inf, 0)
+        self._gaps.append(now - ended_at)
+        self._unfitted += 1
+        if self._unfitted >= _REFIT_EVERY:
+            self._fit()
+        return tokens
+
+    def _fit(self) -> None:
+        """As many conversations end as begin. Past `warm_s`, fewer than that come back."""
+        gaps = sorted(filter(math.isfinite, self._gaps))
+        warm = gaps[: max(0, 2 * len(gaps) - len(self._gaps))]
+        self.warm_s, self._unfitted = _SLACK * warm[-1] if warm else 0.0, 0
