@@ -10,13 +10,13 @@ from array import array
 from msgspec.structs import replace
 
 from kvferry.instance.actions import STORE, AbortFetch
-from kvferry.instance.blocks.idle_prefixes import IdlePrefixes
-from kvferry.instance.blocks.kept_prefixes import GENERATION_PROMPT_TOKENS
 from kvferry.instance.batching.local_queue import LocalQueue
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Admission, BlockTable, Wanted
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.instance.blocks.hybrid_table import HybridTable
+from kvferry.instance.blocks.idle_prefixes import IdlePrefixes
+from kvferry.instance.blocks.kept_prefixes import GENERATION_PROMPT_TOKENS
 from kvferry.instance.fetch_accounting import ActiveFetch, started_message
 from kvferry.instance.leases import Leases
 from kvferry.instance.load_reporter import LoadReporter
@@ -28,16 +28,16 @@ from kvferry.protocol.messages import (
     Closed,
     DemotePrefix,
     ExportPrefix,
-    ImportPrefix,
-    PrefixExported,
     Failed,
     Hello,
+    ImportPrefix,
     Message,
     Output,
     Preempted,
     Prefetch,
     Prefetched,
     Prefilled,
+    PrefixExported,
     Refused,
     Release,
     Run,

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from kvferry.instance.blocks.idle_prefixes import IdlePrefixes
-from kvferry.protocol.costs import Costs
 from kvferry.instance.batching.cost_meter import CostMeter
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.device_pool import DevicePool
+from kvferry.instance.blocks.idle_prefixes import IdlePrefixes
 from kvferry.protocol.actions import Action, Send
+from kvferry.protocol.costs import Costs
 from kvferry.protocol.messages import SCHEDULER, Load
 
 _STEPS_PER_REPORT = 8

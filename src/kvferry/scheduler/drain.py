@@ -14,7 +14,6 @@ from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import NOT_ADMITTED, Departure, InstanceView
 
-
 _CANDIDATES = 16
 
 
@@ -26,7 +25,11 @@ class ReportEmptied(Action, frozen=True):
 
 class Drainer:
     def __init__(
-        self, state: ClusterState, reservations: Reservations, fetches: PrefixFetches, settings: SchedulerSettings
+        self,
+        state: ClusterState,
+        reservations: Reservations,
+        fetches: PrefixFetches,
+        settings: SchedulerSettings,
     ) -> None:
         self.is_failing_over = False
         self._state = state
@@ -71,10 +74,10 @@ class Drainer:
     def move_prefixes(self, now: float) -> None:
         """Hand on the idle prefixes of drained instances, the most recently used first."""
         for id in self._departures:
-            if (source := self._state.instances.get(id)) and _keeps_cache(source, now):
-                # Running requests have the link first.
-                if not source.departing and source.can_serve:
-                    self._move_prefixes(source, now)
+            source = self._state.instances.get(id)
+            # Running requests have the link first.
+            if source and _keeps_cache(source, now) and not source.departing and source.can_serve:
+                self._move_prefixes(source, now)
 
     def _move_prefixes(self, source: InstanceView, now: float) -> None:
         left = (prefix for prefix in source.cache.idle.values() if not prefix.has_moved)
@@ -86,7 +89,9 @@ class Drainer:
 
     def _new_holder(self, prefix: Prefix, source: InstanceView) -> InstanceView | None:
         """One where it evicts only prefixes that have been idle for longer."""
-        peers = (i for i in self._state.clusters[source.unit.pd_role].open() if i.capacity.moves_blocks)
+        peers = (
+            i for i in self._state.clusters[source.unit.pd_role].open() if i.capacity.moves_blocks
+        )
         able = (i for i in islice(peers, _CANDIDATES) if i.fits(prefix.tokens + 1, i.requests))
         spare = {instance: instance.spare_tokens(prefix.idle_since) for instance in able}
         to = max(spare, key=spare.__getitem__, default=None)

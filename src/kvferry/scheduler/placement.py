@@ -65,7 +65,9 @@ class Placement:
         source = assign.source if assign.source is not to and to.capacity.moves_blocks else None
         self._state.dequeue(queued.request)
         cached = max(holder.cached_tokens(queued) for holder in (to, source or to))
-        demand = Demand(to.unshared_tokens(queued), 1 if queued.is_prefilled else queued.tokens - cached)
+        demand = Demand(
+            to.unshared_tokens(queued), 1 if queued.is_prefilled else queued.tokens - cached
+        )
         attempt = self._reservations.reserve(
             queued.gateway,
             queued.request,
@@ -88,9 +90,7 @@ class Placement:
             return
         decode = self._state.clusters["decode"]
         destination = self._offer(queued, decode, now)
-        attempt = self.assign(
-            assign, now, bool(destination) or self._must_wait_for(decode, queued)
-        )
+        attempt = self.assign(assign, now, bool(destination) or self._must_wait_for(decode, queued))
         if destination:
             demand = Demand(destination.unshared_tokens(queued), 1, is_migration=True)
             self._reservations.reserve(

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from msgspec.structs import astuple
 
 from kvferry.protocol.block_hashes import BlockHash, blocks_for
+from kvferry.protocol.costs import Costs, Term
 from kvferry.protocol.messages import Load
 from kvferry.protocol.types import InstanceInfo, PdRole, Phase, Presence, Reason, Resident
-from kvferry.protocol.costs import Costs, Term
 from kvferry.scheduler.instance_cache import InstanceCache
-from kvferry.scheduler.turn_gaps import TurnGaps
 from kvferry.scheduler.queue import Queue, Queued
+from kvferry.scheduler.turn_gaps import TurnGaps
 
 NOT_ADMITTED = (Phase.WAITING, Phase.PREEMPTED)
 
@@ -290,7 +290,9 @@ class Cluster:
             if holders := self.holders.get(block_hash):
                 able = (i for i in holders.values() if i.can_serve and i.id in reach)
                 some = islice(able, _SOURCES)
-                if best := max(some, key=lambda i: (i.cached_tokens(queued), -i.serving), default=None):
+                if best := max(
+                    some, key=lambda i: (i.cached_tokens(queued), -i.serving), default=None
+                ):
                     return best
         return None
 

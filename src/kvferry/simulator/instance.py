@@ -93,6 +93,7 @@ class VirtualInstance(Node[StepCore]):
 
     def _finish_step(self, step: Step) -> None:
         # The KV is written last of all, which is the worst time for a block given away too soon.
+        self.role.meter.note_step(step.batch, self.engine.profile.step_s(step.batch))
         self.perform(self.role.stepped(self.engine.compute(step.batch), self._clock.now))
 
     def _begin_copy(self, fetch: Fetch) -> None:

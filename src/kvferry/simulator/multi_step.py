@@ -82,6 +82,7 @@ class MultiStepInstance(VirtualInstance):
     def _take_steps(self, count: int) -> None:
         assert self._step
         batch, self._ends = self._step.batch, ()
+        self.role.meter.note_step(batch, self.engine.profile.step_s(batch))
         outputs = [
             StepOutput([chunk.sampling.seed] * count if chunk.samples else []) for chunk in batch
         ]

@@ -13,7 +13,7 @@ class BlockPool:
     def __init__(
         self, total: int, block_size: int, on_evict: Callable[[int, BlockHash, bool], None]
     ) -> None:
-        """`on_evict` hears of a cached block before it is given out again, and if it was demoted."""
+        """`on_evict` hears of a cached block before it is reused, and whether it was demoted."""
         self.total = total
         self.block_size = block_size
         self._on_evict = on_evict

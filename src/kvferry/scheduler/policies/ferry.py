@@ -5,10 +5,13 @@ Memory is counted in steps and ratios, never in bytes, so the constants carry ov
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 
 from kvferry.protocol.types import Resident
-from kvferry.scheduler.policies.base import Assign, Evict, Move, Policy
+from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Policy
+from kvferry.scheduler.policies.cache_balance import balance_cache
+from kvferry.scheduler.policies.cold_turns import ColdTurns
+from kvferry.scheduler.policies.seconds import Option, weigh
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import Cluster, InstanceView
@@ -43,10 +46,17 @@ WINDOW = 256
 """How much of the queue is looked at."""
 
 
+BALANCE_EVERY_S = 0.25
+
+
 class Ferry(Policy):
+    paces_prefill = True
+
     def __init__(self, settings: SchedulerSettings) -> None:
         super().__init__(settings)
         self._passed: dict[Queued, int] = {}
+        self._cold_turns = ColdTurns()
+        self._balance_at = 0.0
         self._clearing: tuple[InstanceView, Queued] | None = None
         """The first request that fits nowhere, and the instance that is being cleared for it."""
 
@@ -55,11 +65,13 @@ class Ferry(Policy):
         self._clearing = None
         guarded: list[Queued] = []  # those that fit nowhere, and whose passers are counted
         allowance, is_backlog = math.inf, False
-        for queued in _in_turn(cluster, now):
-            if queued.tokens <= allowance and (to := self._cheapest(cluster, queued)):
+        for queued in _in_turn(cluster, self._cold_turns.still_held(cluster, now), now):
+            if queued.tokens <= allowance and (option := self._cheapest(cluster, queued, now)):
+                if not self._cold_turns.admits(queued, option, cluster, now):
+                    continue
                 allowance -= queued.tokens
                 self._passed.update({q: self._passed[q] + queued.tokens for q in guarded})
-                yield Assign(queued, to)
+                yield Assign(queued, option.to, option.source)
                 continue
             if not self._clearing:
                 if not (nearest := _nearest_fit(cluster, queued)):
@@ -73,7 +85,10 @@ class Ferry(Policy):
             if (allowance := min(allowance, queued.tokens - 1)) < 1:
                 return
 
-    def rebalance(self, cluster: Cluster, now: float) -> Iterator[Move | Evict]:
+    def rebalance(self, cluster: Cluster, now: float) -> Iterator[Move | MovePrefix | Evict]:
+        if now >= self._balance_at and (warm_since := _warm_since(cluster, now)) is not None:
+            self._balance_at = now + BALANCE_EVERY_S
+            yield from balance_cache(cluster, warm_since)
         for source in cluster.instances.values():
             room = source.room + source.leaving_blocks
             if source.requests > 1 and room < _headroom(source, SHED_STEPS):
@@ -86,23 +101,24 @@ class Ferry(Policy):
             others = islice(cluster.by_room(queued.gateway), 2 * CANDIDATES)
             yield from next(filter(None, (_evict_for(queued, i) for i in (nearest, *others))), [])
 
-    def _cheapest(self, cluster: Cluster, queued: Queued) -> InstanceView | None:
+    def _cheapest(self, cluster: Cluster, queued: Queued, now: float) -> Option | None:
         totals, kept = cluster.totals, self._clearing[0] if self._clearing else None
         # An urgent request may use the cluster's headroom.
         budget = totals.spare_tokens - totals.requests * CLUSTER_STEPS * (queued.priority >= 0)
         emptiest = islice(cluster.with_free_slots(queued.gateway), CANDIDATES)
-        costs: dict[InstanceView, float] = {}
+        source, warm_since, options = cluster.best_source(queued), _warm_since(cluster, now), []
         for instance in dict.fromkeys((*emptiest, *cluster.holding_prefix(queued, CANDIDATES))):
             tokens = instance.unshared_tokens(queued)
             is_over_budget = instance.requests and tokens > budget
             if instance is kept or is_over_budget or not instance.can_ever_fit(queued.tokens):
                 continue
             if instance.fits(tokens, _admission_headroom(instance, queued)):
-                # A prefill holds up the whole batch, which can grow only into the free blocks.
-                prefill = instance.prefill_tokens + queued.tokens - instance.cached_tokens(queued)
-                room_left = instance.room - instance.blocks_for(tokens)
-                costs[instance] = prefill * (instance.requests + 1) / (room_left + 1)
-        return min(costs, key=costs.__getitem__, default=None)
+                options.append(weigh(queued, instance, source, warm_since))
+        return min(options, key=lambda option: option.cost_s, default=None)
+
+
+def _warm_since(cluster: Cluster, now: float) -> float | None:
+    return now - cluster.turn_gaps.warm_s if cluster.turn_gaps.warm_s else None
 
 
 def _headroom(instance: InstanceView, steps: int) -> float:
@@ -129,7 +145,7 @@ def _shortfall(instance: InstanceView, queued: Queued) -> tuple[float, bool]:
     return max(0, blocks), staying >= instance.capacity.max_sequences
 
 
-def _in_turn(cluster: Cluster, now: float) -> list[Queued]:
+def _in_turn(cluster: Cluster, held: set[Queued], now: float) -> list[Queued]:
     """Interrupted streams go first. A small request gains on a large one, but only so far."""
     # A request will hold more than its prompt. What the running ones hold is the best guess at it.
     typical = max(0, cluster.totals.taken_tokens) / max(1, cluster.totals.requests)
@@ -143,7 +159,7 @@ def _in_turn(cluster: Cluster, now: float) -> list[Queued]:
             min(waited_s, BACKLOG_S) * discount - waited_s,
         )
 
-    return sorted(islice(cluster.queue, WINDOW), key=turn)
+    return sorted(islice(filterfalse(held.__contains__, cluster.queue), WINDOW), key=turn)
 
 
 def _nearest_fit(cluster: Cluster, queued: Queued) -> InstanceView | None:
