@@ -177,6 +177,15 @@ def test_the_upstreams_cached_tokens_and_the_clients_trace_are_passed_on(server)
     assert parent in [upstream.control()["traceparent"] for upstream in server.upstreams.values()]
 
 
+def test_metrics_count_cached_tokens_that_an_upstream_reports_only_at_the_end():
+    with in_front_of([stand_in("openai")]) as server:
+        usage = server.complete(prompt="Once upon a time", max_tokens=3)["usage"]
+        wait_for(lambda: server.metrics()["requests_total"] == 1)
+        metrics = server.metrics()
+    assert metrics["prompt_tokens_by_source_total device"] == 2
+    assert metrics["prompt_tokens_by_source_total compute"] == usage["prompt_tokens"] - 2
+
+
 def test_a_salt_is_refused_where_it_would_be_ignored_unless_the_operator_allows_that(server):
     status, message = error_of(server, prompt="Hi", cache_salt="a")
     assert (status, "--upstream-shares-cache" in message) == (400, True)

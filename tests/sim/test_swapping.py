@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvferry.gateway.recorder import outcome_of
 from kvferry.protocol.types import Delta
 
 SWAP = {"preemption_mode": "swap"}
@@ -54,6 +55,9 @@ def test_a_prefix_that_was_evicted_to_the_host_still_draws_its_request(make_worl
         )
         assert second.attempts[0].instance == first.attempts[0].instance
         assert second.cached_tokens == 496
+        tiers = outcome_of(second)["tiers"]
+        assert tiers["host"] > 400
+        assert tiers["host"] + tiers.get("device", 0) == 496
 
 
 def test_a_gap_is_the_time_between_steps_however_many_tokens_they_yield(world):

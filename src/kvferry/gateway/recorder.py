@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from kvferry.gateway.state.attempts import prompt_tiers
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.observe.records import HASH_BLOCK_TOKENS, MIGRATION_REASONS, Arrival, Record
 from kvferry.protocol.block_hashes import hash_block
@@ -45,6 +46,7 @@ def outcome_of(state: RequestState) -> dict[str, Any]:
     """The fields of a record that come from an ended request's state."""
     outcome: dict[str, Any] = {
         "cached_tokens": state.cached_tokens,
+        "tiers": prompt_tiers(state.attempts),
         "migrations": sum(attempt.reason in MIGRATION_REASONS for attempt in state.attempts),
         "preemptions": state.preemptions,
         "error": state.end.gist if isinstance(state.end, Failure) else None,

@@ -37,6 +37,7 @@ class Prometheus(Observer):
         self._prompt = count("prompt_tokens", "Of requests that have had a token")
         self._output = count("output_tokens", "Of requests that have ended")
         self._prefix = count("prefix_hit_tokens", "Prompt tokens that weren't computed", "tier")
+        self._sources = count("prompt_tokens_by_source", "Of requests that have ended", "source")
         self._moves = count("migrations", "Attempts after a request's first", "reason", "outcome")
         self._bytes = count("migration_bytes", "KV that they fetched", "reason")
         self._pause = time("migration_pause", "The gap that they left in the stream", "reason")
@@ -73,6 +74,7 @@ class Prometheus(Observer):
             (self._requests, ("stop", "length", *get_args(get_type_hints(Failure)["code"]))),
             (self._responses, get_args(e.Routes), _STATUSES),
             (self._prefix, get_args(Tier)),
+            (self._sources, (*get_args(Tier), "compute")),
             (self._moves, _MOVES, get_args(get_type_hints(e.Migration)["outcome"])),
             (self._bytes, _MOVES),
             (self._restarts, _ROLES.values()),
@@ -96,11 +98,7 @@ class Prometheus(Observer):
             case e.FirstToken():
                 self._on_first_token(event)
             case e.RequestEnded():
-                self._requests.labels(event.outcome).inc()
-                self._output.inc(event.output_tokens)
-                self._latency.observe(event.latency_s)
-                if event.token_s is not None:
-                    self._token.observe(event.token_s)
+                self._on_ended(event)
             case e.Migration(reason=reason):
                 self._moves.labels(reason, event.outcome).inc()
                 self._bytes.labels(reason).inc(event.fetched_bytes)
@@ -136,6 +134,18 @@ class Prometheus(Observer):
         self._prompt.inc(event.prompt_tokens)
         for tier, tokens in event.reused_tokens.items():
             self._prefix.labels(tier).inc(tokens)
+
+    def _on_ended(self, event: e.RequestEnded) -> None:
+        self._requests.labels(event.outcome).inc()
+        self._output.inc(event.output_tokens)
+        self._latency.observe(event.latency_s)
+        if event.token_s is not None:
+            self._token.observe(event.token_s)
+        if event.ttft_s is not None:
+            for tier, tokens in event.reused_tokens.items():
+                self._sources.labels(tier).inc(tokens)
+            computed = event.prompt_tokens - sum(event.reused_tokens.values())
+            self._sources.labels("compute").inc(computed)
 
     def _on_lookup(self, event: e.StoreLookup) -> None:
         if event.skipped:

@@ -68,7 +68,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     error: str | None = None
     session: int | msgspec.UnsetType = msgspec.UNSET
     tiers: dict[Tier, int] | msgspec.UnsetType = msgspec.UNSET
-    """Where its cached tokens came from. Only a simulation says."""
+    """Where its cached tokens came from. A client, such as `bench serve`, cannot tell."""
     computed_tokens: int | msgspec.UnsetType = msgspec.UNSET
     """What all its attempts had to prefill. Only a simulation says."""
     hash_ids: tuple[int, ...] | msgspec.UnsetType = msgspec.UNSET

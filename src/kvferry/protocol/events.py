@@ -87,6 +87,8 @@ class RequestEnded(Event, frozen=True):
     """In seconds since 1970, by its gateway's clock."""
     traceparent: str | None
     tracestate: str | None
+    reused_tokens: dict[Tier, int] = {}
+    """Of its prompt. `FirstToken` lacks these where an upstream tells them only at the end."""
 
     @property
     def failed(self) -> bool:

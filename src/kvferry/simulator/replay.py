@@ -141,9 +141,8 @@ class _Replay(SupervisedWorld):
             if attempt.reason in MIGRATION_REASONS:
                 ends = index_of(before.instance), index_of(attempt.instance)
                 self._marks.append(MigrationMark(attempt.began_at - self._origin, *ends))
-        tiers = next((attempt.tiers for attempt in state.attempts if attempt.started), {})
         computed = sum(attempt.computed_tokens for attempt in state.attempts)
-        outcome = outcome_of(state) | {"tiers": tiers, "computed_tokens": computed}
+        outcome = outcome_of(state) | {"computed_tokens": computed}
         self._record(int(action.request), **outcome)
 
     def _record(self, number: int, **outcome: object) -> None:

@@ -97,3 +97,8 @@ class MigrationResult(Action, frozen=True):
 
     request: str
     why_not: str | None
+
+
+def prompt_tiers(attempts: list[Attempt]) -> dict[Tier, int]:
+    """Where a request's cached tokens were found. Later attempts reuse the request's own work."""
+    return next((a.tiers for a in attempts if a.started and not a.first_index), {})

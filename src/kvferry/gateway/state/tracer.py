@@ -2,7 +2,7 @@
 
 from typing import Literal, Protocol
 
-from kvferry.gateway.state.attempts import Attempt, Origin, Request
+from kvferry.gateway.state.attempts import Attempt, Origin, Request, prompt_tiers
 from kvferry.gateway.state.hops import Hops, pair
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import (
@@ -60,9 +60,9 @@ class RequestTracer:
         self.hops.attempts.append(self._deltas)
         state = self._state
         if not attempt.first_index:
-            first = next((one for one in state.attempts if one.started), attempt)
+            tiers = prompt_tiers(state.attempts)
             ttft_s, tokens = now - self._origin.began_at, len(state.request.prompt)
-            self._report(FirstToken(state.request.id, ttft_s, state.queued_s, tokens, first.tiers))
+            self._report(FirstToken(state.request.id, ttft_s, state.queued_s, tokens, tiers))
         self._report_move("completed")
 
     def left_behind(self) -> None:
@@ -111,6 +111,7 @@ class RequestTracer:
                 origin.arrived_at,
                 origin.traceparent,
                 origin.tracestate,
+                prompt_tiers(state.attempts),
             )
         )
 
