@@ -88,4 +88,5 @@ class SizeSettings:
 class PolicySettings:
     policy: Text = "ferry"
     """The scheduling policy: ferry, llumnix, freeness, cache-aware, least-requests, shortest-queue,
-    round-robin, or your own class as FILE.py:CLASS or MODULE:CLASS."""
+    round-robin, dynamo, llm-d, llm-d-affinity, sglang, or your own class as FILE.py:CLASS or
+    MODULE:CLASS."""

@@ -2,7 +2,7 @@
 
 from kvferry.config.plugins import load_user_class
 from kvferry.protocol.errors import UsageError
-from kvferry.scheduler.policies import baselines
+from kvferry.scheduler.policies import baselines, peers
 from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.policies.ferry import Ferry
 from kvferry.scheduler.settings import SchedulerSettings
@@ -15,6 +15,10 @@ BUILT_IN: dict[str, type[Policy]] = {
     "least-requests": baselines.LeastRequests,
     "shortest-queue": baselines.ShortestQueue,
     "round-robin": baselines.RoundRobin,
+    "dynamo": peers.Dynamo,
+    "llm-d": peers.LlmD,
+    "llm-d-affinity": peers.LlmDAffinity,
+    "sglang": peers.SGLang,
 }
 
 
