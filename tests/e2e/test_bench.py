@@ -106,7 +106,7 @@ def test_live_traffic_is_benchmarked_recorded_and_replayed(tmp_path, sim_flags):
 
     assert (tmp_path / "served.jsonl.1").read_text() == "from the last time\n"
     first, last = lines(served)
-    assert (first.get("tiers"), last["cached_by_tier"]) == (None, {"device": 1024})
+    assert (first["tiers"], last["tiers"]) == ({}, {"device": 1024})
     assert [(r["prompt_tokens"], r["output_tokens"], r["priority"]) for r in (first, last)] == [
         (1100, 150, 0),
         (1200, 5, -1),
