@@ -9,6 +9,7 @@ import pytest
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import choose_profile
 from tests.harness.server import Server, command_of, kvferry, succeed, wait_for
+from tests.harness.sessions import turn, write_session
 from tests.models import save_tiny
 
 
@@ -25,8 +26,8 @@ def test_without_the_routers_it_measures_kvferry_and_says_how_to_get_them(tmp_pa
 
 def test_the_timed_turn_has_about_100_000_tokens_of_which_1000_are_new():
     run = succeed("bench", "gateway", "--part", "turn", "--rounds", "1", "--json")
-    turn = json.loads(run)["turn"]
-    assert (turn["prompt_tokens"], turn["new_tokens"]) == pytest.approx((100_000, 1000), rel=0.1)
+    timed = json.loads(run)["turn"]
+    assert (timed["prompt_tokens"], timed["new_tokens"]) == pytest.approx((100_000, 1000), rel=0.1)
 
 
 def test_the_throughput_of_each_api_is_given_as_a_share_of_chats():
@@ -65,6 +66,34 @@ def test_bench_policy_runs_each_part(part, rows):
         succeed("bench", "policy", "--part", part, "--requests", 10, "--seeds", 1, "--json")
     )
     assert len(list(tables.values())[-1]) == rows
+
+
+def test_bench_policy_runs_a_slice_of_the_sessions(tmp_path):
+    write_session(tmp_path / "one.json", turn(3000), turn(4000, think_time=3))
+    sessions = "--part", "sessions", "--claude-code", tmp_path, "--sessions", 24, "--duration-s", 6
+    runs = "--policies", "ferry,cache-aware", "--host-memory", "without", "--seeds", 1
+    tables = json.loads(succeed("bench", "policy", *sessions, *runs, "--json"))
+    assert [(run["policy"], run["restart"]) for run in tables["runs"]] == [
+        ("ferry", False),
+        ("cache-aware", False),
+        ("ferry", True),
+    ]
+    assert tables["runs"][1]["prompt_tokens"].keys() == {"device", "compute"}
+    assert "restart" in tables["targets"][-1]["figure"]
+
+
+def test_sessions_are_played_against_a_server_and_in_the_simulator(tmp_path, sim_flags):
+    write_session(tmp_path / "fits.json", turn(128), turn(200, think_time=99))
+    write_session(tmp_path / "long.json", turn(2_000_000))
+    file = tmp_path / "records.jsonl"
+    workload = "--trace", tmp_path, "--sessions", 2, "--duration-s", 2, "--max-think-s", 0.01
+    with Server(*sim_flags) as server:
+        for command in ("bench", "serve", "--url", server.url), ("simulate",):
+            run = kvferry(*command, *workload, "--records", file)
+            assert (run.returncode, "Left out 1 of 2 sessions" in run.stderr) == (0, True)
+            assert {record["session"] for record in lines(file)} >= {0, 1}
+            turns = {(r["prompt_tokens"], r["cached_tokens"], r["error"]) for r in lines(file)}
+            assert turns - {(200, 128, None)} == {(128, 0, None)}
 
 
 def test_profile_measures_a_real_engine_and_simulate_takes_the_result(tmp_path):

@@ -12,11 +12,14 @@ from kvferry.gateway.state.settings import RequestSettings
 from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+from kvferry.simulator.store import VirtualStoreSettings
 from kvferry.simulator.supervised import SupervisedWorld
 from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
 
 
-def settings_of(policy="ferry", scheduling=None, requests=None, engine=None, size=None, **profile):
+def settings_of(
+    policy="ferry", scheduling=None, requests=None, engine=None, size=None, store=None, **profile
+):
     return WorldSettings(
         replace(BUILT_IN["a10-7b"], **profile),
         policy,
@@ -24,6 +27,7 @@ def settings_of(policy="ferry", scheduling=None, requests=None, engine=None, siz
         RequestSettings(**requests or {}),
         engine=EngineSettings(**engine or {}),
         size=SizeSettings(**size or {}),
+        store=VirtualStoreSettings(**store or {}),
     )
 
 

@@ -2,10 +2,11 @@
 
 import argparse
 import asyncio
+import math
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields, replace
 from itertools import count, pairwise
@@ -20,12 +21,18 @@ from kvferry.cli.admin import DEFAULT_URL, base_url
 from kvferry.cli.api_client import FAILURES, ApiClient, describe
 from kvferry.cli.config import options
 from kvferry.cli.tables import table
-from kvferry.config.bounds import PositiveFloat, Text
+from kvferry.config.bounds import PositiveFloat, PositiveInt, Text
 from kvferry.observe.records import MIGRATION_REASONS, Arrival, Record
 from kvferry.processes import raise_open_file_limit
-from kvferry.protocol.errors import CommandError, UsageError, counted
+from kvferry.protocol.errors import CommandError, UsageError
 from kvferry.simulator.workloads.figures import RunMetrics, Spread
 from kvferry.simulator.workloads.run import RunResult
+from kvferry.simulator.workloads.sessions import (
+    DueTurn,
+    SessionPlayer,
+    SessionWorkload,
+    sessions_within,
+)
 from kvferry.simulator.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
 
 
@@ -42,6 +49,9 @@ class TargetSettings:
 
     admin_key: Text | None = None
     """A kvferry server's admin key, to count migrations and preemptions."""
+
+    max_model_len: PositiveInt | None = None
+    """Sessions that outgrow this many tokens are left out. By default, the server's limit."""
 
     read_timeout_s: PositiveFloat = 600.0
     """How long a request may hear nothing before it counts as failed."""
@@ -62,14 +72,18 @@ def bench_serve(args: argparse.Namespace) -> None:
     results.check_outputs(
         reads=settings.workload.trace, records=output.records, report=output.report
     )
-    arrivals, done = settings.workload.arrivals(), count(1)
+    workload = settings.workload
     raise_open_file_limit()
-    with results.progress("Requests", len(arrivals)) as advance:
-        run = uvloop.run(_run(server, arrivals, lambda: advance(next(done))))
+    if workload.has_sessions:
+        sessions = workload.session_workload(server.max_model_len)
+        run = uvloop.run(_run(server, lambda client: client.play_sessions(sessions)))
+    else:
+        arrivals = workload.arrivals()
+        run = uvloop.run(_run(server, lambda client: client.play(arrivals)))
 
-    figures = RunMetrics.of(run.records, settings.goals)
+    figures = RunMetrics.of(run.records, settings.goals, workload.window)
     notes = [
-        f"Measured: {counted(figures.requests, 'request')} at {server.url}. "
+        f"Measured: {workload.describe(figures.requests)} at {server.url}. "
         f"{settings.goals.describe()}",
         f"{figures.good:.1%} were good, and {figures.errors} failed.",
         f"There were {figures.migrations} migrations and {figures.preemptions} preemptions."
@@ -77,6 +91,11 @@ def bench_serve(args: argparse.Namespace) -> None:
         else "Migrations and preemptions are counted only through kvferry's admin routes.",
         *results.first_error([run]),
     ]
+    if figures.turns_per_s is not None:
+        notes[1:1] = (
+            f"{figures.turns_per_s:.2f} turns finished a second.",
+            figures.describe_sources(),
+        )
     spreads = {
         "first token": figures.ttft_s,
         "per token": figures.token_s,
@@ -90,52 +109,85 @@ def bench_serve(args: argparse.Namespace) -> None:
     report(output.json, {"runs": [figures]}, (table(headers, rows), "", *notes))
     results.save(output, notes, [run], [figures])
     if figures.errors == figures.requests:
-        raise CommandError(f"Every request failed. The first: {run.records[0].error}")
+        first = next(record.error for record in run.records if record.error)
+        raise CommandError(f"Every request failed. The first: {first}")
 
 
 async def _run(
-    server: TargetSettings, arrivals: list[Arrival], on_request_done: Callable[[], object]
+    server: TargetSettings, play: "Callable[[_LoadClient], Awaitable[list[Record]]]"
 ) -> RunResult:
     url, keys = base_url(server.url), (server.api_key, server.admin_key)
     timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=server.read_timeout_s)
     async with ApiClient(url, *keys, keep_alive=False, timeout=timeout) as client:
-        return await _LoadClient(client).run(arrivals, server.served_model_name, on_request_done)
+        load_client = _LoadClient(client)
+        await load_client.learn_about_server(server.served_model_name)
+        return RunResult(await play(load_client))
 
 
 class _LoadClient:
     def __init__(self, client: ApiClient) -> None:
         self._client = client
         self._salt = secrets.token_hex()  # so that no run finds an earlier one's prefixes cached
+        self._model = ""
+        self._context: int | None = None
+        self._cluster: dict[str, Any] = {}
 
-    async def run(
-        self, arrivals: list[Arrival], model: str | None, on_request_done: Callable[[], object]
-    ) -> RunResult:
-        """Each request is sent at its time, however many are still open."""
-        model = await self._find_model(model)
-        cluster = await self._call_admin("instances")
-        policy, instances = cluster.get("policy"), len(cluster.get("instances", ())) or None
-
-        async def one(number: int, arrival: Arrival) -> Record:
-            outcome = await self._send(model, number, arrival, has_admin=bool(cluster))
-            on_request_done()
-            return Record.of(arrival, policy, instances, **outcome)
-
-        began, tasks = time.monotonic(), []
-        async with asyncio.TaskGroup() as group:
-            for number, arrival in enumerate(arrivals):
-                await asyncio.sleep(began + arrival.arrival_s - time.monotonic())
-                tasks.append(group.create_task(one(number, arrival)))
-        return RunResult([task.result() for task in tasks])
-
-    async def _find_model(self, given: str | None) -> str:
+    async def learn_about_server(self, model: str | None) -> None:
         url = self._client.url
         try:
             async with self._client.request("/v1/models") as response:
                 if response.status == 401:
                     raise UsageError(f"{url} needs its --api-key.")
-                return given or str((await response.json())["data"][0]["id"])
+                self._model = model or str((await response.json())["data"][0]["id"])
+                with suppress(*FAILURES):  # Only vLLM and its like say.
+                    cards = {card["id"]: card for card in (await response.json())["data"]}
+                    self._context = int(cards[self._model]["max_model_len"])
         except FAILURES as error:
             raise UsageError(f"Can't list the models at {url}: {error}. Check --url.") from None
+        self._cluster = await self._call_admin("instances")
+
+    async def play(self, arrivals: list[Arrival]) -> list[Record]:
+        """Each request is sent at its time, however many are still open."""
+        began, tasks, done = time.monotonic(), [], count(1)
+        with results.progress("Requests", len(arrivals)) as advance:
+
+            async def one(number: int, arrival: Arrival) -> Record:
+                record = await self._measure(arrival, arrival.prompt(number, self._salt))
+                advance(next(done))
+                return record
+
+            async with asyncio.TaskGroup() as group:
+                for number, arrival in enumerate(arrivals):
+                    await asyncio.sleep(began + arrival.arrival_s - time.monotonic())
+                    tasks.append(group.create_task(one(number, arrival)))
+        return [task.result() for task in tasks]
+
+    async def play_sessions(self, workload: SessionWorkload) -> list[Record]:
+        workload = replace(workload, sessions=sessions_within(workload.sessions, self._context))
+        player, numbers = SessionPlayer(workload), count()
+        records: list[Record] = []
+        began, seconds = time.monotonic(), math.ceil(workload.duration_s)
+        with results.progress("Sessions", seconds) as advance:
+
+            async def one(turn: DueTurn) -> None:
+                prompt = turn.prompt(next(numbers), self._salt)
+                await asyncio.sleep(began + turn.arrival.arrival_s - time.monotonic())
+                records.append(record := await self._measure(turn.arrival, prompt))
+                now = time.monotonic() - began
+                advance(min(int(now), seconds))
+                for following in player.on_ended(turn, now, failed=bool(record.error)):
+                    group.create_task(one(following))
+
+            async with asyncio.TaskGroup() as group:
+                for turn in player.start():
+                    group.create_task(one(turn))
+        return sorted(records, key=lambda record: record.arrival_s)
+
+    async def _measure(self, arrival: Arrival, prompt: list[int]) -> Record:
+        policy, instances = self._cluster.get("policy"), self._cluster.get("instances", ())
+        return Record.of(
+            arrival, policy, len(instances) or None, **await self._send(arrival, prompt)
+        )
 
     async def _call_admin(self, path: str) -> dict[str, Any]:
         """Empty if the server is another kind, or its admin routes are closed to us."""
@@ -143,12 +195,10 @@ class _LoadClient:
             return dict(await self._client.call(f"/admin/{path}"))
         return {}
 
-    async def _send(
-        self, model: str, number: int, arrival: Arrival, *, has_admin: bool
-    ) -> dict[str, Any]:
+    async def _send(self, arrival: Arrival, prompt: list[int]) -> dict[str, Any]:
         body = {
-            "model": model,
-            "prompt": arrival.prompt(number, self._salt),
+            "model": self._model,
+            "prompt": prompt,
             "max_tokens": arrival.output_tokens,
             "ignore_eos": True,
             "temperature": 0,
@@ -171,7 +221,7 @@ class _LoadClient:
             }
         except FAILURES as error:
             return {"error": describe(error)}
-        if has_admin and (request := await self._call_admin(f"requests/{last['id']}")):
+        if self._cluster and (request := await self._call_admin(f"requests/{last['id']}")):
             outcome["migrations"] = sum(
                 a["reason"] in MIGRATION_REASONS for a in request["attempts"]
             )

@@ -25,6 +25,7 @@ from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.simulator.parallel import replay_all
 from kvferry.simulator.replay import UNLIMITED, Scenario
 from kvferry.simulator.script import read_script
+from kvferry.simulator.store import VirtualStoreSettings
 from kvferry.simulator.workloads.figures import GOOD_SHARE, RunMetrics
 from kvferry.simulator.workloads.run import RunResult
 from kvferry.simulator.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
@@ -64,6 +65,7 @@ class SimulateSettings:
     goals: GoalSettings
     results: ResultSettings
     engine: EngineSettings
+    store: VirtualStoreSettings
     scheduling: SchedulerSettings
     requests: RequestSettings
 
@@ -90,6 +92,7 @@ def simulate(args: argparse.Namespace) -> None:
     notes = [
         f"Simulated: {workload} on {settings.engine.profile}.",
         goals.describe(),
+        *(one.describe_sources() for one in figures if settings.workload.has_sessions),
         *results.first_error(runs),
         *chain.from_iterable(
             map(_history, runs, figures, repeat(bool(settings.size.max_instances)))
@@ -141,7 +144,13 @@ def _scenarios(settings: SimulateSettings, *, keeps_hash_ids: bool) -> list[Scen
         if cue.time_s > last_s:
             log.warning("The run may end before %s: its last request comes at %.0f s.", cue, last_s)
     world = WorldSettings(
-        profile, "", settings.scheduling, settings.requests, engine=engine, size=settings.size
+        profile,
+        "",
+        settings.scheduling,
+        settings.requests,
+        engine=engine,
+        size=settings.size,
+        store=settings.store,
     )
     return [
         Scenario(

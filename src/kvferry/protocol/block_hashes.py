@@ -1,6 +1,7 @@
 """A block hash names a block by its tokens and its prefix, the same way in every process."""
 
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 
@@ -29,7 +30,7 @@ def engine_root(root: BlockHash, layout: str) -> BlockHash:
 
 def hash_block(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
     """The hash of a block, full or not, that holds `tokens` and follows the block `parent`."""
-    packed = struct.pack(f"<{len(tokens)}I", *tokens)
+    packed = array("I", tokens).tobytes()
     return blake2b(parent + packed, digest_size=_HASH_BYTES).digest()
 
 

@@ -29,17 +29,23 @@ class Copy:
         self._clock = clock
         self._links = links
         self._on_end = on_end
+        self._size_bytes = size_bytes
         self._bytes_left = float(size_bytes)
         self._bytes_per_s = 0.0
-        self._counted_at = clock.now
         self._ends_at: float | None = None
         for link in links:
             link.copies.append(self)
         self._share_links()
 
+    @property
+    def share_done(self) -> float:
+        """Once it has ended."""
+        return 1 - self._bytes_left / (self._size_bytes or 1)
+
     def end(self) -> None:
         """End it now, whether or not all has been copied."""
         if self._ends_at is not None:
+            self._count_progress()
             self._ends_at = None
             for link in self._links:
                 link.copies.remove(self)
@@ -55,11 +61,15 @@ class Copy:
         now, pace = self._clock.now, min(link.share_bytes_per_s for link in self._links)
         if pace == self._bytes_per_s:
             return
-        if elapsed_s := now - self._counted_at:
-            self._bytes_left = max(0.0, self._bytes_left - elapsed_s * self._bytes_per_s)
-        self._bytes_per_s, self._counted_at = pace, now
+        self._count_progress()
+        self._bytes_per_s = pace
         self._ends_at = now + self._bytes_left / pace
         self._clock.at(self._ends_at, self._end_if_due)
+
+    def _count_progress(self) -> None:
+        if self._ends_at is not None:
+            left_s = self._ends_at - self._clock.now
+            self._bytes_left = left_s * self._bytes_per_s if left_s else 0.0
 
     def _end_if_due(self) -> None:
         if self._ends_at == self._clock.now:

@@ -5,8 +5,11 @@ from functools import partial
 
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.step_engine import Swap
-from kvferry.instance.actions import AbortFetch, Fetch, Step, Swaps
+from kvferry.instance.actions import STORE, AbortFetch, Fetch, SaveToStore, Step, Swaps
 from kvferry.instance.step_core import StepCore
+from kvferry.instance.store_policy import StorePolicy
+from kvferry.kv.store.client import load_limit_s
+from kvferry.kv.store.settings import StoreSettings
 from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
@@ -14,6 +17,7 @@ from kvferry.protocol.messages import VERSION, Hello
 from kvferry.protocol.types import InstanceInfo, Unit
 from kvferry.simulator.bandwidth import Copy, DataLink
 from kvferry.simulator.network import Network, Node
+from kvferry.simulator.store import VirtualStore, VirtualStoreWriter
 
 PinnedBlocks = tuple[list[int], list[int]]
 """Blocks on the device, and then on the host."""
@@ -27,6 +31,7 @@ class VirtualInstance(Node[StepCore]):
         unit: Unit,
         engine: SimEngine,
         peers: Mapping[str, "VirtualInstance"],
+        store: VirtualStore | None = None,
     ) -> None:
         hello = Hello(VERSION, "", name, InstanceInfo(engine.capacity, name, unit))
         super().__init__(network, hello, StepCore(engine.capacity), self._act)
@@ -39,6 +44,10 @@ class VirtualInstance(Node[StepCore]):
         self._peers = peers
         self._fetches: dict[int, Fetch] = {}
         self._copies: dict[int, Copy] = {}
+        self._store = store
+        if store:
+            self.role.store_policy = StorePolicy(name, engine.capacity, lambda _: None)
+            self._store_writer = VirtualStoreWriter(store, self, self._read_cached, self._carry)
 
     @property
     def is_fetching(self) -> bool:
@@ -74,7 +83,9 @@ class VirtualInstance(Node[StepCore]):
                 self._swapped_at = self._free_at + self.engine.profile.swap_s(len(swaps))
             case Fetch(attempt):
                 self._fetches[attempt] = action
-                self.after(self._network.delay_s(), self._begin_copy, action)
+                self.after(self._free_at - self._clock.now, self._begin_fetch, action)
+            case SaveToStore(hashes):
+                self._store_writer.keep(hashes)
             case AbortFetch(attempt):
                 self.after(0, self._end_fetch, self._fetches[attempt], 0, True)
 
@@ -96,8 +107,36 @@ class VirtualInstance(Node[StepCore]):
         self.role.meter.note_step(step.batch, self.engine.profile.step_s(step.batch))
         self.perform(self.role.stepped(self.engine.compute(step.batch), self._clock.now))
 
+    def _is_current(self, fetch: Fetch) -> bool:
+        return self._fetches.get(fetch.attempt) is fetch
+
+    def _begin_fetch(self, fetch: Fetch) -> None:
+        if self._store and fetch.source == STORE:
+            self.after(self._store.latency_s, self._begin_load, fetch, self._store)
+        else:
+            wait_s = self._peers[fetch.source]._free_at - self._clock.now
+            self.after(wait_s + self._network.delay_s(), self._begin_copy, fetch)
+
+    def _begin_load(self, fetch: Fetch, store: VirtualStore) -> None:
+        if not (self._is_current(fetch) and store.is_up):
+            self._end_fetch(fetch, 0, True)
+            return
+        found = store.read_prefix(fetch.hashes)
+
+        def arrive() -> None:
+            count = int(len(found) * copy.share_done)
+            if self._is_current(fetch):
+                self._write(fetch.blocks, found[:count])
+                self._end_fetch(fetch, count, not store.is_up)
+
+        copy = self._carry(len(found), store.data_link, partial(self.call, arrive))
+        self._copies[fetch.attempt] = copy
+        assert self.role.store_policy
+        compute_s = self.role.store_policy.compute_s(len(fetch.hashes))
+        self._clock.after(load_limit_s(compute_s, StoreSettings.kv_store_timeout_s), copy.end)
+
     def _begin_copy(self, fetch: Fetch) -> None:
-        if self._fetches.get(fetch.attempt) is not fetch:
+        if not self._is_current(fetch):
             return
         source = self._peers[fetch.source]
         if not self._network.reaches(self, source):
@@ -108,33 +147,42 @@ class VirtualInstance(Node[StepCore]):
         self._copies[fetch.attempt] = self._carry(sum(map(len, pinned)), source.data_link, on_end)
 
     def _carry(self, blocks: int, far_end: DataLink, on_end: Callable[[], None]) -> Copy:
-        profile = self.engine.profile
-        size_bytes = blocks * profile.block_size * profile.kv_bytes_per_token
+        size_bytes = blocks * self.engine.profile.block_bytes
         return Copy(self._clock, [self.data_link, far_end], size_bytes, on_end)
 
     def _copy(self, fetch: Fetch, source: "VirtualInstance", pinned: PinnedBlocks) -> None:
         is_whole = self._network.reaches(self, source)
         count = sum(map(len, pinned)) // (1 if is_whole else 2)
-        if self._fetches.get(fetch.attempt) is fetch:
-            self._write(pinned, fetch.blocks[:count], source)
-        source.call(source.unpin_blocks, pinned)
+        if self._is_current(fetch):
+            self._write(fetch.blocks[:count], source._read(pinned))
+        source.call(source._on_copied, pinned)
         if is_whole:
             self._end_fetch(fetch, count, False)
         else:
             self._break_off(fetch, source, count)
 
-    def _write(self, pinned: PinnedBlocks, blocks: list[int], source: "VirtualInstance") -> None:
-        memories = source.engine.memory, source.engine.host_memory
-        data = (memory.read(b) for memory, lent in zip(memories, pinned, strict=True) for b in lent)
-        for block in blocks:
-            self.engine.memory.write(block, next(data))
+    def _on_copied(self, pinned: PinnedBlocks) -> None:
+        self.unpin_blocks(pinned)
+
+    def _read_cached(self, hashes: list[BlockHash]) -> list[bytes]:
+        data = self._read(pinned := self.pin_blocks(hashes))
+        self.unpin_blocks(pinned)
+        return data
+
+    def _read(self, pinned: PinnedBlocks) -> list[bytes]:
+        memories = zip((self.engine.memory, self.engine.host_memory), pinned, strict=True)
+        return [bytes(memory.read(block)) for memory, blocks in memories for block in blocks]
+
+    def _write(self, blocks: list[int], data: list[bytes]) -> None:
+        for block, content in zip(blocks, data, strict=False):
+            self.engine.memory.write(block, memoryview(content))
 
     def _break_off(self, fetch: Fetch, source: "VirtualInstance", count: int) -> None:
         notice_s = TransferSettings.transfer_timeout_s if source.is_alive else 0
         self.after(notice_s, self._end_fetch, fetch, count, True)
 
     def _end_fetch(self, fetch: Fetch, count: int, failed: bool) -> None:
-        if self._fetches.get(fetch.attempt) is fetch:
+        if self._is_current(fetch):
             del self._fetches[fetch.attempt]
             if copy := self._copies.pop(fetch.attempt, None):
                 copy.end()

@@ -5,12 +5,11 @@ outside cuts the run short. So it makes the decisions that stepping one by one w
 """
 
 from bisect import bisect_right
-from functools import partial
 from itertools import accumulate
 
 from kvferry.engines.step_engine import Chunk, StepOutput, Swap
 from kvferry.gateway.state.request_manager import RequestManager
-from kvferry.instance.actions import Step
+from kvferry.instance.actions import Fetch, Step
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.messages import Message, Output
@@ -38,17 +37,23 @@ class MultiStepInstance(VirtualInstance):
         self._catch_up()
         return super().pin_blocks(hashes)
 
-    def unpin_blocks(self, pinned: PinnedBlocks) -> None:
+    def _on_copied(self, pinned: PinnedBlocks) -> None:
         self._catch_up()
-        # A gateway is about to wait for the next token, in order to stop just after it.
-        self._single_until = self._clock.now + _READ_LINGER_S
-        super().unpin_blocks(pinned)
+        last, running = pinned[0][-1:], self.role.batcher.running
+        if not last or any(last[0] in sequence.table.blocks for sequence in running):
+            # A gateway may be about to wait for the next token, in order to stop just after it.
+            self._single_until = self._clock.now + _READ_LINGER_S
+        super()._on_copied(pinned)
+
+    def _end_fetch(self, fetch: Fetch, count: int, failed: bool) -> None:
+        self._catch_up()
+        super()._end_fetch(fetch, count, failed)
 
     def _begin_step(self, step: Step) -> None:
         profile, count, start = self.engine.profile, 1, self._resumed_at
         if start is None:
             start = self._free_at
-            if start >= self._single_until and not (self.is_fetching or self.is_stuck):
+            if start >= self._single_until and not self.is_stuck:
                 count = self._plain_steps(step.batch)
         first_s, growth_s = (
             profile.step_s(step.batch),
@@ -77,16 +82,24 @@ class MultiStepInstance(VirtualInstance):
 
     def _end_batch_of_steps(self, ends: tuple[float, ...]) -> None:
         if ends is self._ends:
-            self._unless_stuck(partial(self._take_steps, len(ends)))
+            self._unless_stuck(lambda: self._take_steps(len(ends), self._clock.now))
 
-    def _take_steps(self, count: int) -> None:
+    def _take_steps(self, count: int, ended_at: float) -> None:
         assert self._step
         batch, self._ends = self._step.batch, ()
-        self.role.meter.note_step(batch, self.engine.profile.step_s(batch))
+        self._note_steps(batch, count)
         outputs = [
             StepOutput([chunk.sampling.seed] * count if chunk.samples else []) for chunk in batch
         ]
-        self.perform(self.role.stepped(outputs, self._clock.now))
+        self.perform(self.role.stepped(outputs, ended_at))
+
+    def _note_steps(self, batch: list[Chunk], count: int) -> None:
+        """The meter hears of each step, or it would learn other costs."""
+        profile, meter = self.engine.profile, self.role.meter
+        meter.note_step(batch, first_s := profile.step_s(batch))
+        context, token_s = sum(chunk.start for chunk in batch), profile.context_token_ms / 1000
+        for added in range(len(batch), count * len(batch), len(batch)):
+            meter.note_decode(context + added, first_s + added * token_s)
 
     def _catch_up(self) -> None:
         """Take the steps that are over by now, and leave only the current one in flight."""
@@ -94,7 +107,7 @@ class MultiStepInstance(VirtualInstance):
             return
         if done := min(bisect_right(self._ends, self._clock.now), len(self._ends) - 1):
             self._resumed_at = self._ends[done - 1]
-            self._take_steps(done)
+            self._take_steps(done, self._resumed_at)
             self._resumed_at = None
         else:
             self._ends = self._ends[:1]
@@ -103,7 +116,10 @@ class MultiStepInstance(VirtualInstance):
     def _swap(self, swaps: list[Swap]) -> None:
         pass
 
-    def _write(self, pinned: PinnedBlocks, blocks: list[int], source: VirtualInstance) -> None:
+    def _read(self, pinned: PinnedBlocks) -> list[bytes]:
+        return [b""] * sum(map(len, pinned))
+
+    def _write(self, blocks: list[int], data: list[bytes]) -> None:
         pass
 
     def _tick(self) -> None:

@@ -28,6 +28,7 @@ from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.simulator.clock import Clock
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.network import Network, Node
+from kvferry.simulator.store import VirtualStore, VirtualStoreSettings
 
 VOCAB_SIZE = 32_000
 
@@ -47,6 +48,7 @@ class WorldSettings:
     engine: EngineSettings = field(default_factory=EngineSettings)
     vocab_size: int = VOCAB_SIZE
     size: SizeSettings = field(default_factory=SizeSettings)
+    store: VirtualStoreSettings = field(default_factory=VirtualStoreSettings)
 
 
 class World:
@@ -63,6 +65,9 @@ class World:
         self.settings = settings
         self.clock = Clock()
         self.network = Network(self.clock, settings.delay_s, LinkSettings.heartbeat_timeout_s)
+        self.store: VirtualStore | None = None
+        if settings.store.kv_store_gb:
+            self.store = VirtualStore(settings.store, settings.profile.block_bytes)
         self.instances: dict[str, VirtualInstance] = {}
         self.gateways: dict[str, Node[RequestManager]] = {}
         self.endings = Counter[str]()
@@ -88,7 +93,7 @@ class World:
         unit = unit or Unit(name)
         engine = SimEngine(self.settings.profile, self.settings.vocab_size, self.settings.engine)
         instance = self.instances[name] = self._kind(
-            self.network, name, unit, engine, self.instances
+            self.network, name, unit, engine, self.instances, self.store
         )
         for peer in (SCHEDULER, *self.gateways):
             self.network.connect(self.node(peer), instance)

@@ -68,7 +68,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Measured:
+class TrialResult:
     figures: RunMetrics
     computed_in_second_half: int
 
@@ -100,13 +100,13 @@ class SessionSuite:
             keeps_hash_ids=False,
         )
 
-    def measure(self, records: list[Record]) -> Measured:
+    def measure(self, records: list[Record]) -> TrialResult:
         window = Window(self._duration_s / 3, self._duration_s)
         late = [record for record in records if end_s(record) >= self._duration_s / 2]
         computed = prompt_tokens_by_source(late).get("compute", 0)
-        return Measured(RunMetrics.of(records, GoalSettings(), window), computed)
+        return TrialResult(RunMetrics.of(records, GoalSettings(), window), computed)
 
-    def run(self, trials: list[Trial]) -> dict[Trial, Measured]:
+    def run(self, trials: list[Trial]) -> dict[Trial, TrialResult]:
         scenarios = list(map(self.scenario, trials))
         with progress("Simulating", sum(s.length for s in scenarios)) as advance:
             runs = zip(trials, replay_all(scenarios, advance), strict=True)
@@ -122,7 +122,7 @@ def trials_for(points: list[SessionPoint], policies: list[str], seeds: range) ->
 
 
 class SessionResults:
-    def __init__(self, runs: dict[Trial, Measured]) -> None:
+    def __init__(self, runs: dict[Trial, TrialResult]) -> None:
         self._runs = runs
         self._points = list(dict.fromkeys(trial.point for trial in runs))
         self._policies = list(dict.fromkeys(trial.policy for trial in runs))

@@ -75,6 +75,10 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
             + self.prefill_pair_ms * pairs
         ) / 1000
 
+    @property
+    def block_bytes(self) -> int:
+        return self.block_size * self.kv_bytes_per_token
+
     def transfer_s(self, blocks: int) -> float:
         return self._copy_s(blocks, self.link_gb_per_s)
 
@@ -84,7 +88,7 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     def _copy_s(self, blocks: int, gb_per_s: float) -> float:
         if not gb_per_s:
             return 0.0
-        return blocks * self.block_size * self.kv_bytes_per_token / (gb_per_s * 1e9)
+        return blocks * self.block_bytes / (gb_per_s * 1e9)
 
 
 _PCIE_GB_PER_S = 20

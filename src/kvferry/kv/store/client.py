@@ -24,6 +24,11 @@ _LINGER_S = 0.05
 """Writes gather for this long, and an engine with its own loop gets to list its newest block."""
 
 
+def load_limit_s(compute_s: float | None, timeout_s: float) -> float:
+    """How long a look-up and its load may take: about as long as recomputing would."""
+    return min(max(timeout_s, compute_s or _LONGEST_LOAD_S / 2), _LONGEST_LOAD_S)
+
+
 class StoreClient:
     """It never raises a store's failure: a failed look-up or load is a cache miss."""
 
@@ -46,9 +51,7 @@ class StoreClient:
         self._writes = asyncio.Queue[list[BlockHash]](settings.kv_store_queue)
 
     def deadline(self, compute_s: float | None) -> float:
-        """The deadline of a look-up and its load: about when recomputing would have finished."""
-        limit_s = max(self._timeout_s, compute_s or _LONGEST_LOAD_S / 2)
-        return asyncio.get_running_loop().time() + min(limit_s, _LONGEST_LOAD_S)
+        return asyncio.get_running_loop().time() + load_limit_s(compute_s, self._timeout_s)
 
     async def find(self, hashes: list[BlockHash], deadline: float) -> int:
         """Returns the length of the prefix of `hashes` that the store has."""

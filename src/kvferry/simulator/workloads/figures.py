@@ -107,6 +107,12 @@ class RunMetrics:
             turns_per_s=turns_per_s,
         )
 
+    def describe_sources(self) -> str:
+        total = sum(self.prompt_tokens.values())
+        shares = (f"{name} {count / total:.1%}" for name, count in self.prompt_tokens.items())
+        run = f" of {self.policy} on {self.instances}" if self.policy else ""
+        return f"Prompt tokens{run}, by source: {', '.join(shares) or 'none'}."
+
     @property
     def comparison_headers(self) -> tuple[str, ...]:
         return _HEADERS + ("turns/s",) * (self.turns_per_s is not None)
@@ -137,4 +143,4 @@ def prompt_tokens_by_source(records: list[Record]) -> dict[str, int]:
         for source, count in (record.tiers or {}).items() or [("cache", record.cached_tokens)]:
             tokens[source] += count
         tokens["compute"] += record.computed_tokens or record.prompt_tokens - record.cached_tokens
-    return dict(+tokens)
+    return dict((+tokens).most_common())

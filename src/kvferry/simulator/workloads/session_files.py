@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class RecordedTurn:
     think_s: float
     prompt_tokens: int
     output_tokens: int
@@ -29,7 +29,7 @@ class Turn:
 @dataclass(frozen=True)
 class Session:
     hash_block_tokens: int
-    turns: tuple[Turn, ...]
+    turns: tuple[RecordedTurn, ...]
     first: tuple[int, ...]
     """The turns that wait for no other."""
 
@@ -38,19 +38,19 @@ class Session:
         return max(turn.prompt_tokens + turn.output_tokens for turn in self.turns)
 
 
-class _Entry(msgspec.Struct, rename={"prompt": "in", "output": "out"}):
+class _RequestEntry(msgspec.Struct, rename={"prompt": "in", "output": "out"}):
     """A turn, or a subagent if it has `requests`."""
 
     prompt: NonNegativeInt | None = None
     output: NonNegativeInt | None = None
     hash_ids: list[int] | None = None
     think_time: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    requests: "list[_Entry] | None" = None
+    requests: "list[_RequestEntry] | None" = None
 
 
-class _File(msgspec.Struct):
+class _SessionFile(msgspec.Struct):
     block_size: PositiveInt
-    requests: list[_Entry]
+    requests: list[_RequestEntry]
 
 
 def read_sessions(path: Path) -> list[Session]:
@@ -75,11 +75,11 @@ def _is_json(path: Path) -> bool:
 def _read_session(path: Path) -> Session | None:
     try:
         content = msgspec.json.decode(read_text(path))
-        if not (isinstance(content, dict) and content.keys() & _File.__struct_fields__):
+        if not (isinstance(content, dict) and content.keys() & _SessionFile.__struct_fields__):
             log.warning("Left out %s, which has no requests and no block_size.", path)
             return None
-        file = msgspec.convert(content, _File, strict=False)
-        reader = _Reader(file.block_size)
+        file = msgspec.convert(content, _SessionFile, strict=False)
+        reader = _TurnReader(file.block_size)
         first = reader.add_agent(file.requests, "$")
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} can't be read as a session: {error}.") from None
@@ -89,13 +89,13 @@ def _read_session(path: Path) -> Session | None:
     return Session(file.block_size, tuple(reader.turns), first)
 
 
-class _Reader:
+class _TurnReader:
     def __init__(self, block_size: int) -> None:
-        self.turns: list[Turn] = []
+        self.turns: list[RecordedTurn] = []
         self._block_size = block_size
         self._ids: dict[int, int] = {}
 
-    def add_agent(self, entries: list[_Entry], where: str) -> tuple[int, ...]:
+    def add_agent(self, entries: list[_RequestEntry], where: str) -> tuple[int, ...]:
         """Returns the turns with which the agent begins."""
         first: tuple[int, ...] = ()
         last: int | None = None
@@ -116,7 +116,7 @@ class _Reader:
                 self.turns[before] = replace(waited_for, then=waited_for.then + added)
         return first
 
-    def _turn(self, entry: _Entry, place: str) -> Turn:
+    def _turn(self, entry: _RequestEntry, place: str) -> RecordedTurn:
         if entry.prompt is None or entry.output is None or entry.hash_ids is None:
             raise ValueError(f"`{place}` needs in, out and hash_ids, or requests of its own")
         if len(entry.hash_ids) > blocks_for(entry.prompt, self._block_size):
@@ -126,4 +126,4 @@ class _Reader:
             )
         ids = tuple([self._ids.setdefault(id, len(self._ids)) for id in entry.hash_ids])
         # An engine that has computed a prompt always samples one token.
-        return Turn(entry.think_time or 0.0, entry.prompt, max(1, entry.output), ids)
+        return RecordedTurn(entry.think_time or 0.0, entry.prompt, max(1, entry.output), ids)

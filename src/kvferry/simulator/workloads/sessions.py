@@ -1,11 +1,14 @@
 """Sessions as a closed-loop workload: a turn arrives only after the one before it has ended."""
 
+import logging
 from dataclasses import dataclass, field
 from random import Random
 
 from kvferry.observe.records import Arrival
 from kvferry.protocol.errors import UsageError
-from kvferry.simulator.workloads.session_files import Session, Turn
+from kvferry.simulator.workloads.session_files import Session, RecordedTurn
+
+log = logging.getLogger(__name__)
 
 _IDS_PER_SESSION = 10**7
 _PAUSE_AFTER_FAILURE_S = 1.0
@@ -23,12 +26,17 @@ class SessionWorkload:
 
 
 def sessions_within(sessions: list[Session], context: int | None) -> list[Session]:
-    if fitting := [one for one in sessions if context is None or one.longest <= context]:
-        return fitting
-    raise UsageError(
-        f"No session fits in a context of {context} tokens. The shortest needs "
-        f"{min(session.longest for session in sessions)}."
-    )
+    fitting = [one for one in sessions if context is None or one.longest <= context]
+    if not fitting:
+        raise UsageError(
+            f"No session fits in a context of {context} tokens. The shortest needs "
+            f"{min(session.longest for session in sessions)}."
+        )
+    if left_out := len(sessions) - len(fitting):
+        log.warning(
+            "Left out %d of %d sessions, which outgrow %d tokens.", left_out, len(sessions), context
+        )
+    return fitting
 
 
 @dataclass
@@ -45,7 +53,7 @@ class _Play:
 @dataclass(frozen=True)
 class DueTurn:
     arrival: Arrival
-    turn: Turn
+    turn: RecordedTurn
     play: _Play
 
     def prompt(self, number: int, salt: str = "") -> list[int]:

@@ -1,4 +1,3 @@
-import logging
 from dataclasses import dataclass, replace
 
 from kvferry.config.bounds import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Text
@@ -10,8 +9,6 @@ from kvferry.simulator.workloads.session_files import read_sessions
 from kvferry.simulator.workloads.sessions import SessionWorkload, sessions_within
 from kvferry.simulator.workloads.synthetic import cycle, generate
 from kvferry.simulator.workloads.traces import read_trace
-
-log = logging.getLogger(__name__)
 
 _SYNTHETIC_REQUESTS = 1000
 
@@ -98,15 +95,7 @@ class WorkloadSettings:
             )
         if self.warmup_s >= self.duration_s:
             raise UsageError("--warmup-s must be less than --duration-s.")
-        found = read_sessions(user_path(self.trace))
-        fitting = sessions_within(found, context)
-        if left_out := len(found) - len(fitting):
-            log.warning(
-                "Left out %d of %d sessions, which outgrow %d tokens.",
-                left_out,
-                len(found),
-                context,
-            )
+        fitting = sessions_within(read_sessions(user_path(self.trace)), context)
         return SessionWorkload(fitting, self.sessions, self.duration_s, self.max_think_s, self.seed)
 
     def arrivals(self) -> list[Arrival]:
