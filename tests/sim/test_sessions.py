@@ -8,7 +8,7 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from kvferry.bench.policy.sessions import TrialResult, SessionPoint, SessionResults, Trial
+from kvferry.bench.policy.sessions import SessionPoint, SessionResults, Trial, TrialResult
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import BUILT_IN
 from kvferry.observe.records import Arrival, Record, encode

@@ -6,7 +6,7 @@ from random import Random
 
 from kvferry.observe.records import Arrival
 from kvferry.protocol.errors import UsageError
-from kvferry.simulator.workloads.session_files import Session, RecordedTurn
+from kvferry.simulator.workloads.session_files import RecordedTurn, Session
 
 log = logging.getLogger(__name__)
 
