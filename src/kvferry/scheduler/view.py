@@ -276,7 +276,7 @@ class Cluster:
     def holding_prefix(self, queued: Queued, most: int) -> list[InstanceView]:
         """Some instances that may take the request, those with its longest prefixes first."""
         reach, found = self.reach.get(queued.gateway, frozenset()), dict[str, InstanceView]()
-        for block_hash, _ in reversed(queued.prefix_checkpoints):
+        for block_hash, _ in self._known_checkpoints(queued):
             if holders := self.holders.get(block_hash):
                 found.update(islice(holders.items(), most))
                 if len(found) >= most:
@@ -286,7 +286,7 @@ class Cluster:
     def best_source(self, queued: Queued) -> InstanceView | None:
         """Who has most of the request's prefix and can serve it, even if it is being drained."""
         reach = self.reach.get(queued.gateway, frozenset())
-        for block_hash, _ in reversed(queued.prefix_checkpoints):
+        for block_hash, _ in self._known_checkpoints(queued):
             if holders := self.holders.get(block_hash):
                 able = (i for i in holders.values() if i.can_serve and i.id in reach)
                 some = islice(able, _SOURCES)
@@ -295,6 +295,11 @@ class Cluster:
                 ):
                     return best
         return None
+
+    def _known_checkpoints(self, queued: Queued) -> Iterator[tuple[BlockHash, int]]:
+        """Longest first. A prefix is evicted from its end, so they are the request's first ones."""
+        wanted, holders = queued.prefix_checkpoints, self.holders
+        return reversed(wanted[: bisect_left(wanted, True, key=lambda one: one[0] not in holders)])
 
     def note_costs(self, reported: Costs) -> None:
         self.costs = Costs(*map(_blend, astuple(self.costs), astuple(reported)))

@@ -196,7 +196,8 @@ def _shed(cluster: Cluster, source: InstanceView, wanted_room: float) -> Iterato
 
 def _evict_for(queued: Queued, source: InstanceView) -> list[Evict]:
     """The least urgent and youngest, if evicting them is enough to let `queued` in."""
-    if not source.can_ever_fit(queued.tokens):
+    has_less_urgent = any(resident.priority > queued.priority for resident in source.residents)
+    if not (has_less_urgent and source.can_ever_fit(queued.tokens)):
         return []
     short, needs_slot = _shortfall(source, queued)
     victims: list[Evict] = []
