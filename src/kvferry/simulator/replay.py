@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from kvferry.gateway.recorder import outcome_of
-from kvferry.gateway.state.attempts import Ended, Request
+from kvferry.gateway.state.attempts import Advanced, Ended, Request
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.observe.records import MIGRATION_REASONS, Arrival, Record
 from kvferry.protocol.actions import Action
@@ -133,6 +133,8 @@ class _Replay(SupervisedWorld):
         self._states[request.id] = self.open(request)
 
     def _act(self, action: Action) -> None:
+        if isinstance(action, Advanced):  # Nearly all are, and nobody here reads the tokens.
+            return
         if not isinstance(action, Ended):
             super()._act(action)
             return

@@ -5,7 +5,7 @@ Memory is counted in steps and ratios, never in bytes, so the constants carry ov
 
 import math
 from collections.abc import Iterator
-from itertools import filterfalse, islice
+from itertools import filterfalse, islice, takewhile
 
 from kvferry.protocol.types import Resident
 from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Policy
@@ -106,15 +106,21 @@ class Ferry(Policy):
         # An urgent request may use the cluster's headroom.
         budget = totals.spare_tokens - totals.requests * CLUSTER_STEPS * (queued.priority >= 0)
         emptiest = islice(cluster.with_free_slots(queued.gateway), CANDIDATES)
-        source, warm_since, options = cluster.best_source(queued), _warm_since(cluster, now), []
-        for instance in dict.fromkeys((*emptiest, *cluster.holding_prefix(queued, CANDIDATES))):
+        # With less room than this, only an instance that holds some of its prefix could take it.
+        roomy = takewhile(lambda one: one.room * one.capacity.block_size >= queued.tokens, emptiest)
+        fitting = []
+        for instance in dict.fromkeys((*roomy, *cluster.holding_prefix(queued, CANDIDATES))):
             tokens = instance.unshared_tokens(queued)
             is_over_budget = instance.requests and tokens > budget
             if instance is kept or is_over_budget or not instance.can_ever_fit(queued.tokens):
                 continue
             if instance.fits(tokens, _admission_headroom(instance, queued)):
-                options.append(weigh(queued, instance, source, warm_since))
-        return min(options, key=lambda option: option.cost_s, default=None)
+                fitting.append(instance)
+        if not fitting:
+            return None
+        source, warm_since = cluster.best_source(queued), _warm_since(cluster, now)
+        options = (weigh(queued, instance, source, warm_since) for instance in fitting)
+        return min(options, key=lambda option: option.cost_s)
 
 
 def _warm_since(cluster: Cluster, now: float) -> float | None:
