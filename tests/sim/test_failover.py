@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from kvferry.policy import Move
-from kvferry.scheduler.policies.ferry import Ferry
+from kvferry.scheduler.policies.ferry.policy import Ferry
 
 LOST, SURVIVOR = "i0-0", "i1-0"
 PAIRS = {"unit_size": 2}

@@ -6,6 +6,7 @@ blocks for it, and every later message about the attempt carries that id.
 In these messages, `request` and `attempt` are ids, and an integer `tokens` is a count.
 """
 
+import math
 from typing import Any
 
 from msgspec import Struct
@@ -94,6 +95,8 @@ class Submit(Message, frozen=True):
     is_prefilled: bool = False
     """Its blocks are held where it last ran."""
     alone: bool = False
+    timeout_s: float = math.inf
+    """The age at which it fails, if it is still queued."""
 
 
 class Withdraw(Message, frozen=True):

@@ -7,9 +7,9 @@ from operator import attrgetter
 
 from kvferry.protocol.actions import Action
 from kvferry.protocol.types import Phase, Reason, Resident
+from kvferry.scheduler.cache.instance_cache import Prefix
+from kvferry.scheduler.cache.prefix_fetches import PrefixFetches
 from kvferry.scheduler.cluster_state import ClusterState
-from kvferry.scheduler.instance_cache import Prefix
-from kvferry.scheduler.prefix_fetches import PrefixFetches
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import NOT_ADMITTED, Departure, InstanceView

@@ -5,9 +5,9 @@ one can't take is offered to the other, so no policy needs to know of disaggrega
 """
 
 from kvferry.protocol.types import Phase, Reason, Resident
+from kvferry.scheduler.cache.prefix_fetches import PrefixFetches
 from kvferry.scheduler.cluster_state import ClusterState
 from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Policy
-from kvferry.scheduler.prefix_fetches import PrefixFetches
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings

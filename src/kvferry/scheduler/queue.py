@@ -1,5 +1,6 @@
 """The central queue."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Queued:
     is_prefilled: bool
     alone: bool
     prefix_checkpoints: list[tuple[BlockHash, int]]
+    timeout_s: float = math.inf
     earlier_tokens: int = 0
     """How many of them an earlier turn had computed, wherever that KV is now."""
 
@@ -38,6 +40,7 @@ class Queued:
             submit.is_prefilled,
             submit.alone,
             submit.prefix_checkpoints,
+            submit.timeout_s,
         )
 
     @property

@@ -23,11 +23,11 @@ from kvferry.protocol.messages import (
     Withdraw,
 )
 from kvferry.protocol.types import InstanceInfo, Phase, Reason
+from kvferry.scheduler.cache.prefix_fetches import PrefixFetches
 from kvferry.scheduler.cluster_state import ClusterState
 from kvferry.scheduler.drain import Drainer
 from kvferry.scheduler.placement import Placement
 from kvferry.scheduler.policies.base import Assign, Policy
-from kvferry.scheduler.prefix_fetches import PrefixFetches
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings

@@ -14,9 +14,9 @@ from kvferry.protocol.block_hashes import BlockHash, blocks_for
 from kvferry.protocol.costs import Costs, Term
 from kvferry.protocol.messages import Load
 from kvferry.protocol.types import InstanceInfo, PdRole, Phase, Presence, Reason, Resident
-from kvferry.scheduler.instance_cache import InstanceCache
+from kvferry.scheduler.cache.instance_cache import InstanceCache
+from kvferry.scheduler.cache.turn_gaps import TurnGaps
 from kvferry.scheduler.queue import Queue, Queued
-from kvferry.scheduler.turn_gaps import TurnGaps
 
 NOT_ADMITTED = (Phase.WAITING, Phase.PREEMPTED)
 

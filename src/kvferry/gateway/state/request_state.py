@@ -148,6 +148,7 @@ class RequestState:
             has_output=bool(self.output),
             is_prefilled=bool(self._stopped),
             alone=self._suspect,
+            timeout_s=self._settings.queue_timeout_s,
         )
         return [Send(SCHEDULER, submit)]
 

@@ -79,7 +79,7 @@ class BlockPool:
     def touch(self, hashes: Sequence[BlockHash]) -> None:
         """Count a prefix as just used."""
         for block_hash in reversed(hashes):
-            if (block := self._block_of.get(block_hash)) in self._cached:
+            if (block := self._block_of.get(block_hash)) is not None and block in self._cached:
                 self._cached.move_to_end(block)
 
     def pin_prefix(self, hashes: Iterable[BlockHash]) -> list[int]:

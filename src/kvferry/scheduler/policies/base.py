@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvferry.protocol.types import Resident
-from kvferry.scheduler.instance_cache import Prefix
+from kvferry.scheduler.cache.instance_cache import Prefix
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import Cluster, InstanceView

@@ -4,7 +4,7 @@ from kvferry.config.plugins import load_user_class
 from kvferry.protocol.errors import UsageError
 from kvferry.scheduler.policies import baselines, peers
 from kvferry.scheduler.policies.base import Policy
-from kvferry.scheduler.policies.ferry import Ferry
+from kvferry.scheduler.policies.ferry.policy import Ferry
 from kvferry.scheduler.settings import SchedulerSettings
 
 BUILT_IN: dict[str, type[Policy]] = {

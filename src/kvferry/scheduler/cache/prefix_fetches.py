@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvferry.protocol.actions import Send
 from kvferry.protocol.messages import DemotePrefix, ExportPrefix, ImportPrefix, PrefixExported
 from kvferry.protocol.types import Phase
-from kvferry.scheduler.instance_cache import Prefix
+from kvferry.scheduler.cache.instance_cache import Prefix
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.view import Demand, InstanceView
 

@@ -9,9 +9,9 @@ from itertools import filterfalse, islice, takewhile
 
 from kvferry.protocol.types import Resident
 from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Policy
-from kvferry.scheduler.policies.cache_balance import balance_cache
-from kvferry.scheduler.policies.cold_turns import ColdTurns
-from kvferry.scheduler.policies.seconds import Option, weigh
+from kvferry.scheduler.policies.ferry.cache_balance import balance_cache
+from kvferry.scheduler.policies.ferry.cold_turns import ColdTurns
+from kvferry.scheduler.policies.ferry.cost import Option, weigh
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import Cluster, InstanceView

@@ -8,7 +8,7 @@ from kvferry.scheduler.view import InstanceView
 DECODE_STEPS = 30
 """How many of the steps that a request slows down are weighed against its wait."""
 FETCH_WEIGHT = 1.0
-EVICT_WEIGHT = 1.0
+EVICT_WEIGHT = 3.0
 STALL_WEIGHT = 1.0
 
 
@@ -27,7 +27,9 @@ def weigh(
     """`source` has the longest prefix. Those used since `warm_since` are likely to be needed."""
     costs, tokens, local = to.costs, queued.tokens, to.cached_tokens(queued)
     swap_s = costs.swap_s(local - to.device_tokens(queued)) if to.capacity.host_blocks else 0
-    ways = [(costs.prefill_s(local, tokens), 0.0, local, None)]
+    ways: list[tuple[float, float, int, InstanceView | None]] = [
+        (costs.prefill_s(local, tokens), 0.0, local, None)
+    ]
     if source and to.capacity.moves_blocks and (there := source.cached_tokens(queued)) > local:
         sharers = 1 + source.serving + len(to.fetching)
         copy_s = FETCH_WEIGHT * sharers * costs.fetch_s(there - local)
@@ -45,5 +47,5 @@ def weigh(
     if warm_since is not None:
         evicted = max(0, min(tokens - local, tokens - local - to.spare_tokens(warm_since)))
     evicted_s = EVICT_WEIGHT * costs.prefill_s(tokens - evicted, tokens)
-    cost_s = swap_s + copy_s + to.prefill_s() + prefill_s * stalled + decode_s + evicted_s
+    cost_s = copy_s + to.prefill_s() + (prefill_s + swap_s) * stalled + decode_s + evicted_s
     return Option(cost_s, to, source, tokens - cached, prefill_s, evicted > 0)
