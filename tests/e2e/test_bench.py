@@ -86,9 +86,9 @@ def test_sessions_are_played_against_a_server_and_in_the_simulator(tmp_path, sim
     write_session(tmp_path / "fits.json", turn(128), turn(200, think_time=99))
     write_session(tmp_path / "long.json", turn(2_000_000))
     file = tmp_path / "records.jsonl"
-    workload = "--trace", tmp_path, "--sessions", 2, "--duration-s", 2, "--max-think-s", 0.01
-    with Server(*sim_flags) as server:
-        for command in ("bench", "serve", "--url", server.url), ("simulate",):
+    workload = "--trace", tmp_path, "--sessions=2", "--duration-s=2", "--max-think-s=0.01"
+    with Server(*sim_flags, "--instances", "1") as server:
+        for command in ("bench", "serve", "--url", server.url), ("simulate", "--instances=1"):
             run = kvferry(*command, *workload, "--records", file)
             assert (run.returncode, "Left out 1 of 2 sessions" in run.stderr) == (0, True)
             assert {record["session"] for record in lines(file)} >= {0, 1}
