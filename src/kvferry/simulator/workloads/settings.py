@@ -104,7 +104,7 @@ class WorkloadSettings:
         if self.trace and (flag := "--rate" if self.rate else self.swing and "--swing"):
             raise UsageError(f"{flag} is for a --workload. Change a trace's pace with --speed.")
         if self.trace:
-            arrivals = read_trace(user_path(self.trace))[: self.requests]
+            arrivals = _read_open_loop(self.trace)[: self.requests]
         elif self.workload and self.rate:
             count = self.requests or _SYNTHETIC_REQUESTS
             factors = (self.swing or "1").split(",")
@@ -114,6 +114,16 @@ class WorkloadSettings:
         else:
             raise UsageError("--workload needs a --rate, in requests a second.")
         return [replace(arrival, arrival_s=arrival.arrival_s / self.speed) for arrival in arrivals]
+
+
+def _read_open_loop(trace: str) -> list[Arrival]:
+    try:
+        return read_trace(user_path(trace))
+    except UsageError as error:
+        if not trace.lower().endswith((".json", ".json.gz")):
+            raise
+        hint = "If it is an agent session, add --sessions N and --duration-s T."
+        raise UsageError(f"{error} {hint}") from None
 
 
 @dataclass(frozen=True)
