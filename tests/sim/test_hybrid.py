@@ -48,6 +48,15 @@ def test_a_migration_recomputes_one_token(hybrid, prompt_tokens):
     world.assert_all_finish_undisturbed(request)
 
 
+def test_the_turn_after_a_migration_reuses_the_prompt(hybrid):
+    world, prompt = hybrid(), text(1, 2000)
+    request = world.submit(prompt=prompt, output_tokens=300)
+    world.run_until(lambda: len(request.output) > 200)
+    world.drain(request.current.instance)
+    world.assert_all_finish_undisturbed(request)
+    assert cached_tokens(world, prompt[:-7] + text(2, 100)) == 1984
+
+
 def test_only_the_window_moves(make_world):
     world = make_world(**KINDS["window"], max_num_batched_tokens=256)
     request = world.running(4000)

@@ -5,6 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvferry.protocol.types import Capacity, InstanceInfo
+from kvferry.scheduler.cache.turn_gaps import TurnGaps
 from kvferry.scheduler.view import Cluster
 
 
@@ -152,7 +153,7 @@ def test_a_running_request_moves_for_balance_only_if_its_blocks_can(make_world, 
 
 
 def test_nothing_is_placed_on_an_engine_whose_limit_it_has_reached():
-    view = Cluster("mixed", {}).add(
+    view = Cluster("mixed", {}, TurnGaps()).add(
         "a", InstanceInfo(Capacity(100, 16, 0, 8, 0, max_length=512), "")
     )
     assert [view.fits(tokens) for tokens in (511, 512)] == [True, False]

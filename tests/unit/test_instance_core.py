@@ -117,7 +117,7 @@ def test_when_all_is_cancelled_at_once_the_load_falls_without_another_step(insta
 def test_engines_that_lay_kv_out_differently_ask_the_store_for_different_keys():
     def hashes(layout):
         instance = StepCore(capacity := Capacity(4, 4, 1, 3, 8, layout=layout))
-        instance.store_policy = StorePolicy("i", capacity, print)
+        instance.store_policy = StorePolicy("i", capacity, instance.meter, print)
         (fetch,) = [a for a in instance.handle("g", run(1, 9), 0) if isinstance(a, Fetch)]
         assert (fetch.source, len(fetch.hashes)) == (STORE, 2)
         return set(fetch.hashes)

@@ -57,19 +57,20 @@ def test_a_full_write_queue_drops_and_counts():
 
 def test_the_store_is_skipped_while_computing_is_faster_and_then_tried_again():
     cost_model = StoreCostModel()
-    assert cost_model.favours_loading(16, now=0)
-    cost_model.note_prefill(1000, duration_s=0.1)
+    assert cost_model.favours_loading(16, None, now=0)
     cost_model.note_load(0, duration_s=0.005, now=0)
-    assert [cost_model.favours_loading(tokens, now=1) for tokens in (32, 64)] == [False, True]
+    assert [cost_model.favours_loading(tokens, tokens * 1e-4, now=1) for tokens in (32, 64)] == [
+        False,
+        True,
+    ]
     cost_model.note_load(1000, duration_s=0.2, now=1)
-    assert [cost_model.favours_loading(5000, now) for now in (10, 12)] == [False, True]
+    assert [cost_model.favours_loading(5000, 0.5, now) for now in (10, 12)] == [False, True]
 
 
 def test_one_small_hit_doesnt_make_the_store_look_slow():
     cost_model = StoreCostModel()
-    cost_model.note_prefill(1000, duration_s=0.1)
     cost_model.note_load(16, duration_s=0.003, now=0)
-    assert cost_model.favours_loading(2000, now=1)
+    assert cost_model.favours_loading(2000, 0.2, now=1)
 
 
 class Slow:

@@ -16,12 +16,12 @@ from kvferry.instance.blocks.block_table import Admission, BlockTable, Wanted
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.instance.blocks.hybrid_table import HybridTable
 from kvferry.instance.blocks.idle_prefixes import IdlePrefixes
-from kvferry.instance.blocks.kept_prefixes import GENERATION_PROMPT_TOKENS
 from kvferry.instance.fetch_accounting import ActiveFetch, started_message
 from kvferry.instance.leases import Leases
 from kvferry.instance.load_reporter import LoadReporter
 from kvferry.instance.store_policy import StorePolicy
 from kvferry.protocol.actions import Action, Send
+from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     SCHEDULER,
@@ -115,8 +115,7 @@ class InstanceCore(ABC):
         for sequence, delta in results:
             deltas.setdefault(sequence.gateway, []).append(delta)
             if self.store_policy:
-                self._actions += self.store_policy.on_token(sequence, delta)
-            sequence.prefill_tokens = 0
+                self._actions += self.store_policy.on_computed(sequence, sequence.table.computed)
             if delta.finish:
                 self._drop(sequence)
         self._actions += [Send(gateway, Output(share)) for gateway, share in deltas.items()]

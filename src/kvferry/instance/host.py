@@ -58,7 +58,7 @@ class InstanceHost(ABC):
         self.store: StoreClient | None = None
         if config.store.kv_store and self.capacity.moves_blocks:
             self.store = StoreClient(config.store, rpc.id, size, self._pin_bytes, report)
-            core.store_policy = StorePolicy(rpc.id, self.capacity, report)
+            core.store_policy = StorePolicy(rpc.id, self.capacity, core.meter, report)
         elif config.store.kv_store:
             log.warning("The KV store isn't used, as this model's KV can't move.")
         self.transport = Transport(rpc.hello, core, self._on_action, rpc.links, rpc.secret)

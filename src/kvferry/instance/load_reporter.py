@@ -7,7 +7,6 @@ from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.instance.blocks.idle_prefixes import IdlePrefixes
 from kvferry.protocol.actions import Action, Send
-from kvferry.protocol.costs import Costs
 from kvferry.protocol.messages import SCHEDULER, Load
 
 _STEPS_PER_REPORT = 8
@@ -19,7 +18,6 @@ class LoadReporter:
     def __init__(self, pool: DevicePool, prefixes: IdlePrefixes, meter: CostMeter) -> None:
         self._prefixes = prefixes
         self._meter = meter
-        self._reported_costs = Costs()
         self.steps_left = _STEPS_PER_REPORT
         self._pool = pool
         self._seen_attempts: list[int] = []
@@ -46,7 +44,7 @@ class LoadReporter:
         """The scheduler is new, or has forgotten this instance."""
         self._pool.checkpoint_changes = dict(self._pool.prefix_checkpoints)
         self._prefixes.start_over()
-        self._reported_costs = Costs()
+        self._meter.start_over()
         self.report_soon()
 
     def report(self, sequences: Iterable[Sequence], now: float) -> list[Action]:
@@ -57,7 +55,6 @@ class LoadReporter:
         blocks, external_requests = self._external
         held = min(pool.total, pool.held + blocks)
         cached = min(pool.cached, pool.total - held)
-        costs = None if self._meter.costs is self._reported_costs else self._meter.costs
         load = Load(
             held,
             cached,
@@ -67,9 +64,8 @@ class LoadReporter:
             external_requests,
             pool.host.held,
             self._prefixes.take_changes(now),
-            costs,
+            self._meter.take_changes(),
         )
-        self._reported_costs = self._meter.costs
         self._seen_attempts, pool.checkpoint_changes = [], {}
         self.steps_left, self._reported_held = _STEPS_PER_REPORT, pool.held
         return [Send(SCHEDULER, load)]

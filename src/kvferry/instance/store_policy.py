@@ -4,16 +4,15 @@ import math
 from collections.abc import Callable
 
 from kvferry.instance.actions import STORE, SaveToStore
+from kvferry.instance.batching.cost_meter import CostMeter
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Wanted
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import HashChain, engine_root
 from kvferry.protocol.events import Report, StoreLookup
-from kvferry.protocol.types import Capacity, Delta
+from kvferry.protocol.types import Capacity
 
 _WEIGHT = 0.3
-_LEAST_PREFILL = 32
-"""A shorter prompt says more about a step's fixed cost than about a token's."""
 _TRUSTED_S = 10.0
 """A store that seemed slow gets another try after this."""
 
@@ -22,14 +21,9 @@ class StoreCostModel:
     """Until it has seen both, it says to load."""
 
     def __init__(self) -> None:
-        self._compute_token_s: float | None = None
         self._load_token_s: float | None = None
         self._fixed_s = math.inf
         self._asked_at = -math.inf
-
-    def note_prefill(self, tokens: int, duration_s: float) -> None:
-        if tokens >= _LEAST_PREFILL:
-            self._compute_token_s = _blend(self._compute_token_s, duration_s / tokens)
 
     def note_load(self, tokens: int, duration_s: float, now: float) -> None:
         """The quickest is taken for the fixed cost of any."""
@@ -39,11 +33,8 @@ class StoreCostModel:
         if tokens:
             self._load_token_s = _blend(self._load_token_s, (duration_s - self._fixed_s) / tokens)
 
-    def compute_s(self, tokens: int) -> float | None:
-        return None if self._compute_token_s is None else tokens * self._compute_token_s
-
-    def favours_loading(self, tokens: int, now: float) -> bool:
-        if (compute_s := self.compute_s(tokens)) is None or now - self._asked_at > _TRUSTED_S:
+    def favours_loading(self, tokens: int, compute_s: float | None, now: float) -> bool:
+        if compute_s is None or now - self._asked_at > _TRUSTED_S:
             return True
         return self._fixed_s + tokens * (self._load_token_s or 0.0) < compute_s
 
@@ -58,7 +49,8 @@ has the store evict it from its end."""
 
 
 class StorePolicy:
-    def __init__(self, instance: str, capacity: Capacity, report: Report) -> None:
+    def __init__(self, instance: str, capacity: Capacity, meter: CostMeter, report: Report) -> None:
+        self._meter = meter
         self._instance = instance
         self._size = capacity.block_size
         self._layout = capacity.layout
@@ -77,7 +69,10 @@ class StorePolicy:
             block if block.is_entry else block._replace(block_hash=hashes.ending_at(block.computed))
             for block in full
         ]
-        if wanted and not self._cost_model.favours_loading(len(wanted) * size, now):
+        compute_s = (
+            self._prefill_s(sequence.table.computed, wanted[-1].computed) if wanted else None
+        )
+        if wanted and not self._cost_model.favours_loading(len(wanted) * size, compute_s, now):
             self._report(StoreLookup(self._instance, len(wanted), 0, size, skipped=True))
             return []
         return wanted
@@ -102,18 +97,17 @@ class StorePolicy:
         entries = sequence.table.kept_entries(first * self._size, tokens)
         return [SaveToStore(hashes) for hashes in (blocks, *entries)]
 
-    def on_token(self, sequence: Sequence, delta: Delta) -> list[Action]:
-        if sequence.prefill_tokens:
-            self._cost_model.note_prefill(sequence.prefill_tokens, delta.step_s)
-        return self.on_computed(sequence, sequence.table.computed)
-
     def on_end(self, sequence: Sequence) -> list[Action]:
         blocks, sequence.stored_blocks = sequence.stored_blocks, 0
         sequence.table.keep_prefix(blocks * self._size)
         return self.on_computed(sequence, blocks * self._size)
 
     def compute_s(self, blocks: int) -> float | None:
-        return self._cost_model.compute_s(blocks * self._size)
+        return self._prefill_s(0, blocks * self._size)
+
+    def _prefill_s(self, start: int, end: int) -> float | None:
+        costs = self._meter.costs
+        return costs.prefill_s(start, end) if costs.prefill else None
 
     def _hashes(self, sequence: Sequence) -> HashChain:
         if not sequence.store_hashes:

@@ -9,6 +9,9 @@ from msgspec import Struct
 
 from kvferry.protocol.block_hashes import blocks_for
 
+GENERATION_PROMPT_TOKENS = 16
+"""A template ends a prompt with up to so many tokens that it rewrites in the next turn."""
+
 
 class SlidingWindow(Struct, frozen=True, array_like=True, tag=True, gc=False):
     """An entry is the KV of one block of tokens. A prefix needs those of its last window."""

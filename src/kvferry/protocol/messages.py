@@ -334,4 +334,4 @@ class Load(Message, frozen=True):
     idle_prefixes: dict[BlockHash, IdlePrefix | None] = {}
     """Those that have come or gone since the last report."""
     costs: Costs | None = None
-    """If it has measured more since the last report."""
+    """Those that it has measured again since the last report."""

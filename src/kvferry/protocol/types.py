@@ -241,6 +241,7 @@ class IdlePrefix(MessagePart, frozen=True):
 
     checkpoint: BlockHash
     """The last prefix checkpoint that the next turn is sure to share."""
+    prompt_tokens: int
     tokens: int
     own_tokens: int
     """Those that no other idle prefix there shares."""

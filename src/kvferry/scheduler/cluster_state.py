@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from kvferry.protocol.types import InstanceInfo, PdRole
+from kvferry.scheduler.cache.turn_gaps import TurnGaps
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.view import Cluster, InstanceView
 
@@ -11,7 +12,10 @@ class ClusterState:
     def __init__(self, is_disaggregated: bool) -> None:
         self.reach: dict[str, frozenset[str]] = {}
         pd_roles: tuple[PdRole, ...] = ("decode", "prefill") if is_disaggregated else ("mixed",)
-        self.clusters = {pd_role: Cluster(pd_role, self.reach) for pd_role in pd_roles}
+        self.turn_gaps = TurnGaps()
+        self.clusters = {
+            pd_role: Cluster(pd_role, self.reach, self.turn_gaps) for pd_role in pd_roles
+        }
         self.instances: dict[str, InstanceView] = {}
         self._only_pd_role: PdRole | None = None if is_disaggregated else "mixed"
         self._units: dict[str, list[InstanceView]] = {}

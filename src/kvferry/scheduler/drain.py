@@ -15,6 +15,7 @@ from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import NOT_ADMITTED, Departure, InstanceView
 
 _CANDIDATES = 16
+_MOVE_TRIES = 2
 
 
 class ReportEmptied(Action, frozen=True):
@@ -80,11 +81,11 @@ class Drainer:
                 self._move_prefixes(source, now)
 
     def _move_prefixes(self, source: InstanceView, now: float) -> None:
-        left = (prefix for prefix in source.cache.idle.values() if not prefix.has_moved)
+        left = (prefix for prefix in source.cache.idle.values() if prefix.moves_tried < _MOVE_TRIES)
         for prefix in sorted(left, key=attrgetter("idle_since"), reverse=True):
             if not source.can_serve:
                 return
-            if to := self._new_holder(prefix, source):
+            if not self._fetches.is_moving(prefix) and (to := self._new_holder(prefix, source)):
                 self._fetches.move(prefix, source, to, now)
 
     def _new_holder(self, prefix: Prefix, source: InstanceView) -> InstanceView | None:

@@ -77,9 +77,8 @@ class Placement:
             queued_s=now - queued.submitted_at,
             fetch_from=source,
         )
-        to.cache.take_extended(queued)
         if source:
-            self._fetches.follow(attempt, source, to, source.cache.take_extended(queued))
+            self._fetches.follow(attempt, source, to, source.cache.extended_by(queued))
         return attempt
 
     def _dispatch(self, assign: Assign, now: float) -> None:

@@ -99,7 +99,7 @@ class Scheduler:
     def _on_submit(self, gateway: str, submit: Submit, now: float) -> None:
         queued, state = Queued.of(submit, gateway, now), self.state
         if not submit.already_accepted:
-            earlier = state.cluster_for(queued).turn_gaps.note_turn(queued.prefix_checkpoints, now)
+            earlier = state.turn_gaps.note_turn(queued.prefix_checkpoints, now)
             queued = replace(queued, earlier_tokens=earlier) if earlier else queued
         instances, limit = state.instances.values(), self._settings.max_queued
         if instances and not any(instance.can_ever_fit(queued.tokens) for instance in instances):

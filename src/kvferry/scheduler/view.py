@@ -8,7 +8,7 @@ from itertools import islice
 from operator import add, attrgetter, sub
 from typing import NamedTuple
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from kvferry.protocol.block_hashes import BlockHash, blocks_for
 from kvferry.protocol.costs import Costs, Term
@@ -27,6 +27,8 @@ MOST_SERVED = 2
 
 _SOURCES = 4
 _COST_WEIGHT = 0.25
+_FETCH_TRUSTED_S = 60.0
+"""Copies that seemed slow are never chosen, and so never timed. They get another try after this."""
 _PREFILL_STEPS = 2
 """A prefill instance is full with this many steps' worth of prompts: one in hand, and the next."""
 
@@ -193,8 +195,7 @@ class InstanceView:
             if prefix:
                 self.cache.note_idle(name, prefix, now)
                 self._cluster.turn_gaps.note_idle(prefix, now)
-        if load.costs:
-            self._cluster.note_costs(load.costs)
+        self._cluster.note_costs(load.costs, now)
         self.refresh()
 
     def refresh(self) -> None:
@@ -234,7 +235,9 @@ class InstanceView:
 class Cluster:
     """Its indexes let a policy find good instances without looking at all of them."""
 
-    def __init__(self, pd_role: PdRole, reach: dict[str, frozenset[str]]) -> None:
+    def __init__(
+        self, pd_role: PdRole, reach: dict[str, frozenset[str]], turn_gaps: TurnGaps
+    ) -> None:
         self.pd_role = pd_role
         self.queue = Queue()
         self.instances: dict[str, InstanceView] = {}
@@ -242,7 +245,8 @@ class Cluster:
         self.totals = Totals()
         self.costs = Costs()
         """A moving average of its instances', as the noise in their own would sway choices."""
-        self.turn_gaps = TurnGaps()
+        self.turn_gaps = turn_gaps
+        self._fetch_timed_at = math.inf
         self.holders: dict[BlockHash, dict[str, InstanceView]] = {}
         """It has an entry for each prefix checkpoint that an instance holds now, and no other."""
         self._by_room: list[tuple[int, str]] = []
@@ -301,8 +305,12 @@ class Cluster:
         wanted, holders = queued.prefix_checkpoints, self.holders
         return reversed(wanted[: bisect_left(wanted, True, key=lambda one: one[0] not in holders)])
 
-    def note_costs(self, reported: Costs) -> None:
-        self.costs = Costs(*map(_blend, astuple(self.costs), astuple(reported)))
+    def note_costs(self, reported: Costs | None, now: float) -> None:
+        if reported:
+            self.costs = Costs(*map(_blend, astuple(self.costs), astuple(reported)))
+            self._fetch_timed_at = now if reported.fetch else self._fetch_timed_at
+        if now - self._fetch_timed_at > _FETCH_TRUSTED_S:
+            self.costs, self._fetch_timed_at = replace(self.costs, fetch=None), math.inf
 
     def add(self, id: str, info: InstanceInfo) -> InstanceView:
         instance = self.instances[id] = InstanceView(id, info, self)

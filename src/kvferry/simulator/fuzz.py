@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.sim.profile import Profile
-from kvferry.gateway.state.attempts import Request
+from kvferry.gateway.state.attempts import Ended, Request
 from kvferry.gateway.state.request_manager import RequestManager
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.gateway.state.settings import RequestSettings
@@ -23,6 +23,7 @@ from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.policies.registry import BUILT_IN
 from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+from kvferry.simulator.store import VirtualStoreSettings
 from kvferry.simulator.supervised import SupervisedWorld
 from kvferry.simulator.world import VOCAB_SIZE, WorldSettings
 
@@ -32,6 +33,7 @@ _LONGEST_FAULT_S = 8.0
 _STARVED_S = 120.0
 """Several times what all the requests would take, one after the other."""
 _HYBRID_SHARE = 0.4
+_MOST_REQUESTS = 24
 _LONGEST = 104
 """The most tokens that a request comes to."""
 
@@ -143,7 +145,9 @@ class _Trial(SupervisedWorld):
             engine,
             len(self._vocabulary),
             size,
+            VirtualStoreSettings(kv_store_gb=random.choice((None, None, None, 0.1, 10))),
         )
+        self._next_turn_share = random.choice((0, 0.5, 0.9))
         sizes = InstanceCounts.of(units * unit, 0, size, scheduling)
         super().__init__(settings, sizes, self._duration_s, ("g0", "g1")[: random.randint(1, 2)])
         log(f"{settings.policy} on {', '.join(self.instances)}, with {profile}")
@@ -161,6 +165,7 @@ class _Trial(SupervisedWorld):
             self._drain,
         ]
         faults += [self._freeze, self._cut, self._restart_scheduler, self._scale, self._restart]
+        faults += [self._evict, self._disturb_source, self._disturb_source, self._disturb_store]
         for event in [self._arrive] * requests + random.choices(faults, k=random.randint(0, 10)):
             self.clock.after(random.uniform(0, _TROUBLE_S), event)
         self.run_for(_TROUBLE_S + 0.1)
@@ -203,9 +208,26 @@ class _Trial(SupervisedWorld):
         random = self._random
         prompt = self._prefix[: random.choice((0, 0, 17, 60))]
         prompt += random.choices(self._vocabulary, k=random.randint(1, 10))
-        sampling = SamplingParams(
-            max_tokens=random.choice((1, 2, 12, 34, 34)), seed=random.getrandbits(64)
-        )
+        self._open(prompt, random.choice((1, 2, 12, 34, 34)))
+
+    def _act(self, action: Action) -> None:
+        super()._act(action)
+        if isinstance(action, Ended) and self._random.random() < self._next_turn_share:
+            think_s = self._random.choice((0, 0.1, 1))
+            self.clock.after(think_s, self._next_turn, self._states[int(action.request[1:])])
+            self._quiet_at = max(self._quiet_at, self.clock.now + think_s + 0.1)
+
+    def _next_turn(self, last: RequestState) -> None:
+        """A template may keep the answer, or rewrite the end of the prompt."""
+        random, prompt = self._random, list(last.request.prompt)
+        prompt = random.choice((prompt + last.output, prompt[:-3]))
+        prompt += random.choices(self._vocabulary, k=random.randint(4, 10))
+        if len(prompt) < _LONGEST and len(self._states) < _MOST_REQUESTS:
+            self._open(prompt, min(random.choice((1, 2, 12)), _LONGEST - len(prompt)))
+
+    def _open(self, prompt: list[int], max_tokens: int) -> None:
+        random = self._random
+        sampling = SamplingParams(max_tokens=max_tokens, seed=random.getrandbits(64))
         request = Request(f"r{len(self._states)}", prompt, sampling, random.choice((0, 0, 0, -1)))
         gateway = random.choice(list(self.gateways))
         self._note(
@@ -234,6 +256,26 @@ class _Trial(SupervisedWorld):
         if name := self._some_instance():
             self.kill(name)
 
+    def _evict(self, name: str | None = None) -> None:
+        if name := name or self._some_instance():
+            self._note(f"{name} evicts its cache")
+            self.instances[name].call(self.instances[name].evict_cache)
+
+    def _disturb_source(self) -> None:
+        """Wait until a prefix is being fetched, and then kill, freeze or empty its source."""
+        serving = [i.id for i in self.scheduler.role.state.instances.values() if i.serving]
+        if name := next((name for name in serving if self.instances[name].is_alive), None):
+            self._random.choice((self.kill, self._freeze, self._evict))(name)
+        elif len(self.endings) < len(self._states):
+            self.clock.after(self._random.uniform(0, 0.05), self._disturb_source)
+
+    def _disturb_store(self) -> None:
+        if self.store:
+            self._note("the store loses its blocks, and goes down for a while")
+            self.store.blocks.clear()
+            self.store.is_up = False
+            self._later(setattr, self.store, "is_up", True)
+
     def _drain(self) -> None:
         if name := self._some_instance():
             self.drain(name)
@@ -246,8 +288,8 @@ class _Trial(SupervisedWorld):
         self._note("every unit is restarted")
         self.restart()
 
-    def _freeze(self) -> None:
-        if (name := self._some_instance()) and self._random.random() < 0.75:
+    def _freeze(self, name: str | None = None) -> None:
+        if (name := name or self._some_instance()) and self._random.random() < 0.75:
             self.freeze(name)
             for_s = self._later(self.wake, name)
         else:

@@ -46,7 +46,9 @@ class VirtualInstance(Node[StepCore]):
         self._copies: dict[int, Copy] = {}
         self._store = store
         if store:
-            self.role.store_policy = StorePolicy(name, engine.capacity, lambda _: None)
+            self.role.store_policy = StorePolicy(
+                name, engine.capacity, self.role.meter, lambda _: None
+            )
             self._store_writer = VirtualStoreWriter(store, self, self._read_cached, self._carry)
 
     @property
@@ -59,6 +61,13 @@ class VirtualInstance(Node[StepCore]):
     def unpin_blocks(self, pinned: PinnedBlocks) -> None:
         self.role.pool.unpin(pinned[0])
         self.role.pool.host.unpin(pinned[1])
+
+    def evict_cache(self) -> None:
+        """As a burst of other work would."""
+        pool = self.role.pool
+        pool.unpin([pool.allocate() for _ in range(pool.free)])
+        self.role.reporter.report_soon()
+        self.perform(self.role.tick(self._clock.now))
 
     def stall(self) -> None:
         self.is_stuck = True

@@ -19,6 +19,7 @@ from kvferry.gateway.state.settings import RequestSettings
 from kvferry.gateway.state.tracer import RequestTracer
 from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     SCHEDULER,
@@ -407,16 +408,22 @@ class RequestState:
             self.migration = ActiveMigration(place, math.inf, Stage.HANDOFF_PREFETCHING)
             return self._prefetch(self.migration, computed=0)
         self.migration = ActiveMigration(place, now + self._settings.migration_timeout_s)
+        lasting = len(self.request.prompt) - GENERATION_PROMPT_TOKENS
+        if self._instances[place.instance].capacity.groups and lasting > 0:
+            # The next turn may go on from the prompt, so the entries for that move too.
+            return [
+                Send(place.instance, Prefetch(self._context(place, lasting + 1), self._lease_s))
+            ]
         return self._prefetch(self.migration)
 
-    def _context(self, place: Place) -> Context:
+    def _context(self, place: Place, length: int | None = None) -> Context:
         # Even an attempt that ended without holding its blocks leaves them in that cache.
         earlier = (attempt.instance for attempt in reversed(self.attempts))
         holders = (place.source, *earlier, self._prompt_holder)
         last = next((holder for holder in holders if holder in self._instances), None)
         source = self._instances[last] if last and last != place.instance else None
         request = self.request
-        tokens = [*request.prompt, *self.output]
+        tokens = [*request.prompt, *self.output][:length]
         address = source.block_address if source else None
         return Context(request.id, place.attempt, self.root, tokens, request.priority, address)
 

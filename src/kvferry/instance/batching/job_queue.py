@@ -78,6 +78,7 @@ class JobQueue(LocalQueue):
         """The engine doesn't show its steps, so the waits for tokens stand in for them."""
         if sequence.prefill_tokens:
             self.meter.note_prefill([(before - sequence.prefill_tokens, before)], duration_s)
+            sequence.prefill_tokens = 0
         elif sequence is self.running[0] and (steps := len(sequence.table.tokens) - before):
             context = sum(len(one.table.tokens) for one in self.running)
             self.meter.note_decode(context, duration_s / steps)

@@ -2,13 +2,13 @@
 
 import math
 
+from kvferry.instance.batching.cost_meter import LEAST_PREFILL
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.protocol.costs import Costs
 
 PREFILL_PER_DECODE = 6
 """A step's prefill takes at most this many times its decoding, which costs a prompt a sixth."""
 _UNNOTICED_S = 0.1
-_LEAST_TOKENS = 16
 _PATIENCE = 2.0
 """A prompt lets shorter ones pass, for up to this many times its own prefill."""
 
@@ -23,7 +23,7 @@ def prefill_budget_s(costs: Costs, decoding_context: int) -> float:
 def tokens_within(costs: Costs, start: int, most: int, budget_s: float) -> int:
     if (needed_s := costs.prefill_s(start, start + most)) <= budget_s:
         return most
-    return min(most, max(_LEAST_TOKENS, int(most * budget_s / needed_s)))
+    return min(most, max(LEAST_PREFILL, int(most * budget_s / needed_s)))
 
 
 def prefill_turn(costs: Costs, sequence: Sequence) -> tuple[int, float]:

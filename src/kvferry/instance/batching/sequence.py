@@ -7,8 +7,8 @@ from itertools import takewhile
 from kvferry.engines.step_engine import GrammarState
 from kvferry.instance.batching.lookahead import NgramProposer
 from kvferry.instance.blocks.block_table import BlockTable
-from kvferry.instance.blocks.kept_prefixes import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.block_hashes import HashChain
+from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.messages import ImportPrefix, Run
 from kvferry.protocol.types import (
     Delta,

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from kvferry.instance.blocks.block_table import BlockTable
 from kvferry.instance.blocks.device_pool import DevicePool
-from kvferry.instance.blocks.kept_prefixes import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.block_hashes import BlockHash, checkpoint_lengths
+from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.types import IdlePrefix, PrefixTokens
 
 _MOST = 256
@@ -30,6 +30,12 @@ class _Prefix:
     ended_at: float
     shared: int = 0
     """How many of its blocks another prefix had too, when it came."""
+    probe: BlockHash = b""
+    """Once this block is evicted, too little of it is left to count."""
+
+    def first_own(self, shared: int) -> int:
+        """The index of a block that is surely its own. Others may share up to a checkpoint."""
+        return next((n for n in self.checkpoints if n > shared), len(self.hashes)) - 1
 
 
 class IdlePrefixes:
@@ -50,6 +56,7 @@ class IdlePrefixes:
         tokens = array("I", table.tokens[:length])
         prefix = _Prefix(table.root, tokens, prompt_tokens, hashes, lasting, checkpoints, ended_at)
         prefix.shared = self._shared(prefix)
+        prefix.probe = hashes[max(prefix.first_own(prefix.shared), len(hashes) // 2)]
         self._sharers.update(hashes[blocks - 1] for blocks in checkpoints)
         self._prefixes[hashes[-1]], self._changed[hashes[-1]] = prefix, None
         self._prune()
@@ -86,11 +93,9 @@ class IdlePrefixes:
 
     def demote(self, name: BlockHash) -> None:
         if prefix := self._remove(name):
-            # Another prefix may share blocks up to the next checkpoint.
-            shared = self._shared(prefix)
-            first = next((n for n in prefix.checkpoints if n > shared), len(prefix.hashes))
-            for pool in self._pool, self._pool.host:
-                pool.demote(prefix.hashes[first - 1 :])
+            own = prefix.hashes[prefix.first_own(self._shared(prefix)) :]
+            self._pool.demote(own)
+            self._pool.host.demote(own)
 
     def start_over(self) -> None:
         self._changed = dict.fromkeys(self._prefixes)
@@ -105,19 +110,20 @@ class IdlePrefixes:
         checkpoint = prefix.hashes[max(n for n in prefix.checkpoints if n <= prefix.lasting) - 1]
         tokens = len(prefix.hashes) * self._size
         own_tokens = tokens - prefix.shared * self._size
-        return IdlePrefix(checkpoint, tokens, own_tokens, now - prefix.ended_at)
+        return IdlePrefix(
+            checkpoint, prefix.prompt_tokens, tokens, own_tokens, now - prefix.ended_at
+        )
 
     def _shared(self, prefix: _Prefix) -> int:
         shared = (n for n in reversed(prefix.checkpoints) if prefix.hashes[n - 1] in self._sharers)
         return next(shared, 0)
 
     def _prune(self) -> None:
-        for name, prefix in list(self._prefixes.items()):
-            first_own = prefix.hashes[min(prefix.shared, len(prefix.hashes) - 1)]
-            is_cached = first_own in self._pool or first_own in self._pool.host
-            if is_cached and len(self._prefixes) <= _MOST:
-                return
+        pool, host, prefixes = self._pool, self._pool.host, self._prefixes
+        for name in [n for n, p in prefixes.items() if p.probe not in pool and p.probe not in host]:
             self._remove(name)
+        if len(prefixes) > _MOST:
+            self._remove(next(iter(prefixes)))
 
     def _remove(self, name: BlockHash) -> _Prefix | None:
         if prefix := self._prefixes.pop(name, None):

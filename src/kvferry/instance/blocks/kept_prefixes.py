@@ -1,9 +1,7 @@
 """The prefixes of a sequence for which a hybrid model's entries are worth their memory."""
 
+from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.types import Capacity
-
-GENERATION_PROMPT_TOKENS = 16
-"""A template ends a prompt with up to so many tokens that it rewrites in the next turn."""
 
 _LIKELY_INTERVALS = 4
 

@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import attrgetter
 
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.types import IdlePrefix, Presence
@@ -14,12 +16,11 @@ class Prefix:
 
     name: BlockHash
     checkpoint: BlockHash
+    prompt_tokens: int
     tokens: int
     own_tokens: int
     idle_since: float
-    has_moved: bool = False
-    """Or was to. A move is tried once."""
-    is_extended: bool = False
+    moves_tried: int = 0
 
 
 class InstanceCache:
@@ -27,14 +28,15 @@ class InstanceCache:
         self.checkpoints: dict[BlockHash, Presence] = {}
         self.idle: dict[BlockHash, Prefix] = {}
         self._block_size = block_size
-        self._by_checkpoint: dict[BlockHash, Prefix] = {}
+        self._by_checkpoint: dict[BlockHash, list[Prefix]] = {}
+        self._by_age: tuple[list[float], list[int]] | None = None
 
     def tokens(self, queued: Queued, at_least: Presence) -> int:
         """To within an eighth, or nearly exact where an idle prefix tells more."""
         if not (count := self._shared_checkpoints(queued, at_least)):
             return 0
         last, tokens = queued.prefix_checkpoints[count - 1]
-        if at_least is Presence.HELD or not (prefix := self._by_checkpoint.get(last)):
+        if at_least is Presence.HELD or not (prefix := self._extended_at(last, queued)):
             return tokens
         following = queued.prefix_checkpoints[count : count + 1]
         most = (following[0][1] if following else queued.tokens) - 1
@@ -42,26 +44,36 @@ class InstanceCache:
 
     def idle_tokens(self, since: float) -> int:
         """Of the prefixes that have been used since then."""
-        return sum(one.own_tokens for one in self.idle.values() if one.idle_since > since)
+        if not self._by_age:
+            newest = sorted(self.idle.values(), key=attrgetter("idle_since"), reverse=True)
+            sums = accumulate((prefix.own_tokens for prefix in newest), initial=0)
+            self._by_age = [-prefix.idle_since for prefix in newest], list(sums)
+        ages, tokens = self._by_age
+        return tokens[bisect_left(ages, -since)]
 
-    def take_extended(self, queued: Queued) -> Prefix | None:
-        """The idle prefix that the request extends, which is then idle no more."""
-        count = self._shared_checkpoints(queued, Presence.HOST) if self.idle else 0
-        for checkpoint, _ in reversed(queued.prefix_checkpoints[max(0, count - 2) : count]):
-            if prefix := self._by_checkpoint.get(checkpoint):
-                prefix.is_extended = True
-                self.forget(prefix.name)
-                return prefix
-        return None
+    def extended_by(self, queued: Queued) -> Prefix | None:
+        """The idle prefix of the request's last turn, as far as checkpoints can tell."""
+        count = self._shared_checkpoints(queued, Presence.HOST)
+        last_two = reversed(queued.prefix_checkpoints[max(0, count - 2) : count])
+        return next(filter(None, (self._extended_at(one, queued) for one, _ in last_two)), None)
 
     def note_idle(self, name: BlockHash, idle: IdlePrefix, now: float) -> None:
-        prefix = Prefix(name, idle.checkpoint, idle.tokens, idle.own_tokens, now - idle.idle_s)
-        self.idle[name] = self._by_checkpoint[idle.checkpoint] = prefix
+        sizes = idle.prompt_tokens, idle.tokens, idle.own_tokens
+        self.idle[name] = prefix = Prefix(name, idle.checkpoint, *sizes, now - idle.idle_s)
+        self._by_checkpoint.setdefault(idle.checkpoint, []).append(prefix)
+        self._by_age = None
 
     def forget(self, name: BlockHash) -> None:
-        prefix = self.idle.pop(name, None)
-        if prefix and self._by_checkpoint.get(prefix.checkpoint) is prefix:
-            del self._by_checkpoint[prefix.checkpoint]
+        if prefix := self.idle.pop(name, None):
+            self._by_age = None
+            self._by_checkpoint[prefix.checkpoint].remove(prefix)
+            if not self._by_checkpoint[prefix.checkpoint]:
+                del self._by_checkpoint[prefix.checkpoint]
+
+    def _extended_at(self, checkpoint: BlockHash, queued: Queued) -> Prefix | None:
+        """A checkpoint that several end on lies in a system prompt, and tells nothing."""
+        found = self._by_checkpoint.get(checkpoint, ())
+        return found[0] if len(found) == 1 and found[0].prompt_tokens < queued.tokens else None
 
     def _shared_checkpoints(self, queued: Queued, at_least: Presence) -> int:
         """A prefix is evicted from its end, so those that are here are the first ones."""

@@ -29,6 +29,9 @@ class PrefixFetches:
     def __len__(self) -> int:
         return len(self._open)
 
+    def is_moving(self, prefix: Prefix) -> bool:
+        return any(fetch.prefix is prefix for fetch in self._open.values())
+
     def follow(
         self, attempt: int, source: InstanceView, to: InstanceView, prefix: Prefix | None
     ) -> None:
@@ -37,7 +40,7 @@ class PrefixFetches:
 
     def move(self, prefix: Prefix, source: InstanceView, to: InstanceView, now: float) -> None:
         """Only the source has its tokens, which the destination needs, so it is asked first."""
-        prefix.has_moved = True
+        prefix.moves_tried += 1
         demand = Demand(prefix.tokens, 0, is_migration=True)
         attempt = self._reservations.hold(demand, to, now + _EXPORT_WAIT_S)
         self._begin(attempt, _Fetch(source, to, prefix, is_idle=True))
@@ -81,10 +84,11 @@ class PrefixFetches:
         if not (prefix := fetch.prefix):
             return
         holder = fetch.source
-        if not (prefix.name in fetch.to.cache.idle if fetch.is_idle else has_started):
+        has_arrived = prefix.name in fetch.to.cache.idle if fetch.is_idle else has_started
+        if not has_arrived:
             return
-        if fetch.is_idle and prefix.is_extended:  # Its next turn began at the source meanwhile.
-            holder = fetch.to
+        if fetch.is_idle and prefix.name not in holder.cache.idle and not holder.departure:
+            holder = fetch.to  # Its next turn has begun meanwhile, from the source's copy.
         holder.cache.forget(prefix.name)
         self._send(holder, DemotePrefix(prefix.name))
 

@@ -8,7 +8,7 @@ from kvferry.protocol.types import IdlePrefix
 
 _MOST_PREFIXES = 1 << 16
 _SAMPLES = 256
-_REFIT_EVERY = 16
+_REFIT_SHARE = 1 / 16
 _SLACK = 1.1
 
 
@@ -31,7 +31,7 @@ class TurnGaps:
         ended_at, tokens = self._ended.pop(last) if last else (-math.inf, 0)
         self._gaps.append(now - ended_at)
         self._unfitted += 1
-        if self._unfitted >= _REFIT_EVERY:
+        if self._unfitted >= _REFIT_SHARE * len(self._gaps):
             self._fit()
         return tokens
 

@@ -23,7 +23,7 @@ def balance_cache(cluster: Cluster, warm_since: float) -> Iterator[MovePrefix]:
             prefix
             for prefix in source.cache.idle.values()
             if prefix.idle_since > warm_since
-            and not prefix.has_moved
+            and not prefix.moves_tried
             and prefix.tokens <= spare[to]
             and to.fits(prefix.tokens + 1, to.requests)
         ]

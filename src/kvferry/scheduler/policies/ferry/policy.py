@@ -65,7 +65,7 @@ class Ferry(Policy):
         self._clearing = None
         guarded: list[Queued] = []  # those that fit nowhere, and whose passers are counted
         allowance, is_backlog = math.inf, False
-        for queued in _in_turn(cluster, self._cold_turns.still_held(cluster, now), now):
+        for queued in _in_turn(cluster, self._cold_turns.still_held(now), now):
             if queued.tokens <= allowance and (option := self._cheapest(cluster, queued, now)):
                 if not self._cold_turns.admits(queued, option, cluster, now):
                     continue
@@ -120,7 +120,14 @@ class Ferry(Policy):
             return None
         source, warm_since = cluster.best_source(queued), _warm_since(cluster, now)
         options = (weigh(queued, instance, source, warm_since) for instance in fitting)
-        return min(options, key=lambda option: option.cost_s)
+        return min(options, key=lambda option: (option.cost_s, *_cache_value(option.to)))
+
+
+def _cache_value(instance: InstanceView) -> tuple[int, float]:
+    """Among equals, a request goes where it evicts nothing, or else the stalest prefix."""
+    load, oldest = instance.load, next(iter(instance.cache.idle.values()), None)
+    empty = instance.capacity.blocks - load.blocks_held - load.blocks_cached
+    return -empty, oldest.idle_since if oldest else 0
 
 
 def _warm_since(cluster: Cluster, now: float) -> float | None:
