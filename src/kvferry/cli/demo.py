@@ -1,6 +1,5 @@
 """`kvferry demo`. It uses the server as any client would, over HTTP."""
 
-import argparse
 import asyncio
 import os
 import signal
@@ -10,8 +9,8 @@ from collections.abc import AsyncIterator
 from itertools import pairwise
 
 from kvferry.cli.api_client import ApiClient
-from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.config import options
+from kvferry.cli.commands import Commands
+from kvferry.cli.config.options import add_with_settings
 from kvferry.cli.own_cluster import OWN_CLUSTER, with_own_cluster
 from kvferry.cli.tables import attempts_table, console
 from kvferry.launcher.settings import ServeSettings
@@ -23,14 +22,12 @@ _TOKENS, _MIGRATE_AT, _KILL_AFTER = 120, 30, 40
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "demo", demo)
+    parser = add_with_settings(commands, "demo", demo, ServeSettings, OWN_CLUSTER)
     parser.usage = "kvferry demo [MODEL] [flags of serve]"
-    options.add_flags(parser, ServeSettings, OWN_CLUSTER)
 
 
-def demo(args: argparse.Namespace) -> None:
+def demo(settings: ServeSettings) -> None:
     """Stream an answer, migrate it, kill its instance, and compare with an undisturbed run."""
-    settings = options.load(ServeSettings, args, os.environ, OWN_CLUSTER)
     if settings.cluster.ray_address:
         raise UsageError("The demo kills a process on this machine, so it takes no --ray-address.")
     with_own_cluster(settings, lambda client: _Demo(client).run())

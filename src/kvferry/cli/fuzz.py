@@ -1,13 +1,11 @@
 """`kvferry fuzz`."""
 
-import argparse
-import os
 from dataclasses import dataclass
 from functools import partial
 
 from kvferry.cli import results
-from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.config import options
+from kvferry.cli.commands import Commands
+from kvferry.cli.config.options import add_with_settings
 from kvferry.config.bounds import NonNegativeInt, PositiveInt, Text
 from kvferry.protocol.errors import CommandError
 from kvferry.scheduler.policies.registry import make_policy
@@ -34,12 +32,12 @@ class FuzzSettings:
 
 
 def register(commands: Commands) -> None:
-    options.add_flags(add_command(commands, "fuzz", fuzz), FuzzSettings)
+    add_with_settings(commands, "fuzz", fuzz, FuzzSettings)
 
 
-def fuzz(args: argparse.Namespace) -> None:
+def fuzz(given: FuzzSettings) -> None:
     """Run small clusters through random faults in virtual time, and check the invariants."""
-    settings = options.load(FuzzSettings, args, os.environ).seeds
+    settings = given.seeds
     if settings.policy:
         make_policy(settings.policy, SchedulerSettings())
     if settings.seed is not None:

@@ -1,16 +1,14 @@
 """`kvferry profile`."""
 
-import argparse
 import logging
-import os
 from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 
 from kvferry.cli import results
-from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.config import options
+from kvferry.cli.commands import Commands
+from kvferry.cli.config.options import add_with_settings
 from kvferry.config.bounds import PositiveInt, Text
 from kvferry.engines.plan import plan_for_timing
 from kvferry.engines.settings import EngineSettings
@@ -39,16 +37,14 @@ class ProfileSettings:
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "profile", profile)
+    parser = add_with_settings(commands, "profile", profile, ProfileSettings, beside=ServeSettings)
     parser.usage = "kvferry profile MODEL [flags]"
-    options.add_flags(parser, ProfileSettings)
 
 
-def profile(args: argparse.Namespace) -> None:
+def profile(settings: ProfileSettings) -> None:
     """Measure an engine, and write its cost profile."""
     from kvferry.simulator.profiling import fit, measure
 
-    settings = options.load(ProfileSettings, args, os.environ, beside=ServeSettings)
     results.check_outputs(reads=settings.engine.profile, output=settings.profile.output)
     settings.engine.check()
     plan = plan_for_timing(settings.model, settings.engine, settings.profile.instances)

@@ -1,14 +1,12 @@
 """`kvferry serve`."""
 
-import argparse
 import asyncio
-import os
 import signal
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.config import options
+from kvferry.cli.commands import Commands
+from kvferry.cli.config.options import add_with_settings
 from kvferry.launcher.settings import ServeSettings
 from kvferry.observe.logs import set_up_logging
 
@@ -17,15 +15,14 @@ if TYPE_CHECKING:
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "serve", serve)
+    parser = add_with_settings(commands, "serve", serve, ServeSettings)
     parser.usage = "kvferry serve MODEL [flags] [-- flags of the engine]"
     parser.set_defaults(interrupted_exit_code=0)
-    options.add_flags(parser, ServeSettings)
 
 
-def serve(args: argparse.Namespace) -> None:
+def serve(settings: ServeSettings) -> None:
     """Serve a model on several instances."""
-    run_server(make_server(options.load(ServeSettings, args, os.environ)))
+    run_server(make_server(settings))
 
 
 def make_server(settings: ServeSettings) -> "Server":

@@ -5,14 +5,15 @@ variable, key and help all come from its one declaration there.
 """
 
 import argparse
+import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from kvferry.cli.commands import CommandParser
+from kvferry.cli.commands import CommandParser, Commands, add_command
 from kvferry.config.files import user_path
 from kvferry.config.values import Value, closest
 from kvferry.launcher.settings import ServeSettings
@@ -63,6 +64,25 @@ def settings_of(shape: Any) -> Iterator[Setting]:
             yield Setting(
                 group.name, field.name, field.type, field.default, members, engines, nargs
             )
+
+
+def add_with_settings(
+    commands: Commands,
+    name: str,
+    run: Callable[[T], None],
+    shape: type[T],
+    defaults: Mapping[str, str] = _NONE,
+    beside: type | None = None,
+) -> CommandParser:
+    """Add a command that has a flag for each setting, and runs with the loaded settings."""
+
+    @wraps(run)
+    def load_and_run(args: argparse.Namespace) -> None:
+        run(load(shape, args, os.environ, defaults, beside))
+
+    parser = add_command(commands, name, load_and_run)
+    add_flags(parser, shape, defaults)
+    return parser
 
 
 def add_flags(parser: CommandParser, shape: type, defaults: Mapping[str, str] = _NONE) -> None:
