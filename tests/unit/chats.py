@@ -11,7 +11,8 @@ import msgspec
 from kvferry.engines.plan import Plan
 from kvferry.engines.settings import EngineSettings
 from kvferry.gateway.api.adapter import ReplyContext
-from kvferry.gateway.api.chat import ChatAdapter, ChatBody
+from kvferry.gateway.api.chat import ChatAdapter
+from kvferry.gateway.api.openai import ChatBody
 from kvferry.gateway.chat.formats import ChatFormats
 from kvferry.gateway.chat.schema_check import SchemaCheck
 from kvferry.gateway.detokenizer import Detokenizer

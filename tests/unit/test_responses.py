@@ -60,7 +60,7 @@ class Responses(Chats):
             pass
         counts = TokenCounts(len(request.prompt), 16, len(tokens))
         adapter = ResponsesAdapter(body, ReplyContext(ID, "m", self.tokenizer, 0, lambda: counts))
-        adapter.encoder.completed_at = 2
+        adapter.completed_at = 2
         return adapter, deltas
 
     def stream(self, tokens, step=1, **fields):

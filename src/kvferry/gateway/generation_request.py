@@ -272,3 +272,10 @@ class ChatRequest(GenerationRequest, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         return self.top_logprobs if self.logprobs else None
+
+
+def fields_of(source: Struct, shape: type[Struct]) -> Json:
+    """The values of those fields of `shape` that `source` has too."""
+    return {
+        name: getattr(source, name) for name in shape.__struct_fields__ if hasattr(source, name)
+    }

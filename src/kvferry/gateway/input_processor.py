@@ -26,6 +26,7 @@ from kvferry.gateway.generation_request import (
     GenerationRequest,
     SamplingFields,
     TextRequest,
+    fields_of,
 )
 from kvferry.gateway.http.errors import ApiError, PromptTooLongError
 from kvferry.gateway.state.attempts import Request
@@ -300,5 +301,5 @@ def _salt(request: GenerationRequest, api_key: str | None) -> str | None:
 
 
 def _given(fields: SamplingFields) -> dict[str, Any]:
-    values = {name: getattr(fields, name) for name in SamplingFields.__struct_fields__}
+    values = fields_of(fields, SamplingFields)
     return {name: value for name, value in values.items() if value is not None}

@@ -9,10 +9,9 @@ from typing import Generic, TypeVar, cast
 from msgspec import Struct
 from msgspec.json import encode
 
-from kvferry.gateway.api.unsupported import refuse_unsupported
+from kvferry.gateway.api.unsupported import parse_supported
 from kvferry.gateway.generation import TokenCounts
 from kvferry.gateway.generation_request import ChatRequest, Json, TextRequest
-from kvferry.gateway.http.body_reader import parse
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.output_processor import OutputDelta
@@ -46,11 +45,13 @@ class Route(ABC, Generic[B]):
     schema_fields: tuple[str, ...] = ("tools", "tool_choice", "response_format")
     """The fields that --max-schema-bytes limits."""
     reply_type: type[Struct]
+    chunk_type: type[Struct] | UnionType | None = None
+    """None if the route never streams."""
+    stream_media_type = b"text/event-stream; charset=utf-8"
 
     @classmethod
     def parse(cls, content: Json) -> B:
-        refuse_unsupported(content, cls.body_type)
-        return cast(B, parse(content, cls.body_type))
+        return cast(B, parse_supported(content, cls.body_type))
 
     @classmethod
     def schema_bytes_in_input(cls, body: B) -> int:
@@ -70,10 +71,7 @@ class Adapter(Route[B]):
     """The class declares a route that generates. An instance encodes one reply."""
 
     id_prefix = "cmpl-"
-    chunk_type: type[Struct] | UnionType | None
-    """None if the route never streams."""
-    stream_media_type: bytes
-    keep_alive: bytes
+    keep_alive = b": keep-alive\n\n"
     """Bytes that a reader of the stream ignores."""
 
     def __init__(self, body: B, context: ReplyContext) -> None:
@@ -116,3 +114,8 @@ class Adapter(Route[B]):
     @abstractmethod
     def stream_error(self, error: ApiError) -> bytes:
         """The end of a stream that failed."""
+
+
+def named_event(name: str, content: object) -> bytes:
+    """A server-sent event, as the Messages and Responses APIs write them."""
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode(content))

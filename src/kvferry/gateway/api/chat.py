@@ -5,25 +5,18 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from kvferry.gateway.api.adapter import ReplyContext
 from kvferry.gateway.api.openai import (
+    ChatBody,
     ChunkUsage,
     OpenAiAdapter,
     OpenAiFinishReason,
     ReplyHead,
-    StreamOptions,
     Usage,
     sse,
 )
-from kvferry.gateway.generation_request import ChatRequest
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.gateway.parsers.events import Arguments, CallStart, Event, Reasoning, Text, text_of
 from kvferry.models.tokenizer import Tokenizer
-
-
-class ChatBody(ChatRequest, kw_only=True):
-    stream_options: StreamOptions | None = None
-    return_token_ids: bool = False
 
 
 class ReplyFunction(Struct, kw_only=True):
@@ -103,9 +96,6 @@ class ChatAdapter(OpenAiAdapter[ChatBody]):
     body_type = ChatBody
     reply_type = ChatCompletion
     chunk_type = ChatChunk
-
-    def __init__(self, body: ChatBody, context: ReplyContext) -> None:
-        super().__init__(body, context, body.stream_options, body.return_token_ids)
 
     def stream_start(self) -> bytes:
         empty = (OutputDelta(index, [], [], [], []) for index in range(self._body.n))

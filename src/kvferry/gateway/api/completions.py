@@ -4,22 +4,15 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from kvferry.gateway.api.adapter import ReplyContext
 from kvferry.gateway.api.openai import (
     ChunkUsage,
     OpenAiAdapter,
     OpenAiFinishReason,
     ReplyHead,
-    StreamOptions,
+    TextBody,
 )
-from kvferry.gateway.generation_request import TextRequest
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.gateway.parsers.events import text_of
-
-
-class TextBody(TextRequest, kw_only=True):
-    stream_options: StreamOptions | None = None
-    return_token_ids: bool = False
 
 
 class TextLogprobs(Struct):
@@ -48,9 +41,6 @@ class CompletionsAdapter(OpenAiAdapter[TextBody]):
     summary = "Continue a text."
     body_type = TextBody
     reply_type = chunk_type = TextCompletion
-
-    def __init__(self, body: TextBody, context: ReplyContext) -> None:
-        super().__init__(body, context, body.stream_options, body.return_token_ids)
 
     def _chunk(self, deltas: list[OutputDelta], usage: ChunkUsage) -> TextCompletion:
         choices = [self._choice(delta) for delta in deltas]

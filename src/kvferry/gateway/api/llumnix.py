@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.gateway.api.adapter import Adapter, ReplyContext
-from kvferry.gateway.api.completions import TextBody
+from kvferry.gateway.api.openai import TextBody
 from kvferry.gateway.generation_request import GenerationRequest
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.output_processor import OutputDelta

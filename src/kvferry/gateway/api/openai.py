@@ -1,13 +1,14 @@
-"""What OpenAI's chat and text completions share: the envelope, the usage and server-sent events."""
+"""What OpenAI's chat and text completions share: options, the envelope, the usage and events."""
 
 import time
 from abc import abstractmethod
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from kvferry.gateway.api.adapter import Adapter, B, ReplyContext
+from kvferry.gateway.api.adapter import Adapter, ReplyContext
+from kvferry.gateway.generation_request import ChatRequest, TextRequest
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.gateway.parsers.events import Text
@@ -21,6 +22,19 @@ _encode = msgspec.json.Encoder().encode
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class ChatBody(ChatRequest, kw_only=True):
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+
+
+class TextBody(TextRequest, kw_only=True):
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+
+
+B = TypeVar("B", bound=ChatBody | TextBody)
 
 
 class PromptDetails(Struct):
@@ -44,19 +58,13 @@ class ReplyHead(Struct):
 
 
 class OpenAiAdapter(Adapter[B]):
-    stream_media_type = b"text/event-stream; charset=utf-8"
-    keep_alive = b": keep-alive\n\n"
-
-    def __init__(
-        self, body: B, context: ReplyContext, options: StreamOptions | None, return_token_ids: bool
-    ) -> None:
+    def __init__(self, body: B, context: ReplyContext) -> None:
         super().__init__(body, context)
-        options = options or StreamOptions()
+        options = body.stream_options or StreamOptions()
         self._head = context.id, int(time.time()), context.model
-        self._returns_token_ids = return_token_ids
         self._includes_usage = options.include_usage
         self._has_running_usage = options.include_usage and options.continuous_usage_stats
-        self._reports_each_token = return_token_ids or self._has_running_usage
+        self._reports_each_token = body.return_token_ids or self._has_running_usage
         self._gathered: dict[int, OutputDelta] = {}
 
     def gather(self, deltas: list[OutputDelta]) -> None:
@@ -103,7 +111,7 @@ class OpenAiAdapter(Adapter[B]):
         return self._usage() if self._has_running_usage else None
 
     def _token_ids(self, delta: OutputDelta) -> list[int] | UnsetType:
-        return delta.tokens if self._returns_token_ids else UNSET
+        return delta.tokens if self._body.return_token_ids else UNSET
 
     def _token_text(self, token: int) -> str:
         return self._context.tokenizer.token_bytes(token).decode(errors="backslashreplace")

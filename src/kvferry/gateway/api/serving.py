@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from starlette.background import BackgroundTask
@@ -50,6 +50,7 @@ from kvferry.gateway.settings import GatewaySettings
 from kvferry.gateway.state.attempts import Origin, Request
 from kvferry.gateway.state.request_state import RequestState
 
+A = TypeVar("A", bound=Adapter[Any])
 ADAPTERS: tuple[type[Adapter[Any]], ...] = (
     ChatAdapter,
     CompletionsAdapter,
@@ -112,15 +113,9 @@ class GenerationRoutes:
         embeddings = Endpoint("POST /v1/embeddings", self._embeddings, "api")
         return [
             *(endpoint_of(one, partial(self._serve, one)) for one in ADAPTERS),
-            *map(self._tokenizer_endpoint, _TOKENIZER_ROUTES),
+            *(endpoint_of(one, partial(self._answer, one)) for one in _TOKENIZER_ROUTES),
             embeddings,
         ]
-
-    def _tokenizer_endpoint(self, route: type[TokenizerRoute[Any]]) -> Endpoint:
-        answer = partial(self._answer, route)
-        return Endpoint(
-            route.route, answer, "api", route.summary, route.reply_type, body=route.body_type
-        )
 
     async def _embeddings(self, http: HttpRequest) -> Response:
         raise ApiError(400, "This server generates text. Embeddings aren't supported.")
@@ -188,11 +183,10 @@ class GenerationRoutes:
         return Prepared(id, body, requests, parsers, origin, body_bytes)
 
     def reply(self, adapter: type[Adapter[B]], prepared: Prepared[B]) -> Response:
-        generation, context = self.generation(prepared)
-        encoder = adapter(prepared.body, context)
+        generation, encoder = self.generation(adapter, prepared)
         return ReplyWriter(generation, encoder, self.memory, self._settings.keep_alive_s)
 
-    def generation(self, prepared: Prepared[B]) -> tuple[Generation, ReplyContext]:
+    def generation(self, adapter: type[A], prepared: Prepared[Any]) -> tuple[Generation, A]:
         inputs = self._input_processor
         body, requests, origin = prepared.body, prepared.requests, prepared.origin
         tokenizer, is_chat = inputs.tokenizer, isinstance(body, ChatRequest)
@@ -216,7 +210,7 @@ class GenerationRoutes:
             generation.count_tokens,
             requests[0].sampling,
         )
-        return generation, context
+        return generation, adapter(body, context)
 
     def _check_calls(self, calls: list[StrictCall]) -> asyncio.Future[str]:
         def why_invalid(schema_check: SchemaCheck) -> str:
@@ -270,16 +264,16 @@ class GenerationRoutes:
 
 
 def endpoint_of(
-    adapter: type[Adapter[Any]], handler: Callable[[HttpRequest], Awaitable[Response]]
+    route: type[Route[Any]], handler: Callable[[HttpRequest], Awaitable[Response]]
 ) -> Endpoint:
     return Endpoint(
-        adapter.route,
+        route.route,
         handler,
         "api",
-        adapter.summary,
-        adapter.reply_type,
-        body=adapter.body_type,
-        stream=(adapter.stream_media_type, adapter.chunk_type) if adapter.chunk_type else None,
+        route.summary,
+        route.reply_type,
+        body=route.body_type,
+        stream=(route.stream_media_type, route.chunk_type) if route.chunk_type else None,
     )
 
 

@@ -1,11 +1,14 @@
 """Other servers' fields that would change the answer. Fields that nobody knows are ignored."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from kvferry.gateway.generation_request import Json
+from kvferry.gateway.http.body_reader import parse
 from kvferry.gateway.http.errors import ApiError
+
+S = TypeVar("S", bound=Struct)
 
 # Each field is listed with its neutral values, which are accepted.
 _OPENAI: dict[str, tuple[Any, ...]] = {
@@ -77,6 +80,11 @@ _LLAMA_CPP: dict[str, tuple[Any, ...]] = {
 }
 _UNSUPPORTED = _OPENAI | _VLLM | _SGLANG | _LLAMA_CPP
 UNSUPPORTED_FIELDS = frozenset({*_UNSUPPORTED, "best_of"})
+
+
+def parse_supported(content: Json, body_type: type[S]) -> S:
+    refuse_unsupported(content, body_type)
+    return parse(content, body_type)
 
 
 def refuse_unsupported(content: Json, body_type: type[Struct]) -> None:

@@ -1,8 +1,6 @@
 """Anthropic's messages."""
 
-import msgspec
-
-from kvferry.gateway.api.adapter import Adapter, ReplyContext
+from kvferry.gateway.api.adapter import Adapter, ReplyContext, named_event
 from kvferry.gateway.api.messages.blocks import BlockBuilder, whole_blocks
 from kvferry.gateway.api.messages.body import MessagesBody, TextBlock
 from kvferry.gateway.api.messages.conversion import MessagesRequest, generation_request
@@ -20,19 +18,15 @@ from kvferry.gateway.api.messages.reply import (
     StreamEvent,
     TextBlockDelta,
 )
-from kvferry.gateway.api.unsupported import refuse_unsupported
+from kvferry.gateway.api.unsupported import parse_supported
 from kvferry.gateway.generation_request import Json
-from kvferry.gateway.http.body_reader import parse
 from kvferry.gateway.http.errors import AnthropicError, ApiError
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.gateway.parsers.events import End
 
-_encode = msgspec.json.Encoder().encode
-
 
 def _sse(event: StreamEvent | AnthropicError) -> bytes:
-    name = str(event.__struct_config__.tag)
-    return b"event: %b\ndata: %b\n\n" % (name.encode(), _encode(event))
+    return named_event(str(event.__struct_config__.tag), event)
 
 
 class MessagesAdapter(Adapter[MessagesRequest]):
@@ -44,7 +38,6 @@ class MessagesAdapter(Adapter[MessagesRequest]):
     schema_fields = ("tools", "tool_choice", "output_config", "output_format")
     reply_type = MessageReply
     chunk_type = StreamEvent
-    stream_media_type = b"text/event-stream; charset=utf-8"
     keep_alive = _sse(MessagePing())
 
     def __init__(self, body: MessagesRequest, context: ReplyContext) -> None:
@@ -55,8 +48,7 @@ class MessagesAdapter(Adapter[MessagesRequest]):
 
     @classmethod
     def parse(cls, content: Json) -> MessagesRequest:
-        refuse_unsupported(content, MessagesBody)
-        return generation_request(parse(content, MessagesBody))
+        return generation_request(parse_supported(content, MessagesBody))
 
     def gather(self, deltas: list[OutputDelta]) -> None:
         for delta in deltas:

@@ -7,9 +7,8 @@ from kvferry.gateway.api.messages.adapter import MessagesAdapter
 from kvferry.gateway.api.messages.body import CountTokensBody
 from kvferry.gateway.api.messages.conversion import MessagesRequest, prompt_request
 from kvferry.gateway.api.messages.reply import InputTokens
-from kvferry.gateway.api.unsupported import refuse_unsupported
+from kvferry.gateway.api.unsupported import parse_supported
 from kvferry.gateway.generation_request import Json
-from kvferry.gateway.http.body_reader import parse
 from kvferry.gateway.input_processor import InputProcessor
 
 
@@ -23,8 +22,7 @@ class CountTokensRoute(TokenizerRoute[MessagesRequest]):
 
     @classmethod
     def parse(cls, content: Json) -> MessagesRequest:
-        refuse_unsupported(content, CountTokensBody)
-        return prompt_request(parse(content, CountTokensBody))
+        return prompt_request(parse_supported(content, CountTokensBody))
 
     @staticmethod
     def answer(body: MessagesRequest, tokens: Sequence[int], inputs: InputProcessor) -> InputTokens:

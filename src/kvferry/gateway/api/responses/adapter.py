@@ -1,29 +1,24 @@
 """The route `POST /v1/responses`."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-from msgspec.structs import replace
 from starlette.responses import Response
 
-from kvferry.gateway.api.adapter import Adapter, ReplyContext
-from kvferry.gateway.api.openai import OpenAiAdapter
 from kvferry.gateway.api.responses.encoder import OVERFLOW_CODES, ResponseEncoder
 from kvferry.gateway.api.responses.events import ResponseEvent
 from kvferry.gateway.api.responses.ids import RESPONSE_PREFIX
 from kvferry.gateway.api.responses.output import ResponseObject
 from kvferry.gateway.api.responses.request import ResponsesBody, ResponsesRequest, convert
-from kvferry.gateway.api.unsupported import refuse_unsupported
+from kvferry.gateway.api.unsupported import parse_supported
 from kvferry.gateway.generation_request import Json
-from kvferry.gateway.http.body_reader import parse
 from kvferry.gateway.http.errors import ApiError
-from kvferry.gateway.output_processor import OutputDelta
 
 _OWN_PARAMS = {"messages": "input", "response_format": "text.format"}
 
 
-class ResponsesAdapter(Adapter[ResponsesRequest]):
+class ResponsesAdapter(ResponseEncoder):
     route = "POST /v1/responses"
     summary = "Create a response, as in OpenAI's Responses API."
     id_prefix = RESPONSE_PREFIX
@@ -32,17 +27,6 @@ class ResponsesAdapter(Adapter[ResponsesRequest]):
     schema_fields = ("tools", "tool_choice", "text", "response_format")
     reply_type = ResponseObject
     chunk_type = ResponseEvent
-    stream_media_type = OpenAiAdapter.stream_media_type
-    keep_alive = OpenAiAdapter.keep_alive
-
-    def __init__(self, body: ResponsesRequest, context: ReplyContext) -> None:
-        super().__init__(body, context)
-        options = body.options
-        if sampling := context.sampling:
-            options = replace(options, temperature=sampling.temperature, top_p=sampling.top_p)
-        self.encoder = ResponseEncoder(
-            context.id, context.model, options, context.tokenizer, context.count_tokens
-        )
 
     @classmethod
     def parse(
@@ -52,8 +36,8 @@ class ResponsesAdapter(Adapter[ResponsesRequest]):
         referable: Mapping[str, Json] = MappingProxyType({}),
     ) -> ResponsesRequest:
         """`history` has the items of earlier responses, and `referable` items by their ids."""
-        refuse_unsupported(content, ResponsesBody)
-        return convert(parse(content, ResponsesBody), history, referable, int(time.time()))
+        body = parse_supported(content, ResponsesBody)
+        return convert(body, history, referable, int(time.time()))
 
     @classmethod
     def schema_bytes_in_input(cls, body: ResponsesRequest) -> int:
@@ -65,30 +49,8 @@ class ResponsesAdapter(Adapter[ResponsesRequest]):
         code = "context_length_exceeded" if is_overflow else error.code
         own = ApiError(error.status, str(error), param=param, code=code)
         if is_overflow and self.is_stream:
-            return _StreamedError(own, self.encoder.start() + self.encoder.fail(own))
+            return _StreamedError(own, self.stream_start() + self.stream_error(own))
         return own
-
-    def gather(self, deltas: list[OutputDelta]) -> None:
-        self.encoder.add(deltas)
-
-    def whole_reply(self) -> ResponseObject:
-        self.encoder.end()
-        return self.encoder.response()
-
-    def stream_start(self) -> bytes:
-        return self.encoder.start()
-
-    def chunks(self, deltas: list[OutputDelta]) -> bytes:
-        return self.encoder.add(deltas)
-
-    def text_encoder(self) -> Callable[[str], bytes]:
-        return self.encoder.add_text
-
-    def stream_end(self) -> bytes:
-        return self.encoder.end()
-
-    def stream_error(self, error: ApiError) -> bytes:
-        return self.encoder.fail(error)
 
 
 class _StreamedError(ApiError):

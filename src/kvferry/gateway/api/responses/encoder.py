@@ -11,6 +11,7 @@ from msgspec import UNSET
 from msgspec.json import encode
 from msgspec.structs import replace
 
+from kvferry.gateway.api.adapter import Adapter, ReplyContext, named_event
 from kvferry.gateway.api.chat import TokenLogprob, token_logprobs
 from kvferry.gateway.api.responses.events import ResponseEvent
 from kvferry.gateway.api.responses.ids import output_id
@@ -33,14 +34,12 @@ from kvferry.gateway.api.responses.output import (
     SearchCallItem,
 )
 from kvferry.gateway.api.responses.reasoning import encode_reasoning
-from kvferry.gateway.api.responses.request import EchoedOptions, ResponseOptions
+from kvferry.gateway.api.responses.request import EchoedOptions, ResponsesRequest
 from kvferry.gateway.api.responses.tools import OfferedSearch, qualified_name, with_namespaces
-from kvferry.gateway.generation import TokenCounts
-from kvferry.gateway.generation_request import CalledFunction
+from kvferry.gateway.generation_request import CalledFunction, fields_of
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.output_processor import OutputDelta
 from kvferry.gateway.parsers.events import Arguments, CallStart, End, Event, Reasoning, Text
-from kvferry.models.tokenizer import Tokenizer
 
 OVERFLOW_CODES = ("context_length_exceeded", "too_long")
 
@@ -52,26 +51,18 @@ _CONTENT_EVENTS: dict[type[OutputItem], str] = {
 }
 
 
-class ResponseEncoder:
+class ResponseEncoder(Adapter[ResponsesRequest]):
     """Methods that return bytes return server-sent events. One item is open at a time."""
 
-    def __init__(
-        self,
-        id: str,
-        model: str,
-        options: ResponseOptions,
-        tokenizer: Tokenizer,
-        count_tokens: Callable[[], TokenCounts],
-    ) -> None:
+    def __init__(self, body: ResponsesRequest, context: ReplyContext) -> None:
+        super().__init__(body, context)
         self.sequence_number = 0
         """That of the next event."""
         self.completed_at: int | None = None
-        """`end` reads the clock, unless a replay has set this."""
-        self._id = id
-        self._model = model
-        self._options = options
-        self._tokenizer = tokenizer
-        self._count_tokens = count_tokens
+        """`stream_end` reads the clock, unless a replay has set this."""
+        self._options = options = body.options
+        if sampling := context.sampling:
+            self._options = replace(options, temperature=sampling.temperature, top_p=sampling.top_p)
         self._status: ResponseStatus = "in_progress"
         self._error: ResponseError | None = None
         self._done: list[OutputItem] = []
@@ -84,7 +75,14 @@ class ResponseEncoder:
         self._held_logprobs: list[TokenLogprob] = []
         self._reasoning_tokens = 0
 
-    def start(self) -> bytes:
+    def gather(self, deltas: list[OutputDelta]) -> None:
+        self.chunks(deltas)
+
+    def whole_reply(self) -> ResponseObject:
+        self.stream_end()
+        return self.response()
+
+    def stream_start(self) -> bytes:
         if self._options.background:
             queued = self.response("queued")
             events = self._event("response.created", response=queued)
@@ -93,29 +91,26 @@ class ResponseEncoder:
             events = self._event("response.created", response=self.response())
         return events + self._event("response.in_progress", response=self.response())
 
-    def add(self, deltas: list[OutputDelta]) -> bytes:
+    def chunks(self, deltas: list[OutputDelta]) -> bytes:
         events = []
         for delta in deltas:
             self._held_tokens += len(delta.tokens)
             if delta.logprobs:
-                self._held_logprobs += token_logprobs(delta, self._tokenizer)
+                self._held_logprobs += token_logprobs(delta, self._context.tokenizer)
             for event in delta.events:
                 events.append(self._add(event))
                 self._held_tokens, self._held_logprobs = 0, []
         return b"".join(events)
 
-    def add_text(self, text: str) -> bytes:
-        """The path of nearly every token, for text without log-probabilities."""
-        if type(self._open) is not MessageItem:
-            return self._open_message() + self._delta(text)
-        return self._delta(text)
+    def text_encoder(self) -> Callable[[str], bytes]:
+        return self._add_text
 
-    def end(self) -> bytes:
+    def stream_end(self) -> bytes:
         if self._status == "completed":
             self.completed_at = self.completed_at or int(time.time())
         return self._event(f"response.{self._status}", response=self.response())
 
-    def fail(self, error: ApiError) -> bytes:
+    def stream_error(self, error: ApiError) -> bytes:
         """The open item gets no `done` event, at which an agent would run half a call."""
         detail = error.body().error
         if error.code in OVERFLOW_CODES:
@@ -128,7 +123,7 @@ class ResponseEncoder:
             )
         self._status = "failed"
         fields = {"code": detail.code, "message": detail.message, "param": detail.param}
-        return self._event("error", error=detail, **fields) + self.end()
+        return self._event("error", error=detail, **fields) + self.stream_end()
 
     def response(self, status: ResponseStatus | None = None) -> ResponseObject:
         """The response as it stands, or as it would with this status."""
@@ -138,9 +133,9 @@ class ResponseEncoder:
         if self._open:
             output.append(self._filled(self._open, "in_progress" if is_running else "incomplete"))
         return ResponseObject(
-            **{name: getattr(self._options, name) for name in EchoedOptions.__struct_fields__},
-            id=self._id,
-            model=self._model,
+            **fields_of(self._options, EchoedOptions),
+            id=self._context.id,
+            model=self._context.model,
             status=status,
             completed_at=self.completed_at if status == "completed" else None,
             error=self._error,
@@ -152,7 +147,7 @@ class ResponseEncoder:
     def _add(self, event: Event) -> bytes:
         match event:
             case Text(text):
-                return self._add_scored_text(text) if self._held_logprobs else self.add_text(text)
+                return self._add_scored_text(text) if self._held_logprobs else self._add_text(text)
             case Reasoning(text):
                 self._reasoning_tokens += self._held_tokens
                 if type(self._open) is ReasoningItem:
@@ -169,6 +164,12 @@ class ResponseEncoder:
             case End():
                 return self._finish(event)
 
+    def _add_text(self, text: str) -> bytes:
+        """The path of nearly every token, for text without log-probabilities."""
+        if type(self._open) is not MessageItem:
+            return self._open_message() + self._delta(text)
+        return self._delta(text)
+
     def _add_scored_text(self, text: str) -> bytes:
         opening = b"" if type(self._open) is MessageItem else self._open_message()
         self._pieces.append(text)
@@ -184,10 +185,10 @@ class ResponseEncoder:
         return opening + self._close("completed" if is_whole else "incomplete")
 
     def _head(self, prefix: str) -> tuple[str, ItemStatus]:
-        return output_id(prefix, self._id, len(self._done)), "in_progress"
+        return output_id(prefix, self._context.id, len(self._done)), "in_progress"
 
     def _call(self, start: CallStart) -> OutputItem:
-        call_id = output_id("call", self._id, len(self._done))
+        call_id = output_id("call", self._context.id, len(self._done))
         tools = {
             qualified_name(namespace, tool.name): (namespace, tool)
             for namespace, tool in with_namespaces(self._options.tools)
@@ -220,7 +221,7 @@ class ResponseEncoder:
         )
         if isinstance(item, MessageItem):
             event.logprobs = []
-        return _sse(event).replace(b":-1,", b":%d,", 1).replace(b'"?"', b"%b", 1)
+        return named_event(event.type, event).replace(b":-1,", b":%d,", 1).replace(b'"?"', b"%b", 1)
 
     def _delta(self, text: str) -> bytes:
         self._pieces.append(text)
@@ -267,7 +268,7 @@ class ResponseEncoder:
                 return replace(item, status=status, arguments=CalledFunction("", text).parsed())
 
     def _usage(self) -> ResponseUsage:
-        prompt, cached, output = self._count_tokens()
+        prompt, cached, output = self._context.count_tokens()
         reasoning = OutputTokenDetails(self._reasoning_tokens)
         return ResponseUsage(prompt, InputTokenDetails(cached), output, reasoning, prompt + output)
 
@@ -284,8 +285,4 @@ class ResponseEncoder:
 
     def _event(self, type: str, **fields: Any) -> bytes:
         self.sequence_number += 1
-        return _sse(ResponseEvent(type, self.sequence_number - 1, **fields))
-
-
-def _sse(event: ResponseEvent) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (event.type.encode(), encode(event))
+        return named_event(type, ResponseEvent(type, self.sequence_number - 1, **fields))

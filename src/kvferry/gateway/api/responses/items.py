@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kvferry.gateway.api.responses.ids import input_id, response_id_of
+from kvferry.gateway.api.responses.ids import input_id
 from kvferry.gateway.generation_request import Json
 from kvferry.gateway.http.errors import ApiError
 
@@ -20,12 +20,11 @@ def type_of(item: Json) -> str:
     return str(item.get("type") or ("item_reference" if is_reference else "message"))
 
 
-def referenced_responses(content: Json) -> set[str]:
-    """The responses whose output items a body refers to. The body hasn't been checked yet."""
+def referenced_items(content: Json) -> list[str]:
+    """The ids of the output items that a body refers to. The body hasn't been checked yet."""
     given = content.get("input")
     items = [item for item in given if isinstance(item, dict)] if isinstance(given, list) else []
-    ids = (str(item.get("id")) for item in items if type_of(item) == "item_reference")
-    return {response_id for id in ids if (response_id := response_id_of(id))}
+    return [str(item.get("id")) for item in items if type_of(item) == "item_reference"]
 
 
 def input_items(given: str | list[Json], referable: Mapping[str, Json]) -> list[Json]:

@@ -29,6 +29,7 @@ from kvferry.gateway.generation_request import (
     ResponseFormat,
     ShortText,
     TopCount,
+    fields_of,
 )
 from kvferry.gateway.http.errors import ApiError
 
@@ -137,7 +138,7 @@ def convert(
     own = offered_tools(body.tools, "tools")
     added = {encode(tool): tool for tool in transcript.tools}
     options = _options(body, [*own, *added.values()], transcript.effort, now)
-    common = {name: getattr(body, name) for name in GenerationRequest.__struct_fields__}
+    common = fields_of(body, GenerationRequest)
     common["max_tokens"] = body.max_output_tokens or body.max_tokens
     common["response_format"] = _response_format(options.text) or body.response_format
     return ResponsesRequest(
@@ -168,29 +169,13 @@ def _options(
 ) -> ResponseOptions:
     text = body.text or TextOptions()
     effort = effort or (body.reasoning.effort if body.reasoning else None)
-    return ResponseOptions(
-        created_at=now,
-        instructions=body.instructions,
-        tools=tools,
-        tool_choice=body.tool_choice,
-        parallel_tool_calls=body.parallel_tool_calls,
-        text=replace(text, format=text.format or PlainFormat()),
-        reasoning=ReportedReasoning(effort),
-        max_output_tokens=body.max_output_tokens,
-        temperature=body.temperature,
-        top_p=body.top_p,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        top_logprobs=body.top_logprobs,
-        include=body.include,
-        store=body.store,
-        background=body.background,
-        previous_response_id=body.previous_response_id,
-        metadata=body.metadata,
-        user=body.user,
-        safety_identifier=body.safety_identifier,
-        prompt_cache_key=body.prompt_cache_key,
-    )
+    changed: Json = {
+        "created_at": now,
+        "tools": tools,
+        "text": replace(text, format=text.format or PlainFormat()),
+        "reasoning": ReportedReasoning(effort),
+    }
+    return ResponseOptions(**fields_of(body, ResponseOptions) | changed)
 
 
 def _response_format(text: TextOptions) -> ResponseFormat | None:

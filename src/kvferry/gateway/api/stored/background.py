@@ -44,7 +44,7 @@ class BackgroundResponse:
         generation, updated = self._generation, asyncio.Event()
         try:
             generation.start(updated.set)
-            is_held = await self._append(self._encoder.start())
+            is_held = await self._append(self._encoder.stream_start())
             generation.notify()
             while is_held:
                 await updated.wait()
@@ -60,7 +60,7 @@ class BackgroundResponse:
     def _encode(self, deltas: list[OutputDelta]) -> bytes:
         events, stored = [], self._stored
         for delta in deltas:
-            events.append(self._encoder.add([delta]))
+            events.append(self._encoder.chunks([delta]))
             if not delta.end:
                 self._tokens_read += 1
                 is_replayed = self._tokens_read == stored.tokens
@@ -93,7 +93,7 @@ class BackgroundResponse:
         encoder, failure = self._encoder, self._generation.failure
         if failure and encoder.sequence_number < self._stored.events:
             raise ApiError.of(failure)
-        events += encoder.fail(ApiError.of(failure)) if failure else encoder.end()
+        events += encoder.stream_error(ApiError.of(failure)) if failure else encoder.stream_end()
         response, entry = encoder.response(), self._entry(events)
         entry.is_last = True
         parts = encode(response), b"" if failure else encode(response.output), entry.encode()

@@ -9,6 +9,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kvferry.gateway.api.adapter import named_event
 from kvferry.gateway.api.reply_writer import stream_head
 from kvferry.gateway.api.responses.adapter import ResponsesAdapter
 from kvferry.gateway.api.stored.records import ENTRIES_PER_READ, LogEntry, SnapshotHead
@@ -55,7 +56,7 @@ class LogReader:
         kind = "response.failed" if has_failed else "response.incomplete"
         response = msgspec.Raw(found.snapshot)
         event = {"type": kind, "sequence_number": self._next_event, "response": response}
-        return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode(event))
+        return named_event(kind, event)
 
 
 class StoredEventStream(Response):

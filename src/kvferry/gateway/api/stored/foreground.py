@@ -19,6 +19,8 @@ from kvferry.gateway.response_store.client import ResponseStoreClient
 class StoredReplyWriter(ReplyWriter):
     """Its client sees it complete only once the store has it."""
 
+    _adapter: ResponsesAdapter
+
     def __init__(
         self,
         generation: Generation,
@@ -34,7 +36,6 @@ class StoredReplyWriter(ReplyWriter):
         super().__init__(generation, adapter, memory, keep_alive_s)
         self._id = id
         self._owner = owner
-        self._encoder = adapter.encoder
         self._store = store
         self._holder = holder
         self._is_stored = False
@@ -49,8 +50,8 @@ class StoredReplyWriter(ReplyWriter):
                         await self._give_up()
 
     async def _before_end(self) -> ApiError | None:
-        self._encoder.completed_at = int(time.time())
-        response = self._encoder.response()
+        self._adapter.completed_at = int(time.time())
+        response = self._adapter.response()
         try:
             self._is_stored = await self._store.call(
                 lambda store: store.finish(
@@ -63,12 +64,12 @@ class StoredReplyWriter(ReplyWriter):
         return None if self._is_stored else ApiError(503, message, code="response_lost")
 
     async def _give_up(self) -> None:
-        if not (self._adapter.is_stream and self._encoder.sequence_number):  # Nobody has its id.
+        if not (self._adapter.is_stream and self._adapter.sequence_number):  # Nobody has its id.
             await self._store.call(lambda store: store.delete(self._id, self._owner))
             return
         failure = self._generation.failure
         is_cancelled = failure and failure.code == "cancelled"
-        response = self._encoder.response("cancelled" if is_cancelled else "failed")
+        response = self._adapter.response("cancelled" if is_cancelled else "failed")
         response.error = None if is_cancelled else response.error
         await self._store.call(
             lambda s: s.finish(self._id, FIRST_EPOCH, encode(response), b"", b"")

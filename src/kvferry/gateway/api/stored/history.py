@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec import Struct
 
-from kvferry.gateway.api.responses.items import referenced_responses, type_of
+from kvferry.gateway.api.responses.ids import response_id_of
+from kvferry.gateway.api.responses.items import referenced_items, type_of
 from kvferry.gateway.generation_request import Json
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.response_store.backend import ResponseStore, Turn
@@ -35,9 +36,7 @@ class History:
         by_id = {item["id"]: item for output in outputs for item in output}
         # A small body may refer to one large item many times.
         sizes = {id: len(msgspec.json.encode(item)) for id, item in by_id.items()}
-        given = (item for item in content["input"] if isinstance(item, dict)) if by_id else ()
-        ids = (str(item.get("id")) for item in given if type_of(item) == "item_reference")
-        _check_room(sum(sizes.get(id, 0) for id in ids), self.room)
+        _check_room(sum(sizes.get(id, 0) for id in referenced_items(content)), self.room)
         return by_id
 
 
@@ -52,7 +51,8 @@ class NeedsHistoryError(Exception):
     def check(cls, content: Json) -> None:
         given = content.get("previous_response_id")
         previous = given if isinstance(given, str) else None
-        if (referenced := referenced_responses(content)) or previous:
+        referenced = set(filter(None, map(response_id_of, referenced_items(content))))
+        if referenced or previous:
             raise cls(previous, referenced)
 
     def load(self, owner: str, room: int, store: ResponseStore) -> History:

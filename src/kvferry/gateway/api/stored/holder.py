@@ -148,8 +148,7 @@ class LeaseHolder:
             prepared.requests[0] = job.restore(
                 prepared.requests[0], f"{id}.{claim.epoch}", progress
             )
-        generation, context = serving.generation(prepared)
-        encoder = ResponsesAdapter(prepared.body, context).encoder
+        generation, encoder = serving.generation(ResponsesAdapter, prepared)
         response = BackgroundResponse(id, claim.epoch, generation, encoder, self._store, stored)
         del job, progress
         serving.memory.admit(generation)

@@ -137,9 +137,8 @@ class ResponseRoutes:
         self, prepared: Prepared[ResponsesRequest], given: _Input, owner: str
     ) -> Response:
         options, memory, id = prepared.body.options, self._serving.memory, prepared.id
-        generation, context = self._serving.generation(prepared)
-        adapter = ResponsesAdapter(prepared.body, context)
-        snapshot = encode(adapter.encoder.response("queued" if options.background else None))
+        generation, adapter = self._serving.generation(ResponsesAdapter, prepared)
+        snapshot = encode(adapter.response("queued" if options.background else None))
         parent = options.previous_response_id or ""
 
         def create(store: ResponseStore) -> bool:
@@ -165,8 +164,7 @@ class ResponseRoutes:
                 store=self._store,
                 holder=self.holder,
             )
-        encoder = adapter.encoder
-        response = BackgroundResponse(id, FIRST_EPOCH, generation, encoder, self._store, LogEnd())
+        response = BackgroundResponse(id, FIRST_EPOCH, generation, adapter, self._store, LogEnd())
         task = self.holder.start(id, FIRST_EPOCH, snapshot, response.run)
         task.add_done_callback(lambda _: memory.release(generation))
         return self._events(id, owner, -1) if adapter.is_stream else _json(snapshot)
