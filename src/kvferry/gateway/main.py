@@ -59,7 +59,7 @@ class GatewayServer:
         recorder = Recorder(self._notify, rpc.secret, *config.records) if config.records else None
         self._events = EventBuffer(lambda batch: self._notify(control.Reported(batch)))
         report = self._events.report if config.observe else None
-        self.gateway = Gateway(rpc.hello, config.requests, rpc.links, rpc.secret, recorder, report)
+        self.gateway = Gateway(rpc, config.requests, recorder, report)
         cache_bytes = (
             config.server.token_cache_bytes if config.requests.enable_prefix_caching else 0
         )

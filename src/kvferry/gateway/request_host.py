@@ -19,10 +19,8 @@ from kvferry.protocol.admin import RequestSummary
 from kvferry.protocol.control import Membership
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import Report
-from kvferry.protocol.messages import Hello
 from kvferry.protocol.types import FinishReason
-from kvferry.rpc.auth import Secret
-from kvferry.rpc.settings import LinkSettings
+from kvferry.rpc.config import RpcConfig
 from kvferry.rpc.transport import Transport
 
 Listener = Callable[[], None]
@@ -44,17 +42,15 @@ class OpenRequest:
 class Gateway:
     def __init__(
         self,
-        hello: Hello,
+        rpc: RpcConfig,
         settings: RequestSettings,
-        links: LinkSettings,
-        secret: Secret,
         recorder: Recorder | None,
         report: Report | None,
     ) -> None:
         self._report = report
         self._recorder = recorder
-        self.manager = RequestManager(hello.fingerprint, settings)
-        self.transport = Transport(hello, self.manager, self._on_action, links, secret)
+        self.manager = RequestManager(rpc.fingerprint, settings)
+        self.transport = Transport(rpc.hello, self.manager, self._on_action, rpc.links, rpc.secret)
         self.membership = Membership()
         self.is_closing = False
         self._open: dict[str, OpenRequest] = {}

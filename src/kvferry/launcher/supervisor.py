@@ -291,20 +291,14 @@ class Supervisor:
                 if found := self.controller.find(id):
                     self._running[found[0]].rendezvous |= notes
                     return self._running[found[0]].rendezvous
-            case (
-                control.Reachable()
-                | control.Emptied()
-                | control.PeersLost()
-                | control.Terminating()
-                | control.Listening()
-            ):
-                await self._inform_controller(peer, call)
-                self.reconcile()
             case _:
-                return await self._admin(call)
+                if not await self._inform_controller(peer, call):
+                    return await self._admin(call)
+                self.reconcile()
         return None
 
-    async def _inform_controller(self, peer: str, call: control.Call) -> None:
+    async def _inform_controller(self, peer: str, call: control.Call) -> bool:
+        """Returns whether the call was for the controller."""
         controller, now = self.controller, time.monotonic()
         match call:
             case control.Reachable(by_all, by_any):
@@ -321,6 +315,9 @@ class Supervisor:
             case control.Listening(url):
                 self.urls[peer] = url
                 controller.on_serving(peer, now)
+            case _:
+                return False
+        return True
 
 
 async def _log_progress(incarnation: Incarnation) -> None:

@@ -12,7 +12,7 @@ from kvferry.gateway.generation_request import ChatMessage, ChatRequest, Part
 from kvferry.gateway.http.body_reader import check_structure
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.parsers.config import Position, position_after
-from kvferry.gateway.parsers.formats import ReasoningFormat, words
+from kvferry.gateway.parsers.formats import ReasoningFormat, any_of, words
 from kvferry.models.control_tokens import MOST_SPELLINGS, ControlTokens, Escaper
 from kvferry.models.tokenizer import ChatTemplateError, Tokenizer
 
@@ -150,8 +150,7 @@ class _Renderer:
         allowed = [inline.opener, inline.closer] if inline else []
         if calls and calls.all_openers:
             allowed += [word for markup in calls.markup for word in words(markup) if len(word) > 3]
-        allowed.sort(key=len, reverse=True)
-        parts = re.split(f"({'|'.join(map(re.escape, allowed)) or '(?!)'})", text)
+        parts = re.split(f"({any_of(allowed)})", text)
         parts[::2] = map(self._escape, parts[::2])
         return "".join(parts)
 

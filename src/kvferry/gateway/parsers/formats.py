@@ -6,7 +6,7 @@ Space is also skipped between two tags.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -175,6 +175,11 @@ class ReasoningFormat:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of these texts."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
 def words(markup: str) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from kvferry.gateway.parsers.formats import words
+from kvferry.gateway.parsers.formats import any_of, words
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -153,10 +153,10 @@ class Scanner:
 class _Search:
     def __init__(self, markers: tuple[str, ...], tokens: frozenset[str]) -> None:
         self.markers = {_as_tokens(marker, tokens): marker for marker in markers if marker}
-        whole = _any_of(set(self.markers))
+        whole = any_of(self.markers)
         starts = {marker[:end] for marker in self.markers for end in range(1, len(marker))}
         self.whole = re.compile(whole)
-        self.begun = re.compile(rf"({_any_of(starts)})\Z|{whole}")
+        self.begun = re.compile(rf"({any_of(starts)})\Z|{whole}")
         """Its group is set if the text ends in what may yet become a marker."""
 
 
@@ -164,8 +164,4 @@ _search_for = lru_cache(maxsize=1024)(_Search)
 
 
 def _as_tokens(marker: str, tokens: frozenset[str]) -> str:
-    return re.sub(_any_of(set(tokens)), lambda found: TOKEN + found[0], marker)
-
-
-def _any_of(texts: set[str]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+    return re.sub(any_of(tokens), lambda found: TOKEN + found[0], marker)

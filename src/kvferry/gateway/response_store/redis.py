@@ -7,8 +7,6 @@ from math import ceil
 from typing import Any
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from kvferry.gateway.response_store.backend import (
     FIRST_EPOCH,
@@ -26,16 +24,12 @@ from kvferry.gateway.response_store.backend import (
     Turn,
 )
 from kvferry.gateway.response_store.settings import ResponseStoreSettings
+from kvferry.kv.store.redis import redis_client
 
 
 class RedisResponseStore:
     def __init__(self, url: str, settings: ResponseStoreSettings) -> None:
-        self._redis: Any = redis.Redis.from_url(
-            url,
-            socket_timeout=TIMEOUT_S,
-            socket_connect_timeout=TIMEOUT_S,
-            retry=Retry(NoBackoff(), 0),
-        )
+        self._redis = redis_client(url, TIMEOUT_S)
         source = files("kvferry.gateway.response_store").joinpath("redis.lua").read_text()
         self._script = self._redis.register_script(source)
         self._settings = (

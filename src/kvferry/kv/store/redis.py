@@ -77,16 +77,20 @@ def check_url(url: str, flag: str = "--kv-store") -> None:
         ) from None
 
 
+def redis_client(url: str, timeout_s: float, **options: Any) -> Any:
+    return redis.Redis.from_url(
+        url,
+        socket_timeout=timeout_s,
+        socket_connect_timeout=timeout_s,
+        retry=Retry(NoBackoff(), 0),
+        **options,
+    )
+
+
 class RedisStore:
     def __init__(self, url: str, limit_bytes: int, timeout_s: float) -> None:
         self._limit_bytes = limit_bytes
-        self._redis: Any = redis.Redis.from_url(
-            url,
-            socket_timeout=timeout_s,
-            socket_connect_timeout=timeout_s,
-            socket_read_size=1 << 20,
-            retry=Retry(NoBackoff(), 0),
-        )
+        self._redis = redis_client(url, timeout_s, socket_read_size=1 << 20)
         self._touch, self._admit, self._evict = (
             self._redis.register_script(_COMMON + body) for body in (_TOUCH, _ADMIT, _EVICT)
         )

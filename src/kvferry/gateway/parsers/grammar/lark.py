@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
+from kvferry.gateway.parsers.formats import any_of
 from kvferry.gateway.parsers.schema import Schema
 
 ANY_TEXT = r"/(?s:.*)/"
@@ -20,8 +21,7 @@ class UnenforceableError(Exception):
 class Lark:
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self._tokens = tokens
-        longest_first = sorted(tokens, key=len, reverse=True)
-        self._token = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._token = re.compile(f"({any_of(tokens)})")
         self._rules: list[str] = []
         self._names: dict[str, str] = {}
         self._count = self._characters = 0
