@@ -99,6 +99,18 @@ def test_a_unit_is_drained_only_once_that_is_confirmed(server, streams, page):
     assert [stream.error for stream in streams] == [None] * 9
 
 
+def test_an_instance_that_recomputes_says_why(page):
+    def with_a_reason(route):
+        cluster = route.fetch().json()
+        cluster["instances"][0]["recompute_reason"] = "its self-test failed"
+        route.fulfill(json=cluster)
+
+    page.route("**/admin/instances", with_a_reason)
+    said = page.locator(".instance").get_by_text("recomputes")
+    expect(said).to_have_text(["It recomputes a request that moves, as its self-test failed."])
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_it_fits_a_phone_and_says_when_the_server_is_gone(server, streams, page):
     page.set_viewport_size({"width": 375, "height": 700})
     assert page.locator("html").evaluate("root => root.scrollWidth") <= 375

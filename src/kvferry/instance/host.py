@@ -18,6 +18,7 @@ from kvferry.instance.config import InstanceConfig
 from kvferry.instance.core import InstanceCore
 from kvferry.instance.store_policy import StorePolicy
 from kvferry.kv.blocks import Blocks
+from kvferry.kv.copy_log import CopyLog, digest_blocks
 from kvferry.kv.store.client import StoreClient
 from kvferry.kv.transfer.backend import TransferContext
 from kvferry.kv.transfer.kv_transfer import KVTransfer
@@ -55,6 +56,7 @@ class InstanceHost(ABC):
                 next(iter(config.assignment.devices), "cpu"),
             )
         )
+        self.copy_log = CopyLog()
         self.store: StoreClient | None = None
         if config.store.kv_store and self.capacity.moves_blocks:
             self.store = StoreClient(config.store, rpc.id, size, self._pin_bytes, report)
@@ -81,6 +83,9 @@ class InstanceHost(ABC):
                 self._tasks.create_task(self._watch_engine())
                 self._tasks.create_task(self.transport.keep_time())
                 yield
+
+    async def digest_blocks(self, hashes: list[BlockHash]) -> list[bytes | None]:
+        return await digest_blocks(self._pin_bytes, hashes)
 
     @abstractmethod
     def _pin_blocks(
@@ -142,9 +147,11 @@ class InstanceHost(ABC):
         """The blocks that `source` has. If the copy breaks, this ends, and the fetch fails."""
         self._role.note_backend(attempt, backend := self._transfer.backend_for(source))
         try:
-            async with aclosing(self._transfer.fetch(source, hashes, into)) as blocks:
-                async for data in blocks:
-                    yield data
+            with self.copy_log.copying(hashes) as arrived:
+                async with aclosing(self._transfer.fetch(source, hashes, into)) as blocks:
+                    async for data in blocks:
+                        arrived()
+                        yield data
         except OSError as error:
             log.warning("A copy through %s broke: %r", backend or "no backend", error)
             self._broken.add(attempt)

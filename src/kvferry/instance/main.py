@@ -16,7 +16,15 @@ from kvferry.instance.step_host import StepHost
 from kvferry.instance.stream_host import StreamHost
 from kvferry.observe.buffer import EventBuffer
 from kvferry.processes import gc_frozen_after
-from kvferry.protocol.control import Call, Flush, PeersLost, Reported, Terminating
+from kvferry.protocol.control import (
+    Call,
+    DigestBlocks,
+    Flush,
+    PeersLost,
+    Reported,
+    TakeCopies,
+    Terminating,
+)
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.events import Report
 from kvferry.protocol.messages import SUPERVISOR
@@ -25,11 +33,17 @@ log = logging.getLogger(__name__)
 
 
 async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> NoReturn:
-    async def handle(peer: str, call: Call) -> None:
-        if isinstance(call, Flush):
-            if call.writes and instance.store:
-                await instance.store.flush()
-            events.flush()
+    async def handle(peer: str, call: Call) -> object:
+        match call:
+            case Flush(writes):
+                if writes and instance.store:
+                    await instance.store.flush()
+                events.flush()
+            case TakeCopies():
+                return instance.copy_log.take()
+            case DigestBlocks(hashes):
+                return await instance.digest_blocks(hashes)
+        return None
 
     channel = config.rpc.control_channel(handle)
     events = EventBuffer(lambda batch: channel.notify(SUPERVISOR, Reported(batch)))

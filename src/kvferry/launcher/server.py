@@ -105,7 +105,7 @@ class Server:
         cleanup: ExitStack,
     ) -> None:
         self.url = port.url
-        self._supervisor = supervisor
+        self.supervisor = supervisor
         self._port = port
         self._tokenizer = tokenizer
         self._policy = policy
@@ -122,7 +122,7 @@ class Server:
         with self._cleanup:
             try:
                 async with AsyncExitStack() as stack:
-                    opening = stack.enter_async_context(self._supervisor.bus.open())
+                    opening = stack.enter_async_context(self.supervisor.bus.open())
                     if await self._unless_stopped(opening):
                         await self._serve(when_ready)
             except ExceptionGroup as group:
@@ -137,7 +137,7 @@ class Server:
         return not self._stopping.is_set()
 
     async def _serve(self, when_ready: WhenReady | None) -> None:
-        supervisor, cluster = self._supervisor, self._supervisor.config.settings.cluster
+        supervisor, cluster = self.supervisor, self.supervisor.config.settings.cluster
         admin = AdminService(supervisor, scaler := Scaler(supervisor))
         roles = self._embed_roles() if cluster.gateways == 1 else []
         async with asyncio.TaskGroup() as group:
@@ -160,7 +160,7 @@ class Server:
 
     def _embed_roles(self) -> list[Coroutine[Any, Any, None]]:
         """A lone gateway and the scheduler run in this process, where a link is a call."""
-        supervisor, config = self._supervisor, self._supervisor.config
+        supervisor, config = self.supervisor, self.supervisor.config
         gateway = GatewayServer(config.gateway(supervisor.embed("gateway")), self._tokenizer)
         scheduler = SchedulerHost(config.scheduler(supervisor.embed("scheduler")), self._policy)
         for channel in (gateway.channel, scheduler.channel):
@@ -169,7 +169,7 @@ class Server:
         return [gateway.run(lambda: self._port.listener), scheduler.run()]
 
     async def _announce(self, when_ready: WhenReady | None) -> None:
-        supervisor, controller = self._supervisor, self._supervisor.controller
+        supervisor, controller = self.supervisor, self.supervisor.controller
         await supervisor.until(lambda: supervisor.urls)
         self._port.startup.close()
         await supervisor.until(lambda: controller.membership.has_been_ready)
@@ -182,7 +182,7 @@ class Server:
 
     async def _cut_streams_if_asked(self) -> None:
         await self._stopping_now.wait()
-        await self._supervisor.close_gateways(0)
+        await self.supervisor.close_gateways(0)
 
 
 def _resolve_secrets(settings: ServeSettings) -> ServeSettings:

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kvferry.protocol.admin import InstanceUsage
+from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.types import PdRole, Reason
 
 Scope = Literal["device", "node"]
@@ -49,6 +50,21 @@ class Flush(Call, frozen=True):
     """To a gateway or an instance: report your events now, and if asked, write to the store."""
 
     writes: bool = False
+
+
+class TakeCopies(Call, frozen=True):
+    """To an instance, which replies with the `Copies` that it has made since the last such call."""
+
+
+class Copies(Struct):
+    hashes: list[BlockHash] = []
+    duration_s: float = 0.0
+
+
+class DigestBlocks(Call, frozen=True):
+    """To an instance, which replies with a digest of each block's bytes, or None if it lacks it."""
+
+    hashes: list[BlockHash]
 
 
 class Close(Call, frozen=True):

@@ -1,0 +1,1 @@
+"""`kvferry check`: `trials` disturbs real requests, and `verdicts` judges what it saw."""
