@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+_FIGURES = pytest.StashKey[list]()
+
 
 @pytest.fixture(scope="session")
 def device():
@@ -17,3 +19,19 @@ def device():
             pytrace=False,
         )
     return chosen
+
+
+@pytest.fixture(autouse=True)
+def _own_weight_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def figures(request):
+    """Lines that are printed after the tests."""
+    return request.config.stash.setdefault(_FIGURES, [])
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for line in config.stash.get(_FIGURES, []):
+        terminalreporter.write_line(line)

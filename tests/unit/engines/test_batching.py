@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 
 import pytest
-import torch
 
 from kvferry.engines.plan import Plan, engine_kind
 from kvferry.engines.settings import EngineSettings
@@ -134,11 +133,8 @@ def test_a_grammar_state_made_halfway_allows_what_one_that_came_all_the_way_does
     output = tokenizer.encode("ferry 7 " * 12 + ".", special_tokens=False)
 
     def allowed(grammar_state, count):
-        logits, tokens = torch.zeros(1, size), [5, *output[:count]]
-        grammar_state.constrain(
-            logits, Chunk(tokens, count, count + 1, [], 1, sampling, grammar_state)
-        )
-        return logits[0].isfinite().nonzero().flatten().tolist()
+        chunk = Chunk([5, *output[:count]], count, count + 1, [], 1, sampling, grammar_state)
+        return grammar_state.allowed(chunk, size)[0].nonzero()[0].tolist()
 
     first = compile_grammar(sampling.grammar, [])
     for count, token in enumerate([*output, tokenizer.vocabulary.eos_token_id]):

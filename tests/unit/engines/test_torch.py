@@ -1,6 +1,5 @@
 import json
 import math
-import random
 from collections import Counter
 from functools import partial
 from itertools import product
@@ -14,32 +13,10 @@ from kvferry.engines.plan import engine_kind
 from kvferry.engines.step_engine import Chunk, SamplerInput
 from kvferry.engines.torch import kind
 from kvferry.engines.torch.sampling import scores
-from kvferry.engines.torch.support import FAMILIES
 from kvferry.protocol.block_hashes import HashChain, root_hash
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.types import EVERY_ABILITY, SamplingParams
-from tests.models import TINY, assert_equal_but_for_a_near_tie, generate, save_tiny
-
-
-def test_every_family_that_is_served_is_tested():
-    assert {family for family, _ in TINY.values()} == set(FAMILIES)
-
-
-@pytest.mark.parametrize("name", TINY)
-def test_a_mixed_batch_gives_the_logits_of_the_stock_model(name, tmp_path, load_engine):
-    stock, rng = save_tiny(tmp_path, name), random.Random(0)
-    engine = load_engine(tmp_path)
-    texts = [rng.choices(range(200), k=length) for length in (41, 30, 6)]
-    blocks = [rng.sample(range(20 * i, 20 * i + 20), 11) for i in range(3)]
-
-    def chunk(index, start, end):
-        return Chunk(texts[index], start, end, blocks[index], 1, SamplingParams(1))
-
-    engine.logits([chunk(0, 0, 40), chunk(1, 0, 13)])
-    ours = engine.logits([chunk(1, 13, 30), chunk(0, 40, 41), chunk(2, 0, 6)])[[1, 0, 2]]
-    with torch.no_grad():
-        theirs = torch.stack([stock(torch.tensor([text])).logits[0, -1] for text in texts])
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+from tests.models import assert_equal_but_for_a_near_tie, generate, save_tiny
 
 
 def greedy(engine, prompt, count, **sampling):
@@ -73,7 +50,11 @@ def test_bfloat16_stays_close_to_the_stock_model(tmp_path, load_engine):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"model_type": "vit", "architectures": []}, "vit, doesn't generate"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size"),
+        ({"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         (
@@ -213,7 +194,7 @@ def test_presence_and_frequency_count_the_output_and_repetition_the_prompt_too()
 def test_a_lone_token_gives_the_logits_of_the_stock_model(tmp_path, load_engine, request, threads):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
-    stock = save_tiny(tmp_path, "qwen2")
+    stock = save_tiny(tmp_path, "qwen2", layer_types=["full_attention"] * 2)
     torch.nn.init.normal_(stock.model.layers[0].self_attn.v_proj.bias)
     stock.save_pretrained(tmp_path)
     ours = load_engine(tmp_path).logits([Chunk([5], 0, 1, [0], 1, SamplingParams(1))])

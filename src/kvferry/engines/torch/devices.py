@@ -18,6 +18,12 @@ def assign_devices(
     return [replace(assignment, environment=environment) for assignment in assignments]
 
 
+def bind_thread(device: torch.device) -> None:
+    """A new thread is on GPU 0, where its first call would take memory for a context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def _devices(device: str, cluster_gpus: int | None) -> list[str]:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N; not {device!r}.")

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from kvferry.engines.step_engine import Chunk, CompileGrammar, SamplerInput, StepOutput, Swap
-from kvferry.engines.torch.attention import PagedBatch
+from kvferry.engines.torch.devices import bind_thread
 from kvferry.engines.torch.exchange import ExpertExchange
 from kvferry.engines.torch.experts import step_along
-from kvferry.engines.torch.grammars import GrammarMatcher
+from kvferry.engines.torch.grammars import GrammarMatcher, constrain
+from kvferry.engines.torch.layers.batch import PagedBatch
+from kvferry.engines.torch.layers.layout import CacheLayout
 from kvferry.engines.torch.memory import KvMemory
 from kvferry.engines.torch.sampling import logprobs, scores
 from kvferry.protocol.errors import RefusalError
@@ -21,6 +23,7 @@ class TorchEngine:
     def __init__(
         self,
         network: Any,
+        layout: CacheLayout,
         memory: KvMemory,
         host_memory: KvMemory,
         compile_grammar: CompileGrammar | None,
@@ -29,6 +32,9 @@ class TorchEngine:
     ) -> None:
         self.lockstep = lockstep
         self._network = network
+        self._layout = layout
+        self.for_gpu = not memory.is_on_host
+        """Whether it attends as is best on a GPU, which works on a CPU too."""
         self.compile_grammar = compile_grammar
         self.memory = memory
         self.host_memory = host_memory
@@ -36,6 +42,7 @@ class TorchEngine:
 
     @torch.inference_mode()
     def step(self, batch: list[Chunk]) -> list[StepOutput]:
+        bind_thread(self.memory.kv.device)
         if self.lockstep:
             self.lockstep.begin_step(has_work=bool(batch))
         if not batch:
@@ -50,7 +57,7 @@ class TorchEngine:
     @torch.inference_mode()
     def logits(self, batch: list[Chunk]) -> Tensor:
         """Compute the batch's KV, and a row of logits for each sample."""
-        paged = PagedBatch(batch, self.memory.kv, self._network.config.num_attention_heads)
+        paged = PagedBatch(batch, self.memory.kv, self._layout, self.for_gpu)
         output = self._network(
             input_ids=paged.tokens[None],
             position_ids=paged.positions[None],
@@ -70,7 +77,7 @@ class TorchEngine:
         firsts = list(accumulate(map(len, by_chunk), initial=0))
         asking = [row for row, sample in enumerate(samples) if sample.sampling.logprobs is not None]
         distribution = logits[asking].log_softmax(1)  # the model's own, before any sampling field
-        errors = [self._constrain(logits[firsts[i] :], chunk) for i, chunk in enumerate(batch)]
+        errors = _apply_grammars(logits, batch, firsts)
         tokens = scores(logits, samples).argmax(1).tolist()
         found = _logprobs_by_row(distribution, asking, tokens, samples)
 
@@ -81,15 +88,21 @@ class TorchEngine:
             sampled.append(StepOutput(new, own or None, error))
         return sampled
 
-    def _constrain(self, logits: Tensor, chunk: Chunk) -> str | None:
-        """Returns why the sequence can't go on, if it can't."""
+
+def _apply_grammars(logits: Tensor, batch: list[Chunk], firsts: list[int]) -> list[str | None]:
+    """Returns why each sequence can't go on, if it can't."""
+    errors: list[str | None] = [None] * len(batch)
+    allowed = {}
+    for index, chunk in enumerate(batch):
         if chunk.samples and chunk.sampling.grammar:
             assert isinstance(chunk.grammar_state, GrammarMatcher)
             try:
-                chunk.grammar_state.constrain(logits, chunk)
+                masks = chunk.grammar_state.allowed(chunk, logits.shape[1])
+                allowed.update(dict(enumerate(masks, firsts[index])))
             except RefusalError as error:
-                return str(error)
-        return None
+                errors[index] = str(error)
+    constrain(logits, allowed)
+    return errors
 
 
 def _logprobs_by_row(

@@ -6,20 +6,42 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+from transformers.integrations import moe
 
 from kvferry.engines.step_engine import Rank
 from kvferry.engines.torch.exchange import ExpertExchange
+from kvferry.engines.torch.support import empty_network
 from kvferry.protocol.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 
 def check_experts(name: str, config: Any, ranks: int = 1) -> None:
-    count = getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0)
+    text = config.get_text_config()
+    count = getattr(text, "num_local_experts", 0) or getattr(text, "num_experts", 0)
     if not count:
         raise UsageError(f"--enable-expert-parallel needs a model with experts; {name} has none.")
     if count < ranks:
         raise UsageError(f"--unit-size is {ranks}, and {name} has only {count} experts to share.")
+    layers = [
+        one for one in empty_network(config, torch.float32).modules() if hasattr(one, "experts")
+    ]
+    if not layers or not all(_is_plain(layer.experts) for layer in layers):
+        raise UsageError(
+            f"--enable-expert-parallel can't split the experts of {name}, "
+            "which aren't plain gated MLPs."
+        )
+
+
+def _is_plain(experts: Any) -> bool:
+    """Whether `SharedExperts` computes the same as they do."""
+    names = {name for name, _ in experts.named_parameters()}
+    return (
+        names == {"gate_up_proj", "down_proj"}
+        and getattr(type(experts), "_apply_gate", None) is moe._default_apply_gate
+        and experts.is_concatenated
+        and not (experts.is_transposed or experts.has_post_expert_norm)
+    )
 
 
 def share_experts(network: Any, rank: Rank) -> ExpertExchange:
@@ -40,7 +62,7 @@ def step_along(network: Any) -> None:
     for module in network.modules():
         if isinstance(module, SharedExperts):
             nothing = module.down.new_empty(0, module.down.shape[1])
-            choices = nothing.new_empty(0, network.config.num_experts_per_tok)
+            choices = nothing.new_empty(0, network.config.get_text_config().num_experts_per_tok)
             module(nothing, choices.long(), choices)
 
 

@@ -36,29 +36,38 @@ class GrammarMatcher:
             self._take(output[self._taken : self._taken + _REPLAY_TOKENS])
         self._matcher.compute_bitmask()  # The first builds much of the lexer.
 
-    def constrain(self, logits: Tensor, chunk: Chunk) -> None:
-        """Masks what the grammar doesn't allow, in a row for each of the chunk's samples."""
+    def allowed(self, chunk: Chunk, vocab_size: int) -> list[np.ndarray]:
+        """A mask of the tokens for each of the chunk's samples, as far as its draft is allowed."""
         self._take(chunk.tokens[chunk.prompt_tokens + self._taken :])
         matcher, stops = self._matcher, list(chunk.sampling.stop_token_ids)
-        allowed = self._bar(logits[0], matcher, stops)
-        for row, guess in enumerate(chunk.draft, 1):
-            if not allowed[guess]:
-                return  # It can't be sampled, so the rows that follow it are of no use.
+        masks = [_mask(matcher, stops, vocab_size)]
+        for guess in chunk.draft:
+            if not masks[-1][guess]:
+                break  # It can't be sampled, so the rows that follow it are of no use.
             matcher = matcher.deep_copy()
             matcher.consume_token(guess)
-            allowed = self._bar(logits[row], matcher, stops)
+            masks.append(_mask(matcher, stops, vocab_size))
+        return masks
 
     def _take(self, tokens: list[int]) -> None:
         self._matcher.consume_tokens(tokens)
         self._taken += len(tokens)
 
-    def _bar(self, logits: Tensor, matcher: LLMatcher, stops: list[int]) -> Tensor:
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            # The lines after the first quote the grammar and the output.
-            raise RefusalError(f"Its grammar can't go on: {matcher.get_error().splitlines()[0]}")
-        allowed = torch.from_numpy(np.unpackbits(bits, count=len(logits), bitorder="little"))
-        if matcher.is_accepting():  # A model may have several ways to end its turn.
-            allowed[stops] = 1
-        logits.masked_fill_((allowed == 0).to(logits.device), -math.inf)
-        return allowed
+
+def constrain(logits: Tensor, allowed: dict[int, np.ndarray]) -> None:
+    """Applies the masks of some rows, all at once."""
+    if allowed:
+        rows = list(allowed)
+        masks = torch.from_numpy(np.stack(list(allowed.values()))).to(logits.device)
+        logits[rows] = logits[rows].where(masks, -math.inf)
+
+
+def _mask(matcher: LLMatcher, stops: list[int], vocab_size: int) -> np.ndarray:
+    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    if matcher.is_error():
+        # The lines after the first quote the grammar and the output.
+        raise RefusalError(f"Its grammar can't go on: {matcher.get_error().splitlines()[0]}")
+    allowed = np.unpackbits(bits, count=vocab_size, bitorder="little").view(bool)
+    if matcher.is_accepting():  # A model may have several ways to end its turn.
+        allowed[stops] = True
+    return allowed

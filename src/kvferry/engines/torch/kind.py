@@ -3,25 +3,29 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 
 import torch
 
 from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.settings import EngineSettings
-from kvferry.engines.step_engine import Chunk, Rank
-from kvferry.engines.torch.devices import assign_devices
+from kvferry.engines.step_engine import Rank, scratch_chunk
+from kvferry.engines.torch.devices import assign_devices, bind_thread
 from kvferry.engines.torch.engine import TorchEngine
 from kvferry.engines.torch.experts import check_experts, share_experts
 from kvferry.engines.torch.grammars import grammar_compiler
-from kvferry.engines.torch.memory import KvMemory, block_bytes, block_shape
-from kvferry.engines.torch.support import supported_config
-from kvferry.engines.torch.weights import load_network, map_network, move_network
+from kvferry.engines.torch.layers.layout import CacheLayout
+from kvferry.engines.torch.linear.layers import speed_up
+from kvferry.engines.torch.memory import KvMemory, block_bytes
+from kvferry.engines.torch.support import is_mxfp4, supported_config, supported_layers
+from kvferry.engines.torch.weights import load_network, map_network
 from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import block_hashes
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.types import EVERY_ABILITY, Capacity, SamplingParams
 
-_KV_LAYOUT = "block, layer, k/v, head, token, dimension"
+_KV_LAYOUT = "block, slot, k/v, head, token, dimension; windows by slot; snapshots by page"
+"""With the model's config, it fixes where each layer's bytes are."""
 _DEFAULT_BLOCK_SIZE = 16
 _CPU_KV_BYTES = 1 << 30
 _GPU_SHARE = 0.85
@@ -36,7 +40,8 @@ def plan(
     cluster_gpus: int | None = None,
 ) -> Plan:
     config = supported_config(model)
-    limit = config.max_position_embeddings
+    text = config.get_text_config()
+    limit = text.max_position_embeddings
     if (settings.max_model_len or 0) > limit:
         raise UsageError(
             f"--max-model-len is {settings.max_model_len}, but {model.name} takes {limit} at most."
@@ -44,10 +49,11 @@ def plan(
     if settings.enable_expert_parallel:
         check_experts(model.name, config)
     length = settings.max_model_len or limit
-    plan = Plan(model, settings, [], config.vocab_size, length, vocabulary=vocabulary)
+    plan = Plan(model, settings, [], text.vocab_size, length, vocabulary=vocabulary)
     plan = plan.on_devices(lambda n: assign_devices(settings.device, n, cluster_gpus), instances)
     if settings.dtype == "auto":
-        own = {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype)
+        stored = torch.bfloat16 if is_mxfp4(model) else config.dtype or text.dtype
+        own = {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(stored)
         dtype = own if own and plan.assignments[0].gpus else "float32"
         settings = replace(settings, dtype=dtype)  # type: ignore[arg-type]
     return replace(plan, settings=settings)
@@ -65,16 +71,20 @@ def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> 
     settings, config = plan.settings, supported_config(plan.model)
     device, dtype = torch.device(assignment.devices[0]), getattr(torch, settings.dtype)
     on_cpu = device.type == "cpu"
-    exchange = None
+    bind_thread(device)
+    # cuDNN's attention builds a plan for every new length of keys.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if rank:
         check_experts(plan.model.name, config, rank.size)
-        exchange = share_experts(network := map_network(plan.model, config, dtype), rank)
-        network = move_network(network, device)
-    else:
-        network = load_network(plan.model, config, dtype, device)
-
+    network = (map_network if on_cpu or rank else load_network)(plan.model, config, dtype)
+    if on_cpu:
+        speed_up(network)
     block_size = settings.block_size or _DEFAULT_BLOCK_SIZE
-    shape = block_shape(config, block_size)
+    layout = CacheLayout(supported_layers(plan.model, network), block_size, dtype)
+    exchange = share_experts(network, rank) if rank else None
+    network.to(device)
+
+    shape = layout.block_shape
     size = block_bytes(shape, dtype)
     blocks = settings.kv_blocks or (_CPU_KV_BYTES if on_cpu else _gpu_kv_bytes(assignment)) // size
     if blocks < 1:
@@ -88,14 +98,20 @@ def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> 
     sequences = min(settings.max_num_seqs or (64 if on_cpu else 256), step_tokens)
     compile_grammar = grammar_compiler(plan)
     abilities = EVERY_ABILITY if compile_grammar else EVERY_ABILITY - {"grammar"}
-    capacity = settings.with_batching(
-        Capacity(blocks, block_size, size, sequences, step_tokens, abilities=abilities), size
+    capacity = Capacity(
+        blocks, block_size, size, sequences, step_tokens, abilities=abilities, groups=layout.groups
     )
+    if not capacity.longest:
+        raise UsageError(
+            f"A request to {plan.model.name} takes at least {capacity.blocks_for(1)} blocks, "
+            f"and {assignment} has {blocks}. Raise --kv-blocks."
+        )
+    capacity = settings.with_batching(capacity, size)
     with _allocating(capacity.host_blocks * size, "this machine", "--swap-blocks"):
         host = KvMemory(capacity.host_blocks, shape, dtype, torch.device("cpu"), pinned=not on_cpu)
-    engine = TorchEngine(network, memory, host, compile_grammar, capacity, exchange)
+    engine = TorchEngine(network, layout, memory, host, compile_grammar, capacity, exchange)
     # The first step pages the weights in. Let no request wait for that.
-    engine.step([Chunk([0], 0, 1, [0], 1, SamplingParams(max_tokens=1))])
+    engine.step([scratch_chunk(capacity, [0], 0, 1, SamplingParams(max_tokens=1), count())])
     return engine
 
 

@@ -1,20 +1,14 @@
 """The tensor that holds every block."""
 
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from kvferry.engines.step_engine import Swap
+from kvferry.engines.torch.devices import bind_thread
 from kvferry.kv.transfer.shared_memory import allocate
-
-
-def block_shape(config: Any, block_size: int) -> tuple[int, ...]:
-    """Layer, K or V, head, token, dimension."""
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return config.num_hidden_layers, 2, heads, block_size, head_dim
 
 
 def block_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
@@ -47,29 +41,33 @@ class KvMemory:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def view(self, block: int) -> Any:
+        bind_thread(self.kv.device)
         return self.read(block) if self.is_on_host else self._bytes[block]
 
     def read(self, block: int) -> memoryview:
         if not self._stream:
             return self._bytes[block].numpy().data
-        with self._stream:
+        with self._copying():
             return self._bytes[block].cpu().numpy().data
 
     def write(self, block: int, data: memoryview) -> None:
         if not self._stream:
             self.read(block)[:] = data
             return
-        with self._stream:
+        with self._copying():
             self._bytes[block].copy_(torch.frombuffer(data, dtype=torch.uint8))
         self._stream.synchronize()
 
     def swap(self, host: "KvMemory", swaps: list[Swap]) -> None:
-        # A stream object can't be entered from two threads at once.
-        stream = self._stream and torch.cuda.Stream(self.kv.device)
-        with stream or nullcontext():
+        with self._copying():
             for to_host, device_block, host_block in swaps:
                 ours, theirs = self._bytes[device_block], host._bytes[host_block]
                 target, source = (theirs, ours) if to_host else (ours, theirs)
                 target.copy_(source, non_blocking=True)
-        if stream:
-            stream.synchronize()
+        if self._stream:
+            self._stream.synchronize()
+
+    def _copying(self) -> AbstractContextManager[object]:
+        """Any thread may copy. A stream object can't itself be entered from two at once."""
+        bind_thread(self.kv.device)
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()

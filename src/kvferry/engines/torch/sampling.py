@@ -6,7 +6,7 @@ logits would shift every later interval of an inverse CDF, here it matters only 
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -27,8 +27,7 @@ _GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB1331
 
 def scores(logits: Tensor, samples: list[SamplerInput]) -> Tensor:
     """In each row, the token with the highest score is the sample. Overwrites `logits`."""
-    for row, sample in zip(logits, samples, strict=True):
-        _adjust(row, sample)
+    _adjust(logits, samples)
     noisy = [index for index, sample in enumerate(samples) if sample.sampling.temperature]
     size = _NOISY_ROWS[logits.device.type]
     for start in range(0, len(noisy), size):
@@ -48,24 +47,43 @@ def logprobs(distribution: Tensor, tokens: list[int], counts: list[int]) -> list
     ]
 
 
-def _adjust(logits: Tensor, sample: SamplerInput) -> None:
-    """Applies the bias, the penalties and `min_tokens`, in vLLM's order."""
-    sampling = sample.sampling
-    if sampling.logit_bias:
-        _add(logits, dict(sampling.logit_bias))
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = list(set(sample.tokens))
-        before = logits[seen]
-        logits[seen] = torch.where(before > 0, before / penalty, before * penalty)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        once, each = sampling.presence_penalty, sampling.frequency_penalty
-        _add(logits, {token: -once - each * n for token, n in Counter(sample.output).items()})
-    if barred := sample.barred_tokens:
-        logits[list(barred)] = -math.inf
+def _adjust(logits: Tensor, samples: list[SamplerInput]) -> None:
+    """Applies the bias, the penalties and `min_tokens`, in vLLM's order, to all rows at once."""
+    biases, repeated, counted, barred = _Cells(), _Cells(), _Cells(), _Cells()
+    for row, sample in enumerate(samples):
+        sampling = sample.sampling
+        biases.add(row, dict(sampling.logit_bias))
+        if sampling.repetition_penalty != 1:
+            repeated.add(row, dict.fromkeys(sample.tokens, sampling.repetition_penalty))
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            once, each = sampling.presence_penalty, sampling.frequency_penalty
+            counted.add(
+                row, {token: once + each * n for token, n in Counter(sample.output).items()}
+            )
+        barred.add(row, dict.fromkeys(sample.barred_tokens, -math.inf))
+    biases.apply(logits, torch.add)
+    repeated.apply(logits, lambda old, penalty: torch.where(old > 0, old / penalty, old * penalty))
+    counted.apply(logits, torch.sub)
+    barred.apply(logits, lambda _, lowest: lowest)
 
 
-def _add(logits: Tensor, amounts: dict[int, float]) -> None:
-    logits[list(amounts)] += logits.new_tensor(list(amounts.values()))
+class _Cells:
+    """A number for each of some tokens in some rows."""
+
+    def __init__(self) -> None:
+        self._rows: list[int] = []
+        self._tokens: list[int] = []
+        self._numbers: list[float] = []
+
+    def add(self, row: int, numbers: dict[int, float]) -> None:
+        self._rows += [row] * len(numbers)
+        self._tokens += numbers
+        self._numbers += numbers.values()
+
+    def apply(self, logits: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+        if self._rows:
+            rows, tokens = torch.tensor([self._rows, self._tokens], device=logits.device)
+            logits[rows, tokens] = change(logits[rows, tokens], logits.new_tensor(self._numbers))
 
 
 def _perturbed(logits: Tensor, samples: list[SamplerInput]) -> Tensor:

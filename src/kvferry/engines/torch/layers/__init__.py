@@ -1,0 +1,1 @@
+"""The layers that look at earlier tokens, run over a mixed batch and the pool of blocks."""
