@@ -31,7 +31,7 @@ def test_a_second_turn_reuses_the_first_prompt_though_the_template_rewrites_its_
         assert reply.json()["usage"]["prompt_tokens"] == len(prompt)
         return prompt, reply.json()
 
-    question = {"role": "user", "content": "".join(random.Random(0).choices("0123456789", k=2000))}
+    question = {"role": "user", "content": "".join(random.Random(0).choices("0123456789", k=2100))}
     before, _ = chat(question)
     answer = {"role": "assistant", "content": "Digits.", "reasoning_content": "Hm."}
     prompt, second = chat(question, answer, {"role": "user", "content": "Which?"})

@@ -34,13 +34,17 @@ def test_float32_gives_the_logits_of_transformers(model, device):
     assert_mixed_batches_match(load(folder, device, kv_blocks=512), stock, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float16", 0.01)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_16_bits_stay_close_to_them(name, dtype, tolerance, device, tmp_path):
+def test_16_bits_stray_about_as_far_as_they_do_in_transformers(name, dtype, device, tmp_path):
     # Every token goes to every expert, or rounding would change which ones it goes to.
     stock = save_tiny(tmp_path, name, initializer_range=0.1, num_experts_per_tok=4)
     engine = load(tmp_path, device, kv_blocks=512, dtype=dtype)
-    assert_mixed_batches_match(engine, stock, atol=tolerance, rtol=tolerance)
+    rounded = type(stock).from_pretrained(tmp_path, dtype=dtype, attn_implementation="eager")
+    tokens = torch.arange(200)[None]
+    with torch.no_grad():
+        error = float((rounded(tokens).logits - stock(tokens).logits).abs().max())
+    assert_mixed_batches_match(engine, stock, atol=2 * error, rtol=0)
 
 
 def test_a_migration_and_a_kill_change_nothing(model, device):
