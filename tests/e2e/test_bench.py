@@ -119,6 +119,16 @@ def test_live_traffic_is_benchmarked_recorded_and_replayed(tmp_path, sim_flags):
     assert run["cached"] == pytest.approx(1024 / 2300)
 
 
+def test_bench_overhead_finds_the_slower_of_two_servers(sim_flags):
+    one = "--engine", "sim", "--instances", 1
+    with Server(*sim_flags, "--instances", 1) as slow, Server(*one, "--profile", "instant") as fast:
+        urls = "--url", slow.url, "--alone-url", fast.url
+        sizes = "--requests", 2, "--output-tokens", 50, "--rounds", 3
+        figures = json.loads(succeed("bench", "overhead", *urls, *sizes, "--json"))
+    assert 0 < figures["tokens_per_s"]["kvferry"] <= 2 / 0.01  # The profile's step is 10 ms.
+    assert 0 < figures["share"] < 1
+
+
 def test_bench_migration_finds_the_step_and_the_prefill_of_a_known_profile(tmp_path):
     (profile := tmp_path / "p.yaml").write_text("base_ms: 20\nprefill_token_ms: 1\n")
     flags = "--engine", "sim", "--profile", profile, "--max-model-len", "1000", "--rounds", "1"

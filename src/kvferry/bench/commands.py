@@ -2,6 +2,7 @@
 
 from kvferry.bench.engine import BenchEngineSettings, bench_engine
 from kvferry.bench.gateway.command import BenchGatewaySettings, bench_gateway
+from kvferry.bench.gateway.overhead import BenchOverheadSettings, bench_overhead
 from kvferry.bench.migration import BenchMigrationSettings, bench_migration
 from kvferry.bench.observe import BenchObserveSettings, bench_observe
 from kvferry.bench.policy import BenchPolicySettings, bench_policy
@@ -31,6 +32,7 @@ def register(commands: Commands) -> None:
     parser.usage = "kvferry bench migration [MODEL] [flags of serve]"
     add_with_settings(bench, "transfer", bench_transfer, BenchTransferSettings)
     add_with_settings(bench, "gateway", bench_gateway, BenchGatewaySettings)
+    add_with_settings(bench, "overhead", bench_overhead, BenchOverheadSettings)
     defaults = {"model": SMALL_MODEL}
     parser = add_with_settings(
         bench, "engine", bench_engine, BenchEngineSettings, defaults, ServeSettings

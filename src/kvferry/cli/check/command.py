@@ -1,8 +1,6 @@
 """`kvferry check`: its settings, its server, the order of its checks, and its table."""
 
-import argparse
 import logging
-import os
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -12,8 +10,8 @@ from kvferry.cli.api_client import FAILURES, ApiClient, HttpStatusError, describ
 from kvferry.cli.check import verdicts
 from kvferry.cli.check.trials import EndedEarlyError, OtherNodeError, Trials
 from kvferry.cli.check.verdicts import CheckedMove, Evidence, Tolerance, Verdict
-from kvferry.cli.commands import Commands, add_command
-from kvferry.cli.config import options
+from kvferry.cli.commands import Commands
+from kvferry.cli.config.options import add_with_settings
 from kvferry.cli.serve import make_server, run_server
 from kvferry.cli.tables import console, table
 from kvferry.config.bounds import PositiveInt
@@ -47,14 +45,12 @@ class CheckSettings(ServeSettings):
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "check", check)
+    parser = add_with_settings(commands, "check", check, CheckSettings, beside=ServeSettings)
     parser.usage = "kvferry check MODEL [flags of serve] [-- flags of the engine]"
-    options.add_flags(parser, CheckSettings)
 
 
-def check(args: argparse.Namespace) -> None:
+def check(settings: CheckSettings) -> None:
     """Prove on this hardware that answers, moves, resumes and prefix reuse are right."""
-    settings = options.load(CheckSettings, args, os.environ, beside=ServeSettings)
     server, rows = make_server(_two_private_units(settings)), dict[str, Verdict]()
 
     async def when_ready() -> None:
