@@ -5,6 +5,7 @@ import socket
 
 from tests.harness.check import ALL_OK, ZERO_A_LAYER, run_check
 from tests.harness.server import Server, environment_with, succeed
+from tests.harness.upstream import stand_in
 from tests.models import SMOL, save_tiny
 
 IN_16_BITS = "--device", "cpu", "--dtype", "bfloat16", "--kv-blocks", 400
@@ -63,3 +64,11 @@ def test_the_log_and_the_status_say_why_an_instance_recomputes(tmp_path):
         assert re.search(f"WARNING {id}: .* as a test said so.* is recomputed", server.log)
         said = succeed("status", "--url", server.url)
         assert f"{id} recomputes a request that moves, as a test said so." in said
+
+
+def test_with_upstreams_that_take_text_it_skips_what_it_cannot_compare(tmp_path):
+    with stand_in("openai") as one, stand_in("openai") as two:
+        flags = "--engine", "remote", "--upstream", one.url, "--upstream", two.url
+        done, results = run_check(tmp_path, *flags, model=SMOL)
+    assert (done.returncode, results) == (0, dict.fromkeys(ALL_OK, "skipped"))
+    assert re.search(r"^move .* pause \d+ ms", done.stdout, re.MULTILINE)

@@ -55,7 +55,8 @@ def check(settings: CheckSettings) -> None:
 
     async def when_ready() -> None:
         async with ApiClient(server.url) as client:
-            instances = (await client.call("/admin/instances"))["instances"]
+            listed = (await client.call("/admin/instances"))["instances"]
+            instances = [one for one in listed if one["state"] == "ready"]
             context = (await client.call("/v1/models"))["data"][0]["max_model_len"]
             checks = _Checks(client, server.supervisor, instances, context, settings.check)
             rows.update(await checks.run())
@@ -72,7 +73,8 @@ def check(settings: CheckSettings) -> None:
         console.print("The sim engine makes its tokens up, so this says nothing about the model.")
     if failed := [name for name, row in rows.items() if row.result == "FAILED"]:
         raise CommandError(f"These checks failed: {', '.join(failed)}.")
-    console.print("No check failed.", style="bold green")
+    skipped = sum(row.result == "skipped" for row in rows.values())
+    console.print(f"{len(rows) - skipped} passed, {skipped} skipped, none failed.", style="bold")
 
 
 def _two_private_units(settings: ServeSettings) -> ServeSettings:
@@ -104,7 +106,7 @@ class _Checks:
     ) -> None:
         plan = supervisor.config.plan
         if len(instances) < 2:
-            raise UsageError("A move needs a second instance. Give another --upstream.")
+            raise UsageError("A move needs two upstreams that answer. Give another --upstream.")
         abilities = set.intersection(*(set(one["abilities"]) for one in instances))
         self._moves_blocks = "kv" in abilities
         self._recompute_reason = next(filter(None, (i["recompute_reason"] for i in instances)), "")
