@@ -90,7 +90,7 @@ class Trials:
             *_, before, attempt = moved["attempts"]
             positions = await answer.read_to(attempt["first_index"] + _POSITIONS)
         copies = msgspec.convert(await call(attempt["instance"], TakeCopies()), Copies)
-        digest = DigestBlocks(copies.hashes)
+        digest = DigestBlocks(list(set(copies.hashes)))
         sides = await asyncio.gather(*(call(a["instance"], digest) for a in (before, attempt)))
         pairs = await self._recomputed(prompt, positions, attempt["first_index"])
         return CheckedMove(attempt, pairs, list(zip(*sides, strict=True)), copies.duration_s)
