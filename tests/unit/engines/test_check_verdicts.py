@@ -3,14 +3,16 @@
 import pytest
 
 from kvferry.cli.check import verdicts
-from kvferry.cli.check.verdicts import CheckedMove, Continuation, Position, Tolerance
+from kvferry.cli.check.verdicts import CheckedMove, Continuation, Prediction, Tolerance
 
 FLOAT32, HALF = (Tolerance.of("logprobs", is_float32=exact) for exact in (True, False))
 ATTEMPT = {"computed_tokens": 1, "reused_tokens": 0, "fetched_bytes": 10**9, "backend": "tcp"}
 
 
 def off_by(nats):
-    return [(Position(1, {"a": -1.0, "b": -3.0}), Position(1, {"a": -1 - nats, "b": -3 + nats}))]
+    return [
+        (Prediction(1, {"a": -1.0, "b": -3.0}), Prediction(1, {"a": -1 - nats, "b": -3 + nats}))
+    ]
 
 
 def test_the_limit_follows_the_arithmetic_and_the_noise_but_only_so_far():
@@ -22,7 +24,7 @@ def test_the_limit_follows_the_arithmetic_and_the_noise_but_only_so_far():
 
 @pytest.mark.parametrize("top", [{"a": None}, {"c": -1.0, "d": -3.0}])
 def test_numbers_that_are_not_finite_or_are_for_other_tokens_fail(top):
-    assert HALF.judge([(off_by(0)[0][0], Position(1, top))]).result == "FAILED"
+    assert HALF.judge([(off_by(0)[0][0], Prediction(1, top))]).result == "FAILED"
 
 
 @pytest.mark.parametrize(

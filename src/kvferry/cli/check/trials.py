@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from kvferry.cli.api_client import ApiClient, HttpStatusError
-from kvferry.cli.check.verdicts import CheckedMove, Continuation, Pairs, Position, is_reused
+from kvferry.cli.check.verdicts import CheckedMove, Continuation, Pairs, Prediction, is_reused
 from kvferry.launcher.supervisor import Supervisor
 from kvferry.protocol.admin import RequestSummary
 from kvferry.protocol.control import Copies, DigestBlocks, TakeCopies
@@ -39,17 +39,17 @@ class _Answer:
 
     def __init__(self, chunks: AsyncIterator[dict[str, Any]]) -> None:
         self.id = ""
-        self.positions: list[Position] = []
+        self.positions: list[Prediction] = []
         self._chunks = chunks
 
-    async def read_to(self, count: int) -> list[Position]:
+    async def read_to(self, count: int) -> list[Prediction]:
         while len(self.positions) < count:
             if not (chunk := await anext(self._chunks, None)):
                 raise EndedEarlyError
             self.id, (choice,) = chunk["id"], chunk["choices"]
             tokens = choice["token_ids"]
             tops = choice["logprobs"]["top_logprobs"] if choice["logprobs"] else [{}] * len(tokens)
-            self.positions += map(Position, tokens, tops)
+            self.positions += map(Prediction, tokens, tops)
         return self.positions[:count]
 
 
@@ -125,7 +125,9 @@ class Trials:
             attempt, await self._recomputed(prompt, positions, attempt["first_index"])
         )
 
-    async def _recomputed(self, prompt: list[int], positions: list[Position], start: int) -> Pairs:
+    async def _recomputed(
+        self, prompt: list[int], positions: list[Prediction], start: int
+    ) -> Pairs:
         """Pairs each position from `start` on with one that has the same tokens before it.
 
         In 16 bits the two may choose different tokens, and then the reference starts again.

@@ -26,13 +26,13 @@ class Verdict(NamedTuple):
     details: str
 
 
-class Position(NamedTuple):
+class Prediction(NamedTuple):
     token: int
     top: dict[str, float | None]
     """The log-probabilities of the likeliest tokens. JSON gives None for what isn't finite."""
 
 
-Pairs = list[tuple[Position, Position]]
+Pairs = list[tuple[Prediction, Prediction]]
 """Each position of an answer, and the same as computed from its tokens, without any cache."""
 
 
