@@ -23,6 +23,4 @@ def test_a_live_migration_copies_the_cache_and_changes_nothing(name, device, tmp
         _, moved = stream.finished().summary["attempts"]
     assert moved["computed_tokens"] <= 32
     assert_greedy(stream.tokens, prompt, network)
-    figures.append(
-        f"{name}: a migration of 2,000 tokens paused for {1000 * moved['pause_s']:.1f} ms"
-    )
+    figures.append(f"{name}: a migration of 2,000 tokens paused for {moved['pause_ms']:.1f} ms")

@@ -15,5 +15,5 @@ def test_a_recurrent_model_goes_on_from_what_another_instance_stored(store, tmp_
         server.complete(prompt=prompt, max_tokens=1)
         wait_for(lambda: server.metrics()["store_written_blocks_total"] > 500 // 16)
         tokens = server.tokens(prompt=prompt, max_tokens=20, ignore_eos=True)
-        assert server.metrics()["prefix_hit_tokens_total store"] == 496
+        assert server.metrics()["prefix_hit_tokens_total store"] == 480  # 16 or more before the end
     assert_greedy(tokens, prompt, network)
