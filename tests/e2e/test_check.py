@@ -25,8 +25,8 @@ if sys.orig_argv[-2:] == ["kvferry.launcher", "instance"]:
 """
 
 
-def test_it_passes_in_16_bits_and_prints_the_pause_and_the_speed(tmp_path):
-    save_tiny(tmp_path / "model", max_position_embeddings=4096)
+def test_it_passes_on_a_recurrent_model_in_16_bits_and_prints_the_pause_and_the_speed(tmp_path):
+    save_tiny(tmp_path / "model", "qwen3.5", max_position_embeddings=4096)
     done, results = run_check(tmp_path, *IN_16_BITS)
     assert (done.returncode, results) == (0, ALL_OK)
     assert re.search(r"^move .* pause \d+ ms, 1 token computed", done.stdout, re.MULTILINE)

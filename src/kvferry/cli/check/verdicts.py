@@ -1,7 +1,7 @@
 """What a check's observations prove."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Literal, NamedTuple
 
@@ -16,8 +16,9 @@ _FLOAT32_TOLERANCE = 0.002
 _16_BIT_TOLERANCE = 0.2
 """In nats. One step of a bfloat16 logit between 16 and 32 is 0.125."""
 _TIMES_NOISE = 4
-_MOST_NOISE = 5
-"""In tolerances. Beyond this, rounding doesn't explain an undisturbed answer's difference."""
+_FLOAT32_NOISE, _16_BIT_NOISE = 0.05, 1.0
+"""Beyond this, rounding doesn't explain an undisturbed answer's difference. In float32, vLLM's
+prefill and decode of a recurrent model have been seen to differ by 0.005."""
 _RECOMPUTED_BLOCKS = 2
 
 
@@ -55,18 +56,21 @@ class CheckedMove(Continuation):
 class Tolerance:
     evidence: Evidence
     nats: float
+    most_noise: float
 
     @classmethod
     def of(cls, evidence: Evidence, *, is_float32: bool) -> "Tolerance":
-        return cls(evidence, _FLOAT32_TOLERANCE if is_float32 else _16_BIT_TOLERANCE)
+        if is_float32:
+            return cls(evidence, _FLOAT32_TOLERANCE, _FLOAT32_NOISE)
+        return cls(evidence, _16_BIT_TOLERANCE, _16_BIT_NOISE)
 
     def for_noise(self) -> "Tolerance":
-        return Tolerance(self.evidence, _MOST_NOISE * self.nats)
+        return replace(self, nats=self.most_noise)
 
     def given_noise(self, undisturbed: Pairs) -> "Tolerance":
         """A model that rounding alone moves far gets more room."""
-        noise = min(difference(undisturbed), self.for_noise().nats)
-        return Tolerance(self.evidence, max(self.nats, _TIMES_NOISE * noise))
+        noise = min(difference(undisturbed), self.most_noise)
+        return replace(self, nats=max(self.nats, _TIMES_NOISE * noise))
 
     def judge(self, *answers: Pairs) -> Verdict:
         if self.evidence == "none":
