@@ -183,8 +183,9 @@ async def _run_kvferry(engine: Engine, workload: Workload) -> None:
 
 
 def _load_with_transformers(plan: Plan) -> Any:
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, logging
 
+    logging.disable_progress_bar()  # Its lock would be reported as leaked when the worker ends.
     model: Any = AutoModelForCausalLM.from_pretrained(plan.model.folder, dtype=plan.settings.dtype)
     return model.to(plan.assignments[0].devices[0])
 
@@ -207,7 +208,7 @@ async def _run_generate(model: Any, workload: Workload) -> None:
 @asynccontextmanager
 async def _llama_server(command: list[str], plan: Plan, slots: int) -> AsyncIterator[ApiClient]:
     port, threads = free_port(), plan.assignments[0].environment["OMP_NUM_THREADS"]
-    kv = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[plan.settings.dtype]
+    kv = "f32" if plan.settings.dtype == "float32" else "f16"  # its default 16-bit type
     flags = (
         f"--host {LOOPBACK} --port {port} --threads {threads} --parallel {slots} "
         f"--ctx-size {slots * (_LONGEST + 1)} --cache-type-k {kv} --cache-type-v {kv} "

@@ -21,7 +21,7 @@ def empty_blocks(count: int, block_bytes: int) -> list[memoryview]:
     return [row.data for row in np.empty((count, block_bytes), np.uint8)]
 
 
-def copy_blocks(pairs: Iterable[tuple[Any, memoryview]]) -> None:
+def copy_blocks(pairs: Iterable[tuple[Any, Any]]) -> None:
     """Copies each source to its target. Unlike a memoryview, numpy releases the GIL."""
     import numpy as np
 

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from kvferry.rpc.framing import FrameTooLargeError, msgpack_frame, read_frame
 T = TypeVar("T")
 
 _MAX_VALUE_BYTES = 16 << 20
+_MAX_LOW_WATER_BYTES = 1 << 20
 
 
 class PeerSocket:
@@ -33,11 +34,12 @@ class PeerSocket:
     async def send(self, data: bytes | bytearray | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[await self._when_writable(partial(self.socket.send, rest)) :]
+            rest = rest[await _retry(partial(self.socket.send, rest), self._until_writable) :]
 
     async def receive_into(self, buffer: memoryview) -> None:
         while buffer:
-            if not (size := await self._when_readable(partial(self.socket.recv_into, buffer))):
+            wait = partial(self._until_received, min(len(buffer), _MAX_LOW_WATER_BYTES))
+            if not (size := await _retry(partial(self.socket.recv_into, buffer), wait)):
                 raise ConnectionResetError("the peer closed the connection")
             buffer = buffer[size:]
 
@@ -56,35 +58,44 @@ class PeerSocket:
             raise ConnectionError(f"the peer sent a bad message: {error}") from None
 
     async def send_files(self, files: list[int]) -> None:
-        await self._when_writable(partial(socket.send_fds, self.socket, [b"f"], files))
+        await _retry(partial(socket.send_fds, self.socket, [b"f"], files), self._until_writable)
 
     async def receive_files(self, most: int) -> list[int]:
         """Returns file descriptors, which are closed with the connection."""
-        _, files, *_ = await self._when_readable(partial(socket.recv_fds, self.socket, 1, most))
+        receive = partial(socket.recv_fds, self.socket, 1, most)
+        _, files, *_ = await _retry(receive, self._until_readable)
         for file in files:
             self.resources.callback(os.close, file)
         if not files:
             raise ConnectionResetError("the peer sent no file")
         return files
 
-    async def _when_readable(self, call: Callable[[], T]) -> T:
-        loop = asyncio.get_running_loop()
-        return await self._when_able(call, loop.add_reader, loop.remove_reader)
+    async def _until_received(self, size: int) -> None:
+        """Waking for each packet would cost as much as copying it. A close ends the wait too."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+        await self._until_readable()
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
-    async def _when_writable(self, call: Callable[[], T]) -> T:
+    async def _until_readable(self) -> None:
         loop = asyncio.get_running_loop()
-        return await self._when_able(call, loop.add_writer, loop.remove_writer)
+        await self._until(loop.add_reader, loop.remove_reader)
 
-    async def _when_able(
-        self, call: Callable[[], T], watch: Callable[..., None], unwatch: Callable[[int], object]
-    ) -> T:
-        while True:
-            try:
-                return call()
-            except BlockingIOError:
-                able, file = asyncio.Event(), self.socket.fileno()
-                watch(file, able.set)
-                try:
-                    await able.wait()
-                finally:
-                    unwatch(file)
+    async def _until_writable(self) -> None:
+        loop = asyncio.get_running_loop()
+        await self._until(loop.add_writer, loop.remove_writer)
+
+    async def _until(self, watch: Callable[..., None], unwatch: Callable[[int], object]) -> None:
+        able, file = asyncio.Event(), self.socket.fileno()
+        watch(file, able.set)
+        try:
+            await able.wait()
+        finally:
+            unwatch(file)
+
+
+async def _retry(call: Callable[[], T], wait: Callable[[], Awaitable[None]]) -> T:
+    while True:
+        try:
+            return call()
+        except BlockingIOError:
+            await wait()

@@ -22,6 +22,9 @@ Place = tuple[int, int]
 """Which of the pair's files, and the offset in it. The first file is the buffer."""
 
 _MOST_FILES = 16
+_PIECE_BYTES = 256 << 10
+"""On AMD CPUs, glibc uses its fastest instruction only for a copy that is smaller than L2."""
+_CACHE_LINE = 64
 
 _second_core = ThreadPoolExecutor(1, "shm")
 
@@ -75,15 +78,21 @@ class Shm(PairedBackend[list[np.ndarray]]):
         self, connection: PeerSocket, pair: list[np.ndarray], into: list[memoryview]
     ) -> None:
         places = await connection.receive_value(list[Place])
-        size = self.context.block_bytes
-        sources = [pair[file][offset : offset + size] for file, offset in places]
-        work = zip(sources, into, strict=True)
+        sources = [self._in_pieces(pair[file], offset) for file, offset in places]
+        work = zip(sources, [self._in_pieces(block, 0) for block in into], strict=True)
         # One core can't use all of the memory's bandwidth. Each takes the next block that is left.
         second = _second_core.submit(copy_blocks, work) if len(into) > 1 else None
         copy_blocks(work)
         if second and not second.cancel():
             second.result()
         await connection.send(b"!")
+
+    def _in_pieces(self, memory: np.ndarray | memoryview, offset: int) -> np.ndarray:
+        """A block as rows. They overlap a little, or NumPy would join them into one copy."""
+        size = self.context.block_bytes
+        rows = -(-size // _PIECE_BYTES)
+        stride = (size - 1) // rows // _CACHE_LINE * _CACHE_LINE
+        return np.ndarray((rows, size - (rows - 1) * stride), np.uint8, memory, offset, (stride, 1))
 
     def _place(self, block: memoryview) -> Place | None:
         address = shared_memory.address_of(block)
