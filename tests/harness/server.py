@@ -218,7 +218,7 @@ class Stream:
 
     def __init__(self, server, body):
         self.body, self.id, self.error, self.finish = body, None, None, None
-        self.tokens, self.text, self.comments = [], "", 0
+        self.tokens, self.logprobs, self.text, self.comments = [], [], "", 0
         self._server, self._leaving = server, False
         self._reading = server.in_background(self._read)
 
@@ -237,6 +237,7 @@ class Stream:
         for choice in chunk.get("choices", []):
             self.id, self.finish = chunk["id"], choice["finish_reason"]
             self.text += choice["text"]
+            self.logprobs += (choice.get("logprobs") or {}).get("token_logprobs", [])
             self.tokens += choice["token_ids"]
 
     def until(self, tokens):

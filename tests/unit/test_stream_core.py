@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvferry.engines.stream_engine import EngineStats, JobFailed, JobStarted, Preloaded, Produced
-from kvferry.instance.actions import AbortFetch, Preload
+from kvferry.instance.actions import AbortFetch, Preload, SealTail
 from kvferry.instance.batching.job_queue import AbortJob, StartJob
 from kvferry.instance.stream_core import StreamCore
 from kvferry.protocol.actions import Send
@@ -56,7 +56,7 @@ def test_a_stop_needs_no_word_from_the_engine_and_later_tokens_are_echoes(instan
     job = begin(instance, run(1, 3))
     actions = instance.handle("g", Stop(1, 9), 0)
     assert told(actions) == [Stopped("r1", 1)]
-    assert AbortJob(job) in actions
+    assert actions.index(SealTail(job, 2)) < actions.index(AbortJob(job))
     assert told(instance.on_job_events([(job, Produced([5]))], 0)) == []
 
 
@@ -78,14 +78,15 @@ def test_a_request_that_stays_begins_again_from_its_tokens_once_there_is_room(in
 
 def test_a_preload_reports_what_the_engine_really_has(instance):
     preload = only(Preload, instance.handle("g", Prefetch(context(1, 19, "a"), 9), 0))
-    assert len(preload.tokens) == 17
+    assert len(preload.prefix.tokens) == 17
     actions = instance.preloaded(1, Preloaded(tokens=12, copied_blocks=2), False, 0)
     assert told(actions) == [Prefetched("r1", 1, 12, failed=False)]
-    job = only(
-        StartJob, instance.handle("g", replace(run(1, 19), context=context(1, 19, "a")), 0)
-    ).job
-    started = Started("r1", 1, 12, 20, tiers={"peer": 8, "device": 4})
-    assert told(instance.on_job_events([(job, JobStarted(12))], 0)) == [started]
+    actions = instance.handle("g", replace(run(1, 19), context=context(1, 19, "a")), 0)
+    rest = only(Preload, actions).prefix
+    assert (len(rest.tokens), rest.cached_tokens, rest.runs_next) == (19, 12, True)
+    job = only(StartJob, instance.preloaded(1, Preloaded(18, 2), False, 0)).job
+    started = Started("r1", 1, 18, 40, tiers={"peer": 14, "device": 4})
+    assert told(instance.on_job_events([(job, JobStarted(18))], 0)) == [started]
 
 
 def test_a_released_preload_is_aborted_and_holds_nothing_afterwards(instance):

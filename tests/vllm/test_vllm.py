@@ -1,8 +1,10 @@
 """Real vLLM servers, on the CPU."""
 
+import json
 import os
 import re
 import signal
+import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,12 +24,22 @@ HERE = Path(__file__).parent
 PROGRAM = HERE.parents[1] / ".venv-vllm/bin/vllm"
 BLOCK_SIZE = 32
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 @contextmanager
-def vllm(folder, *flags, model=SMOL, step_s=0, program=PROGRAM, theirs=()):
+def vllm(
+    folder, *flags, model=SMOL, step_s=0, program=PROGRAM, theirs=(), scheduler="sticky.Sticky"
+):
     own = ["--engine", "vllm", "--vllm-command", program, "--max-num-seqs", 16, *flags]
-    theirs = ["--enforce-eager", "--scheduler-cls", "sticky.Sticky", *theirs]
+    theirs = ["--enforce-eager", "--scheduler-cls", scheduler, *theirs]
     paths = os.pathsep.join(filter(None, (str(HERE / "plugins"), os.environ.get("PYTHONPATH"))))
     sticky = {"PYTHONPATH": paths, "STICKY_FOLDER": folder, "STICKY_STEP_S": str(step_s)}
     with Server(*own, "--", *theirs, model=model, env=ENVIRONMENT | sticky) as server:
@@ -45,9 +57,30 @@ def tiny(folder, family="llama", **overrides):
     return save_tiny(folder / "model", family, **sizes | overrides)
 
 
+def save_hybrid(folder, **fields):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        vocab_size=4096,
+        hidden_size=256,
+        intermediate_size=128,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=1024,
+        initializer_range=0.06,
+        tie_word_embeddings=False,
+        **fields,
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
 def processes_of(server, instance):
     """`vllm serve` comes first."""
-    (watchdog,) = psutil.Process(server.instances()[instance]["pid"]).children()
+    children = psutil.Process(server.instances()[instance]["pid"]).children()
+    (watchdog,) = (child for child in children if "serve" in child.cmdline())
     return watchdog.children(recursive=True)
 
 
@@ -58,8 +91,8 @@ def metric(server, instance, pattern):
         return float(re.search(pattern, client.get("http://localhost/metrics").text, re.M)[1])
 
 
-def migrated(server, body):
-    stream = server.stream(**body).until(2)
+def migrated(server, body, after=2):
+    stream = server.stream(**body).until(after)
     response = server.post(f"requests/{stream.id}/migrate")
     assert response.status_code == 200, response.text
     return stream.finished(), stream.summary["attempts"][1]
@@ -105,7 +138,7 @@ class TestSmol(RealConformance):
         body |= {"prompt": (body["prompt"] * 20)[:2000], "ignore_eos": True, **sampling}
         body["max_tokens"] = 200  # It has to outlast a copy into memory that is still untouched.
         stream, moved = migrated(server, body)
-        assert moved["computed_tokens"] <= 2 * BLOCK_SIZE
+        assert moved["computed_tokens"] == 1
         assert moved["fetched_bytes"] >= (2000 - BLOCK_SIZE) * 46080
         self.assert_same(stream.tokens, server.tokens(**body), body)
 
@@ -152,7 +185,7 @@ class TestNewest:
         body = {"prompt": list(range(first, first + 300)), "max_tokens": 24, "ignore_eos": True}
         stream, moved = migrated(server, body | sampling)
         assert moved["fetched_bytes"] > 0
-        assert moved["computed_tokens"] <= 2 * BLOCK_SIZE
+        assert moved["computed_tokens"] == 1
         assert stream.tokens == server.tokens(**body | sampling)
         greedy = generate(server.network, body["prompt"], 24, eos_token_id=None)
         assert (stream.tokens == greedy) == (not sampling)
@@ -196,7 +229,7 @@ class TestTensorParallel:
         stream, moved = migrated(server, body)
         layers, kv_heads, head_size = 2, 2, 64
         assert moved["fetched_bytes"] >= 288 * layers * 2 * kv_heads * head_size * 4
-        assert moved["computed_tokens"] <= 2 * BLOCK_SIZE
+        assert moved["computed_tokens"] == 1
         assert stream.tokens == generate(server.network, body["prompt"], 60, eos_token_id=None)
 
     def test_with_small_pools_every_request_finishes_with_the_right_tokens(self, server):
@@ -245,7 +278,7 @@ class TestDataParallel:
         assert_greedy(reply["choices"][0]["token_ids"], prompt, server.network)
         _, moved = server.get(f"requests/{reply['id']}")["attempts"]
         assert (moved["reason"], moved["first_index"]) == ("handoff", 1)
-        assert moved["computed_tokens"] <= 2 * BLOCK_SIZE
+        assert moved["computed_tokens"] == 1
 
     def test_a_unit_that_loses_a_rank_fails_over(self, server):
         prompts = [list(range(n * 200, n * 200 + 150)) for n in range(4, 8)]
@@ -258,10 +291,94 @@ class TestDataParallel:
         assert "u1 failover" in server.log
 
 
-def test_a_model_whose_kv_cant_move_is_recomputed_with_a_warning(tmp_path):
-    network = tiny(tmp_path, "mistral", sliding_window=64)
-    with vllm(tmp_path, "--tokenizer", SMOL, model=tmp_path / "model", step_s=0.02) as server:
-        assert re.search("WARNING .* KV can't move, as it has sliding-window", server.log)
+_WINDOWS = {
+    "model_type": "gemma3_text",
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "sliding_window": 80,
+    "head_dim": 64,
+}
+_RECURRENT = {
+    "model_type": "lfm2",
+    "layer_types": ["conv", "full_attention", "conv"],
+    "conv_dim": 256,
+    "block_dim": 256,
+    "block_ff_dim": 128,
+}
+
+
+class TestHybrid:
+    """vLLM's hybrid cache manager is on. Contexts are several windows long."""
+
+    @pytest.fixture(scope="class", params=[_WINDOWS, _RECURRENT], ids=["windows", "recurrent"])
+    @classmethod
+    def server(cls, request, tmp_path_factory):
+        save_hybrid((folder := tmp_path_factory.mktemp("vllm")) / "model", **request.param)
+        flags = ["--tokenizer", SMOL, "--kv-blocks", 150]
+        # With the CPU build's own kernels, LFM2's prefill disagrees with its decoding.
+        theirs = "--compilation-config", '{"custom_ops": ["none"]}'
+        options = {"model": folder / "model", "step_s": 0.01, "theirs": theirs}
+        with (
+            Vineyard(folder).start() as store,
+            vllm(folder, *flags, "--kv-store", store.url, **options) as server,
+        ):
+            server.is_recurrent = request.param is _RECURRENT
+            yield server
+
+    def body(self, first):
+        prompt = list(range(first, first + 300))
+        return {"prompt": prompt, "max_tokens": 120, "ignore_eos": True, "logprobs": 0}
+
+    def assert_undisturbed(self, server, stream):
+        """The salt keeps copied KV from being reused. A wrong state may change no token."""
+        calm = server.stream(**stream.body | {"cache_salt": "undisturbed"}).finished()
+        assert stream.tokens == calm.tokens
+        assert len(stream.logprobs) == len(stream.tokens)
+        assert stream.logprobs == pytest.approx(calm.logprobs, abs=1e-4)
+
+    @pytest.mark.parametrize("after", [2, 70])
+    def test_a_migration_changes_nothing_and_recomputes_little(self, server, after):
+        stream, moved = migrated(server, self.body(100 + after), after)
+        assert moved["backend"] == "shm"
+        assert moved["computed_tokens"] <= (2 * BLOCK_SIZE if server.is_recurrent else 1)
+        self.assert_undisturbed(server, stream)
+
+    def test_a_second_turn_reuses_the_first_answer_too(self, server):
+        first = self.body(1000)
+        body = first | {"prompt": [*first["prompt"], *server.tokens(**first), *range(20, 40)]}
+        stream = server.stream(**body).finished()
+        assert stream.summary["attempts"][0]["reused_tokens"] == 416
+        self.assert_undisturbed(server, stream)
+
+    def test_after_a_kill_a_request_goes_on_from_the_store(self, server):
+        stream = server.stream(**self.body(2000) | {"max_tokens": 200}).until(100)
+        processes_of(server, stream.summary["instance"])[0].kill()
+        _, resumed = stream.finished().summary["attempts"]
+        assert (resumed["reason"], resumed["backend"]) == ("crash", "store")
+        assert resumed["reused_tokens"] >= 288
+        self.assert_undisturbed(server, stream)
+
+
+def test_with_overlapping_steps_what_is_listed_is_right_and_a_stop_leaves_enough(tmp_path):
+    tiny(tmp_path)
+    script, results = HERE / "plugins/overlapping_steps.py", tmp_path / "results"
+    environment = ENVIRONMENT | QUIET | {"PYTHONPATH": str(HERE.parents[1] / "src")}
+    command = [PROGRAM.with_name("python"), script, tmp_path / "model", results]
+    subprocess.run(command, env=environment, check=True)
+    window, state = json.loads(results.read_text()).values()
+    assert window["whole"] == window["stopped"] > 50
+    assert state["to within two blocks"] == state["stopped"] > 50
+    assert min(window["preempted"], state["preempted"]) > 0
+    assert window["held"] == state["held"] == 0
+
+
+def test_a_vllm_whose_connector_is_broken_says_so_and_recomputes(tmp_path):
+    """One instance's connector can't load, and the other's leaves one layer out of its copies."""
+    network = tiny(tmp_path)
+    options = {"model": tmp_path / "model", "step_s": 0.02, "scheduler": "broken.Broken"}
+    with vllm(tmp_path, "--tokenizer", SMOL, "--kv-blocks", 40, **options) as server:
+        assert re.search("WARNING .* move, as vLLM doesn't work .* on purpose", server.log)
+        assert re.search("WARNING .* move, as in the self-test .* another answer", server.log)
+        assert [row["blocks_total"] for row in server.instances().values()] == [40, 40]
         body = {"prompt": list(range(100, 300)), "max_tokens": 60, "ignore_eos": True}
         stream, moved = migrated(server, body)
         assert (moved["fetched_bytes"], moved["reused_tokens"]) == (0, 0)
@@ -271,18 +388,10 @@ def test_a_model_whose_kv_cant_move_is_recomputed_with_a_warning(tmp_path):
 def test_a_vllm_that_someone_else_runs_is_an_upstream(tmp_path, tokenizer):
     network = tiny(tmp_path)
     flags = "--dtype float32 --enforce-eager --block-size 32 --kv-cache-memory-bytes 8388608"
-    quiet = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": "1",
-    }
     command = [PROGRAM, "serve", tmp_path / "model", "--tokenizer", tokenizer.vocabulary.folder]
     upstream = Upstream(
         lambda port: [*command, *flags.split(), "--host", "127.0.0.1", "--port", port],
-        env=ENVIRONMENT | quiet,
+        env=ENVIRONMENT | QUIET,
     )
     with remote([upstream], "--tokenizer", SMOL, model=tmp_path / "model") as server:
         (instance,) = server.instances().values()

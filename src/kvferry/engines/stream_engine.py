@@ -9,6 +9,9 @@ from kvferry.kv.blocks import Blocks
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.types import Capacity, FinishReason, Logprobs, SamplingParams
 
+SHORT_BLOCKS = 2
+"""Loading blocks into an engine's cache takes it a step, so it is no quicker for this few."""
+
 
 class Job(Struct, frozen=True, eq=False):
     """Continue `tokens`, of which all after the first `prompt_tokens` are earlier output."""
@@ -63,6 +66,26 @@ JobEvent = JobStarted | Reused | Computed | Produced | JobFailed
 OnJobEvent = Callable[[JobEvent], None]
 
 
+class Prefix(Struct, frozen=True):
+    """Tokens whose KV is wanted, but for the last one's."""
+
+    root: BlockHash
+    tokens: list[int]
+    cached_tokens: int = 0
+    """How many of them the engine is thought to have."""
+    runs_next: bool = False
+    """A job with these very tokens follows at once, so a partly filled block is of use too."""
+
+
+class BlockSource(Protocol):
+    """A peer or the store. The hashes are the engine's own."""
+
+    async def count(self, hashes: list[BlockHash]) -> int:
+        """The length of the prefix of `hashes` that it holds."""
+
+    def read(self, hashes: list[BlockHash]) -> Blocks: ...
+
+
 class Preloaded(Struct, frozen=True):
     tokens: int
     """How many tokens' KV the engine has now."""
@@ -94,7 +117,11 @@ class StreamEngine(Protocol):
     async def pin_blocks(self, hashes: list[BlockHash]) -> list[memoryview]:
         """A copy of the longest prefix of `hashes` that it holds. This must not wait for a step."""
 
-    async def preload(
-        self, root: BlockHash, tokens: list[int], fetch: Callable[[list[BlockHash]], Blocks]
-    ) -> Preloaded:
-        """Put the full blocks of `tokens` in its cache, as far as `fetch` supplies them."""
+    def seal_tail(self, job: Job, tokens: int) -> None:
+        """The job is about to be cancelled. Let the KV of this many of its tokens be read."""
+
+    def runs_to_store(self, hashes: list[BlockHash]) -> list[list[BlockHash]]:
+        """The engine's own hashes for consecutive blocks. A run is stored up to its first gap."""
+
+    async def preload(self, prefix: Prefix, source: BlockSource) -> Preloaded:
+        """Put the KV of `prefix` in its cache, as far as `source` supplies it."""

@@ -1,6 +1,7 @@
 """What an instance asks of its host, besides sending messages."""
 
 from kvferry.engines.step_engine import Chunk, Swap
+from kvferry.engines.stream_engine import Job, Prefix
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 
@@ -38,14 +39,18 @@ class Fetch(Action, frozen=True):
 
 
 class Preload(Action, frozen=True):
-    """Have the engine cache `tokens`' blocks from `source`, then call `StreamCore.preloaded`."""
+    """Have the engine cache `prefix` from `source`, then call `StreamCore.preloaded`."""
 
     attempt: int
     source: str
-    root: BlockHash
-    tokens: list[int]
-    hashes: list[BlockHash]
-    """One for each block at the end that the engine is thought to lack."""
+    prefix: Prefix
+
+
+class SealTail(Action, frozen=True):
+    """Have the engine let the KV of this many tokens be read, before the job is aborted."""
+
+    job: Job
+    tokens: int
 
 
 class AbortFetch(Action, frozen=True):

@@ -5,17 +5,19 @@ from collections import Counter
 from msgspec.structs import replace
 
 from kvferry.engines.stream_engine import (
+    SHORT_BLOCKS,
     Computed,
     EngineStats,
     Job,
     JobEvent,
     JobFailed,
     JobStarted,
+    Prefix,
     Preloaded,
     Produced,
     Reused,
 )
-from kvferry.instance.actions import Preload
+from kvferry.instance.actions import STORE, Preload, SealTail
 from kvferry.instance.batching.job_queue import JobQueue
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Wanted
@@ -30,8 +32,6 @@ from kvferry.protocol.types import Capacity, Delta
 _TRIES = 5
 """A job that breaks this often in a row, with no token between, fails its request."""
 _EXTERNAL_SHARE = 0.8
-_COMPUTED_BLOCKS = 2
-"""A preload takes the engine a step, so `Run` leaves it to compute a tail this short."""
 
 
 class StreamCore(InstanceCore):
@@ -110,17 +110,28 @@ class StreamCore(InstanceCore):
         self._breaks.pop(sequence.attempt, None)
         super()._drop(sequence)
 
+    def _stop(self, sequence: Sequence, deadline: float) -> None:
+        if self.capacity.moves_blocks:
+            jobs = (job for job, owner in self.jobs.sequence_of.items() if owner is sequence)
+            self._actions += [SealTail(job, len(sequence.table.tokens) - 1) for job in jobs]
+        super()._stop(sequence, deadline)
+
     def _wanted(self, sequence: Sequence, source: str) -> list[Wanted]:
         table = sequence.table
-        is_short = len(table.tokens) - table.computed <= _COMPUTED_BLOCKS * self.capacity.block_size
-        if not self.capacity.moves_blocks or (is_short and sequence not in self._leases):
+        is_short = len(table.tokens) - table.computed <= SHORT_BLOCKS * self.capacity.block_size
+        if not self.capacity.moves_blocks or (is_short and source == STORE):
             return []
-        return table.wanted(tail=False)
+        return table.wanted(tail=self._runs_next(sequence, source))
 
     def _fetch_action(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
         table = sequence.table
         tokens = table.tokens[: wanted[-1].computed + 1]
-        return Preload(sequence.attempt, source, table.root, tokens, [w.block_hash for w in wanted])
+        prefix = Prefix(table.root, tokens, table.computed, self._runs_next(sequence, source))
+        return Preload(sequence.attempt, source, prefix)
+
+    def _runs_next(self, sequence: Sequence, source: str) -> bool:
+        """The store has only full blocks."""
+        return source != STORE and sequence not in self._leases
 
     def _advance(self) -> None:
         self._preempt()

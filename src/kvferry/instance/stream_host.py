@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
 from kvferry.engines.stream_engine import (
+    BlockSource,
     Computed,
     EngineStats,
     Job,
@@ -17,7 +18,7 @@ from kvferry.engines.stream_engine import (
     Produced,
     StreamEngine,
 )
-from kvferry.instance.actions import STORE, Preload
+from kvferry.instance.actions import STORE, Preload, SaveToStore, SealTail
 from kvferry.instance.batching.job_queue import AbortJob, StartJob
 from kvferry.instance.config import InstanceConfig
 from kvferry.instance.host import InstanceHost
@@ -28,6 +29,8 @@ from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import EngineError, RefusalError
 from kvferry.protocol.events import Report
 from kvferry.protocol.types import Capacity
+
+_Read = Callable[[list[BlockHash]], Blocks]
 
 _PROBE_S = 0.5
 _RETRY_S = 0.5
@@ -49,6 +52,13 @@ class StreamHost(InstanceHost):
     async def _pin_blocks(self, hashes: list[BlockHash]) -> AsyncIterator[list[memoryview]]:
         yield await self._engine.pin_blocks(hashes)
 
+    def _on_action(self, action: Action) -> None:
+        if isinstance(action, SaveToStore):
+            for run in self._engine.runs_to_store(action.hashes):
+                super()._on_action(SaveToStore(run))
+        else:
+            super()._on_action(action)
+
     def _perform(self, action: Action) -> None:
         match action:
             case StartJob(job):
@@ -56,6 +66,8 @@ class StreamHost(InstanceHost):
             case AbortJob(job):
                 self._jobs.pop(job).cancel()
                 self._token_at.pop(job, None)
+            case SealTail(job, tokens):
+                self._engine.seal_tail(job, tokens)
             case Preload():
                 self._tasks.create_task(self._preload(action))
 
@@ -111,25 +123,49 @@ class StreamHost(InstanceHost):
         self.transport.perform(self._core.on_job_events(events, time.monotonic()))
 
     async def _preload(self, preload: Preload) -> None:
-        result = None
+        attempt, result = preload.attempt, None
+        source: BlockSource = _Peer(partial(self._read, attempt, preload.source))
+        if preload.source == STORE:
+            source = _Store(partial(self._find, attempt))
 
         async def load() -> None:
             nonlocal result
-            tokens = preload.tokens
-            read: Callable[[list[BlockHash]], Blocks] = partial(
-                self._read, preload.attempt, preload.source
-            )
-            if preload.source == STORE:
-                # A preload costs the engine a step, so it is only for what is known to be there.
-                count, read = await self._find(preload.attempt, preload.hashes)
-                if not count:
-                    result = Preloaded(0, 0)
-                    return
-                lacking = (len(preload.hashes) - count) * self.capacity.block_size
-                tokens = tokens[: len(tokens) - lacking]
             with suppress(EngineError):  # The next probe tells whether the engine is gone.
-                result = await self._engine.preload(preload.root, tokens, read)
+                result = await self._engine.preload(preload.prefix, source)
 
-        failed = await self._copy(preload.attempt, load()) or not result
+        failed = await self._copy(attempt, load()) or not result
         result, now = result or Preloaded(0, 0), time.monotonic()
-        self.transport.perform(self._core.preloaded(preload.attempt, result, failed, now))
+        self.transport.perform(self._core.preloaded(attempt, result, failed, now))
+
+
+class _Peer:
+    def __init__(self, read: _Read) -> None:
+        self._read = read
+
+    async def count(self, hashes: list[BlockHash]) -> int:
+        """A peer can only be read from. It mostly has all, and otherwise evicts from the end."""
+        low, high, tried = 0, len(hashes), len(hashes)
+        while low < high:
+            if [block async for block in self._read([hashes[tried - 1]])]:
+                low = tried
+            else:
+                high = tried - 1
+            tried = (low + high + 1) // 2
+        return low
+
+    def read(self, hashes: list[BlockHash]) -> Blocks:
+        return self._read(hashes)
+
+
+class _Store:
+    def __init__(self, find: Callable[[list[BlockHash]], Awaitable[tuple[int, _Read]]]) -> None:
+        self._find = find
+
+    async def count(self, hashes: list[BlockHash]) -> int:
+        return (await self._find(hashes))[0]
+
+    async def read(self, hashes: list[BlockHash]) -> Blocks:
+        count, load = await self._find(hashes)
+        async with aclosing(load(hashes[:count])) as blocks:
+            async for block in blocks:
+                yield block

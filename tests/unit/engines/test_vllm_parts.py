@@ -1,16 +1,11 @@
 """The parts of the vllm engine that need no vLLM. `./run test vllm` has the rest."""
 
-from types import SimpleNamespace
-
 import pytest
-import torch
 
 from kvferry.engines.plan import Plan, engine_kind
 from kvferry.engines.settings import EngineSettings
-from kvferry.engines.vllm.block_index import BlockIndex
 from kvferry.engines.vllm.command import checked_args, make_command
 from kvferry.engines.vllm.devices import assign_devices, visible_gpus
-from kvferry.engines.vllm.shards import BlockShards
 from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol.errors import UsageError
 
@@ -30,17 +25,24 @@ def assignments(gpus, instances=None, **fields):
 @pytest.mark.parametrize(
     ("script", "named"),
     [
-        ("echo 'INFO 1.2 starting'; echo 0.9.2", r"is vLLM 0.9.2, and kvferry is tested with 0.32"),
-        ("echo 0.320.0", "tested with"),
         ("echo 'ImportError: libcuda' >&2; exit 1", "no version of vLLM: ImportError: libcuda"),
         (None, "there is no program"),
     ],
 )
-def test_an_untested_or_broken_vllm_is_refused_at_start(tmp_path, script, named):
+def test_a_missing_or_broken_vllm_is_refused_at_start(tmp_path, script, named):
     command = program(tmp_path / "vllm", script) if script else str(tmp_path / "vllm")
     settings = EngineSettings(engine="vllm", vllm_command=command)
     with pytest.raises(UsageError, match=named):
         engine_kind(settings).plan(MODEL, settings, None, Vocabulary(9, "m"))
+
+
+def test_a_version_that_is_newer_than_any_tested_is_accepted(tmp_path):
+    command = program(tmp_path / "vllm", "echo 'INFO 1.2 starting'; echo 7.1.0+cpu")
+    settings = EngineSettings(engine="vllm", vllm_command=command)
+    (tmp_path / "model.safetensors").touch()
+    model = Model("m", str(tmp_path), False, {}, {})
+    plan = engine_kind(settings).plan(model, settings, None, Vocabulary(9, "m"))
+    assert plan.version == "7.1.0+cpu"
 
 
 def test_gpus_are_those_that_the_environment_or_the_driver_names(tmp_path, monkeypatch):
@@ -86,27 +88,3 @@ def test_a_flag_of_vllms_that_kvferry_sets_is_refused(flag):
 def test_a_flag_and_its_value_may_be_one_item():
     given = ("--seed 1", '--hf-overrides={"a": 1}', "two words")
     assert checked_args(given) == ("--seed", "1", '--hf-overrides={"a": 1}', "two words")
-
-
-def test_a_block_that_was_reused_is_never_mistaken_for_its_former_self():
-    index, block = BlockIndex(), SimpleNamespace(block_id=3, block_hash=bytes(9))
-    index.add(b"hash", block)
-    before = index.locate([b"hash", b"absent", b"hash"])
-    assert [id for id, _ in before] == [3]
-    block.block_hash = bytes(bytearray(9))  # evicted, and promised the same tokens again
-    assert index.locate([b"hash"]) == []
-    index.add(b"hash", block)
-    assert [] != index.locate([b"hash"]) != before
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-def test_a_shard_moves_whole_from_a_strided_cache_of_split_blocks(dtype):
-    def caches(seed):
-        raw = torch.randn(6, 2, 4, 3, 8, generator=torch.manual_seed(seed)).to(dtype)
-        return [raw[:, layer].transpose(1, 2) for layer in range(2)]
-
-    source, target, untouched = caches(0), caches(1), caches(1)
-    BlockShards(target, blocks=3).write([0], BlockShards(source, blocks=3).read([2]))
-    for theirs, ours, before in zip(source, target, untouched, strict=True):
-        assert torch.equal(ours[:2].float(), theirs[4:].float())
-        assert torch.equal(ours[2:].float(), before[2:].float())

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import cache
 from pathlib import Path
@@ -16,8 +15,14 @@ from kvferry.engines.remote.dialects import Json, OpenAi
 from kvferry.engines.remote.salts import SaltGuard
 from kvferry.engines.remote.text_codec import TextCodec
 from kvferry.engines.remote.upstream import TRIAL_ROOT, Upstream
-from kvferry.engines.stream_engine import EngineStats, Job, OnJobEvent, Preloaded
-from kvferry.kv.blocks import Blocks
+from kvferry.engines.stream_engine import (
+    BlockSource,
+    EngineStats,
+    Job,
+    OnJobEvent,
+    Prefix,
+    Preloaded,
+)
 from kvferry.protocol.block_hashes import BlockHash, blocks_for
 from kvferry.protocol.errors import BusyError, EngineError, RefusalError, UsageError
 from kvferry.protocol.types import Ability, Capacity, SamplingParams
@@ -104,9 +109,13 @@ class RemoteEngine:
     async def pin_blocks(self, hashes: list[BlockHash]) -> list[memoryview]:
         return []
 
-    async def preload(
-        self, root: BlockHash, tokens: list[int], fetch: Callable[[list[BlockHash]], Blocks]
-    ) -> Preloaded:
+    def seal_tail(self, job: Job, tokens: int) -> None:
+        pass
+
+    def runs_to_store(self, hashes: list[BlockHash]) -> list[list[BlockHash]]:
+        return []
+
+    async def preload(self, prefix: Prefix, source: BlockSource) -> Preloaded:
         return Preloaded(0, 0)
 
     def _load_grammar_tokenizer(self) -> "LLTokenizer":

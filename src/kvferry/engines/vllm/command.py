@@ -14,12 +14,10 @@ from kvferry.rpc.addresses import LOOPBACK, is_loopback
 MODEL_NAME = "kvferry"
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
 
-TESTED_VERSIONS = ("0.32", "0.35")
-"""The connector reads vLLM's internals, which change from one release to the next."""
-
 _CPU_KV_BYTES = 1 << 30
 _CPU_BLOCK_SIZE = 32
 """The least that vLLM's CPU kernels take. A moved request recomputes its last block."""
+_MOST_LOADS = 64
 _GPU_SHARE = 0.9
 _LONGEST_SOCKET_FOLDER = 60
 
@@ -46,7 +44,6 @@ _RESERVED = {
             "ssl-keyfile",
             "ssl-certfile",
             "generation-config",
-            "enable-extensible-kv-cache",
             "structured-outputs-config",
         ),
         "kvferry decides it.",
@@ -92,7 +89,12 @@ def checked_args(given: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def make_command(
-    plan: Plan, assignment: DeviceAssignment, folder: Path, ranks: DataParallel | None = None
+    plan: Plan,
+    assignment: DeviceAssignment,
+    folder: Path,
+    ranks: DataParallel | None = None,
+    *,
+    with_connector: bool = True,
 ) -> Command:
     settings, given = plan.settings, _flags(plan.settings.engine_args)
     socket = folder / "connector"
@@ -108,7 +110,7 @@ def make_command(
         "served-model-name": MODEL_NAME,
         "tokenizer": plan.vocabulary and plan.vocabulary.folder,
         "generation-config": "vllm",  # The gateway has applied the model's defaults.
-        "kv-transfer-config": json.dumps(connector),
+        "kv-transfer-config": with_connector and json.dumps(connector),
         "structured-outputs-config": json.dumps({"backend": "guidance"}),
         "tensor-parallel-size": settings.tensor_parallel_size,
         "dtype": settings.dtype,
@@ -148,9 +150,10 @@ def make_command(
         "--disable-uvicorn-access-log",
         # Otherwise it sets memory aside for images, which the gateway refuses.
         *["--language-model-only"] * ("no-language-model-only" not in given),
-        # With it, a worker's tensors may have more blocks than exist.
-        *["--no-enable-extensible-kv-cache"] * (not is_0_32),
     ]
+    if with_connector and not is_0_32 and "max-num-inflight-kv-loads" not in given:
+        # Without a limit, a prefetch waits for a place in the batch.
+        optional.append(f"--max-num-inflight-kv-loads={_MOST_LOADS}")
     argv = [
         *(settings.vllm_command, "serve", plan.model.folder, *optional),
         *["--trust-remote-code"] * plan.model.has_code,
@@ -184,7 +187,8 @@ def _environment(folder: Path, host: str, *, downloads: bool) -> dict[str, str]:
         if kept := ",".join(one for one in options if "expandable_segments" not in one):
             environment[name] = kept
     # vLLM's environment gets kvferry alone, and none of the libraries that lie beside it.
-    (plugins := folder / "plugins").mkdir()
-    (plugins / "kvferry").symlink_to(Path(__file__).parents[2])
+    if not (plugins := folder / "plugins").exists():  # It does if vLLM is started again.
+        plugins.mkdir()
+        (plugins / "kvferry").symlink_to(Path(__file__).parents[2])
     paths = (str(plugins), environment.get("PYTHONPATH"))
     return environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -4,8 +4,9 @@ import logging
 import os
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -15,23 +16,38 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
+    KVConnectorTransferResults,
     SupportsHMA,
 )
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
 
 from kvferry.engines.stream_engine import EngineStats
 from kvferry.engines.vllm import wire
-from kvferry.engines.vllm.block_index import BlockIndex
-from kvferry.engines.vllm.shards import BlockShards
+from kvferry.engines.vllm.cache.block_index import BlockIndex, Location
+from kvferry.engines.vllm.cache.pages import Page, PageGroup, PageLayout
+from kvferry.engines.vllm.cache.request_pages import RequestPages
+from kvferry.engines.vllm.cache.shards import BlockShards
 from kvferry.protocol.block_hashes import HashChain
 from kvferry.rpc.framing import msgpack_frame, receive_frames
 
 log = logging.getLogger(__name__)
 
+_LONG = 1 << 40
+_ENDED_KEPT = 64
+"""vLLM may hear that a request has stopped before the connector is asked for its tail."""
 
-class NoMetadata(KVConnectorMetadata):
-    """Empty, since the workers get their orders straight from the instance."""
+
+@dataclass
+class StepOrders(KVConnectorMetadata):
+    """What workers do with staged pages, by tag. Other orders come straight from the instance."""
+
+    place: dict[int, list[Location | None]] = field(default_factory=dict)
+    drop: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -39,9 +55,8 @@ class _Tracked:
     request: Any
     info: wire.RequestInfo
     hashes: HashChain
-    began_at: int | None = None
-    """How many tokens it reused when it was last admitted, once it is in a step."""
-    listed_blocks: int = 0
+    pages: RequestPages | None = None
+    """Since it was last admitted, once it is in a step."""
     was_admitted: bool = False
 
 
@@ -78,8 +93,12 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._path = self._kv_transfer_config.kv_connector_extra_config["socket"]
         self._tracked: dict[str, _Tracked] = {}
-        self._index = BlockIndex()
+        self._ended = deque[_Tracked](maxlen=_ENDED_KEPT)
         self._steps = 0
+        self._tails: dict[int, wire.StageTail] = {}
+        self._unstaged = SimpleQueue[int]()
+        self._orders = StepOrders()
+        self._staged_rows: dict[int, Any] = {}
         self._loaded = SimpleQueue[wire.Loaded]()
         self._missing: set[int] = set()
 
@@ -87,41 +106,47 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         return False
 
-    def _answer(self, call: wire.Frame) -> wire.Frame | None:
-        match call:
-            case wire.Locate(hashes):
-                return wire.Located(self._index.locate(hashes))
-            case wire.Measure():
-                return wire.Measured(EngineStats(self._kv_cache_manager.usage, steps=self._steps))
-            case wire.Read(blocks):
-                return wire.ReadResult(self._shards.read(blocks))
-            case wire.Write(blocks, data):
-                self._shards.write(blocks, data)
-            case wire.Loaded():
-                self._loaded.put(call)
-        return None
-
     # In the scheduler.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         config, blocks = self._vllm_config, self._kv_cache_config.num_blocks - 1
-        groups = kv_cache_manager.coordinator.single_type_managers
-        self._block_size: int = groups[0].block_size
-        self._why_not_movable = _why_not_movable(config, groups)
-        if self._why_not_movable:  # Then a token doesn't take one slot of one block.
-            blocks = get_kv_cache_capacity(config, self._kv_cache_config)[0] // self._block_size
+        managers = kv_cache_manager.coordinator.single_type_managers
+        self._layout = layout = PageLayout(tuple(map(_page_group, managers)))
+        self._index = BlockIndex(kv_cache_manager.block_pool)
+        self._why_not_movable = _why_not_movable(config, self._kv_cache_config, managers)
+        if self._why_not_movable or len(managers) > 1 or layout.bounded:
+            # A token doesn't take one slot of one block, so go by how many vLLM says will fit.
+            blocks = get_kv_cache_capacity(config, self._kv_cache_config)[0] // layout.block_size
         hello = wire.SchedulerHello(
             blocks,
-            self._block_size,
+            layout.groups,
             config.scheduler_config.max_num_seqs,
             config.scheduler_config.max_num_batched_tokens,
             config.model_config.max_model_len,
             is_v2 := getattr(config, "use_v2_model_runner", True),
             is_v2 and not config.speculative_config,
+            not (config.speculative_config or any(group.is_recurrent for group in layout.groups)),
             self._why_not_movable,
         )
-        self._instance = _InstanceSocket(self._path, hello, self._answer)
+        self._instance = _InstanceSocket(self._path, hello, self._answer_in_scheduler)
+
+    def _answer_in_scheduler(self, call: wire.Frame) -> wire.Frame | None:
+        match call:
+            case wire.Locate(hashes):
+                return wire.Located(self._index.locate(hashes))
+            case wire.Measure():
+                return wire.Measured(EngineStats(self._kv_cache_manager.usage, steps=self._steps))
+            case wire.StageTail(tag):
+                self._tails[tag] = call
+                return wire.Staged()
+            case wire.Unstage(tag):
+                self._unstaged.put(tag)
+            case wire.ListTail(tag, tokens):
+                for tracked in [*self._tracked.copy().values(), *self._ended.copy()]:
+                    if tracked.info.tag == tag and (pages := tracked.pages):
+                        pages.list_tail(tokens)
+        return None
 
     def on_new_request(self, request: Any) -> None:
         if request.kv_transfer_params:
@@ -129,17 +154,27 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             if info.output:
                 request.append_output_token_ids(info.output)
                 request.take_prefill_stats()  # They would count those tokens as prompt.
-            hashes = HashChain(info.root, request.all_token_ids, self._block_size)
+            hashes = HashChain(info.root, request.all_token_ids, self._layout.block_size)
             self._tracked[request.request_id] = _Tracked(request, info, hashes)
+
+    def may_load_async(self, request: Any) -> bool:
+        """Such a request starts its load even while the batch is full."""
+        tracked = self._tracked.get(request.request_id)
+        return bool(tracked and tracked.info.preloads and not tracked.was_admitted)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int, bool]:
         tracked = self._tracked.get(request.request_id)
-        if not (tracked and tracked.info.preloads) or tracked.was_admitted:
+        if not tracked or tracked.was_admitted:
             return 0, False
-        missing = self._full_blocks(request) * self._block_size - num_computed_tokens
-        return missing, missing > 0
+        if tracked.info.preloads:
+            missing = self._in_full_blocks(request) - num_computed_tokens
+            return missing, missing > 0
+        tail = self._tails.get(tracked.info.tag)
+        if tail and tail.start <= num_computed_tokens < tail.end:
+            return tail.end - num_computed_tokens, False
+        return 0, False
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if not (tracked := self._tracked.get(request.request_id)):
@@ -147,87 +182,157 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         if request.use_structured_output and not tracked.was_admitted:
             earlier = request.all_token_ids[tracked.info.prompt_tokens :]
             request.structured_output_request.grammar.accept_tokens(request.request_id, earlier)
-        tracked.was_admitted, tracked.began_at, tracked.listed_blocks = True, None, 0
-        if num_external_tokens:
-            end = self._full_blocks(request)
-            first = end - num_external_tokens // self._block_size
-            ids = blocks.get_block_ids()[0][first:end]
-            self._instance.send(wire.Offer(tracked.info.tag, request.request_id, first, ids))
+        if tracked.pages:
+            tracked.pages.unpin()
+        tracked.was_admitted, tracked.pages = True, None
+        if not num_external_tokens:
+            return
+        tag, tail = tracked.info.tag, self._tails.get(tracked.info.tag)
+        end = tail.end if tail else self._in_full_blocks(request)
+        start, ids = end - num_external_tokens, blocks.get_block_ids()
+        lacking: dict[Page, Location] = {
+            page: (page.group, ids[page.group][page.position])
+            for page in self._layout.pages(start, end)
+        }
+        if tail:
+            self._orders.place[tag] = list(map(lacking.get, self._layout.pages(tail.start, end)))
+        else:
+            self._instance.send(
+                wire.Offer(tag, request.request_id, start, end, [*lacking.values()])
+            )
 
-    def build_connector_meta(self, scheduler_output: Any) -> NoMetadata:
+    def build_connector_meta(self, scheduler_output: Any) -> StepOrders:
         self._steps += bool(scheduler_output.num_scheduled_tokens)
-        for id in scheduler_output.num_scheduled_tokens:
-            if not (tracked := self._tracked.get(id)):
-                continue
-            if tracked.began_at is None:
-                tracked.began_at = tracked.request.num_computed_tokens
-                self._instance.send(wire.Scheduled(tracked.info.tag, tracked.began_at))
-            self._list_blocks(tracked)
-        return NoMetadata()
+        for id in scheduler_output.preempted_req_ids or ():
+            if (tracked := self._tracked.get(id)) and tracked.pages:
+                tracked.pages.unpin()
+        for id, tokens in scheduler_output.num_scheduled_tokens.items():
+            if tracked := self._tracked.get(id):
+                self._on_scheduled(tracked, tokens)
+        orders, self._orders = self._orders, StepOrders()
+        # Only through a step can the workers be told in order, and never drop what they need.
+        orders.drop = [self._unstaged.get() for _ in range(self._unstaged.qsize())]
+        for tag in orders.drop:
+            self._tails.pop(tag, None)
+        return orders
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         """Its full blocks stay in the prefix cache, as the last to be evicted."""
-        if tracked := self._tracked.pop(request.request_id, None):
+        if tracked := self._tracked.get(request.request_id):
             self._list_blocks(tracked)
+            if tracked.pages:
+                tracked.pages.unpin()
+            self._ended.append(tracked)
+            del self._tracked[request.request_id]
         return False, None
 
-    def _full_blocks(self, request: Any) -> int:
-        return int(request.num_tokens - 1) // self._block_size
+    def _on_scheduled(self, tracked: _Tracked, tokens: int) -> None:
+        request = tracked.request
+        if not tracked.pages:
+            tracked.pages = RequestPages(
+                request, tracked.hashes, self._layout, self._index, self._kv_cache_manager
+            )
+            self._instance.send(wire.Scheduled(tracked.info.tag, request.num_computed_tokens))
+        if not self._why_not_movable:
+            is_exact = not self._vllm_config.speculative_config
+            tracked.pages.watch(request.num_computed_tokens + tokens, is_exact=is_exact)
+            self._list_blocks(tracked)
+
+    def _in_full_blocks(self, request: Any) -> int:
+        size = self._layout.block_size
+        return int(request.num_tokens - 1) // size * size
 
     def _list_blocks(self, tracked: _Tracked) -> None:
-        request = tracked.request
-        computed = request.num_computed_tokens - request.num_in_flight_tokens
-        # Until a step of its own has finished, what it reused may be a neighbour's promise.
-        if self._why_not_movable or tracked.began_at is None or computed <= tracked.began_at:
+        request, pages = tracked.request, tracked.pages
+        if self._why_not_movable or not pages or not pages.list_full_blocks():
             return
-        end = min(computed // self._block_size, self._full_blocks(request))
-        if end > tracked.listed_blocks:
-            blocks = self._kv_cache_manager.get_blocks(request.request_id).blocks[0]
-            for block in blocks[tracked.listed_blocks : end]:
-                if block.block_hash is None:
-                    break
-                self._index.add(tracked.hashes.full(tracked.listed_blocks), block)
-                tracked.listed_blocks += 1
-            if computed < request.num_prompt_tokens and not tracked.info.preloads:
-                tokens = tracked.listed_blocks * self._block_size
-                self._instance.send(wire.Listed(tracked.info.tag, tokens))
+        computed = request.num_computed_tokens - request.num_in_flight_tokens
+        if computed < request.num_prompt_tokens and not tracked.info.preloads:
+            self._instance.send(wire.Listed(tracked.info.tag, pages.listed_tokens))
 
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         _unname_ranks_memory()
-        shard_bytes, layout = 0, ""
-        caches, blocks = list(kv_caches.values()), self._kv_cache_config.num_blocks
-        if len(self._kv_cache_config.kv_cache_groups) == 1 and BlockShards.can_copy(caches, blocks):
-            self._shards = BlockShards(caches, blocks)
-            shard_bytes, layout = self._shards.shard_bytes, self._shards.layout
-        hello = wire.WorkerHello(get_tensor_model_parallel_rank(), shard_bytes, layout)
-        self._instance = _InstanceSocket(self._path, hello, self._answer)
+        self._caches = kv_caches
+        if not hasattr(KVConnectorBase_V1, "on_kv_cache_ready"):  # before vLLM 0.35
+            self.on_kv_cache_ready()
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+    def on_kv_cache_ready(self) -> None:
+        """Only now has an extensible cache its final size."""
+        config, shard_bytes, layout = self._kv_cache_config, 0, ""
+        groups = [
+            [self._caches[name] for name in group.layer_names if name in self._caches]
+            for group in config.kv_cache_groups
+        ]
+        if BlockShards.can_copy(groups, config.num_blocks):
+            self._shards = BlockShards(groups, config.num_blocks)
+            shard_bytes, layout = self._shards.shard_bytes, self._shards.layout
+        rank = get_tensor_model_parallel_rank()
+        hello = wire.WorkerHello(rank, shard_bytes, layout, config.kv_tp_replicas)
+        self._instance = _InstanceSocket(self._path, hello, self._answer_in_worker)
+
+    def _answer_in_worker(self, call: wire.Frame) -> wire.Frame | None:
+        match call:
+            case wire.Read(locations):
+                return wire.ReadResult(self._shards.read(locations))
+            case wire.Write(locations, data):
+                self._shards.write(locations, data)
+            case wire.Loaded():
+                self._loaded.put(call)
+            case wire.StageTail(tag):
+                self._staged_rows[tag] = self._shards.stage(call.data)
+                return wire.Staged()
+        return None
+
+    def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
+        orders = self._get_connector_metadata()
+        for tag, locations in orders.place.items():
+            self._shards.place(locations, self._staged_rows.pop(tag))
+        for tag in orders.drop:
+            self._staged_rows.pop(tag, None)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         loads = [self._loaded.get() for _ in range(self._loaded.qsize())]
-        self._missing.update(block for load in loads for block in load.missing)
-        return None, {load.request for load in loads}
+        results = KVConnectorTransferResults(finished_recving={load.request for load in loads})
+        if len(self._kv_cache_config.kv_cache_groups) > 1:  # Then vLLM takes all or nothing.
+            results.failed_recving = {load.request for load in loads if load.missing}
+        else:
+            self._missing.update(block for load in loads for _, block in load.missing)
+        return results
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         missing, self._missing = self._missing, set()
         return missing
 
     def _needs_no_step(self, *args: Any, **kwargs: Any) -> None:
-        """Blocks come and go on the connector's thread."""
+        """Pages come and go on the connector's thread."""
 
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _needs_no_step
+    wait_for_layer_load = save_kv_layer = wait_for_save = _needs_no_step
 
 
-def _why_not_movable(config: Any, groups: Any) -> str | None:
+def _page_group(manager: Any) -> PageGroup:
+    if type(manager) is MambaManager:
+        return PageGroup(manager.block_size, reach=1, is_recurrent=True)
+    if type(manager) is SlidingWindowManager:
+        return PageGroup(manager.block_size, _LONG - manager.get_num_skipped_tokens(_LONG))
+    return PageGroup(manager.block_size)
+
+
+def _why_not_movable(config: Any, cache: Any, managers: Any) -> str:
     parallel = config.parallel_config
-    if [type(group) for group in groups] != [FullAttentionManager]:
-        return "it has sliding-window or recurrent layers"
     if not config.cache_config.enable_prefix_caching:
-        return "vLLM has no prefix caching for it"
+        return "vLLM has no prefix caching for this model"
+    for id, manager in enumerate(managers):
+        is_known = type(manager) in (FullAttentionManager, SlidingWindowManager, MambaManager)
+        if not is_known or id not in cache.prefix_cacheable_group_ids:
+            return f"kvferry can't copy what this model keeps in vLLM's {type(manager).__name__}"
+        mode = getattr(config.cache_config, "mamba_cache_mode", "align")
+        if type(manager) is MambaManager and mode != "align":
+            return f"vLLM keeps recurrent state in the mode {mode}"
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
         return "context parallelism spreads a block over ranks"
-    return None
+    return ""
 
 
 def _unname_ranks_memory() -> None:

@@ -1,14 +1,14 @@
-"""The instance's end of its vLLM's connectors: whole blocks, from and to every rank."""
+"""The instance's end of its vLLM's connectors: whole pages, from and to every rank."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import accumulate, pairwise
 from typing import TypeVar
 
 from kvferry.engines.stream_engine import EngineStats
 from kvferry.engines.vllm import wire
+from kvferry.engines.vllm.cache.block_index import Location
 from kvferry.kv.blocks import Blocks
 from kvferry.protocol.block_hashes import BlockHash, fingerprint
 from kvferry.protocol.errors import EngineError
@@ -63,16 +63,19 @@ class Connectors:
             connection.answer(None)
 
     def settle(self) -> wire.SchedulerHello:
-        """Works out the block layout. Once vLLM serves, every connector has sent its hello."""
-        (hello,) = (h for h in self._connections if isinstance(h, wire.SchedulerHello))
+        """Works out a page's layout. Once vLLM serves, every connector has sent its hello."""
+        hello = next((h for h in self._connections if isinstance(h, wire.SchedulerHello)), None)
         ranks = sorted((h for h in self._connections if isinstance(h, wire.WorkerHello)), key=_rank)
+        if not hello or not ranks:
+            raise EngineError("vLLM serves, but hasn't called its connector.")
         self._scheduler = self._connections[hello]
         self._workers = [self._connections[rank] for rank in ranks]
-        self._bounds = list(pairwise(accumulate((h.shard_bytes for h in ranks), initial=0)))
-        self.block_bytes = self._bounds[-1][1]
-        self.can_copy = all(rank.shard_bytes for rank in ranks)
-        self.layout = fingerprint(hello.block_size, ranks)
-        self._batch = max(1, _BATCH_BYTES // max(1, self.block_bytes))
+        self._replicas, self._shard_bytes = ranks[0].replicas, ranks[0].shard_bytes
+        self._readers = self._workers[:: self._replicas]
+        self.page_bytes = self._shard_bytes * len(self._readers)
+        self.can_copy = {rank.shard_bytes for rank in ranks} == {self._shard_bytes} != {0}
+        self.layout = fingerprint(hello.groups, ranks)
+        self._batch = max(1, _BATCH_BYTES // max(1, self.page_bytes))
         return hello
 
     async def stats(self) -> EngineStats:
@@ -81,12 +84,12 @@ class Connectors:
         return (await self._scheduler.call(wire.Measure(), wire.Measured)).stats
 
     async def read(self, hashes: list[BlockHash]) -> list[memoryview]:
-        """Reads the blocks, up to the first that vLLM reused while it was being read."""
+        """Reads the pages, up to the first that vLLM reused while it was being read."""
         locate = wire.Locate(hashes)
         if not (places := (await self._scheduler.call(locate, wire.Located)).places):
             return []
-        read = wire.Read([block for block, _ in places])
-        shards = await asyncio.gather(*(w.call(read, wire.ReadResult) for w in self._workers))
+        read = wire.Read([location for location, _ in places])
+        shards = await asyncio.gather(*(w.call(read, wire.ReadResult) for w in self._readers))
         now = (await self._scheduler.call(locate, wire.Located)).places
         blocks = []
         for before, after, *parts in zip(places, now, *(s.data for s in shards), strict=False):
@@ -95,28 +98,45 @@ class Connectors:
             blocks.append(parts[0] if len(parts) == 1 else memoryview(b"".join(parts)))
         return blocks
 
-    async def fill(self, blocks: list[int], arriving: Blocks) -> int:
-        """Returns how many of `blocks` are written, or will be before a later message is read."""
+    async def fill(self, locations: list[Location], arriving: Blocks) -> int:
+        """Returns how many of them are written, or will be before a later message is read."""
         count, batch = 0, list[memoryview]()
         async for data in arriving:
             batch.append(data)
             if len(batch) == self._batch:
-                count += await self._write(blocks[count:], batch)
+                count += await self._write(locations[count:], batch)
                 batch = []
-        return count + await self._write(blocks[count:], batch)
+        return count + await self._write(locations[count:], batch)
 
     def finish(self, offer: wire.Offer, written: int) -> None:
         for worker in self._workers:
-            worker.send(wire.Loaded(offer.request, offer.blocks[written:]))
+            worker.send(wire.Loaded(offer.request, offer.locations[written:]))
 
-    async def _write(self, blocks: list[int], batch: list[memoryview]) -> int:
-        for worker, (start, end) in zip(self._workers, self._bounds, strict=True) if batch else ():
-            worker.send(wire.Write(blocks[: len(batch)], [data[start:end] for data in batch]))
+    async def stage(self, tag: int, start: int, end: int, pages: list[memoryview]) -> None:
+        """Once this returns, the request with that tag can start from them."""
+        calls = [(w, wire.StageTail(tag, start, end, shards)) for w, shards in self._shards(pages)]
+        calls.append((self._scheduler, wire.StageTail(tag, start, end)))
+        await asyncio.gather(*(connection.call(call, wire.Staged) for connection, call in calls))
+
+    def unstage(self, tag: int) -> None:
+        self._scheduler.send(wire.Unstage(tag))
+
+    def list_tail(self, tag: int, tokens: int) -> None:
+        self._scheduler.send(wire.ListTail(tag, tokens))
+
+    async def _write(self, locations: list[Location], batch: list[memoryview]) -> int:
+        for worker, shards in self._shards(batch) if batch else ():
+            worker.send(wire.Write(locations[: len(batch)], shards))
             try:
                 await worker.writer.drain()
             except (OSError, RuntimeError):
                 raise EngineError(_GONE) from None
         return len(batch)
+
+    def _shards(self, pages: list[memoryview]) -> Iterator[tuple[_Connection, list[memoryview]]]:
+        for rank, worker in enumerate(self._workers):
+            start = rank // self._replicas * self._shard_bytes
+            yield worker, [page[start : start + self._shard_bytes] for page in pages]
 
 
 def _rank(hello: wire.WorkerHello) -> int:

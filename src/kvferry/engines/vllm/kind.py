@@ -13,7 +13,7 @@ from kvferry.config.files import user_program
 from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.step_engine import Rank
-from kvferry.engines.vllm.command import OFFLINE, TESTED_VERSIONS, DataParallel, checked_args
+from kvferry.engines.vllm.command import OFFLINE, DataParallel, checked_args
 from kvferry.engines.vllm.devices import assign_devices, visible_gpus
 from kvferry.engines.vllm.engine import VllmEngine
 from kvferry.models.model import Model, Vocabulary
@@ -33,7 +33,7 @@ def plan(
 ) -> Plan:
     engine_args = checked_args(settings.engine_args)
     program = _find_program(settings.vllm_command)
-    version = _tested_version(program)
+    version = _version(program)
     gpus = visible_gpus() if cluster_gpus is None else list(map(str, range(cluster_gpus)))
     settings = replace(settings, vllm_command=program, engine_args=engine_args)
     assign = partial(assign_devices, settings, gpus=gpus, has_cpu_build=version.endswith("cpu"))
@@ -73,13 +73,13 @@ def _find_program(command: str) -> str:
     if not (program := user_program(command)):
         raise UsageError(
             f"--engine vllm needs vLLM, and there is no program {command}. Install it with "
-            f"`pip install vllm=={TESTED_VERSIONS[-1]}.*`, in any environment, and give its "
+            "`pip install vllm`, in any environment, and give its "
             "bin/vllm as --vllm-command."
         )
     return str(Path(program).absolute())
 
 
-def _tested_version(program: str) -> str:
+def _version(program: str) -> str:
     log.info("Asking %s for its version", program)
     try:
         result = subprocess.run(
@@ -93,14 +93,8 @@ def _tested_version(program: str) -> str:
         )
     except OSError as error:
         raise UsageError(f"Can't run --vllm-command {program}: {error.strerror}.") from None
-    found = re.search(r"^(\d+\.\d+)\.\S+$", result.stdout, re.MULTILINE)
+    found = re.search(r"^\d+\.\d+\.\S+$", result.stdout, re.MULTILINE)
     if result.returncode or not found:
         last_line = ["It printed nothing.", *(result.stdout + result.stderr).strip().splitlines()]
         raise UsageError(f"`{program} --version` gave no version of vLLM: {last_line[-1]}")
-    if found[1] not in TESTED_VERSIONS:
-        raise UsageError(
-            f"{program} is vLLM {found[0]}, and kvferry is tested with "
-            f"{' and '.join(TESTED_VERSIONS)}. Install one of those, or run this one yourself, "
-            "behind --engine remote."
-        )
     return found[0]

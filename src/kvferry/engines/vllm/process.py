@@ -39,6 +39,9 @@ class VllmProcess:
         if not self._socket.exists():  # Open connections would pass the probes, and new ones fail.
             raise EngineError(f"vLLM's sockets in {self._socket.parent} were deleted.")
 
+    async def stop(self) -> None:
+        await self._child.stop()
+
     def _relay(self, line: str) -> None:
         sys.stderr.write(f"{line}\n")
         if (found := _ERROR.search(line)) and not _ECHO.search(line):

@@ -8,6 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from kvferry.engines.stream_engine import EngineStats
+from kvferry.engines.vllm.cache.block_index import Location
+from kvferry.engines.vllm.cache.pages import PageGroup
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.types import SamplingParams
 
@@ -34,30 +36,35 @@ class Frame(Struct, frozen=True, array_like=True, tag=True):
 
 class SchedulerHello(Frame, frozen=True):
     blocks: int
-    block_size: int
+    groups: tuple[PageGroup, ...]
     max_sequences: int
     max_step_tokens: int
     max_length: int
     takes_output: bool
     """Its runner can start a request that has output already."""
     samples_by_position: bool
-    why_not_movable: str | None
+    loads_tails: bool
+    """A request can start from a partly filled block."""
+    why_not_movable: str
 
 
 class WorkerHello(Frame, frozen=True):
     rank: int
     shard_bytes: int
-    """The size of its shard of each block. It is 0 if the worker can't copy them."""
+    """The size of its shard of each page. It is 0 if the worker can't copy them."""
     layout: str
+    replicas: int
+    """How many consecutive ranks hold the same shard, as all do under MLA."""
 
 
 class Offer(Frame, frozen=True):
-    """The request waits for `blocks`, which start at its block `first`, until `Loaded`."""
+    """Until `Loaded`, the request waits for the pages that take it from `start` to `end` tokens."""
 
     tag: int
     request: str
-    first: int
-    blocks: list[int]
+    start: int
+    end: int
+    locations: list[Location]
 
 
 class Scheduled(Frame, frozen=True):
@@ -83,8 +90,8 @@ class Locate(Frame, frozen=True):
 
 
 class Located(Frame, frozen=True):
-    places: list[tuple[int, int]]
-    """For a prefix of the hashes: the block, and a serial that changes if it is ever reused."""
+    places: list[tuple[Location, int]]
+    """For a prefix of the hashes: the location, and a serial that changes if it is ever reused."""
 
 
 class Measure(Frame, frozen=True):
@@ -96,28 +103,55 @@ class Measured(Frame, frozen=True):
 
 
 class Read(Frame, frozen=True):
-    blocks: list[int]
+    locations: list[Location]
 
 
 class ReadResult(Frame, frozen=True):
     data: list[memoryview]
 
 
+class StageTail(Frame, frozen=True):
+    """The pages that take a coming request from `start` to `end` tokens. Only workers get data."""
+
+    tag: int
+    start: int
+    end: int
+    data: list[memoryview] = []
+
+
+class Staged(Frame, frozen=True):
+    pass
+
+
+# To the scheduler, with no answer.
+
+
+class Unstage(Frame, frozen=True):
+    tag: int
+
+
+class ListTail(Frame, frozen=True):
+    """Let the last pages of this many tokens be read, though they aren't full."""
+
+    tag: int
+    tokens: int
+
+
 # To a worker, with no answer.
 
 
 class Write(Frame, frozen=True):
-    blocks: list[int]
+    locations: list[Location]
     data: list[memoryview]
 
 
 class Loaded(Frame, frozen=True):
     request: str
-    missing: list[int]
+    missing: list[Location]
 
 
 _Any = (
     SchedulerHello | WorkerHello | ConnectorEvent | Locate | Located | Measure | Measured
-    | Read | ReadResult | Write | Loaded
+    | Read | ReadResult | StageTail | Staged | Unstage | ListTail | Write | Loaded
 )  # fmt: skip
 decode = msgspec.msgpack.Decoder(_Any).decode

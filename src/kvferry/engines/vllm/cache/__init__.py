@@ -1,0 +1,1 @@
+"""How vLLM's cache is named, tracked and copied. Nothing here imports vLLM."""
