@@ -81,7 +81,7 @@ class Speeds:
 
 
 def bench_engine(settings: BenchEngineSettings) -> None:
-    """Race the default engine against transformers' generate, and llama.cpp."""
+    """Race the torch engine against transformers' generate, and llama.cpp."""
     race = settings.benchmark
     settings.engine.check()
     if settings.engine.engine not in ("auto", "torch"):
