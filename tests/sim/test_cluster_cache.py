@@ -246,6 +246,15 @@ def test_new_conversations_arent_held_while_none_has_come_back_cold(make_world):
     assert max(request.first_token_at - request.arrival for request in requests) < 14 * 0.52
 
 
+def test_a_short_chat_isnt_held_behind_cold_turns(make_world):
+    world, chats = make_world("a", prefill_token_ms=1), []
+    for at_s in range(60, 120, 5):
+        world.clock.after(at_s, lambda: chats.append(world.submit(100, 1)))
+    turns = converse(world, sessions=7, duration_s=130)
+    assert max(request.queued_s for _, request in turns) > 20
+    assert max(chat.first_token_at - chat.arrival for chat in chats) < 3
+
+
 def test_a_cold_turn_isnt_held_until_it_times_out(make_world):
     world = make_world("a", prefill_token_ms=1, requests={"queue_timeout_s": 20})
     assert {request.end for _, request in converse(world, 7, duration_s=120)} == {"length"}

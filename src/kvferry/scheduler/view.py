@@ -287,6 +287,10 @@ class Cluster:
                     break
         return [i for i in found.values() if i.is_open and i.id in reach]
 
+    def longest_cached(self, queued: Queued) -> int:
+        """The most of the request's context that any instance has, to within an eighth."""
+        return next((tokens for _, tokens in self._known_checkpoints(queued)), 0)
+
     def best_source(self, queued: Queued) -> InstanceView | None:
         """Who has most of the request's prefix and can serve it, even if it is being drained."""
         reach = self.reach.get(queued.gateway, frozenset())

@@ -12,12 +12,15 @@ from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.view import Cluster
 
 COLD_SHARE = 0.25
-"""A turn is cold if it computes more than this share of its prompt."""
+COLD_S = 1.0
+"""A turn is cold if it computes more than that share of its prompt, for longer than this."""
 TIME_SHARE = 1 / 3
 """The share of the cluster's time that cold turns may take, while they evict warm prefixes."""
 BURST = 0.5
 """They may run ahead of that by this share of the time for which a prefix stays warm."""
+HOLD_PER_PREFILL = 25
 LONGEST_HOLD_S = 240.0
+"""A turn is held for at most that many times its prefill, and never for longer than this."""
 
 _SHARE_OF_TIMEOUT = 0.7
 _RECHECK_S = 1.0
@@ -37,24 +40,39 @@ class ColdTurns:
             self._held, self._recheck_at = set(), now + _RECHECK_S
         return self._held
 
+    def holds_behind_others(self, queued: Queued, cluster: Cluster, now: float) -> bool:
+        """While one is held, later ones wait too, and no blocks are freed for them."""
+        if not self._held or cluster.costs.store:
+            return False
+        cached = cluster.longest_cached(queued)
+        if is_held := _may_wait(queued, _cold_s(queued, cached, cluster), now):
+            self._held.add(queued)
+        return is_held
+
     def admits(self, queued: Queued, option: Option, cluster: Cluster, now: float) -> bool:
-        if option.computed_tokens <= COLD_SHARE * queued.tokens:
+        cached, warm_s = option.start.cached, cluster.turn_gaps.warm_s
+        if not (cold_s := _cold_s(queued, cached, cluster)):
             return True
-        cached, warm_s = queued.tokens - option.computed_tokens, cluster.turn_gaps.warm_s
         if min(queued.earlier_tokens, queued.tokens) - cached > COLD_SHARE * queued.tokens:
             self._lost_at = now
-        if now - self._lost_at > warm_s:
+        if not option.evicts_warm or now - self._lost_at > warm_s:
             return True
         is_its_turn = not self._held and self._busy_until - now < BURST * warm_s
-        if option.evicts_warm and not is_its_turn and _may_wait(queued, now):
+        if not is_its_turn and _may_wait(queued, cold_s, now):
             self._held.add(queued)
             return False
-        if option.evicts_warm or self._held:
-            rate = TIME_SHARE * len(cluster.instances)
-            self._busy_until = max(self._busy_until, now) + option.prefill_s / rate
+        rate = TIME_SHARE * len(cluster.instances)
+        self._busy_until = max(self._busy_until, now) + cold_s / rate
         return True
 
 
-def _may_wait(queued: Queued, now: float) -> bool:
-    longest_s = min(LONGEST_HOLD_S, _SHARE_OF_TIMEOUT * queued.timeout_s)
+def _cold_s(queued: Queued, cached: int, cluster: Cluster) -> float:
+    """How long its prefill takes if it is cold, and otherwise 0."""
+    prefill_s = cluster.costs.prefill_s(cached, queued.tokens)
+    is_cold = queued.tokens - cached > COLD_SHARE * queued.tokens and prefill_s > COLD_S
+    return prefill_s if is_cold else 0.0
+
+
+def _may_wait(queued: Queued, cold_s: float, now: float) -> bool:
+    longest_s = min(HOLD_PER_PREFILL * cold_s, LONGEST_HOLD_S, _SHARE_OF_TIMEOUT * queued.timeout_s)
     return not queued.has_output and queued.priority >= 0 and now - queued.arrival < longest_s

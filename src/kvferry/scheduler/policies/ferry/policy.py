@@ -66,12 +66,14 @@ class Ferry(Policy):
         guarded: list[Queued] = []  # those that fit nowhere, and whose passers are counted
         allowance, is_backlog = math.inf, False
         for queued in _in_turn(cluster, self._cold_turns.still_held(now), now):
+            if self._cold_turns.holds_behind_others(queued, cluster, now):
+                continue
             if queued.tokens <= allowance and (option := self._cheapest(cluster, queued, now)):
                 if not self._cold_turns.admits(queued, option, cluster, now):
                     continue
                 allowance -= queued.tokens
                 self._passed.update({q: self._passed[q] + queued.tokens for q in guarded})
-                yield Assign(queued, option.to, option.source)
+                yield Assign(queued, option.to, option.start.source)
                 continue
             if not self._clearing:
                 if not (nearest := _nearest_fit(cluster, queued)):
