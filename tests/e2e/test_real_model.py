@@ -9,9 +9,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.conformance import RealConformance
-from tests.harness.server import Server, kvferry
-from tests.models import SEEDED, SMOL, assert_equal_but_for_a_near_tie, generate
+from tests.harness.conversation import Conversation
+from tests.harness.server import Server, kvferry, succeed, wait_for
+from tests.models import SEEDED, SMOL, assert_equal_but_for_a_near_tie, assert_greedy, generate
 
+BLOCK_SIZE = 16
 QUESTIONS = ["Hi", "What is a ferry?", "Name three rivers, and say where each one ends. " * 9]
 
 
@@ -77,6 +79,35 @@ class TestWithLargePools(RealConformance):
         undisturbed = server.tokens(**body)
         assert_equal_but_for_a_near_tie(stream.tokens, undisturbed, prompt, stock, **sampling)
         server.wait_until_idle()
+
+    def test_a_conversation_whose_instance_is_busy_continues_on_another(self, server, stock):
+        conversation = Conversation(server)
+        first = conversation.say("The ferry left at dawn and came back at dusk. " * 40)
+        before = server.metrics()
+        with conversation.instance_kept_busy():
+            second = conversation.say("When did it leave?")
+
+        (attempt,) = second.attempts
+        assert attempt["instance"] != first.attempts[0]["instance"]
+        assert attempt["computed_tokens"] <= len(second.prompt) - first.length + BLOCK_SIZE
+        from_peers = "prompt_tokens_by_source_total peer"
+        wait_for(lambda: server.metrics()[from_peers] - before[from_peers] == second.cached_tokens)
+        assert_greedy(second.output, second.prompt, stock)
+
+    def test_a_restart_keeps_every_idle_conversation(self, server, stock):
+        conversations = [Conversation(server) for _ in range(4)]
+        questions = [f"Ferry {n} left at dawn and came back at dusk. " * 15 for n in range(4)]
+        asked = map(server.in_background, [c.say for c in conversations], questions)
+        firsts = [future.result() for future in list(asked)]
+        old = server.instances().keys()
+        succeed("restart", "--url", server.url)
+        server.wait_until_idle()
+        assert old.isdisjoint(server.instances())
+
+        for conversation, first in zip(conversations, firsts, strict=True):
+            second = conversation.say("When did it leave?")
+            assert second.cached_tokens >= 0.9 * first.length
+            assert_greedy(second.output, second.prompt, stock)
 
     def test_instances_share_their_weights_and_the_cores(self, server):
         processes = [psutil.Process(i["pid"]) for i in server.instances().values()]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kvferry.bench.policy.chat import Point, Results, Suite, with_urgent_tenth
-from kvferry.bench.scheduler import placements_per_s
+from kvferry.bench.scheduler.workloads import agent_turns, chats
 from kvferry.engines.sim.profile import BUILT_IN
 from kvferry.observe.records import Arrival, Record
 from kvferry.simulator.instance import VirtualInstance
@@ -148,4 +148,11 @@ def test_the_benchmark_gives_every_policy_the_same_requests():
 
 
 def test_the_scheduler_benchmark_places_every_request_at_once():
-    assert placements_per_s("ferry", instances=50, placements=300) > 0
+    cluster = chats("ferry", instances=50, placements=300)
+    assert cluster.cpu_s > 0
+    assert cluster.now == generate("chat", 5000, 300, seed=1)[-1].arrival_s
+
+
+def test_the_scheduler_benchmarks_agent_turns_fetch_and_move_prefixes():
+    counts = agent_turns("ferry", instances=30, placements=500).counts
+    assert min(counts["fetches"], counts["moves"]) > 0

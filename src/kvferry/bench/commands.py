@@ -6,7 +6,7 @@ from kvferry.bench.gateway.overhead import BenchOverheadSettings, bench_overhead
 from kvferry.bench.migration import BenchMigrationSettings, bench_migration
 from kvferry.bench.observe import BenchObserveSettings, bench_observe
 from kvferry.bench.policy.command import BenchPolicySettings, bench_policy
-from kvferry.bench.scheduler import bench_scheduler
+from kvferry.bench.scheduler.command import bench_scheduler
 from kvferry.bench.serve import BenchServeSettings, bench_serve
 from kvferry.bench.soak.command import SoakSettings, soak
 from kvferry.bench.store import BenchStoreSettings, bench_store
