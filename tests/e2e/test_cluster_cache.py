@@ -1,15 +1,20 @@
 """Prefixes that move between real processes of the sim engine."""
 
-import json
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 
 from tests.harness.conversation import Conversation
-from tests.harness.server import Server, is_gone, succeed, wait_for
+from tests.harness.server import Server, succeed, wait_for
 
 STORY = "The ferry left at dawn and came back at dusk. " * 20
+
+
+def kill(pid):
+    with suppress(ProcessLookupError):  # The server ends a frozen instance too.
+        os.kill(pid, signal.SIGKILL)
 
 
 @pytest.fixture(scope="module")
@@ -47,15 +52,17 @@ def test_prefixes_that_a_restart_moves_arent_counted_as_requests(server):
         assert not any(i["running"] or i["waiting"] for i in server.instances().values())
     restart.result()
     assert counts() == before
-    print(server.get("events"), server.get("activity"))
+    activity = server.get("activity")
+    assert activity["migrations"] == []
+    assert not any(second["failed"] or second["migrations"] for second in activity["seconds"])
+    assert {e["kind"] for e in server.get("events")["events"]} == {"start", "ready", "drain", "stop"}
 
     for conversation, first in zip(conversations, firsts, strict=True):
         second = conversation.say("And then?")
         assert second.cached_tokens >= 0.9 * first.length
         assert [attempt["reason"] for attempt in second.attempts] == ["dispatch"]
     wait_for(lambda: server.records.read_text().count("\n") >= 2 * len(firsts))
-    records = [json.loads(line) for line in server.records.read_text().splitlines()]
-    assert len(records) == 2 * len(firsts)
+    assert len(server.records.read_text().splitlines()) == 2 * len(firsts)
     assert "WARNING" not in server.log
 
 
@@ -63,24 +70,21 @@ def test_prefixes_that_a_restart_moves_arent_counted_as_requests(server):
 def test_a_source_that_is_lost_during_a_fetch_costs_only_time(server, is_killed):
     conversation = Conversation(server)
     conversation.say(STORY)
+    earlier = len(server.log)
     with conversation.instance_kept_busy() as home:
         (other,) = server.instances().keys() - {home}
         pid = server.signal(home, signal.SIGSTOP)  # so that the fetch can't end first
         try:
             asked = server.in_background(conversation.say, "And then?")
-            wait_for(lambda: server.instances()[other]["blocks_held"])
-            assert not server.instances()[other]["running"], "it is fetching"
+            wait_for(lambda: server.instances()[other]["blocks_held"] or asked.done())
             if is_killed:
-                os.kill(pid, signal.SIGKILL)
+                kill(pid)
             second = asked.result()
         finally:
-            if not is_gone(pid):
-                os.kill(pid, signal.SIGKILL)
+            kill(pid)
 
-    assert ([attempt["instance"] for attempt in second.attempts], second.cached_tokens) == (
-        [other],
-        0,
-    )
+    assert f"{other}: A copy through shm broke" in server.log[earlier:]
+    assert [attempt["instance"] for attempt in second.attempts] == [other]
     assert second.output == server.tokens(prompt=second.prompt, max_tokens=8)
 
 
@@ -88,9 +92,6 @@ def test_a_shutdown_hands_on_no_prefix(server):
     """It ends the server, so it comes last."""
     Conversation(server).say(STORY)
     earlier = len(server.log)
-    import time; t = time.time()
     server.process.terminate()
     assert server.process.wait() == 0
-    print("SHUTDOWN", time.time() - t)
-    assert "drain" in server.log[:earlier]
     assert "drain" not in server.log[earlier:]

@@ -20,7 +20,11 @@ def test_a_live_migration_copies_the_cache_and_changes_nothing(name, device, tmp
     with Server(*flags, "--tokenizer", tmp_path / "tokenizer", model=tmp_path / "model") as server:
         stream = server.stream(prompt=prompt, max_tokens=500, ignore_eos=True).until(3)
         assert server.post(f"requests/{stream.id}/migrate").status_code == 200
-        _, moved = stream.finished().summary["attempts"]
+        summary = stream.finished().summary
+    (_, moved), step_ms = summary["attempts"], summary["hops"]["engine_step"]["p50"]
     assert moved["computed_tokens"] <= 32
     assert_greedy(stream.tokens, prompt, network)
-    figures.append(f"{name}: a migration of 2,000 tokens paused for {moved['pause_ms']:.1f} ms")
+    figures.append(
+        f"{name}: a migration of 2,000 tokens paused for {moved['pause_ms']:.1f} ms, "
+        f"and a step takes {step_ms:.1f} ms"
+    )
