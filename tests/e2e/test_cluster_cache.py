@@ -55,7 +55,12 @@ def test_prefixes_that_a_restart_moves_arent_counted_as_requests(server):
     activity = server.get("activity")
     assert activity["migrations"] == []
     assert not any(second["failed"] or second["migrations"] for second in activity["seconds"])
-    assert {e["kind"] for e in server.get("events")["events"]} == {"start", "ready", "drain", "stop"}
+    assert {e["kind"] for e in server.get("events")["events"]} == {
+        "start",
+        "ready",
+        "drain",
+        "stop",
+    }
 
     for conversation, first in zip(conversations, firsts, strict=True):
         second = conversation.say("And then?")

@@ -44,7 +44,7 @@ class Conversation:
         """By a long prompt, which goes there because it begins as this conversation does."""
         server, last = self._server, self._last
         home, start = last.attempts[-1]["instance"], last.prompt[: len(last.prompt) // 2]
-        server.stream(prompt=start + [7] * 7000, max_tokens=1000, cache_salt=self._salt)
+        server.stream(prompt=start + [7] * 7000, max_tokens=100, cache_salt=self._salt)
         wait_for(lambda: any(instance["running"] for instance in server.instances().values()))
         (long,) = server.get("requests")["requests"]
         try:

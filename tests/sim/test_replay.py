@@ -149,10 +149,12 @@ def test_the_benchmark_gives_every_policy_the_same_requests():
 
 def test_the_scheduler_benchmark_places_every_request_at_once():
     cluster = chats("ferry", instances=50, placements=300)
+    cluster.run()
     assert cluster.cpu_s > 0
     assert cluster.now == generate("chat", 5000, 300, seed=1)[-1].arrival_s
 
 
 def test_the_scheduler_benchmarks_agent_turns_fetch_and_move_prefixes():
-    counts = agent_turns("ferry", instances=30, placements=500).counts
-    assert min(counts["fetches"], counts["moves"]) > 0
+    cluster = agent_turns("ferry", instances=30, placements=500)
+    cluster.run()
+    assert min(cluster.counts["fetches"], cluster.counts["moves"]) > 0

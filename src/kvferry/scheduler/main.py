@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from kvferry.processes import gc_frozen_after
 from kvferry.protocol import control
 from kvferry.protocol.actions import TICK_S, Action
 from kvferry.protocol.admin import InstanceUsage
@@ -24,7 +25,9 @@ from kvferry.scheduler.view import InstanceView
 
 
 async def run_scheduler(config: SchedulerConfig) -> None:
-    host, rpc = SchedulerHost(config, make_policy(config.policy, config.scheduling)), config.rpc
+    rpc = config.rpc
+    with gc_frozen_after():
+        host = SchedulerHost(config, make_policy(config.policy, config.scheduling))
     async with host.transport.listen(rpc.listen_address()) as address, asyncio.TaskGroup() as tasks:
         host.channel.transport.hello = replace(rpc.hello, address=address)
         tasks.create_task(host.channel.transport.dial(rpc.supervisor))

@@ -87,6 +87,8 @@ class InstanceView:
         """Free blocks, less those that reserved and waiting requests will take."""
         self.leaving_blocks = 0
         """Blocks that migrations under way will free."""
+        self.taken_tokens = 0
+        """The tokens of the blocks that are neither `room` nor leaving."""
         self.requests = 0
         self.waiting = 0
         self.prefill_tokens = 0
@@ -148,15 +150,15 @@ class InstanceView:
 
     def cached_tokens(self, queued: Queued) -> int:
         """How much of the request's context is here already, to within an eighth."""
-        return self.cache.tokens(queued, Presence.HOST)
+        return self.cache.match(queued).cached
 
     def device_tokens(self, queued: Queued) -> int:
         """How much of that isn't only in host memory."""
-        return self.cache.tokens(queued, Presence.CACHED)
+        return self.cache.match(queued).on_device
 
     def unshared_tokens(self, queued: Queued) -> int:
         """How many tokens need new blocks. Those that a running request holds cost nothing more."""
-        return queued.tokens - self.cache.tokens(queued, Presence.HELD)
+        return queued.tokens - self.cache.match(queued).held
 
     def spare_tokens(self, since: float) -> int:
         """How much more it could cache without evicting a prefix that was used since then."""
@@ -223,13 +225,13 @@ class InstanceView:
         self.requests, self.waiting = requests, waiting
         self.leaving_blocks, self.prefill_tokens = leaving, prefill
         self.room = self.capacity.blocks - self.load.blocks_held - claimed
+        taken = self.capacity.blocks - self.room - leaving
+        self.taken_tokens = taken * self.capacity.block_size
         self._cluster.reindex(self)
 
     def totals(self) -> Totals:
-        size, spare = self.capacity.block_size, self.room + self.leaving_blocks
-        return Totals(
-            self.requests, self.waiting, (self.capacity.blocks - spare) * size, spare * size
-        )
+        spare_tokens = (self.room + self.leaving_blocks) * self.capacity.block_size
+        return Totals(self.requests, self.waiting, self.taken_tokens, spare_tokens)
 
 
 class Cluster:
@@ -343,10 +345,11 @@ class Cluster:
     def note_checkpoint(
         self, instance: InstanceView, block_hash: BlockHash, presence: Presence
     ) -> None:
+        if not instance.cache.note_checkpoint(block_hash, presence):
+            return
         if presence:
-            instance.cache.checkpoints[block_hash] = presence
             self.holders.setdefault(block_hash, {})[instance.id] = instance
-        elif instance.cache.checkpoints.pop(block_hash, None):
+        else:
             del self.holders[block_hash][instance.id]
             if not self.holders[block_hash]:
                 del self.holders[block_hash]

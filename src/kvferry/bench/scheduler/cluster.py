@@ -7,7 +7,7 @@ from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 
-from kvferry.bench.scheduler.instance import GATEWAY, History, ReportingInstance
+from kvferry.bench.scheduler.instance import GATEWAY, HashedHistory, ReportingInstance
 from kvferry.protocol.actions import TICK_S, Action, Send
 from kvferry.protocol.costs import Costs
 from kvferry.protocol.messages import (
@@ -31,20 +31,22 @@ from kvferry.scheduler.settings import SchedulerSettings
 COSTS = Costs(decode=(0.011, 9e-8), prefill=(3.2e-5, 2.4e-9), fetch=(1e-5, 0.001))
 """Those of the profile `pro6000-8b`, with copies at 12.5 GB/s."""
 
-Start = Callable[[Place, History], None]
+Start = Callable[[Place, HashedHistory], None]
 
 
 class TimedCluster:
-    def __init__(self, policy: str, instances: int, capacity: Capacity, start: Start) -> None:
+    def __init__(
+        self, policy: str, instances: int, placements: int, capacity: Capacity, start: Start
+    ) -> None:
         """`start` runs a request that has been placed."""
         settings = SchedulerSettings()
         self.instances = {str(n): ReportingInstance(capacity, COSTS) for n in range(instances)}
         self.now = self.cpu_s = 0.0
         self.counts = Counter[str]()
         self._scheduler = Scheduler(settings, make_policy(policy, settings), first_attempt=0)
-        self._start = start
-        self._queued: dict[str, History] = {}
-        self._exported: dict[int, History] = {}
+        self._placements, self._start = placements, start
+        self._queued: dict[str, HashedHistory] = {}
+        self._exported: dict[int, HashedHistory] = {}
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._serials = count()
         self._deliver(GATEWAY, ConnectedTo(frozenset(self.instances)))
@@ -55,16 +57,16 @@ class TimedCluster:
     def after(self, delay_s: float, event: Callable[[], None]) -> None:
         heappush(self._events, (self.now + delay_s, next(self._serials), event))
 
-    def run(self, placements: int) -> None:
+    def run(self) -> None:
         """Only this is timed, and not the first reports."""
         for name in self.instances:
             self.report(name)
         self.cpu_s = 0.0
-        while self.counts["placements"] < placements:
+        while self.counts["placements"] < self._placements:
             self.now, _, event = heappop(self._events)
             event()
 
-    def submit(self, history: History) -> None:
+    def submit(self, history: HashedHistory) -> None:
         self._queued[request := str(next(self._serials))] = history
         self._deliver(GATEWAY, Submit(request, history.tokens, 0, 0.0, history.checkpoints()))
 

@@ -14,7 +14,7 @@ BLOCK_SIZE = 16
 _COSTS_EVERY = 16
 
 
-class History(NamedTuple):
+class HashedHistory(NamedTuple):
     """A conversation so far. It has no tokens, as the scheduler sees only their hashes."""
 
     conversation: int
@@ -35,8 +35,8 @@ class History(NamedTuple):
 
 class ReportingInstance:
     def __init__(self, capacity: Capacity, costs: Costs) -> None:
-        self.running: dict[int, tuple[History, Resident]] = {}
-        self.idle: dict[BlockHash, tuple[History, float]] = {}
+        self.running: dict[int, tuple[HashedHistory, Resident]] = {}
+        self.idle: dict[BlockHash, tuple[HashedHistory, float]] = {}
         """Each with the time of its last use, oldest first."""
         self._capacity, self._costs = capacity, costs
         self._users = {Presence.HELD: Counter[BlockHash](), Presence.CACHED: Counter[BlockHash]()}
@@ -47,7 +47,7 @@ class ReportingInstance:
         self._seen: list[int] = []
         self._reports = 0
 
-    def cached_tokens(self, history: History) -> int:
+    def cached_tokens(self, history: HashedHistory) -> int:
         own = (old for old, _ in self.idle.values() if old.conversation == history.conversation)
         return max((old.tokens for old in own), default=history.system_tokens)
 
@@ -55,7 +55,11 @@ class ReportingInstance:
         self._seen.append(attempt)
 
     def run(
-        self, attempt: int, history: History, uncomputed: int = 1, phase: Phase = Phase.RUNNING
+        self,
+        attempt: int,
+        history: HashedHistory,
+        uncomputed: int = 1,
+        phase: Phase = Phase.RUNNING,
     ) -> None:
         """Start an attempt, or note its progress."""
         if attempt not in self.running:
@@ -68,12 +72,12 @@ class ReportingInstance:
         resident = Resident(f"r{attempt}", attempt, GATEWAY, phase, *sizes, 0, 0.0, False)
         self.running[attempt] = history, resident
 
-    def release(self, attempt: int) -> History:
+    def release(self, attempt: int) -> HashedHistory:
         history, _ = self.running.pop(attempt)
         self._count(history, Presence.HELD, -1)
         return history
 
-    def keep(self, history: History, now: float, idle_s: float = 0.0) -> None:
+    def keep(self, history: HashedHistory, now: float, idle_s: float = 0.0) -> None:
         self.evict(history.name)
         self._count(history, Presence.CACHED, 1)
         self.idle[history.name] = history, now - idle_s
@@ -110,7 +114,7 @@ class ReportingInstance:
         self._reports += 1
         return load
 
-    def _count(self, history: History, presence: Presence, change: int) -> None:
+    def _count(self, history: HashedHistory, presence: Presence, change: int) -> None:
         self._blocks[presence] += change * self._capacity.blocks_for(history.tokens)
         for checkpoint, _ in history.checkpoints():
             self._users[presence][checkpoint] += change

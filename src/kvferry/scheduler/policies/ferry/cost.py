@@ -1,7 +1,6 @@
 """What it would cost to run a request on an instance, in seconds."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from msgspec import Struct
 
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.view import InstanceView
@@ -12,7 +11,7 @@ EVICTION_WEIGHT = 3
 """Computing a prefix again also stalls a batch, and evicts another prefix."""
 
 
-class Start(NamedTuple):
+class Start(Struct, frozen=True):
     """One way to get a request's KV: have `cached` tokens after `copy_s`, and compute the rest."""
 
     cached: int
@@ -20,7 +19,7 @@ class Start(NamedTuple):
     source: InstanceView | None = None
 
 
-class Option(NamedTuple):
+class Option(Struct, frozen=True):
     cost_s: float
     to: InstanceView
     start: Start
@@ -34,16 +33,13 @@ def weigh(
     costs, tokens, local = to.costs, queued.tokens, to.cached_tokens(queued)
     # A prefill or a swap holds up the whole batch, and a fetch only its own request.
     stalled = 1 + to.requests
-    cost_s, start = min(
-        (
-            (start.copy_s + stalled * costs.prefill_s(start.cached, tokens), start)
-            for start in _starts(queued, to, local, source)
-        ),
-        key=lambda pair: pair[0],
-    )
+    cost_s, start = stalled * costs.prefill_s(local, tokens), Start(local)
+    for copy in _copies(queued, to, local, source):
+        if (copy_cost_s := copy.copy_s + stalled * costs.prefill_s(copy.cached, tokens)) < cost_s:
+            cost_s, start = copy_cost_s, copy
     if to.capacity.host_blocks:
         cost_s += stalled * costs.swap_s(local - to.device_tokens(queued))
-    context = to.totals().taken_tokens + to.requests * tokens
+    context = to.taken_tokens + to.requests * tokens
     cost_s += to.prefill_s() + DECODE_STEPS * (costs.decode_s(context) - costs.decode_s(0))
     evicted = 0
     if warm_since is not None:
@@ -52,13 +48,15 @@ def weigh(
     return Option(cost_s, to, start, evicted > 0)
 
 
-def _starts(
+def _copies(
     queued: Queued, to: InstanceView, local: int, source: InstanceView | None
-) -> Iterator[Start]:
-    yield Start(local)
-    if source and to.capacity.moves_blocks and (there := source.cached_tokens(queued)) > local:
+) -> list[Start]:
+    """The ways to start with more than the `local` tokens that `to` has."""
+    starts = []
+    if source and (there := source.cached_tokens(queued)) > local and to.capacity.moves_blocks:
         sharing_links = 1 + source.serving + len(to.fetching)
-        yield Start(there, sharing_links * to.costs.fetch_s(there - local), source)
-    stored = min(queued.earlier_tokens, queued.tokens - 1)
+        starts.append(Start(there, sharing_links * to.costs.fetch_s(there - local), source))
+    stored = queued.earlier_tokens and min(queued.earlier_tokens, queued.tokens - 1)
     if stored > local and (load_s := to.costs.store_s(stored - local)) is not None:
-        yield Start(stored, load_s)
+        starts.append(Start(stored, load_s))
+    return starts

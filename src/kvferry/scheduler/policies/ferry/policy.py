@@ -5,7 +5,8 @@ Memory is counted in steps and ratios, never in bytes, so the constants carry ov
 
 import math
 from collections.abc import Iterator
-from itertools import filterfalse, islice, takewhile
+from itertools import dropwhile, filterfalse, groupby, islice, takewhile
+from operator import attrgetter
 
 from kvferry.protocol.types import Resident
 from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Policy
@@ -47,6 +48,8 @@ WINDOW = 256
 
 
 BALANCE_EVERY_S = 0.25
+
+_COST = attrgetter("cost_s")
 
 
 class Ferry(Policy):
@@ -110,19 +113,22 @@ class Ferry(Policy):
         emptiest = islice(cluster.with_free_slots(queued.gateway), CANDIDATES)
         # With less room than this, only an instance that holds some of its prefix could take it.
         roomy = takewhile(lambda one: one.room * one.capacity.block_size >= queued.tokens, emptiest)
-        fitting = []
-        for instance in dict.fromkeys((*roomy, *cluster.holding_prefix(queued, CANDIDATES))):
+        candidates = dict.fromkeys((*roomy, *cluster.holding_prefix(queued, CANDIDATES)))
+
+        def fits(instance: InstanceView) -> bool:
             tokens = instance.unshared_tokens(queued)
             is_over_budget = instance.requests and tokens > budget
             if instance is kept or is_over_budget or not instance.can_ever_fit(queued.tokens):
-                continue
-            if instance.fits(tokens, _admission_headroom(instance, queued)):
-                fitting.append(instance)
-        if not fitting:
+                return False
+            return instance.fits(tokens, _admission_headroom(instance, queued))
+
+        # Mostly all fit or none does, so past the first that fits only the cheapest are checked.
+        if not (rest := list(dropwhile(lambda instance: not fits(instance), candidates))):
             return None
         source, warm_since = cluster.best_source(queued), _warm_since(cluster, now)
-        options = (weigh(queued, instance, source, warm_since) for instance in fitting)
-        return min(options, key=lambda option: (option.cost_s, *_cache_value(option.to)))
+        options = sorted([weigh(queued, one, source, warm_since) for one in rest], key=_COST)
+        _, cheapest = next(groupby((option for option in options if fits(option.to)), _COST))
+        return min(cheapest, key=lambda option: _cache_value(option.to))
 
 
 def _cache_value(instance: InstanceView) -> tuple[int, float]:
