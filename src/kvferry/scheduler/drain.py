@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from kvferry.protocol.actions import Action
 from kvferry.protocol.types import Phase, Reason, Resident
-from kvferry.scheduler.cache.instance_cache import Prefix
+from kvferry.scheduler.cache.instance_cache import PrefixView
 from kvferry.scheduler.cache.prefix_fetches import PrefixFetches
 from kvferry.scheduler.cluster_state import ClusterState
 from kvferry.scheduler.reservations import Reservations
@@ -88,7 +88,7 @@ class Drainer:
             if not self._fetches.is_moving(prefix) and (to := self._new_holder(prefix, source)):
                 self._fetches.move(prefix, source, to, now)
 
-    def _new_holder(self, prefix: Prefix, source: InstanceView) -> InstanceView | None:
+    def _new_holder(self, prefix: PrefixView, source: InstanceView) -> InstanceView | None:
         """One where it evicts only prefixes that have been idle for longer."""
         peers = (
             i for i in self._state.clusters[source.unit.pd_role].open() if i.capacity.moves_blocks

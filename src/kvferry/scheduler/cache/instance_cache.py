@@ -13,7 +13,7 @@ from kvferry.scheduler.queue import Queued
 
 
 @dataclass(eq=False, slots=True)
-class Prefix:
+class PrefixView:
     """An idle prefix: the KV that a request left for its conversation's next turn."""
 
     name: BlockHash
@@ -39,9 +39,9 @@ _NO_MATCH = PrefixMatch()
 class InstanceCache:
     def __init__(self, block_size: int) -> None:
         self.checkpoints: dict[BlockHash, Presence] = {}
-        self.idle: dict[BlockHash, Prefix] = {}
+        self.idle: dict[BlockHash, PrefixView] = {}
         self._block_size = block_size
-        self._by_checkpoint: dict[BlockHash, list[Prefix]] = {}
+        self._by_checkpoint: dict[BlockHash, list[PrefixView]] = {}
         self._by_age: tuple[list[float], list[int]] | None = None
         self._matched: Queued | None = None
         self._match = _NO_MATCH
@@ -61,7 +61,7 @@ class InstanceCache:
         ages, tokens = self._by_age
         return tokens[bisect_left(ages, -since)]
 
-    def extended_by(self, queued: Queued) -> Prefix | None:
+    def extended_by(self, queued: Queued) -> PrefixView | None:
         """The idle prefix of the request's last turn, as far as checkpoints can tell."""
         count, _ = self._shared_checkpoints(queued, Presence.HOST)
         last_two = reversed(queued.prefix_checkpoints[max(0, count - 2) : count])
@@ -78,7 +78,7 @@ class InstanceCache:
 
     def note_idle(self, name: BlockHash, idle: IdlePrefix, now: float) -> None:
         sizes = idle.prompt_tokens, idle.tokens, idle.own_tokens
-        self.idle[name] = prefix = Prefix(name, idle.checkpoint, *sizes, now - idle.idle_s)
+        self.idle[name] = prefix = PrefixView(name, idle.checkpoint, *sizes, now - idle.idle_s)
         self._by_checkpoint.setdefault(idle.checkpoint, []).append(prefix)
         self._by_age = self._matched = None
 
@@ -111,7 +111,7 @@ class InstanceCache:
         most = (following[0][1] if following else queued.tokens) - 1
         return max(tokens, min(prefix.tokens, most // self._block_size * self._block_size))
 
-    def _extended_at(self, checkpoint: BlockHash, queued: Queued) -> Prefix | None:
+    def _extended_at(self, checkpoint: BlockHash, queued: Queued) -> PrefixView | None:
         """A checkpoint that several end on lies in a system prompt, and tells nothing."""
         found = self._by_checkpoint.get(checkpoint, ())
         return found[0] if len(found) == 1 and found[0].prompt_tokens < queued.tokens else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvferry.protocol.actions import Send
 from kvferry.protocol.messages import DemotePrefix, ExportPrefix, ImportPrefix, PrefixExported
 from kvferry.protocol.types import Phase
-from kvferry.scheduler.cache.instance_cache import Prefix
+from kvferry.scheduler.cache.instance_cache import PrefixView
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.view import Demand, InstanceView
 
@@ -16,7 +16,7 @@ _EXPORT_WAIT_S = 5.0
 class _Fetch:
     source: InstanceView
     to: InstanceView
-    prefix: Prefix | None
+    prefix: PrefixView | None
     """The copy at the source that this one supersedes."""
     is_idle: bool
 
@@ -29,16 +29,16 @@ class PrefixFetches:
     def __len__(self) -> int:
         return len(self._open)
 
-    def is_moving(self, prefix: Prefix) -> bool:
+    def is_moving(self, prefix: PrefixView) -> bool:
         return any(fetch.prefix is prefix for fetch in self._open.values())
 
     def follow(
-        self, attempt: int, source: InstanceView, to: InstanceView, prefix: Prefix | None
+        self, attempt: int, source: InstanceView, to: InstanceView, prefix: PrefixView | None
     ) -> None:
         """For an attempt that was placed with a source."""
         self._begin(attempt, _Fetch(source, to, prefix, is_idle=False))
 
-    def move(self, prefix: Prefix, source: InstanceView, to: InstanceView, now: float) -> None:
+    def move(self, prefix: PrefixView, source: InstanceView, to: InstanceView, now: float) -> None:
         """Only the source has its tokens, which the destination needs, so it is asked first."""
         prefix.moves_tried += 1
         demand = Demand(prefix.tokens, 0, is_migration=True)

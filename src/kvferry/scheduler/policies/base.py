@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvferry.protocol.types import Resident
-from kvferry.scheduler.cache.instance_cache import Prefix
+from kvferry.scheduler.cache.instance_cache import PrefixView
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import Cluster, InstanceView
@@ -38,7 +38,7 @@ class Evict:
 class MovePrefix:
     """Move the KV of a conversation that is between turns."""
 
-    prefix: Prefix
+    prefix: PrefixView
     source: InstanceView
     to: InstanceView
 
