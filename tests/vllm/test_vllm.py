@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -98,6 +99,32 @@ def migrated(server, body, after=2):
     return stream.finished(), stream.summary["attempts"][1]
 
 
+@contextmanager
+def stuck(server, instance):
+    """Its next step doesn't end. Yields a function that waits for that step."""
+    flag = server.sticky_folder / str(processes_of(server, instance)[0].pid)
+    flag.touch()
+    try:
+        yield lambda: wait_for(flag.with_suffix(".stuck").exists)
+    finally:
+        flag.unlink()
+        flag.with_suffix(".stuck").unlink(missing_ok=True)
+
+
+def next_turn(turn, rewritten=False):
+    """A template may rewrite the end of the prompt, and with that the answer."""
+    prompt = turn.body["prompt"]
+    history = prompt[:-4] if rewritten else [*prompt, *turn.tokens]
+    return turn.body | {"prompt": [*history, *range(20, 40)], "max_tokens": 8}
+
+
+def assert_history_was_there(turn):
+    """In its instance's own cache, and so not from the store."""
+    (attempt,) = turn.summary["attempts"]
+    assert attempt["reused_tokens"] >= 0.9 * (len(turn.body["prompt"]) - 20)
+    assert attempt["fetched_bytes"] == 0
+
+
 class TestSmol(RealConformance):
     @pytest.fixture(scope="class")
     @classmethod
@@ -144,16 +171,45 @@ class TestSmol(RealConformance):
 
     def test_blocks_are_read_while_the_step_loop_is_stuck(self, server, body):
         stream = server.stream(**body).until(2)
-        flag = server.sticky_folder / str(processes_of(server, stream.summary["instance"])[0].pid)
-        flag.touch()
-        try:
-            wait_for(flag.with_suffix(".stuck").exists)
+        with stuck(server, stream.summary["instance"]) as wait_until_stuck:
+            wait_until_stuck()
             assert server.post(f"requests/{stream.id}/migrate").status_code == 200
             moved = stream.finished().summary["attempts"][1]
-        finally:
-            flag.unlink()
         assert moved["computed_tokens"] <= 2 * BLOCK_SIZE < moved["reused_tokens"]
         self.assert_same(stream.tokens, server.tokens(**body), body)
+
+    def assert_undisturbed(self, server, turn):
+        calm = server.tokens(**turn.body | {"cache_salt": uuid.uuid4().hex})
+        self.assert_same(turn.tokens, calm, turn.body)
+
+    def test_a_turn_whose_instance_is_busy_computes_only_its_new_tokens(self, server, body):
+        body |= {"prompt": body["prompt"] * 2, "max_tokens": 8}
+        first = server.stream(**body).finished()
+        home = first.summary["attempts"][0]["instance"]
+        with stuck(server, home) as wait_until_stuck:
+            long = server.stream(**body | {"prompt": [*body["prompt"], *range(1000, 1500)]})
+            wait_until_stuck()
+            second = server.stream(**next_turn(first)).finished()
+        long.finished()
+        (attempt,) = second.summary["attempts"]
+        assert attempt["instance"] != home
+        assert attempt["fetched_bytes"] > 0
+        assert attempt["computed_tokens"] <= 20 + BLOCK_SIZE
+        self.assert_undisturbed(server, second)
+
+    def test_a_drain_moves_a_running_request(self, server, body):
+        """And an idle conversation. This is one test, as a drain costs a start of vLLM."""
+        first = server.stream(**body | {"prompt": body["prompt"] * 2, "max_tokens": 8}).finished()
+        home = first.summary["attempts"][0]["instance"]
+        stream = server.stream(**body).until(2)
+        assert stream.summary["instance"] == home
+        pid = server.instances()[home]["pid"]
+        assert server.post(f"instances/{home}/drain", restart=True).status_code == 200
+        assert stream.finished().summary["attempts"][-1]["reason"] == "drain"
+        self.assert_undisturbed(server, stream)
+        wait_for(lambda: is_gone(pid))
+        assert_history_was_there(second := server.stream(**next_turn(first)).finished())
+        self.assert_undisturbed(server, second)
 
     def test_no_feature_is_changed_by_a_migration_or_a_kill(self, server, abilities):
         def kill_all(server, _):
@@ -330,7 +386,7 @@ class TestHybrid:
 
     def assert_undisturbed(self, server, stream):
         """The salt keeps copied KV from being reused. A wrong state may change no token."""
-        calm = server.stream(**stream.body | {"cache_salt": "undisturbed"}).finished()
+        calm = server.stream(**stream.body | {"cache_salt": uuid.uuid4().hex}).finished()
         assert stream.tokens == calm.tokens
         assert len(stream.logprobs) == len(stream.tokens)
         assert stream.logprobs == pytest.approx(calm.logprobs, abs=1e-4)
@@ -356,6 +412,33 @@ class TestHybrid:
         assert (resumed["reason"], resumed["backend"]) == ("crash", "store")
         assert resumed["reused_tokens"] >= 288
         self.assert_undisturbed(server, stream)
+
+    def test_after_a_move_or_a_drain_a_next_turn_finds_its_history(self, server):
+        server.wait_until_idle()
+        moved_away, _ = migrated(server, self.body(2400), after=70)
+        home = moved_away.summary["attempts"][0]["instance"]
+        turns = [next_turn(moved_away, rewritten=True)]
+        for rewritten in False, True:
+            idle = server.stream(**self.body(2500 + rewritten)).until(2)
+            if idle.summary["instance"] != home:
+                assert server.post(f"requests/{idle.id}/migrate").status_code == 200
+            turns.append(next_turn(idle.finished(), rewritten))
+        pid = server.instances()[home]["pid"]
+        assert server.post(f"instances/{home}/drain").status_code == 200
+        wait_for(lambda: is_gone(pid))
+        for body in turns:
+            assert_history_was_there(turn := server.stream(**body).finished())
+            self.assert_undisturbed(server, turn)
+
+    def test_a_long_prompt_is_computed_in_chunks_beside_a_stream(self, server):
+        """The drain has left one instance."""
+        neighbour = server.stream(**self.body(3000) | {"max_tokens": 700}).until(2)
+        (chunks := server.sticky_folder / "shared_chunks").write_text("")
+        long = server.stream(**self.body(0) | {"prompt": list(range(3100, 4000)), "max_tokens": 8})
+        long.finished()
+        neighbour.leave()
+        assert max(map(int, chunks.read_text().split())) == 256
+        self.assert_undisturbed(server, long)
 
 
 def test_with_overlapping_steps_what_is_listed_is_right_and_a_stop_leaves_enough(tmp_path):

@@ -21,7 +21,6 @@ from kvferry.instance.leases import Leases
 from kvferry.instance.load_reporter import LoadReporter
 from kvferry.instance.store_policy import StorePolicy
 from kvferry.protocol.actions import Action, Send
-from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     SCHEDULER,
@@ -79,7 +78,7 @@ class InstanceCore(ABC):
                 self._actions.append(Send(sender, exported))
             case ImportPrefix(_, prefix):
                 # A hybrid model needs its entries for the prompt, as well as those for the end.
-                self._import(message, max(0, prefix.prompt_tokens - GENERATION_PROMPT_TOKENS) + 1)
+                self._import(message, self.capacity.kept_prompt(prefix.prompt_tokens) + 1)
             case DemotePrefix(name):
                 self._prefixes.demote(name)
             case Hello() if sender == SCHEDULER:

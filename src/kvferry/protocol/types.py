@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from kvferry.protocol.block_hashes import BlockHash, blocks_for
-from kvferry.protocol.cache_groups import CacheGroup
+from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS, CacheGroup
 
 FinishReason = Literal["stop", "length"]
 PdRole = Literal["mixed", "prefill", "decode"]
@@ -169,6 +169,8 @@ class Capacity(MessagePart, frozen=True):
     """Those besides full attention, for a hybrid model."""
     recompute_reason: str = ""
     """Why an engine whose KV should move recomputes it instead, as a clause."""
+    hides_groups: bool = False
+    """The model is hybrid, but the engine manages its groups by itself, so `groups` is empty."""
 
     @property
     def moves_blocks(self) -> bool:
@@ -181,6 +183,10 @@ class Capacity(MessagePart, frozen=True):
         if self.groups:
             tokens = bisect_right(range(1, tokens + 1), self.blocks, key=self.blocks_for)
         return min(tokens, self.max_length or tokens)
+
+    def kept_prompt(self, prompt_tokens: int) -> int:
+        """How much of a prompt a hybrid model keeps entries for, for the next turn's sake."""
+        return max(0, prompt_tokens - (1 if self.hides_groups else GENERATION_PROMPT_TOKENS))
 
     def blocks_for(self, tokens: int) -> int:
         """The most blocks that a sequence of this length holds."""

@@ -1,5 +1,7 @@
 """The parts of the vllm engine that need no vLLM. `./run test vllm` has the rest."""
 
+import sys
+
 import pytest
 
 from kvferry.engines.plan import Plan, engine_kind
@@ -43,6 +45,36 @@ def test_a_version_that_is_newer_than_any_tested_is_accepted(tmp_path):
     model = Model("m", str(tmp_path), False, {}, {})
     plan = engine_kind(settings).plan(model, settings, None, Vocabulary(9, "m"))
     assert plan.version == "7.1.0+cpu"
+
+
+def test_the_version_of_an_installed_vllm_is_read_without_importing_it(tmp_path, monkeypatch):
+    (package := tmp_path / "vllm-7.2.0+cpu.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: vllm\nVersion: 7.2.0+cpu\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    script = f"#!{sys.executable}\nimport sys\nfrom vllm.entrypoints.cli.main import main\n"
+    (command := tmp_path / "program").write_text(script)
+    command.chmod(0o755)
+    settings = EngineSettings(engine="vllm", vllm_command=str(command))
+    (tmp_path / "model.safetensors").touch()
+    model = Model("m", str(tmp_path), False, {}, {})
+    plan = engine_kind(settings).plan(model, settings, None, Vocabulary(9, "m"))
+    assert plan.version == "7.2.0+cpu"
+
+
+@pytest.mark.parametrize(
+    ("fields", "length", "expected"),
+    [
+        ({}, 9000, ["2048"]),
+        ({}, 2000, []),
+        ({"max_num_batched_tokens": 4096}, 9000, []),
+        ({"engine_args": ("--no-enable-chunked-prefill",)}, 9000, []),
+        ({"engine_args": ("--long-prefill-token-threshold=0",)}, 9000, ["0"]),
+    ],
+)
+def test_long_prompts_are_cut_unless_told_otherwise(tmp_path, fields, length, expected):
+    plan = Plan(MODEL, EngineSettings(**fields), assignments("0"), 9, length)
+    argv = make_command(plan, plan.assignments[0], tmp_path).argv
+    assert [arg.partition("=")[2] for arg in argv if arg.startswith("--long-")] == expected
 
 
 def test_gpus_are_those_that_the_environment_or_the_driver_names(tmp_path, monkeypatch):

@@ -1,4 +1,7 @@
-"""A scheduler for vLLM whose steps can be slowed, or stuck halfway."""
+"""A scheduler for vLLM whose steps can be slowed, or stuck halfway.
+
+It also writes down the prompt chunks that share a step with another request.
+"""
 
 import os
 import time
@@ -8,10 +11,14 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 
 class Sticky(Scheduler):
-    def update_from_output(self, *args):
+    def update_from_output(self, step, *args):
+        chunks = step.num_scheduled_tokens.values()
+        if len(chunks) > 1 and max(chunks) > 1:
+            with Path(os.environ["STICKY_FOLDER"], "shared_chunks").open("a") as file:
+                print(max(chunks), file=file)
         flag = Path(os.environ["STICKY_FOLDER"], str(os.getpgrp()))
         time.sleep(float(os.environ["STICKY_STEP_S"]))
         while flag.exists():
             flag.with_suffix(".stuck").touch()
             time.sleep(0.01)
-        return super().update_from_output(*args)
+        return super().update_from_output(step, *args)

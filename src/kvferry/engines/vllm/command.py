@@ -16,8 +16,11 @@ OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1
 
 _CPU_KV_BYTES = 1 << 30
 _CPU_BLOCK_SIZE = 32
-"""The least that vLLM's CPU kernels take. A moved request recomputes its last block."""
+"""The least that vLLM's CPU kernels take."""
 _MOST_LOADS = 64
+_GPU_PREFILL_CHUNK, _CPU_PREFILL_CHUNK = 2048, 256
+"""The first is all that vLLM puts in a step on most GPUs. On the largest, it would take 8,192."""
+_STEP_FLAGS = {"long-prefill-token-threshold", "no-enable-chunked-prefill"}
 _GPU_SHARE = 0.9
 _LONGEST_SOCKET_FOLDER = 60
 
@@ -154,6 +157,11 @@ def make_command(
     if with_connector and not is_0_32 and "max-num-inflight-kv-loads" not in given:
         # Without a limit, a prefetch waits for a place in the batch.
         optional.append(f"--max-num-inflight-kv-loads={_MOST_LOADS}")
+    chunk = _GPU_PREFILL_CHUNK if assignment.gpus else _CPU_PREFILL_CHUNK
+    has_own_steps = settings.max_num_batched_tokens or _STEP_FLAGS.intersection(given)
+    if not has_own_steps and plan.max_model_len > chunk:  # vLLM refuses a longer one.
+        # So that a long prompt doesn't stall the streams beside it.
+        optional.append(f"--long-prefill-token-threshold={chunk}")
     argv = [
         *(settings.vllm_command, "serve", plan.model.folder, *optional),
         *["--trust-remote-code"] * plan.model.has_code,

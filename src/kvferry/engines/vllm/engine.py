@@ -140,6 +140,7 @@ class VllmEngine:
             hello.max_length,
             self._abilities(samples_by_position=hello.samples_by_position),
             layout=connectors.layout,
+            hides_groups=bool(loader.layout.bounded),
         )
         reason = hello.why_not_movable
         if not reason and not connectors.can_copy:
@@ -179,7 +180,8 @@ class VllmEngine:
     def _recomputing(self, capacity: Capacity, reason: str) -> Capacity:
         self._loader = None
         abilities = capacity.abilities - {"kv"}
-        return replace(capacity, block_bytes=0, abilities=abilities, recompute_reason=reason)
+        capacity = replace(capacity, block_bytes=0, abilities=abilities, hides_groups=False)
+        return replace(capacity, recompute_reason=reason)
 
     async def _is_serving(self) -> bool:
         with suppress(EngineError, TimeoutError):

@@ -23,6 +23,16 @@ from kvferry.rpc.addresses import family_of, join_address, split_address
 
 log = logging.getLogger(__name__)
 
+_INSTALLED_SCRIPT = re.compile(
+    r"#!(/\S+/python[\d.]*)\n(?:(?:#.*|import \w+)\n)*from vllm\.entrypoints\.cli\.main import"
+)
+"""What pip and uv write as bin/vllm."""
+_LONGEST_SCRIPT = 1024
+_PRINT_VERSION = (
+    "import sys; sys.path = [path for path in sys.path if path]; "  # not the working directory
+    "from importlib.metadata import version; print(version('vllm'))"
+)
+
 
 def plan(
     model: Model,
@@ -79,11 +89,18 @@ def _find_program(command: str) -> str:
     return str(Path(program).absolute())
 
 
+def _version_command(program: str) -> list[str]:
+    """`vllm --version` first imports all of vLLM, which takes over ten seconds."""
+    with Path(program).open(errors="replace") as file:
+        script = _INSTALLED_SCRIPT.match(file.read(_LONGEST_SCRIPT))
+    return [script[1], "-c", _PRINT_VERSION] if script else [program, "--version"]
+
+
 def _version(program: str) -> str:
     log.info("Asking %s for its version", program)
     try:
         result = subprocess.run(
-            [program, "--version"],
+            _version_command(program),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -19,7 +19,6 @@ from kvferry.gateway.state.settings import RequestSettings
 from kvferry.gateway.state.tracer import RequestTracer
 from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.block_hashes import BlockHash
-from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     SCHEDULER,
@@ -408,8 +407,9 @@ class RequestState:
             self.migration = ActiveMigration(place, math.inf, Stage.HANDOFF_PREFETCHING)
             return self._prefetch(self.migration, computed=0)
         self.migration = ActiveMigration(place, now + self._settings.migration_timeout_s)
-        lasting = len(self.request.prompt) - GENERATION_PROMPT_TOKENS
-        if self._instances[place.instance].capacity.groups and lasting > 0:
+        capacity = self._instances[place.instance].capacity
+        lasting = capacity.kept_prompt(len(self.request.prompt))
+        if (capacity.groups or capacity.hides_groups) and lasting:
             # The next turn may go on from the prompt, so the entries for that move too.
             return [
                 Send(place.instance, Prefetch(self._context(place, lasting + 1), self._lease_s))
