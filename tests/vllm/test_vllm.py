@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sysconfig
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ from tests.stores.servers import Vineyard
 HERE = Path(__file__).parent
 PROGRAM = HERE.parents[1] / ".venv-vllm/bin/vllm"
 BLOCK_SIZE = 32
+NIXL = "--migration-backend", "kvtransfer", "--transfer-timeout-s", 20
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -41,11 +43,19 @@ def vllm(
 ):
     own = ["--engine", "vllm", "--vllm-command", program, "--max-num-seqs", 16, *flags]
     theirs = ["--enforce-eager", "--scheduler-cls", scheduler, *theirs]
-    paths = os.pathsep.join(filter(None, (str(HERE / "plugins"), os.environ.get("PYTHONPATH"))))
+    paths = str(HERE / "plugins"), str(folder / "libraries"), os.environ.get("PYTHONPATH")
+    paths = os.pathsep.join(filter(None, paths))
     sticky = {"PYTHONPATH": paths, "STICKY_FOLDER": folder, "STICKY_STEP_S": str(step_s)}
     with Server(*own, "--", *theirs, model=model, env=ENVIRONMENT | sticky) as server:
         server.sticky_folder = folder
         yield server
+
+
+def give_vllm_nixl(folder):
+    """It is installed only beside kvferry."""
+    (libraries := folder / "libraries").mkdir()
+    for part in Path(sysconfig.get_path("platlib")).glob("nixl_cu12*"):
+        (libraries / part.name).symlink_to(part)
 
 
 def tiny(folder, family="llama", **overrides):
@@ -223,14 +233,14 @@ class TestSmol(RealConformance):
 
 
 class TestNewest:
-    """It has only the V2 runner, which is the one that GPUs use."""
+    """It has only the V2 runner, which is the one that GPUs use. And it lacks NIXL."""
 
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tmp_path_factory):
         network = tiny(folder := tmp_path_factory.mktemp("vllm"))
         options = {"model": folder / "model", "step_s": 0.1, "program": f"{PROGRAM}-newest"}
-        with vllm(folder, "--tokenizer", SMOL, "--kv-blocks", 20, **options) as server:
+        with vllm(folder, "--tokenizer", SMOL, "--kv-blocks", 20, *NIXL, **options) as server:
             server.network = network
             yield server
 
@@ -240,6 +250,8 @@ class TestNewest:
         first = 100 + 1000 * len(sampling)
         body = {"prompt": list(range(first, first + 300)), "max_tokens": 24, "ignore_eos": True}
         stream, moved = migrated(server, body | sampling)
+        assert re.search("WARNING .* through host memory, as NIXL .* No module", server.log)
+        assert moved["backend"] == "kvtransfer"
         assert moved["fetched_bytes"] > 0
         assert moved["computed_tokens"] == 1
         assert stream.tokens == server.tokens(**body | sampling)
@@ -253,11 +265,14 @@ class TestNewest:
 
 
 class TestTensorParallel:
+    """Moves go from worker to worker by NIXL. Tails and the store go through the instance."""
+
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tmp_path_factory):
         network = tiny(folder := tmp_path_factory.mktemp("vllm"))
-        flags = ["--tokenizer", SMOL, "--tensor-parallel-size", 2, "--kv-blocks", 20]
+        flags = ["--tokenizer", SMOL, "--tensor-parallel-size", 2, "--kv-blocks", 20, *NIXL]
+        give_vllm_nixl(folder)
         with (
             Vineyard(folder).start() as store,
             vllm(
@@ -283,6 +298,7 @@ class TestTensorParallel:
     def test_every_ranks_share_of_a_block_moves(self, server):
         body = {"prompt": list(range(100, 400)), "max_tokens": 60, "ignore_eos": True}
         stream, moved = migrated(server, body)
+        assert moved["backend"] == "kvtransfer-direct"
         layers, kv_heads, head_size = 2, 2, 64
         assert moved["fetched_bytes"] >= 288 * layers * 2 * kv_heads * head_size * 4
         assert moved["computed_tokens"] == 1

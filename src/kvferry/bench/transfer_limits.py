@@ -145,7 +145,7 @@ class NixlRead(Limit):
     name = "one NIXL read"
 
     async def offer(self) -> Any:
-        from kvferry.kv.transfer.nixl import Agent
+        from kvferry.kv.transfer.nixl_agent import Agent
 
         self._agent = Agent(self.pool)
         return self._agent.card

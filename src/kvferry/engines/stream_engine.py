@@ -1,7 +1,7 @@
 """The interface of an engine that batches by itself, and streams each request's tokens."""
 
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -11,6 +11,8 @@ from kvferry.protocol.types import Capacity, FinishReason, Logprobs, SamplingPar
 
 SHORT_BLOCKS = 2
 """Loading blocks into an engine's cache takes it a step, so it is no quicker for this few."""
+DIRECT_BACKEND = "kvtransfer-direct"
+"""The name of a copy from device to device, in a request's summary."""
 
 
 class Job(Struct, frozen=True, eq=False):
@@ -84,6 +86,9 @@ class BlockSource(Protocol):
         """The length of the prefix of `hashes` that it holds."""
 
     def read(self, hashes: list[BlockHash]) -> Blocks: ...
+
+    async def copy_directly(self, hashes: list[BlockHash], places: list[Any]) -> int:
+        """Copies a prefix of them from device to device, if it can, and returns its length."""
 
 
 class Preloaded(Struct, frozen=True):

@@ -71,7 +71,7 @@ class InstanceHost(ABC):
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         """Until something fails. An instance doesn't recover; it is replaced."""
-        async with self._tasks, self._transfer.listen() as source:
+        async with self._tasks, self._serving_blocks() as source:
             info = InstanceInfo(self.capacity, source, self._config.unit)
             self.transport.hello = replace(self.transport.hello, instance=info)
             if self.store:
@@ -86,6 +86,10 @@ class InstanceHost(ABC):
 
     async def digest_blocks(self, hashes: list[BlockHash]) -> list[bytes | None]:
         return await digest_blocks(self._pin_bytes, hashes)
+
+    def _serving_blocks(self) -> AbstractAsyncContextManager[str]:
+        """Yields the source that peers fetch from."""
+        return self._transfer.listen()
 
     @abstractmethod
     def _pin_blocks(

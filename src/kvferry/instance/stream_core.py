@@ -5,6 +5,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from kvferry.engines.stream_engine import (
+    DIRECT_BACKEND,
     SHORT_BLOCKS,
     Computed,
     EngineStats,
@@ -50,6 +51,11 @@ class StreamCore(InstanceCore):
             self._has_grown = False
             self.reporter.report_soon()
         return super().tick(now)
+
+    def note_backend(self, attempt: int, backend: str | None) -> None:
+        """After a direct copy, the short tail still comes through host memory."""
+        if (sequence := self.sequences.get(attempt)) and sequence.backend != DIRECT_BACKEND:
+            sequence.backend = backend
 
     def on_job_events(self, events: list[tuple[Job, JobEvent]], now: float) -> list[Action]:
         deltas: list[tuple[Sequence, Delta]] = []

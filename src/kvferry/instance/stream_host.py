@@ -1,12 +1,16 @@
 """An instance whose engine is a server of its own."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
+from typing import Any
 
+from kvferry.engines.direct_copies import CopiesDirectly
 from kvferry.engines.stream_engine import (
+    DIRECT_BACKEND,
     BlockSource,
     Computed,
     EngineStats,
@@ -24,13 +28,17 @@ from kvferry.instance.config import InstanceConfig
 from kvferry.instance.host import InstanceHost
 from kvferry.instance.stream_core import StreamCore
 from kvferry.kv.blocks import Blocks
+from kvferry.kv.transfer.kv_transfer import KVTransfer
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import EngineError, RefusalError
 from kvferry.protocol.events import Report
 from kvferry.protocol.types import Capacity
 
+log = logging.getLogger(__name__)
+
 _Read = Callable[[list[BlockHash]], Blocks]
+_CopyDirectly = Callable[[list[BlockHash], list[Any]], Awaitable[int]]
 
 _PROBE_S = 0.5
 _RETRY_S = 0.5
@@ -46,7 +54,16 @@ class StreamHost(InstanceHost):
         self._token_at: dict[Job, float] = {}
         self._events: list[tuple[Job, JobEvent]] = []
         self._progress_at = time.monotonic()
+        self._direct: KVTransfer | None = None
         super().__init__(config, self._core, report)
+
+    @asynccontextmanager
+    async def _serving_blocks(self) -> AsyncIterator[str]:
+        if isinstance(self._engine, CopiesDirectly):
+            self._direct = await self._engine.direct_transfer(self._transfer.context)
+        async with AsyncExitStack() as stack:
+            transfers = filter(None, (self._transfer, self._direct))
+            yield " ".join([await stack.enter_async_context(one.listen()) for one in transfers])
 
     @asynccontextmanager
     async def _pin_blocks(self, hashes: list[BlockHash]) -> AsyncIterator[list[memoryview]]:
@@ -124,7 +141,10 @@ class StreamHost(InstanceHost):
 
     async def _preload(self, preload: Preload) -> None:
         attempt, result = preload.attempt, None
-        source: BlockSource = _Peer(partial(self._read, attempt, preload.source))
+        source: BlockSource = _Peer(
+            partial(self._read, attempt, preload.source),
+            partial(self._copy_directly, attempt, preload.source),
+        )
         if preload.source == STORE:
             source = _Store(partial(self._find, attempt))
 
@@ -137,10 +157,33 @@ class StreamHost(InstanceHost):
         result, now = result or Preloaded(0, 0), time.monotonic()
         self.transport.perform(self._core.preloaded(attempt, result, failed, now))
 
+    async def _copy_directly(
+        self, attempt: int, source: str, hashes: list[BlockHash], places: list[Any]
+    ) -> int:
+        """If this breaks, the rest comes through host memory."""
+        if not (self._direct and self._direct.is_worth_trying(source)):
+            return 0
+        count = 0
+        try:
+            with self.copy_log.copying(hashes) as arrived:
+                async with aclosing(self._direct.fetch(source, hashes, places)) as copies:
+                    async for _ in copies:
+                        arrived()
+                        count += 1
+        except OSError as error:
+            log.warning("A direct copy broke, and goes on through host memory: %r", error)
+        if count:
+            self._core.note_backend(attempt, DIRECT_BACKEND)
+        return count
+
 
 class _Peer:
-    def __init__(self, read: _Read) -> None:
+    def __init__(self, read: _Read, copy_directly: _CopyDirectly) -> None:
         self._read = read
+        self._copy_directly = copy_directly
+
+    async def copy_directly(self, hashes: list[BlockHash], places: list[Any]) -> int:
+        return await self._copy_directly(hashes, places)
 
     async def count(self, hashes: list[BlockHash]) -> int:
         """A peer can only be read from. It mostly has all, and otherwise evicts from the end."""
@@ -160,6 +203,9 @@ class _Peer:
 class _Store:
     def __init__(self, find: Callable[[list[BlockHash]], Awaitable[tuple[int, _Read]]]) -> None:
         self._find = find
+
+    async def copy_directly(self, hashes: list[BlockHash], places: list[Any]) -> int:
+        return 0
 
     async def count(self, hashes: list[BlockHash]) -> int:
         return (await self._find(hashes))[0]

@@ -29,9 +29,11 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from kvferry.engines.stream_engine import EngineStats
 from kvferry.engines.vllm import wire
 from kvferry.engines.vllm.cache.block_index import BlockIndex, Location
+from kvferry.engines.vllm.cache.nixl_pairs import NixlPairs
 from kvferry.engines.vllm.cache.pages import Page, PageGroup, PageLayout
 from kvferry.engines.vllm.cache.request_pages import RequestPages
 from kvferry.engines.vllm.cache.shards import BlockShards
+from kvferry.kv.transfer.nixl_agent import configure
 from kvferry.protocol.block_hashes import HashChain
 from kvferry.rpc.framing import msgpack_frame, receive_frames
 
@@ -283,7 +285,27 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             case wire.StageTail(tag):
                 self._staged_rows[tag] = self._shards.stage(call.data)
                 return wire.Staged()
+            case wire.StartNixl() | wire.OpenPair() | wire.Gather() | wire.Pull():
+                try:
+                    return self._use_nixl(call)
+                except (ImportError, OSError, RuntimeError) as error:
+                    return wire.NixlResult(error=str(error) or repr(error))
+            case wire.ClosePair(pair):
+                self._pairs.close(pair)
         return None
+
+    def _use_nixl(self, call: wire.NixlCall) -> wire.NixlResult:
+        match call:
+            case wire.StartNixl(host, protocol, batch_pages, timeout_s):
+                configure(host, protocol, on_gpu=self._shards.is_cuda)
+                self._pairs = NixlPairs(self._shards, batch_pages, timeout_s)
+            case wire.OpenPair(pair, source):
+                return wire.NixlResult(self._pairs.open(pair, source))
+            case wire.Gather(pair, locations):
+                self._pairs.gather(pair, locations)
+            case wire.Pull(pair, locations):
+                self._pairs.pull(pair, locations)
+        return wire.NixlResult()
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
         orders = self._get_connector_metadata()

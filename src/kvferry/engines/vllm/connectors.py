@@ -70,6 +70,7 @@ class Connectors:
             raise EngineError("vLLM serves, but hasn't called its connector.")
         self._scheduler = self._connections[hello]
         self._workers = [self._connections[rank] for rank in ranks]
+        self.ranks = len(ranks)
         self._replicas, self._shard_bytes = ranks[0].replicas, ranks[0].shard_bytes
         self._readers = self._workers[:: self._replicas]
         self.page_bytes = self._shard_bytes * len(self._readers)
@@ -83,14 +84,25 @@ class Connectors:
             raise EngineError(_GONE)
         return (await self._scheduler.call(wire.Measure(), wire.Measured)).stats
 
+    async def locate(self, hashes: list[BlockHash]) -> list[tuple[Location, int]]:
+        return (await self._scheduler.call(wire.Locate(hashes), wire.Located)).places
+
+    async def ask_workers(self, calls: list[wire.Frame], expected: type[Answer]) -> list[Answer]:
+        """There is one call for each rank."""
+        pairs = zip(self._workers, calls, strict=True)
+        return await asyncio.gather(*(worker.call(call, expected) for worker, call in pairs))
+
+    def tell_workers(self, frame: wire.Frame) -> None:
+        for worker in self._workers:
+            worker.send(frame)
+
     async def read(self, hashes: list[BlockHash]) -> list[memoryview]:
         """Reads the pages, up to the first that vLLM reused while it was being read."""
-        locate = wire.Locate(hashes)
-        if not (places := (await self._scheduler.call(locate, wire.Located)).places):
+        if not (places := await self.locate(hashes)):
             return []
         read = wire.Read([location for location, _ in places])
         shards = await asyncio.gather(*(w.call(read, wire.ReadResult) for w in self._readers))
-        now = (await self._scheduler.call(locate, wire.Located)).places
+        now = await self.locate(hashes)
         blocks = []
         for before, after, *parts in zip(places, now, *(s.data for s in shards), strict=False):
             if before != after:
@@ -109,8 +121,7 @@ class Connectors:
         return count + await self._write(locations[count:], batch)
 
     def finish(self, offer: wire.Offer, written: int) -> None:
-        for worker in self._workers:
-            worker.send(wire.Loaded(offer.request, offer.locations[written:]))
+        self.tell_workers(wire.Loaded(offer.request, offer.locations[written:]))
 
     async def stage(self, tag: int, start: int, end: int, pages: list[memoryview]) -> None:
         """Once this returns, the request with that tag can start from them."""

@@ -11,6 +11,7 @@ from kvferry.engines.http import Http, as_object, metric_samples
 from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.remote.dialects import Vllm
 from kvferry.engines.stream_engine import (
+    DIRECT_BACKEND,
     BlockSource,
     Computed,
     EngineStats,
@@ -24,10 +25,14 @@ from kvferry.engines.stream_engine import (
 from kvferry.engines.vllm import wire
 from kvferry.engines.vllm.command import DataParallel, make_command
 from kvferry.engines.vllm.devices import starting_in_turn
+from kvferry.engines.vllm.direct import DirectBackend
 from kvferry.engines.vllm.jobs import ONE_TOKEN, Jobs
 from kvferry.engines.vllm.loader import Loader
 from kvferry.engines.vllm.process import VllmProcess
 from kvferry.engines.vllm.self_test import SelfTest
+from kvferry.kv.transfer.backend import TransferContext
+from kvferry.kv.transfer.kv_transfer import KVTransfer
+from kvferry.kv.transfer.registry import backend_names
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import EngineError
 from kvferry.protocol.types import EVERY_ABILITY, Ability, Capacity
@@ -67,6 +72,22 @@ class VllmEngine:
             await self._process.stop()
             (home / "http").unlink(missing_ok=True)
             return await self._open_without_connector(home, reason)
+
+    async def direct_transfer(self, context: TransferContext) -> KVTransfer | None:
+        # NIXL opens ports that take no secret, so it runs only where the operator has chosen it.
+        if not self._loader or "kvtransfer" not in backend_names(context.settings):
+            return None
+        backend = DirectBackend(context, self._jobs.connectors)
+        transfer = KVTransfer(context, {DIRECT_BACKEND: backend})
+        try:
+            async with asyncio.timeout(_SELF_TEST_S):
+                await backend.start()
+                why = await self._self_test.why_direct_failed(transfer)
+        except OSError as error:
+            why = f"NIXL doesn't start in vLLM's workers ({error})"
+        if why:
+            log.warning("Its KV moves through host memory, as %s.", why)
+        return None if why else transfer
 
     async def probe(self) -> EngineStats:
         await self._process.check()
@@ -148,8 +169,8 @@ class VllmEngine:
         try:
             async with asyncio.timeout(_SELF_TEST_S):
                 await self.generate(_FIRST_JOB, lambda _: None)
-                self_test = SelfTest(self.generate, loader, connectors)
-                reason = reason or await self_test.why_failed(capacity.longest)
+                self._self_test = SelfTest(self.generate, loader, connectors, capacity.longest)
+                reason = reason or await self._self_test.why_failed()
                 await self.probe()
         except TimeoutError:
             raise EngineError(f"The self-test didn't end in {_SELF_TEST_S:g} s.") from None

@@ -118,8 +118,9 @@ class Loader:
         is_of_use_in_part = len(layout.groups) == 1 and not layout.bounded
         hashes = layout.hashes(chain, layout.pages(offer.start, offer.end), offer.end)
         try:
-            async with aclosing(source.read(hashes)) as arriving:
-                count = await connectors.fill(offer.locations, arriving)
+            if (count := await source.copy_directly(hashes, offer.locations)) < len(hashes):
+                async with aclosing(source.read(hashes[count:])) as arriving:
+                    count += await connectors.fill(offer.locations[count:], arriving)
             written = count if is_of_use_in_part or count == len(hashes) else 0
         finally:
             connectors.finish(offer, written)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from kvferry.engines.stream_engine import EngineStats
 from kvferry.engines.vllm.cache.block_index import Location
 from kvferry.engines.vllm.cache.pages import PageGroup
+from kvferry.kv.transfer.nixl_agent import Card
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.types import SamplingParams
 
@@ -123,6 +124,36 @@ class Staged(Frame, frozen=True):
     pass
 
 
+class StartNixl(Frame, frozen=True):
+    host: str
+    protocol: str
+    batch_pages: int
+    timeout_s: float
+
+
+class OpenPair(Frame, frozen=True):
+    pair: int
+    source: Card | None = None
+
+
+class Gather(Frame, frozen=True):
+    pair: int
+    locations: list[Location]
+
+
+class Pull(Frame, frozen=True):
+    pair: int
+    locations: list[Location]
+
+
+NixlCall = StartNixl | OpenPair | Gather | Pull
+
+
+class NixlResult(Frame, frozen=True):
+    card: Card | None = None
+    error: str = ""
+
+
 # To the scheduler, with no answer.
 
 
@@ -150,8 +181,13 @@ class Loaded(Frame, frozen=True):
     missing: list[Location]
 
 
+class ClosePair(Frame, frozen=True):
+    pair: int
+
+
 _Any = (
     SchedulerHello | WorkerHello | ConnectorEvent | Locate | Located | Measure | Measured
     | Read | ReadResult | StageTail | Staged | Unstage | ListTail | Write | Loaded
+    | NixlCall | NixlResult | ClosePair
 )  # fmt: skip
 decode = msgspec.msgpack.Decoder(_Any).decode

@@ -22,8 +22,10 @@ _UNQUEUED_BLOCKS = 4
 
 
 class KVTransfer:
-    def __init__(self, context: TransferContext) -> None:
-        self._backends = _working_backends(context) if context.block_bytes else {}
+    def __init__(self, context: TransferContext, own: dict[str, Backend] | None = None) -> None:
+        """An engine's `own` backends take the place of those that the settings name."""
+        self.context = context
+        self._backends = own or (_working_backends(context) if context.block_bytes else {})
         self._failed_at: dict[tuple[str, str], float] = {}
         self._copy_slots = asyncio.Semaphore(context.settings.max_migration_concurrency)
         self.takes_tensors = any(backend.takes_tensors for backend in self._backends.values())
@@ -46,6 +48,10 @@ class KVTransfer:
         shared = ((name, b) for name, b in self._backends.items() if name in addresses)
         able = (name for name, backend in shared if backend.reaches(addresses[name]))
         return min(able, key=lambda name: self._failed_at.get((source, name), since), default=None)
+
+    def is_worth_trying(self, source: str) -> bool:
+        name = self.backend_for(source)
+        return name is not None and (source, name) not in self._failed_at
 
     async def fetch(
         self, source: str, hashes: list[BlockHash], into: list[memoryview] | None = None

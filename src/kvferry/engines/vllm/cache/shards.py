@@ -28,8 +28,8 @@ class BlockShards:
         """vLLM makes the groups nearly equal. A smaller one's shard is padded."""
         self.layout = str([[(c.dtype, c.shape[1:], c.stride()[1:]) for c in g] for g in distinct])
         self._device = self._groups[0][0].device
-        self._is_cuda = self._device.type == "cuda"
-        self._stream = torch.cuda.Stream(self._device) if self._is_cuda else None
+        self.is_cuda = self._device.type == "cuda"
+        self._stream = torch.cuda.Stream(self._device) if self.is_cuda else None
 
     @staticmethod
     def can_copy(groups: list[list[Tensor]], blocks: int) -> bool:
@@ -42,16 +42,25 @@ class BlockShards:
     @torch.inference_mode()
     def read(self, locations: list[Location]) -> list[memoryview]:
         with self._on_own_stream():
-            shape = len(locations), self.shard_bytes
-            rows = torch.zeros(shape, dtype=torch.uint8, device=self._device)
-            for layer, blocks, part in self._parts(locations, rows):
-                part.copy_(layer.index_select(0, blocks))
-            if self._is_cuda:
+            self.gather(locations, rows := self.device_rows(len(locations)))
+            if self.is_cuda:
                 rows = self._host_rows(len(rows)).copy_(rows, non_blocking=True)
         return [row.data for row in rows.numpy()]
 
     def write(self, locations: list[Location], data: list[memoryview]) -> None:
-        rows = self.stage(data)
+        self.scatter(locations, self.stage(data))
+
+    def device_rows(self, count: int) -> Tensor:
+        with self._on_own_stream():
+            return torch.zeros((count, self.shard_bytes), dtype=torch.uint8, device=self._device)
+
+    @torch.inference_mode()
+    def gather(self, locations: list[Location], rows: Tensor) -> None:
+        with self._on_own_stream():
+            for layer, blocks, part in self._parts(locations, rows):
+                part.copy_(layer.index_select(0, blocks))
+
+    def scatter(self, locations: list[Location], rows: Tensor) -> None:
         with self._on_own_stream():
             self.place(locations, rows)
 
@@ -68,7 +77,7 @@ class BlockShards:
         """Queues the copy of each staged row that has a location on the caller's stream."""
         for layer, blocks, part in self._parts(locations, rows):
             layer.index_copy_(0, blocks, part)
-        if self._is_cuda:
+        if self.is_cuda:
             rows.record_stream(torch.cuda.current_stream(self._device))
 
     def _parts(
@@ -81,7 +90,7 @@ class BlockShards:
             start, end, offset = end, end + len(members), 0
             if group is None:
                 continue
-            ids = torch.tensor([one[1] for one in members if one], pin_memory=self._is_cuda)
+            ids = torch.tensor([one[1] for one in members if one], pin_memory=self.is_cuda)
             blocks = ids.to(self._device, non_blocking=True)
             for layer in self._groups[group]:
                 size = layer[0].numel()
@@ -92,7 +101,7 @@ class BlockShards:
     def _host_rows(self, count: int) -> Tensor:
         """torch keeps pinned memory for reuse, until the copies that use it have ended."""
         return torch.empty(
-            (count, self.shard_bytes), dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda
+            (count, self.shard_bytes), dtype=torch.uint8, device="cpu", pin_memory=self.is_cuda
         )
 
     @contextmanager

@@ -1,0 +1,54 @@
+"""The copies between vLLM's workers, with the real NIXL on host tensors."""
+
+import pytest
+import torch
+
+from kvferry.engines.vllm.cache.nixl_pairs import MOST_PAIRS, NixlPairs
+from kvferry.kv.transfer.nixl_agent import configure
+from tests.gpu.test_connector_copies import Cache
+
+
+class Worker(Cache):
+    def __init__(self, seed):
+        super().__init__("cpu", seed)
+        configure("127.0.0.1", "tcp")
+        self.pairs = NixlPairs(self.shards, batch_pages=4, timeout_s=5)
+
+
+@pytest.fixture
+def paired():
+    source, target = Worker(0), Worker(1)
+    target.pairs.open(1, source.pairs.open(0, None))
+    source.pairs.gather(0, [(0, 1), (1, 2), (0, 3)])
+    yield source, target
+    source.pairs.close(0)
+    target.pairs.close(1)
+
+
+def test_pages_of_each_group_move_and_nothing_else_changes(paired):
+    source, target = paired
+    expected = target.raw.clone()
+    expected[:, [5, 0]], expected[0, 7] = source.raw[:, [1, 3]], source.raw[0, 2]
+    target.pairs.pull(1, [(0, 5), (1, 7), (0, 0)])
+    assert torch.equal(target.raw, expected)
+
+
+def test_a_source_that_is_gone_leaves_the_cache_as_it_was(paired):
+    source, target = paired
+    expected = target.raw.clone()
+    source.pairs.close(0)
+    with pytest.raises((ConnectionError, TimeoutError)):
+        target.pairs.pull(1, [(0, 5), (1, 7), (0, 0)])
+    assert torch.equal(target.raw, expected)
+
+
+def test_pairs_are_bounded_and_a_closed_one_makes_room():
+    pairs = Worker(0).pairs
+    addresses = [pairs.open(pair, None).address for pair in range(MOST_PAIRS)]
+    assert len(set(addresses)) == MOST_PAIRS
+    with pytest.raises(ConnectionError, match="in use"):
+        pairs.open(MOST_PAIRS, None)
+    pairs.close(3)
+    assert pairs.open(MOST_PAIRS, None).address == addresses[3]
+    for pair in range(MOST_PAIRS + 1):
+        pairs.close(pair)
