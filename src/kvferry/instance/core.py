@@ -283,12 +283,16 @@ class InstanceCore(ABC):
         del self.sequences[sequence.attempt]
         if self.store_policy:
             self._actions += self.store_policy.on_end(sequence)
-        if sequence.keeps_prefix and sequence.phase is Phase.RUNNING:
-            self._prefixes.add(sequence.table, sequence.prompt_tokens, self._now)
+        name = None
+        if sequence.keeps_prefix and sequence.phase in (Phase.RUNNING, Phase.STOPPED):
+            name = self._prefixes.add(sequence.table, sequence.prompt_tokens, self._now)
+        has_migrated = sequence.phase is Phase.STOPPED and not sequence.handoff_lease_s
         self._queue.remove(sequence)
         self._leases.end(sequence)
         sequence.phase = Phase.STOPPED
         sequence.table.release()
+        if name and has_migrated:
+            self._prefixes.demote(name)
         if sequence.attempt in self._fetches:
             self._actions.append(AbortFetch(sequence.attempt))
         self.reporter.report_soon()

@@ -57,6 +57,7 @@ class Queue:
     def __init__(self) -> None:
         self._in_order: list[Queued] = []
         self._by_request: dict[str, Queued] = {}
+        self.changes = 0
 
     def __len__(self) -> int:
         return len(self._by_request)
@@ -79,6 +80,7 @@ class Queue:
             insort(self._in_order, entry, key=Queued.rank)
 
     def remove(self, request: str) -> None:
+        self.changes += 1
         if (entry := self._by_request.pop(request, None)) and not entry.alone:
             del self._in_order[bisect_left(self._in_order, entry.rank(), key=Queued.rank)]
 

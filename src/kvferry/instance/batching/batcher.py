@@ -61,7 +61,7 @@ class Batcher(LocalQueue):
     def _schedule_prefill(self, prefilling: list[Sequence], budget: int) -> int:
         """Returns the tokens that are left of the budget."""
         step, costs = self._in_step, self.meter.costs
-        budget_s = prefill_budget_s(costs, sum(chunk.start for chunk in step.values()))
+        budget_s = prefill_budget_s(costs, is_decoding=bool(step))
         for sequence in sorted(prefilling, key=partial(prefill_turn, costs)):
             if budget <= 0 or budget_s <= 0:
                 break

@@ -8,21 +8,17 @@ from kvferry.protocol.costs import Costs
 
 PREFILL_S = 0.2
 """How long a step's prefill takes, beside streams."""
-LEAST_PER_DECODE, MOST_PER_DECODE = 3, 6
-"""Its bounds, in times the step's decoding. Less would slow prompts much, and more gains little."""
-_UNNOTICED_S = 0.1
+LEAST_PER_STEP = 9
+"""It is at least this many times a step's fixed cost, so that pacing costs a prompt little."""
 _PATIENCE = 2.0
 """A prompt lets shorter ones pass, for up to this many times its own prefill."""
 
 
-def prefill_budget_s(costs: Costs, decoding_context: int) -> float:
+def prefill_budget_s(costs: Costs, *, is_decoding: bool) -> float:
     """With no stream to stall, or nothing measured yet, there is no limit."""
-    if not (decoding_context and costs.decode and costs.prefill):
+    if not (is_decoding and costs.decode and costs.prefill):
         return math.inf
-    decode_s = costs.decode_s(decoding_context)
-    return max(
-        _UNNOTICED_S, LEAST_PER_DECODE * decode_s, min(PREFILL_S, MOST_PER_DECODE * decode_s)
-    )
+    return max(PREFILL_S, LEAST_PER_STEP * costs.decode_s(0))
 
 
 def tokens_within(costs: Costs, start: int, most: int, budget_s: float) -> int:

@@ -46,9 +46,10 @@ class IdlePrefixes:
         self._sharers = Counter[BlockHash]()  # of each checkpoint
         self._changed: dict[BlockHash, None] = {}
 
-    def add(self, table: BlockTable, prompt_tokens: int, ended_at: float) -> None:
+    def add(self, table: BlockTable, prompt_tokens: int, ended_at: float) -> BlockHash | None:
+        """Returns its name, unless it has no full block."""
         if not (hashes := table.full_hashes(table.filled)):
-            return
+            return None
         self._remove(hashes[-1])
         size, length = self._size, len(hashes) * self._size + 1
         lasting = min(len(hashes), max(1, (prompt_tokens - GENERATION_PROMPT_TOKENS) // size))
@@ -60,6 +61,7 @@ class IdlePrefixes:
         self._sharers.update(hashes[blocks - 1] for blocks in checkpoints)
         self._prefixes[hashes[-1]], self._changed[hashes[-1]] = prefix, None
         self._prune()
+        return hashes[-1]
 
     def restore_order(self) -> None:
         """After an import, as those blocks came last but may have been idle the longest."""

@@ -11,22 +11,22 @@ from operator import attrgetter
 from kvferry.protocol.types import Resident
 from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Policy
 from kvferry.scheduler.policies.ferry.cache_balance import balance_cache
-from kvferry.scheduler.policies.ferry.cold_turns import ColdTurns
 from kvferry.scheduler.policies.ferry.cost import Option, weigh
+from kvferry.scheduler.policies.ferry.held_turns import HeldTurns
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
-from kvferry.scheduler.view import Cluster, InstanceView
+from kvferry.scheduler.view import Cluster, InstanceView, Totals
 
 # Headroom is measured in the steps that every request could take before the blocks ran out.
-SHED_STEPS = 12
+SHED_STEPS = 22
 """With less, an instance sheds requests."""
-DESTINATION_STEPS = 14
+DESTINATION_STEPS = 24
 """A migration leaves its destination this much, and so doesn't cause the next one."""
-ADMIT_STEPS = 16
+ADMIT_STEPS = 26
 """A new request leaves its instance this much..."""
-CLUSTER_STEPS = 20
+CLUSTER_STEPS = 33
 """...and the cluster as a whole this much, so that a migration can find a destination."""
-GUARD_STEPS = 24
+GUARD_STEPS = 39
 """What it leaves an instance that runs a more urgent request."""
 
 SIZE_BIAS = 0.3
@@ -45,9 +45,10 @@ CANDIDATES = 8
 """A decision looks at this many of the emptiest instances, and as many that hold the prefix."""
 WINDOW = 256
 """How much of the queue is looked at."""
-
-
+LONG_QUEUE, LOOK_AGAIN_S = 4, 0.5
+"""So long a queue is gone through when something has been freed, and otherwise this often."""
 BALANCE_EVERY_S = 0.25
+"""How often warm prefixes are balanced."""
 
 _COST = attrgetter("cost_s")
 
@@ -58,21 +59,25 @@ class Ferry(Policy):
     def __init__(self, settings: SchedulerSettings) -> None:
         super().__init__(settings)
         self._passed: dict[Queued, int] = {}
-        self._cold_turns = ColdTurns()
+        self._held_turns = HeldTurns()
         self._balance_at = 0.0
+        self._last_seen, self._look_again_at = (0, Totals()), 0.0
         self._clearing: tuple[InstanceView, Queued] | None = None
         """The first request that fits nowhere, and the instance that is being cleared for it."""
 
     def place(self, cluster: Cluster, now: float) -> Iterator[Assign]:
+        if len(cluster.queue) >= LONG_QUEUE and self._is_unchanged(cluster, now):
+            return
+        self._look_again_at = now + LOOK_AGAIN_S
         self._passed = {q: n for q, n in self._passed.items() if q.request in cluster.queue}
         self._clearing = None
         guarded: list[Queued] = []  # those that fit nowhere, and whose passers are counted
         allowance, is_backlog = math.inf, False
-        for queued in _in_turn(cluster, self._cold_turns.still_held(now), now):
-            if self._cold_turns.holds_behind_others(queued, cluster, now):
+        for queued in _in_turn(cluster, self._held_turns.still_held(now), now):
+            if self._held_turns.holds_behind_others(queued, cluster, now):
                 continue
             if queued.tokens <= allowance and (option := self._cheapest(cluster, queued, now)):
-                if not self._cold_turns.admits(queued, option, cluster, now):
+                if not self._held_turns.admits(queued, option, cluster, now):
                     continue
                 allowance -= queued.tokens
                 self._passed.update({q: self._passed[q] + queued.tokens for q in guarded})
@@ -91,7 +96,10 @@ class Ferry(Policy):
                 return
 
     def rebalance(self, cluster: Cluster, now: float) -> Iterator[Move | MovePrefix | Evict]:
-        if now >= self._balance_at and (warm_since := _warm_since(cluster, now)) is not None:
+        if (
+            now >= self._balance_at
+            and (warm_since := self._held_turns.warm_since(cluster, now)) is not None
+        ):
             self._balance_at = now + BALANCE_EVERY_S
             yield from balance_cache(cluster, warm_since)
         for source in cluster.instances.values():
@@ -105,6 +113,15 @@ class Ferry(Policy):
         if now - queued.arrival > URGENT_WAIT_S and _shortfall(nearest, queued) != (0, False):
             others = islice(cluster.by_room(queued.gateway), 2 * CANDIDATES)
             yield from next(filter(None, (_evict_for(queued, i) for i in (nearest, *others))), [])
+
+    def _is_unchanged(self, cluster: Cluster, now: float) -> bool:
+        """Most load reports tell only of growth, which lets no waiting request in."""
+        (changes, before), totals = self._last_seen, cluster.totals
+        self._last_seen = cluster.queue.changes, totals
+        has_freed = totals.spare_tokens > before.spare_tokens or totals.requests < before.requests
+        is_same = changes == cluster.queue.changes and not has_freed
+        # A prefill instance also opens by computing.
+        return is_same and now < self._look_again_at and cluster.pd_role != "prefill"
 
     def _cheapest(self, cluster: Cluster, queued: Queued, now: float) -> Option | None:
         totals, kept = cluster.totals, self._clearing[0] if self._clearing else None
@@ -125,7 +142,7 @@ class Ferry(Policy):
         # Mostly all fit or none does, so past the first that fits only the cheapest are checked.
         if not (rest := list(dropwhile(lambda instance: not fits(instance), candidates))):
             return None
-        source, warm_since = cluster.best_source(queued), _warm_since(cluster, now)
+        source, warm_since = cluster.best_source(queued), self._held_turns.warm_since(cluster, now)
         options = sorted([weigh(queued, one, source, warm_since) for one in rest], key=_COST)
         _, cheapest = next(groupby((option for option in options if fits(option.to)), _COST))
         return min(cheapest, key=lambda option: _cache_value(option.to))
@@ -136,10 +153,6 @@ def _cache_value(instance: InstanceView) -> tuple[int, float]:
     load, oldest = instance.load, next(iter(instance.cache.idle.values()), None)
     empty = instance.capacity.blocks - load.blocks_held - load.blocks_cached
     return -empty, oldest.idle_since if oldest else 0
-
-
-def _warm_since(cluster: Cluster, now: float) -> float | None:
-    return now - cluster.turn_gaps.warm_s if cluster.turn_gaps.warm_s else None
 
 
 def _headroom(instance: InstanceView, steps: int) -> float:

@@ -3,13 +3,16 @@
 A *cold* turn has to compute much of its prompt. If it evicts a warm prefix to do so, that
 conversation's next turn is cold too. So once conversations do come back cold, such turns are
 admitted in order, at a rate that leaves most of the cluster's time to the warm ones.
+
+A warm turn whose instance is full would do the same harm by fetching its prefix into another full
+cache, so it waits for its own instance.
 """
 
 import math
 
 from kvferry.scheduler.policies.ferry.cost import Option
 from kvferry.scheduler.queue import Queued
-from kvferry.scheduler.view import Cluster
+from kvferry.scheduler.view import MOST_SERVED, Cluster, InstanceView
 
 COLD_SHARE = 0.25
 COLD_S = 1.0
@@ -24,21 +27,32 @@ LONGEST_HOLD_S = 240.0
 
 _SHARE_OF_TIMEOUT = 0.7
 _RECHECK_S = 1.0
+_WAIT_DECAY = 0.95
 
 
-class ColdTurns:
+class HeldTurns:
     def __init__(self) -> None:
         self._held: set[Queued] = set()
+        self._awaiting: dict[Queued, InstanceView] = {}
+        self._warm_wait_s = 0.0
+        """The longest that warm turns have queued lately."""
         self._recheck_at = 0.0
         self._busy_until = 0.0
         self._lost_at = -math.inf
         """When a conversation last came back to find its prefix evicted."""
 
+    def warm_since(self, cluster: Cluster, now: float) -> float | None:
+        """A prefix is needed until its next turn has left the queue."""
+        warm_s = cluster.turn_gaps.warm_s
+        return now - warm_s - self._warm_wait_s if warm_s else None
+
     def still_held(self, now: float) -> set[Queued]:
         """Those that needn't be looked at yet."""
-        if self._held and now >= self._recheck_at:
-            self._held, self._recheck_at = set(), now + _RECHECK_S
-        return self._held
+        if now >= self._recheck_at:
+            self._held, self._awaiting, self._recheck_at = set(), {}, now + _RECHECK_S
+        if not self._awaiting:
+            return self._held
+        return self._held | {q for q, holder in self._awaiting.items() if not _fits(q, holder)}
 
     def holds_behind_others(self, queued: Queued, cluster: Cluster, now: float) -> bool:
         """While one is held, later ones wait too, and no blocks are freed for them."""
@@ -52,7 +66,9 @@ class ColdTurns:
     def admits(self, queued: Queued, option: Option, cluster: Cluster, now: float) -> bool:
         cached, warm_s = option.start.cached, cluster.turn_gaps.warm_s
         if not (cold_s := _cold_s(queued, cached, cluster)):
-            return True
+            return self._admits_warm(queued, option, now)
+        if _has_busy_source(queued, cached, cluster) and now - queued.submitted_at < cold_s:
+            return False
         if min(queued.earlier_tokens, queued.tokens) - cached > COLD_SHARE * queued.tokens:
             self._lost_at = now
         if not option.evicts_warm or now - self._lost_at > warm_s:
@@ -64,6 +80,27 @@ class ColdTurns:
         rate = TIME_SHARE * len(cluster.instances)
         self._busy_until = max(self._busy_until, now) + cold_s / rate
         return True
+
+    def _admits_warm(self, queued: Queued, option: Option, now: float) -> bool:
+        holder, to = option.start.source, option.to
+        if holder and option.evicts_warm and holder.is_open and not _fits(queued, holder):
+            is_worth_it = 2 * to.requests >= holder.requests  # or else `to` has time to spare
+            if is_worth_it and _may_wait(queued, to.costs.prefill_s(0, queued.tokens), now):
+                self._awaiting[queued] = holder
+                return False
+        if not queued.has_output:
+            self._warm_wait_s = max(now - queued.arrival, _WAIT_DECAY * self._warm_wait_s)
+        return True
+
+
+def _has_busy_source(queued: Queued, cached: int, cluster: Cluster) -> bool:
+    """It would compute a prefix only because its holder is serving others just now."""
+    is_elsewhere = cluster.longest_cached(queued) - cached > COLD_SHARE * queued.tokens
+    return is_elsewhere and any(i.serving >= MOST_SERVED for i in cluster.holding_prefix(queued, 1))
+
+
+def _fits(queued: Queued, instance: InstanceView) -> bool:
+    return instance.fits(instance.unshared_tokens(queued))
 
 
 def _cold_s(queued: Queued, cached: int, cluster: Cluster) -> float:
