@@ -4,8 +4,7 @@ A *cold* turn has to compute much of its prompt. If it evicts a warm prefix to d
 conversation's next turn is cold too. So once conversations do come back cold, such turns are
 admitted in order, at a rate that leaves most of the cluster's time to the warm ones.
 
-A warm turn whose instance is full would do the same harm by fetching its prefix into another full
-cache, so it waits for its own instance.
+A turn that would evict a warm prefix also waits a while for a full instance where it would not.
 """
 
 import math
@@ -34,6 +33,7 @@ class HeldTurns:
     def __init__(self) -> None:
         self._held: set[Queued] = set()
         self._awaiting: dict[Queued, InstanceView] = {}
+        self._awaits_until: dict[Queued, float] = {}
         self._warm_wait_s = 0.0
         """The longest that warm turns have queued lately."""
         self._recheck_at = 0.0
@@ -46,13 +46,15 @@ class HeldTurns:
         warm_s = cluster.turn_gaps.warm_s
         return now - warm_s - self._warm_wait_s if warm_s else None
 
-    def still_held(self, now: float) -> set[Queued]:
+    def still_held(self, cluster: Cluster, now: float) -> set[Queued]:
         """Those that needn't be looked at yet."""
         if now >= self._recheck_at:
             self._held, self._awaiting, self._recheck_at = set(), {}, now + _RECHECK_S
+            deadlines = self._awaits_until.items()
+            self._awaits_until = {q: until for q, until in deadlines if q.request in cluster.queue}
         if not self._awaiting:
             return self._held
-        return self._held | {q for q, holder in self._awaiting.items() if not _fits(q, holder)}
+        return self._held | {q for q, to in self._awaiting.items() if not _fits(q, to)}
 
     def holds_behind_others(self, queued: Queued, cluster: Cluster, now: float) -> bool:
         """While one is held, later ones wait too, and no blocks are freed for them."""
@@ -66,7 +68,9 @@ class HeldTurns:
     def admits(self, queued: Queued, option: Option, cluster: Cluster, now: float) -> bool:
         cached, warm_s = option.start.cached, cluster.turn_gaps.warm_s
         if not (cold_s := _cold_s(queued, cached, cluster)):
-            return self._admits_warm(queued, option, now)
+            if not queued.has_output:
+                self._warm_wait_s = max(now - queued.arrival, _WAIT_DECAY * self._warm_wait_s)
+            return True
         if _has_busy_source(queued, cached, cluster) and now - queued.submitted_at < cold_s:
             return False
         if min(queued.earlier_tokens, queued.tokens) - cached > COLD_SHARE * queued.tokens:
@@ -81,16 +85,12 @@ class HeldTurns:
         self._busy_until = max(self._busy_until, now) + cold_s / rate
         return True
 
-    def _admits_warm(self, queued: Queued, option: Option, now: float) -> bool:
-        holder, to = option.start.source, option.to
-        if holder and option.evicts_warm and holder.is_open and not _fits(queued, holder):
-            is_worth_it = 2 * to.requests >= holder.requests  # or else `to` has time to spare
-            if is_worth_it and _may_wait(queued, to.costs.prefill_s(0, queued.tokens), now):
-                self._awaiting[queued] = holder
-                return False
-        if not queued.has_output:
-            self._warm_wait_s = max(now - queued.arrival, _WAIT_DECAY * self._warm_wait_s)
-        return True
+    def awaits(self, queued: Queued, better: Option, saved_s: float, now: float) -> bool:
+        """Whether it waits for blocks on that instance, for up to the time that this saves."""
+        until = self._awaits_until.setdefault(queued, now + saved_s)
+        if is_waiting := now < until and _may_wait(queued, saved_s, now):
+            self._awaiting[queued] = better.to
+        return is_waiting
 
 
 def _has_busy_source(queued: Queued, cached: int, cluster: Cluster) -> bool:

@@ -73,10 +73,12 @@ class Ferry(Policy):
         self._clearing = None
         guarded: list[Queued] = []  # those that fit nowhere, and whose passers are counted
         allowance, is_backlog = math.inf, False
-        for queued in _in_turn(cluster, self._held_turns.still_held(now), now):
+        for queued in _in_turn(cluster, self._held_turns.still_held(cluster, now), now):
             if self._held_turns.holds_behind_others(queued, cluster, now):
                 continue
             if queued.tokens <= allowance and (option := self._cheapest(cluster, queued, now)):
+                if option.evicts_warm and self._awaits_better(cluster, queued, option, now):
+                    continue
                 if not self._held_turns.admits(queued, option, cluster, now):
                     continue
                 allowance -= queued.tokens
@@ -96,10 +98,8 @@ class Ferry(Policy):
                 return
 
     def rebalance(self, cluster: Cluster, now: float) -> Iterator[Move | MovePrefix | Evict]:
-        if (
-            now >= self._balance_at
-            and (warm_since := self._held_turns.warm_since(cluster, now)) is not None
-        ):
+        warm_since = self._held_turns.warm_since(cluster, now)
+        if warm_since is not None and now >= self._balance_at:
             self._balance_at = now + BALANCE_EVERY_S
             yield from balance_cache(cluster, warm_since)
         for source in cluster.instances.values():
@@ -122,6 +122,19 @@ class Ferry(Policy):
         is_same = changes == cluster.queue.changes and not has_freed
         # A prefill instance also opens by computing.
         return is_same and now < self._look_again_at and cluster.pd_role != "prefill"
+
+    def _awaits_better(self, cluster: Cluster, queued: Queued, best: Option, now: float) -> bool:
+        """Those that are cheaper than the best have no free blocks for it just now."""
+        source, warm_since = cluster.best_source(queued), self._held_turns.warm_since(cluster, now)
+        emptiest = islice(cluster.by_room(queued.gateway), CANDIDATES)
+        options = (
+            weigh(queued, instance, source, warm_since)
+            for instance in (*emptiest, *cluster.holding_prefix(queued, 1))
+            if instance.can_ever_fit(queued.tokens)
+        )
+        better = min((one for one in options if not one.evicts_warm), key=_COST, default=best)
+        saved_s = best.cost_s - better.cost_s
+        return saved_s > 0 and self._held_turns.awaits(queued, better, saved_s, now)
 
     def _cheapest(self, cluster: Cluster, queued: Queued, now: float) -> Option | None:
         totals, kept = cluster.totals, self._clearing[0] if self._clearing else None
