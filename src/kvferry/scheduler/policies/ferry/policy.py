@@ -109,7 +109,9 @@ class Ferry(Policy):
         if not (self._clearing and self._clearing[1].request in cluster.queue):
             return
         nearest, queued = self._clearing
-        yield from _shed(cluster, nearest, _room_to_admit(nearest, queued))
+        # With host memory, a migration stalls its destination while that swaps its cache out.
+        if not (nearest.capacity.host_blocks and warm_since is not None):
+            yield from _shed(cluster, nearest, _room_to_admit(nearest, queued))
         if now - queued.arrival > URGENT_WAIT_S and _shortfall(nearest, queued) != (0, False):
             others = islice(cluster.by_room(queued.gateway), 2 * CANDIDATES)
             yield from next(filter(None, (_evict_for(queued, i) for i in (nearest, *others))), [])
