@@ -25,7 +25,9 @@ from tests.stores.servers import Vineyard
 HERE = Path(__file__).parent
 PROGRAM = HERE.parents[1] / ".venv-vllm/bin/vllm"
 BLOCK_SIZE = 32
-NIXL = "--migration-backend", "kvtransfer", "--transfer-timeout-s", 20
+PATIENT = "--transfer-timeout-s", 20
+"""On busy cores, a batch may take longer than the default allows."""
+NIXL = "--migration-backend", "kvtransfer", *PATIENT
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -46,6 +48,8 @@ def vllm(
     paths = str(HERE / "plugins"), str(folder / "libraries"), os.environ.get("PYTHONPATH")
     paths = os.pathsep.join(filter(None, paths))
     sticky = {"PYTHONPATH": paths, "STICKY_FOLDER": folder, "STICKY_STEP_S": str(step_s)}
+    # With several ranks, the tests are also about the processes that vLLM really makes.
+    sticky["FORKING_VLLM"] = "" if "--tensor-parallel-size" in flags else "1"
     with Server(*own, "--", *theirs, model=model, env=ENVIRONMENT | sticky) as server:
         server.sticky_folder = folder
         yield server
@@ -105,7 +109,7 @@ def metric(server, instance, pattern):
 def migrated(server, body, after=2):
     stream = server.stream(**body).until(after)
     response = server.post(f"requests/{stream.id}/migrate")
-    assert response.status_code == 200, response.text
+    assert response.status_code == 200, (response.text, server.log[-2000:])
     return stream.finished(), stream.summary["attempts"][1]
 
 
@@ -139,9 +143,8 @@ class TestSmol(RealConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tmp_path_factory):
-        with vllm(
-            tmp_path_factory.mktemp("vllm"), "--max-model-len", 4096, "--kv-blocks", 200
-        ) as server:
+        flags = "--max-model-len", 4096, "--kv-blocks", 200, *PATIENT
+        with vllm(tmp_path_factory.mktemp("vllm"), *flags) as server:
             yield server
 
     def kill(self, server, instance):
@@ -189,8 +192,8 @@ class TestSmol(RealConformance):
         self.assert_same(stream.tokens, server.tokens(**body), body)
 
     def assert_undisturbed(self, server, turn):
-        calm = server.tokens(**turn.body | {"cache_salt": uuid.uuid4().hex})
-        self.assert_same(turn.tokens, calm, turn.body)
+        calm = server.stream(**turn.body | {"cache_salt": uuid.uuid4().hex}).finished()
+        self.assert_same(turn.tokens, calm.tokens, turn.body)
 
     def test_a_turn_whose_instance_is_busy_computes_only_its_new_tokens(self, server, body):
         body |= {"prompt": body["prompt"] * 2, "max_tokens": 8}
@@ -250,7 +253,7 @@ class TestNewest:
         first = 100 + 1000 * len(sampling)
         body = {"prompt": list(range(first, first + 300)), "max_tokens": 24, "ignore_eos": True}
         stream, moved = migrated(server, body | sampling)
-        assert re.search("WARNING .* through host memory, as NIXL .* No module", server.log)
+        assert re.search("WARNING .* through host memory, as NIXL .*No module", server.log)
         assert moved["backend"] == "kvtransfer"
         assert moved["fetched_bytes"] > 0
         assert moved["computed_tokens"] == 1
