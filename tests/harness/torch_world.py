@@ -21,7 +21,9 @@ class _StoringInstance(VirtualInstance):
 
     def use_store(self, store):
         self._store = store
-        self.role.store_policy = StorePolicy(self.name, self.engine.capacity, lambda event: None)
+        self.role.store_policy = StorePolicy(
+            self.name, self.engine.capacity, self.role.meter, lambda event: None
+        )
 
     def _act(self, action):
         match action:

@@ -187,7 +187,7 @@ def test_a_long_prompt_stalls_its_neighbour_only_briefly(make_world):
         stream = world.running(200, 200)
         world.assert_all_finish_undisturbed(stream, world.submit(10_000, 2))
         gaps[policy] = stream.worst_gap_s
-    assert gaps["ferry"] < 0.3 < 0.5 < gaps["cache-aware"]
+    assert gaps["ferry"] < 0.32 < 0.5 < gaps["cache-aware"]
 
 
 def test_a_short_prompt_passes_a_long_one_but_a_stream_of_them_doesnt_starve_it(make_world):

@@ -95,7 +95,7 @@ def test_routine_migration_waits_for_a_failover(make_cluster, monkeypatch):
 
     world.kill(LOST)
     monkeypatch.setattr(Ferry, "rebalance", move_the_bystander)
-    world.run_until(lambda: bystander.migration, within_s=2)
+    world.run_until(lambda: bystander.migration, within_s=5)  # Four copies share one link.
     assert all(request.current.instance != SURVIVOR for request in stranded)
 
 

@@ -12,9 +12,9 @@ from tests.sim.conftest import Story, settings_of
 
 
 class Compiling(VirtualInstance):
-    def __init__(self, network, name, unit, engine, peers):
+    def __init__(self, network, name, unit, engine, *rest):
         engine.capacity = replace(engine.capacity, abilities=EVERY_ABILITY)
-        super().__init__(network, name, unit, engine, peers)
+        super().__init__(network, name, unit, engine, *rest)
         self.asked = []
 
     def _act(self, action):

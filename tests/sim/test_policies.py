@@ -131,7 +131,7 @@ class TestFerry:
         def is_admitted_beside(priority):
             world = make_world("a", kv_blocks=40)
             world.running(280, 200, priority=priority)
-            newcomer = world.submit(310, 5)  # leaves two blocks free
+            newcomer = world.submit(278, 5)  # leaves four blocks free
             world.run_for(0.5)
             return bool(newcomer.output)
 

@@ -26,7 +26,7 @@ from kvferry.simulator.workloads.traces import read_trace
 from kvferry.simulator.world import WorldSettings
 from tests.harness.sessions import turn, write_session
 
-PROFILE = msgspec.structs.replace(BUILT_IN["a10-7b"], kv_blocks=200)
+PROFILE = msgspec.structs.replace(BUILT_IN["a10-7b"], kv_blocks=200, link_gb_per_s=10)
 STORE = VirtualStoreSettings(kv_store_gb=100)
 SWAP = EngineSettings(preemption_mode="swap", swap_blocks=2000)
 

@@ -23,7 +23,9 @@ CPU, GPU = DeviceAssignment(), DeviceAssignment(("cuda:0",))
 def check(flags, assignment=CPU, machines=1):
     args = make_parser().parse_args(["serve", "m", *flags.split()])
     check_settings(settings := options.load(ServeSettings, args, {}))
-    check_plan(settings, Plan(MODEL, settings.engine, [assignment], 9, 9), machines)
+    engine = settings.engine
+    planned = replace(engine, engine="torch") if engine.engine == "auto" else engine
+    check_plan(settings, Plan(MODEL, planned, [assignment], 9, 9), machines)
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,12 @@ from itertools import accumulate
 from kvferry.engines.step_engine import Chunk, StepOutput, Swap
 from kvferry.gateway.state.request_manager import RequestManager
 from kvferry.instance.actions import Fetch, Step
-from kvferry.protocol.actions import Action
+from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.block_hashes import BlockHash
-from kvferry.protocol.messages import Message, Output
+from kvferry.protocol.messages import Message, Output, Place
+from kvferry.scheduler.scheduler import Scheduler
 from kvferry.simulator.instance import PinnedBlocks, VirtualInstance
+from kvferry.simulator.network import Node
 
 _READ_LINGER_S = 1.0
 
@@ -32,6 +34,11 @@ class MultiStepInstance(VirtualInstance):
     def stall(self) -> None:
         self._catch_up()
         super().stall()
+
+    def expect_migration(self) -> None:
+        """A gateway is about to need the latest tokens, and then to wait for the next one."""
+        self._catch_up()
+        self._single_until = self._clock.now + _READ_LINGER_S
 
     def pin_blocks(self, hashes: list[BlockHash]) -> PinnedBlocks:
         self._catch_up()
@@ -124,6 +131,21 @@ class MultiStepInstance(VirtualInstance):
 
     def _tick(self) -> None:
         """Its only deadlines are the leases' backstop, which only a broken link needs."""
+
+
+class MultiStepScheduler(Node[Scheduler]):
+    """Warns the source of each migration, which no message would reach in time."""
+
+    def perform(self, actions: list[Action]) -> None:
+        for place in (a.message for a in actions if isinstance(a, Send)):
+            if isinstance(place, Place) and place.replaces is not None:
+                for peer, _ in self.links.values():
+                    if (
+                        isinstance(peer, MultiStepInstance)
+                        and place.replaces in peer.role.sequences
+                    ):
+                        peer.call(peer.expect_migration)
+        super().perform(actions)
 
 
 class MultiStepManager(RequestManager):

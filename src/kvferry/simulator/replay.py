@@ -15,7 +15,7 @@ from kvferry.protocol.errors import CommandError
 from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.simulator.instance import VirtualInstance
-from kvferry.simulator.multi_step import MultiStepInstance, MultiStepManager
+from kvferry.simulator.multi_step import MultiStepInstance, MultiStepManager, MultiStepScheduler
 from kvferry.simulator.script import ScriptedEvent
 from kvferry.simulator.supervised import SupervisedWorld, index_of
 from kvferry.simulator.workloads.run import MigrationMark, RunResult, Sample
@@ -66,7 +66,7 @@ class _Replay(SupervisedWorld):
         self, scenario: Scenario, on_progress: Callable[[], object], kind: type[VirtualInstance]
     ) -> None:
         if kind is MultiStepInstance:
-            self.manager_class = MultiStepManager
+            self.manager_class, self.scheduler_class = MultiStepManager, MultiStepScheduler
         self._scenario = scenario
         self._on_progress = on_progress
         self._states: dict[str, RequestState] = {}

@@ -53,6 +53,7 @@ class WorldSettings:
 
 class World:
     manager_class = RequestManager
+    scheduler_class: type[Node[Scheduler]] = Node
 
     def __init__(
         self,
@@ -187,7 +188,9 @@ class World:
             make_policy(self.settings.policy, self.settings.scheduling),
             next(self._first_attempts),
         )
-        node = Node(self.network, Hello(VERSION, "", SCHEDULER), scheduler, self._act)
+        node = self.scheduler_class(
+            self.network, Hello(VERSION, "", SCHEDULER), scheduler, self._act
+        )
         for peer in (*self.gateways, *self.instances):
             self.network.connect(node, self.node(peer))
         return node

@@ -26,7 +26,7 @@ ADMIT_STEPS = 26
 """A new request leaves its instance this much..."""
 CLUSTER_STEPS = 33
 """...and the cluster as a whole this much, so that a migration can find a destination."""
-GUARD_STEPS = 39
+GUARD_STEPS = 33
 """What it leaves an instance that runs a more urgent request."""
 
 SIZE_BIAS = 0.3
@@ -160,14 +160,14 @@ class Ferry(Policy):
         source, warm_since = cluster.best_source(queued), self._held_turns.warm_since(cluster, now)
         options = sorted([weigh(queued, one, source, warm_since) for one in rest], key=_COST)
         _, cheapest = next(groupby((option for option in options if fits(option.to)), _COST))
-        return min(cheapest, key=lambda option: _cache_value(option.to))
+        return min(cheapest, key=lambda option: _cache_value(option.to, queued))
 
 
-def _cache_value(instance: InstanceView) -> tuple[int, float]:
-    """Among equals, a request goes where it evicts nothing, or else the stalest prefix."""
+def _cache_value(instance: InstanceView, queued: Queued) -> tuple[int, int, float]:
+    """Among equals, a request goes to its prefix, or where it evicts nothing or the stalest."""
     load, oldest = instance.load, next(iter(instance.cache.idle.values()), None)
     empty = instance.capacity.blocks - load.blocks_held - load.blocks_cached
-    return -empty, oldest.idle_since if oldest else 0
+    return -instance.cached_tokens(queued), -empty, oldest.idle_since if oldest else 0
 
 
 def _headroom(instance: InstanceView, steps: int) -> float:
