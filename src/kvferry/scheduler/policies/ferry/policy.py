@@ -145,7 +145,12 @@ class Ferry(Policy):
         emptiest = islice(cluster.with_free_slots(queued.gateway), CANDIDATES)
         # With less room than this, only an instance that holds some of its prefix could take it.
         roomy = takewhile(lambda one: one.room * one.capacity.block_size >= queued.tokens, emptiest)
-        candidates = dict.fromkeys((*roomy, *cluster.holding_prefix(queued, CANDIDATES)))
+        candidates = dict.fromkeys(roomy)
+        # Where all have the prefix, such as a system prompt, its holders are no better than these.
+        longest = cluster.longest_cached(queued)
+        have_it = sum(instance.cached_tokens(queued) >= longest for instance in candidates)
+        if have_it < CANDIDATES:
+            candidates |= dict.fromkeys(cluster.holding_prefix(queued, CANDIDATES))
 
         def fits(instance: InstanceView) -> bool:
             tokens = instance.unshared_tokens(queued)
