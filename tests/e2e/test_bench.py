@@ -60,7 +60,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@pytest.mark.parametrize(("part", "rows"), [("comparison", 6), ("priority", 2), ("capacity", 8)])
+@pytest.mark.parametrize(("part", "rows"), [("comparison", 6), ("priority", 2), ("capacity", 12)])
 def test_bench_policy_runs_each_part(part, rows):
     tables = json.loads(
         succeed("bench", "policy", "--part", part, "--requests", 10, "--seeds", 1, "--json")
