@@ -7,6 +7,7 @@ import pytest
 import redis
 
 from kvferry.kv.store.backend import RefusedError, StoreError
+from tests.stores.servers import Redis
 
 
 def values(letters, size=100):
@@ -45,6 +46,24 @@ def test_writers_that_race_keep_to_the_limit(store):
     list(ThreadPoolExecutor(2).map(write, range(2)))
     with closing(store.connect()) as client:
         assert sum(client.touch(list(values(names)))) == 10
+
+
+def test_a_value_that_is_evicted_before_it_is_written_isnt_left_in_redis(tmp_path, monkeypatch):
+    with (
+        Redis(tmp_path) as store,
+        closing(store.start().connect(200)) as slow,
+        closing(store.connect(200)) as other,
+    ):
+        write = redis.Redis.mset
+
+        def write_late(client, mapping):
+            monkeypatch.undo()
+            other.put(values("bc"))
+            write(client, mapping)
+
+        monkeypatch.setattr(redis.Redis, "mset", write_late)
+        slow.put(values("a"))
+        assert held(other, "abc") == "bc"
 
 
 def test_a_server_with_less_room_than_the_limit_says_so_and_takes_later_writes(store):

@@ -56,6 +56,11 @@ end
 evict((redis.call('GET', KEYS[2]) or 0) - ARGV[1])
 return redis.call('ZMSCORE', KEYS[1], unpack(ARGV, 2))
 """
+_DROP_UNCOUNTED = """
+for _, name in ipairs(ARGV) do
+  if not redis.call('ZSCORE', KEYS[1], name) then redis.call('UNLINK', name) end
+end
+"""
 _EVICT = "evict(tonumber(ARGV[1]))"
 
 
@@ -94,6 +99,7 @@ class RedisStore:
         self._touch, self._admit, self._evict = (
             self._redis.register_script(_COMMON + body) for body in (_TOUCH, _ADMIT, _EVICT)
         )
+        self._drop_uncounted = self._redis.register_script(_DROP_UNCOUNTED)
         self.touch([])
 
     def touch(self, names: list[str]) -> list[bool]:
@@ -112,6 +118,8 @@ class RedisStore:
                 pairs = zip(values.items(), kept, strict=True)
                 if admitted := {name: memoryview(value) for (name, value), score in pairs if score}:
                     self._redis.mset(admitted)
+                    # Another writer may have evicted some of them before they were written.
+                    self._drop_uncounted(_KEYS, list(admitted))
             except redis.ResponseError as error:
                 if isinstance(error, redis.OutOfMemoryError) or "OOM" in str(error):
                     self._evict(_KEYS, [2 * sum(map(size_of, values))])
