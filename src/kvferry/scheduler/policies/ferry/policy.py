@@ -18,13 +18,13 @@ from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import Cluster, InstanceView, Totals
 
 # Headroom is measured in the steps that every request could take before the blocks ran out.
-SHED_STEPS = 22
+SHED_STEPS = 20
 """With less, an instance sheds requests."""
-DESTINATION_STEPS = 24
+DESTINATION_STEPS = 22
 """A migration leaves its destination this much, and so doesn't cause the next one."""
-ADMIT_STEPS = 26
+ADMIT_STEPS = 24
 """A new request leaves its instance this much..."""
-CLUSTER_STEPS = 33
+CLUSTER_STEPS = 30
 """...and the cluster as a whole this much, so that a migration can find a destination."""
 GUARD_STEPS = 33
 """What it leaves an instance that runs a more urgent request."""
