@@ -77,7 +77,7 @@ def test_a_later_instance_keeps_the_choices_unless_the_cpu_differs(costing, monk
     first = choose_kernels({"a": costing(lambda _: 2), "b": costing(lambda _: 1)}, WEIGHTS)
     reversed_speeds = {"a": costing(lambda _: 1), "b": costing(lambda _: 2)}
     assert choose_kernels(reversed_speeds, WEIGHTS) == first == ["b"] * len(ROW_COUNTS)
-    monkeypatch.setenv("OPENBLAS_CORETYPE", "another")
+    monkeypatch.setenv("FBGEMM_ENABLE_INSTRUCTIONS", "another")
     assert set(choose_kernels(reversed_speeds, WEIGHTS)) == {"a"}
 
 

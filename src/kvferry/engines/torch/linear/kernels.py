@@ -37,9 +37,6 @@ def working_kernels(dtype: torch.dtype) -> dict[str, Kernel]:
         kernels["widened"] = Kernel(_widened)
     else:
         kernels["torch"] = Kernel(linear)
-        # With more threads, NumPy's pool would spin on the cores that torch's pool needs.
-        if torch.get_num_threads() == 1:
-            kernels["numpy"] = Kernel(_numpy)
     kernels["long bags"] = Kernel(partial(_bags, False), most_rows=1)
     kernels["short bags"] = Kernel(partial(_bags, True), most_rows=4)
     return {name: kernel for name, kernel in kernels.items() if _works(kernel, dtype)}
@@ -58,10 +55,6 @@ def _works(kernel: Kernel, dtype: torch.dtype) -> bool:
 def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
     output: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
     return output
-
-
-def _numpy(rows: Tensor, weight: Tensor) -> Tensor:
-    return torch.from_numpy(rows.numpy(force=True) @ weight.numpy(force=True).T)
 
 
 def _widened(rows: Tensor, weight: Tensor) -> Tensor:

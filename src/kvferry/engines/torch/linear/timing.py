@@ -15,7 +15,6 @@ from pathlib import Path
 from statistics import median
 
 import msgspec
-import numpy as np
 import torch
 from filelock import FileLock
 from torch import Tensor
@@ -44,7 +43,6 @@ _ISA_VARIABLES = (
     "FBGEMM_ENABLE_INSTRUCTIONS",
     "MKL_ENABLE_INSTRUCTIONS",
     "ONEDNN_MAX_CPU_ISA",
-    "OPENBLAS_CORETYPE",
 )
 
 
@@ -111,4 +109,4 @@ def _machine() -> list[object]:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         cpu += sorted({x for x in lines if x.startswith(("model", "flags", "CPU part"))})
     limits = [os.environ.get(name) for name in _ISA_VARIABLES]
-    return [cpu, limits, torch.get_num_threads(), str(torch.__version__), np.__version__]
+    return [cpu, limits, torch.get_num_threads(), str(torch.__version__)]
