@@ -1,11 +1,15 @@
 """The copies between vLLM's workers, with the real NIXL on host tensors."""
 
+import psutil
 import pytest
 import torch
 
 from kvferry.engines.vllm.cache.nixl_pairs import MOST_PAIRS, NixlPairs
 from kvferry.kv.transfer.nixl_agent import configure
 from tests.gpu.test_connector_copies import Cache
+from tests.harness.server import wait_for
+
+PAGES = [(0, 1), (1, 2), (0, 3)]
 
 
 class Worker(Cache):
@@ -18,8 +22,7 @@ class Worker(Cache):
 @pytest.fixture
 def paired():
     source, target = Worker(0), Worker(1)
-    target.pairs.open(1, source.pairs.open(0, None))
-    source.pairs.gather(0, [(0, 1), (1, 2), (0, 3)])
+    source.pairs.open(0, target.pairs.open(1, None))
     yield source, target
     source.pairs.close(0)
     target.pairs.close(1)
@@ -29,17 +32,27 @@ def test_pages_of_each_group_move_and_nothing_else_changes(paired):
     source, target = paired
     expected = target.raw.clone()
     expected[:, [5, 0]], expected[0, 7] = source.raw[:, [1, 3]], source.raw[0, 2]
-    target.pairs.pull(1, [(0, 5), (1, 7), (0, 0)])
+    source.pairs.push(0, PAGES)
+    target.pairs.scatter(1, [(0, 5), (1, 7), (0, 0)])
     assert torch.equal(target.raw, expected)
 
 
-def test_a_source_that_is_gone_leaves_the_cache_as_it_was(paired):
+def test_a_push_alone_leaves_the_cache_as_it_was(paired):
     source, target = paired
     expected = target.raw.clone()
-    source.pairs.close(0)
-    with pytest.raises((ConnectionError, TimeoutError)):
-        target.pairs.pull(1, [(0, 5), (1, 7), (0, 0)])
+    source.pairs.push(0, PAGES)
     assert torch.equal(target.raw, expected)
+
+
+def test_the_error_of_a_push_keeps_no_closed_agent_running(paired):
+    source, target = paired
+    target.pairs.close(1)
+    with pytest.raises((ConnectionError, TimeoutError)) as caught:
+        source.pairs.push(0, PAGES)
+    listening = {s.fd for s in psutil.Process().net_connections() if s.status == "LISTEN"}
+    source.pairs.close(0)
+    wait_for(lambda: listening - {s.fd for s in psutil.Process().net_connections()}, within_s=10)
+    assert caught.traceback
 
 
 def test_pairs_are_bounded_and_a_closed_one_makes_room():

@@ -141,19 +141,21 @@ class ActorCall(Limit):
         return copy
 
 
-class NixlRead(Limit):
-    name = "one NIXL read"
+class NixlWrite(Limit):
+    """It copies towards the source, so it uses memory of the pools' size in their place."""
+
+    name = "one NIXL write"
 
     async def offer(self) -> Any:
         from kvferry.kv.transfer.nixl_agent import Agent
 
-        self._agent = Agent(self.pool)
+        self._agent = Agent(np.ones_like(self.pool))
         return self._agent.card
 
     async def copier(self, address: Any) -> Copy:
         await self.offer()
         self._agent.meet(address)
-        return self._agent.read
+        return self._agent.write
 
 
 LIMITS: dict[str, type[Limit]] = {
@@ -161,6 +163,6 @@ LIMITS: dict[str, type[Limit]] = {
     "tcp": RawSocket,
     "gloo": OneTensor,
     "grpc": GrpcStream,
-    "kvtransfer": NixlRead,
+    "kvtransfer": NixlWrite,
     "rayrpc": ActorCall,
 }

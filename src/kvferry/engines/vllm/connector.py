@@ -285,7 +285,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             case wire.StageTail(tag):
                 self._staged_rows[tag] = self._shards.stage(call.data)
                 return wire.Staged()
-            case wire.StartNixl() | wire.OpenPair() | wire.Gather() | wire.Pull():
+            case wire.StartNixl() | wire.OpenPair() | wire.Push() | wire.Scatter():
                 try:
                     return self._use_nixl(call)
                 except (ImportError, OSError, RuntimeError) as error:
@@ -299,12 +299,12 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             case wire.StartNixl(host, protocol, batch_pages, timeout_s):
                 configure(host, protocol, on_gpu=self._shards.is_cuda)
                 self._pairs = NixlPairs(self._shards, batch_pages, timeout_s)
-            case wire.OpenPair(pair, source):
-                return wire.NixlResult(self._pairs.open(pair, source))
-            case wire.Gather(pair, locations):
-                self._pairs.gather(pair, locations)
-            case wire.Pull(pair, locations):
-                self._pairs.pull(pair, locations)
+            case wire.OpenPair(pair, reader):
+                return wire.NixlResult(self._pairs.open(pair, reader))
+            case wire.Push(pair, locations):
+                self._pairs.push(pair, locations)
+            case wire.Scatter(pair, locations):
+                self._pairs.scatter(pair, locations)
         return wire.NixlResult()
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:

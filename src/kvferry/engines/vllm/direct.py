@@ -1,4 +1,4 @@
-"""The backend that copies pages between two vLLMs' workers, each rank from its counterpart.
+"""The backend that copies pages between two vLLMs' workers, each rank to its counterpart.
 
 The instances only say which pages, and where they go. No KV passes through them.
 """
@@ -46,7 +46,7 @@ class DirectBackend(PairedBackend[int]):
     async def _pair(self, connection: PeerSocket, *, is_reader: bool) -> int:
         pair, ranks = next(self._pairs), self._connectors.ranks
         connection.resources.callback(self._connectors.tell_workers, wire.ClosePair(pair))
-        if not is_reader:
+        if is_reader:
             await connection.send_value(await self._ask_all(wire.OpenPair(pair)))
         elif len(cards := await connection.receive_value(list[Card])) == ranks:
             await self._ask([wire.OpenPair(pair, card) for card in cards])
@@ -56,14 +56,14 @@ class DirectBackend(PairedBackend[int]):
 
     async def _send(self, connection: PeerSocket, pair: int, blocks: list[Any]) -> None:
         hashes, places = map(list, zip(*blocks, strict=True))
-        await self._ask_all(wire.Gather(pair, [location for location, _ in places]))
+        await self._ask_all(wire.Push(pair, [location for location, _ in places]))
         if await self._connectors.locate(hashes) != places:
             raise ConnectionError("vLLM reused a page while it was being read")
         await connection.send(b"!")
 
     async def _receive(self, connection: PeerSocket, pair: int, into: list[Any]) -> None:
         await connection.receive(1)
-        await self._ask_all(wire.Pull(pair, into))
+        await self._ask_all(wire.Scatter(pair, into))
 
     async def _ask_all(self, call: wire.Frame) -> list[Card | None]:
         return await self._ask([call] * self._connectors.ranks)

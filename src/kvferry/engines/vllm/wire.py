@@ -133,20 +133,20 @@ class StartNixl(Frame, frozen=True):
 
 class OpenPair(Frame, frozen=True):
     pair: int
-    source: Card | None = None
+    reader: Card | None = None
 
 
-class Gather(Frame, frozen=True):
+class Push(Frame, frozen=True):
     pair: int
     locations: list[Location]
 
 
-class Pull(Frame, frozen=True):
+class Scatter(Frame, frozen=True):
     pair: int
     locations: list[Location]
 
 
-NixlCall = StartNixl | OpenPair | Gather | Pull
+NixlCall = StartNixl | OpenPair | Push | Scatter
 
 
 class NixlResult(Frame, frozen=True):

@@ -28,16 +28,17 @@ class Nixl(PairedBackend[Agent]):
         agent = await on_a_thread(Agent, np.empty(self.batch_bytes, np.uint8))
         connection.resources.callback(agent.close)
         if is_reader:
-            agent.meet(await connection.receive_value(Card))
-        else:
             await connection.send_value(agent.card)
+        else:
+            agent.meet(await connection.receive_value(Card))
         return agent
 
     async def _send(self, connection: PeerSocket, pair: Agent, blocks: list[memoryview]) -> None:
-        np.concatenate(blocks, out=pair.buffer[: len(blocks) * self.context.block_bytes])
+        size = len(blocks) * self.context.block_bytes
+        np.concatenate(blocks, out=pair.buffer[:size])
+        await pair.write(0, size)
         await connection.send(b"!")
 
     async def _receive(self, connection: PeerSocket, pair: Agent, into: list[memoryview]) -> None:
         await connection.receive(1)
-        await pair.read(0, size := len(into) * self.context.block_bytes)
-        scatter(pair.buffer[:size], into)
+        scatter(pair.buffer[: len(into) * self.context.block_bytes], into)

@@ -14,7 +14,7 @@ _IDLE_WAIT_US = 100_000
 
 
 class Card(NamedTuple):
-    """What a peer needs to read an agent's buffer."""
+    """What a peer needs to write to an agent's buffer."""
 
     metadata: bytes
     address: int
@@ -45,22 +45,26 @@ class Agent:
         with _as_connection_error():
             self._peer, self._peers_card = self._agent.loadRemoteMD(card.metadata), card
 
-    async def read(self, start: int, end: int) -> None:
-        """Copies a range of the peer's buffer into the same range of ours."""
-        nixl, agent = self._nixl, self._agent
+    async def write(self, start: int, end: int) -> None:
+        """Copies a range of our buffer into the same range of the peer's.
+
+        The source writes, because over TCP, UCX aborts a process that answers a reader that left.
+        No local names NIXL's agent, or a traceback would keep it running after `close`.
+        """
+        nixl = self._nixl
         ours, theirs = (
             nixl.nixlXferDList(self._memory(gpu), [(address + start, end - start, gpu or 0)])
             for _, address, gpu in (self.card, self._peers_card)
         )
         with _as_connection_error():
-            transfer = agent.createXferReq(nixl.NIXL_READ, ours, theirs, self._peer, "", [])
+            transfer = self._agent.createXferReq(nixl.NIXL_WRITE, ours, theirs, self._peer, "", [])
             try:
-                status = agent.postXferReq(transfer, b"")
+                status = self._agent.postXferReq(transfer, b"")
                 while status == nixl.NIXL_IN_PROG:
                     await asyncio.sleep(_POLL_S)
-                    status = agent.getXferStatus(transfer)
+                    status = self._agent.getXferStatus(transfer)
             finally:
-                agent.releaseXferReq(transfer)
+                self._agent.releaseXferReq(transfer)
         if status != nixl.NIXL_SUCCESS:
             raise ConnectionError(f"NIXL said {status}")
 

@@ -25,24 +25,25 @@ class NixlPairs:
         self._free = deque(shards.device_rows(batch_pages) for _ in range(MOST_PAIRS))
         self._agents: dict[int, Agent] = {}
 
-    def open(self, pair: int, source: Card | None) -> Card:
-        """The reader's end is given the card of the source's."""
+    def open(self, pair: int, reader: Card | None) -> Card:
+        """The source's end is given the card of the reader's."""
         if not self._free:
             raise ConnectionError(f"all {MOST_PAIRS} of its buffers are in use")
         self._agents[pair] = agent = Agent(self._free[0])
         self._free.popleft()
-        if source:
-            agent.meet(source)
+        if reader:
+            agent.meet(reader)
         return agent.card
 
-    def gather(self, pair: int, locations: list[Location]) -> None:
-        self._shards.gather(locations, self._agents[pair].buffer)
-
-    def pull(self, pair: int, locations: list[Location]) -> None:
-        """Puts what the source has gathered in these locations."""
+    def push(self, pair: int, locations: list[Location]) -> None:
+        """Copies the pages in these locations to the reader's buffer."""
         agent, size = self._agents[pair], len(locations) * self._shards.shard_bytes
-        asyncio.run(asyncio.wait_for(agent.read(0, size), self._timeout_s))
-        self._shards.scatter(locations, agent.buffer)
+        self._shards.gather(locations, agent.buffer)
+        asyncio.run(asyncio.wait_for(agent.write(0, size), self._timeout_s))
+
+    def scatter(self, pair: int, locations: list[Location]) -> None:
+        """Puts what the source has pushed in these locations."""
+        self._shards.scatter(locations, self._agents[pair].buffer)
 
     def close(self, pair: int) -> None:
         if agent := self._agents.pop(pair, None):
