@@ -66,3 +66,26 @@ def test_a_gap_is_the_time_between_steps_however_many_tokens_they_yield(world):
     before, attempt = request.last_token_at, request.current.id
     request.on_delta(Delta("r0", attempt, 1, [7, 7, 7], None), before + 0.3)
     assert request.worst_gap_s == pytest.approx(0.3)
+
+
+def test_a_stream_goes_on_while_another_request_swaps_in(make_world):
+    world = make_world("a", kv_blocks=80, swap_gb_per_s=0.1, engine=SWAP)
+    world.assert_all_finish_undisturbed(first := world.submit(500, 5))
+    world.assert_all_finish_undisturbed(world.submit(1200, 5))
+    stream = world.submit(10, 300)
+    world.run_until(lambda: stream.output)
+    second, began = world.submit(prompt=[*first.request.prompt, 1]), world.clock.now
+    world.run_until(lambda: second.output)
+    swap_s = world.instances["a"].engine.profile.swap_s(outcome_of(second)["tiers"]["host"] // 16)
+    assert world.clock.now - began > swap_s > 5 * stream.worst_gap_s
+    world.assert_all_finish_undisturbed(stream, second)
+
+
+def test_a_request_that_is_cancelled_while_it_swaps_in_leaves_a_sound_cache(make_world):
+    world = make_world("a", kv_blocks=40, swap_gb_per_s=0.1, engine=SWAP)
+    world.assert_all_finish_undisturbed(first := world.submit(500, 5))
+    world.assert_all_finish_undisturbed(world.submit(600, 5))
+    cancelled = world.submit(prompt=[*first.request.prompt, 1])
+    world.run_until(lambda: world.instances["a"].role.pool.background)
+    world.cancel(cancelled)
+    world.assert_all_finish_undisturbed(world.submit(prompt=[*first.request.prompt, 2]))

@@ -24,7 +24,7 @@ from kvferry.engines.plan import Plan, engine_kind, plan_for_timing
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.step_engine import Engine
 from kvferry.engines.stream_engine import StreamEngine
-from kvferry.instance.actions import Step, Swaps
+from kvferry.instance.actions import BackgroundSwaps, Step, Swaps
 from kvferry.instance.step_core import StepCore
 from kvferry.models.settings import ModelSettings
 from kvferry.processes import start_command
@@ -176,6 +176,9 @@ async def _run_kvferry(engine: Engine, workload: Workload) -> None:
         match actions.pop(0):
             case Swaps(swaps):
                 engine.swap(swaps)
+            case BackgroundSwaps(swaps):
+                engine.swap(swaps)
+                actions += core.swapped(0)
             case Step(batch):
                 actions += core.stepped(engine.step(batch), 0)
             case Send(message=Output(deltas)):

@@ -21,6 +21,15 @@ class Swaps(Action, frozen=True):
     swaps: list[Swap]
 
 
+class BackgroundSwaps(Action, frozen=True):
+    """Make these after all earlier ones, while steps go on, then call `StepCore.swapped`.
+
+    Later fetches and reads of blocks wait for them.
+    """
+
+    swaps: list[Swap]
+
+
 class Compile(Action, frozen=True):
     """Compile the grammar while steps go on, then call `StepCore.compiled`."""
 

@@ -203,10 +203,10 @@ class InstanceCore(ABC):
             self._refuse(sequence)
 
     def _on_admitted(self, sequence: Sequence) -> None:
+        sequence.phase = Phase.ARRIVING
         if sequence.started:
-            self._queue.add(sequence)
+            self._enqueue(sequence)
         else:
-            sequence.phase = Phase.ARRIVING
             self._fetch(sequence, sequence.source)
 
     def _stop(self, sequence: Sequence, deadline: float) -> None:

@@ -62,7 +62,7 @@ class LoadReporter:
             self._seen_attempts,
             pool.checkpoint_changes,
             external_requests,
-            pool.host.held,
+            max(0, pool.host.held - sum(map(len, pool.background))),
             self._prefixes.take_changes(now),
             self._meter.take_changes(),
         )

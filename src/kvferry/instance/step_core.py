@@ -1,7 +1,7 @@
 """The core for an engine that computes the batches that it is given, in blocks that we assign."""
 
 from kvferry.engines.step_engine import GrammarState, StepOutput
-from kvferry.instance.actions import STORE, Compile, Fetch, Step, Swaps
+from kvferry.instance.actions import STORE, BackgroundSwaps, Compile, Fetch, Step, Swaps
 from kvferry.instance.batching.batcher import Batcher
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Wanted
@@ -17,6 +17,8 @@ class StepCore(InstanceCore):
         pool = DevicePool(capacity.blocks, capacity.block_size, capacity.host_blocks)
         self.batcher = Batcher(pool, capacity)
         super().__init__(capacity, pool, self.batcher)
+        self._swapping_in: list[Sequence] = []
+        self._swaps_ordered = 0
 
     def stepped(self, outputs: list[StepOutput], now: float) -> list[Action]:
         self._now = now
@@ -40,6 +42,16 @@ class StepCore(InstanceCore):
         computed = self._fetches[attempt].wanted[count - 1].computed if count else 0
         return self._end_fetch(attempt, computed, count, failed, now)
 
+    def swapped(self, now: float) -> list[Action]:
+        """The oldest `BackgroundSwaps` are done."""
+        self.pool.end_background_swaps()
+        waiting, self._swapping_in = self._swapping_in, []
+        for sequence in waiting:
+            if sequence.phase is Phase.ARRIVING:
+                self._enqueue(sequence)
+        self.reporter.report_soon()
+        return self._advance_and_flush(now)
+
     def awaits_grammar(self, attempt: int) -> bool:
         """It may have been stopped or released since it asked for one."""
         return attempt in self.sequences and self.sequences[attempt].phase is Phase.ARRIVING
@@ -54,6 +66,8 @@ class StepCore(InstanceCore):
         if (grammar := sequence.sampling.grammar) and sequence.grammar_state is None:
             output = sequence.table.tokens[sequence.prompt_tokens :]
             self._actions.append(Compile(sequence.attempt, grammar, output))
+        elif sequence.awaited_swaps > self.pool.swaps_done:
+            self._swapping_in.append(sequence)
         else:
             super()._enqueue(sequence)
 
@@ -67,11 +81,15 @@ class StepCore(InstanceCore):
         )
 
     def _advance(self) -> None:
-        if not self.batcher.is_stepping:
+        pool = self.pool
+        if not self.batcher.is_stepping and pool.swaps_done >= pool.steps_await:
             self._begin_step()
-        if self.pool.swaps:
-            self._actions.insert(0, Swaps(self.pool.swaps))
-            self.pool.swaps = []
+        if new := pool.swaps_begun - self._swaps_ordered:
+            self._actions[:0] = map(BackgroundSwaps, list(pool.background)[-new:])
+            self._swaps_ordered += new
+        if pool.swaps:
+            self._actions.insert(0, Swaps(pool.swaps))
+            pool.swaps = []
 
     def _begin_step(self) -> None:
         self._preempt()

@@ -10,8 +10,8 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from kvferry.engines.sim.engine import SimEngine
-from kvferry.engines.step_engine import BlockMemory, Engine
-from kvferry.instance.actions import STORE, Compile, Fetch, Step, Swaps
+from kvferry.engines.step_engine import BlockMemory, Engine, Swap
+from kvferry.instance.actions import STORE, BackgroundSwaps, Compile, Fetch, Step, Swaps
 from kvferry.instance.config import InstanceConfig
 from kvferry.instance.host import InstanceHost
 from kvferry.instance.step_core import StepCore
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_SWAP_PIECE_BYTES = 32 << 20
+"""A swap that a step needs waits for at most one such piece of those in the background."""
 _COMPILES_AT_ONCE = 4
 """Several, so that a small grammar can pass a large one. Few, as each takes a core."""
 
@@ -37,6 +39,7 @@ class StepHost(InstanceHost):
         # Not the engine's thread, or a read of a block could come to wait for a stuck step.
         self._swapper = ThreadPoolExecutor(1, "swapper")
         self._last_swaps: asyncio.Task[None] | None = None
+        self._last_background: asyncio.Task[None] | None = None
         self._compiler = ThreadPoolExecutor(_COMPILES_AT_ONCE, "compiler")
         self._compile_turns = asyncio.Semaphore(_COMPILES_AT_ONCE)
         super().__init__(config, self._core, report)
@@ -49,6 +52,9 @@ class StepHost(InstanceHost):
             case Swaps(swaps):
                 copies = self._swapper.submit(self._engine.swap, swaps)
                 self._last_swaps = self._tasks.create_task(self._in_time(copies))
+            case BackgroundSwaps(swaps):
+                work = self._swap_in_background(swaps, self._last_background)
+                self._last_background = self._tasks.create_task(work)
             case Compile():
                 self._tasks.create_task(self._compile(action))
             case Fetch():
@@ -73,7 +79,7 @@ class StepHost(InstanceHost):
                 await self._has_work.wait()
                 self._has_work.clear()
             batch, self._step = self._step.batch if self._step else [], None
-            await self._swapped()
+            await _until_done(self._last_swaps)
             began = time.monotonic()
             outputs = await self._in_time(thread.submit(self._engine.step, batch))
             if batch:
@@ -94,8 +100,17 @@ class StepHost(InstanceHost):
 
     async def _swapped(self) -> None:
         """Wait for the copies that have been asked for so far."""
-        if self._last_swaps and not self._last_swaps.done():
-            await asyncio.wait([self._last_swaps])
+        await _until_done(self._last_swaps, self._last_background)
+
+    async def _swap_in_background(
+        self, swaps: list[Swap], earlier: asyncio.Task[None] | None
+    ) -> None:
+        await _until_done(earlier)
+        size = max(1, _SWAP_PIECE_BYTES // self.capacity.block_bytes)
+        for start in range(0, len(swaps), size):
+            piece = swaps[start : start + size]
+            await self._in_time(self._swapper.submit(self._engine.swap, piece))
+        self.transport.perform(self._core.swapped(time.monotonic()))
 
     async def _compile(self, ask: Compile) -> None:
         assert self._engine.compile_grammar
@@ -151,3 +166,8 @@ class StepHost(InstanceHost):
         finally:
             pool.unpin(on_device)
             pool.host.unpin(on_host)
+
+
+async def _until_done(*tasks: asyncio.Task[None] | None) -> None:
+    if pending := [task for task in tasks if task and not task.done()]:
+        await asyncio.wait(pending)

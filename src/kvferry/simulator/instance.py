@@ -1,11 +1,20 @@
 """An instance in virtual time: the production role, over a simulated engine and copies."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.step_engine import Swap
-from kvferry.instance.actions import STORE, AbortFetch, Fetch, SaveToStore, Step, Swaps
+from kvferry.instance.actions import (
+    STORE,
+    AbortFetch,
+    BackgroundSwaps,
+    Fetch,
+    SaveToStore,
+    Step,
+    Swaps,
+)
 from kvferry.instance.step_core import StepCore
 from kvferry.instance.store_policy import StorePolicy
 from kvferry.kv.store.client import load_limit_s
@@ -40,7 +49,9 @@ class VirtualInstance(Node[StepCore]):
         self.is_stuck = False
         """Its engine finishes no step, while the rest of the process works."""
         self._stuck_step: Callable[[], None] | None = None
-        self._swapped_at = 0.0
+        self._swapped_at = self._background_at = 0.0
+        self._uncopied: deque[list[Swap]] = deque()
+        """Background swaps take effect last of all, which is the worst time for a step."""
         self._peers = peers
         self._fetches: dict[int, Fetch] = {}
         self._copies: dict[int, Copy] = {}
@@ -90,9 +101,13 @@ class VirtualInstance(Node[StepCore]):
             case Swaps(swaps):
                 self._swap(swaps)
                 self._swapped_at = self._free_at + self.engine.profile.swap_s(len(swaps))
+            case BackgroundSwaps(swaps):
+                self._uncopied.append(swaps)
+                self._background_at = self._settled_at + self.engine.profile.swap_s(len(swaps))
+                self.after(self._background_at - self._clock.now, self._end_background_swaps)
             case Fetch(attempt):
                 self._fetches[attempt] = action
-                self.after(self._free_at - self._clock.now, self._begin_fetch, action)
+                self.after(self._settled_at - self._clock.now, self._begin_fetch, action)
             case SaveToStore(hashes):
                 self._store_writer.keep(hashes)
             case AbortFetch(attempt):
@@ -102,6 +117,21 @@ class VirtualInstance(Node[StepCore]):
     def _free_at(self) -> float:
         """When a step could begin."""
         return max(self._clock.now, self._swapped_at)
+
+    @property
+    def _settled_at(self) -> float:
+        """When a fetch or a read of blocks could begin."""
+        return max(self._free_at, self._background_at)
+
+    def _end_background_swaps(self) -> None:
+        self._swap(self._uncopied.popleft())
+        self.perform(self.role.swapped(self._clock.now))
+
+    def _settle(self) -> None:
+        """A real read or write of blocks would have waited for the swaps that began meanwhile."""
+        for swaps in self._uncopied:
+            self._swap(swaps)
+        self._uncopied = deque([] for _ in self._uncopied)
 
     def _swap(self, swaps: list[Swap]) -> None:
         self.engine.copy(swaps)
@@ -123,7 +153,7 @@ class VirtualInstance(Node[StepCore]):
         if self._store and fetch.source == STORE:
             self.after(self._store.latency_s, self._begin_load, fetch, self._store)
         else:
-            wait_s = self._peers[fetch.source]._free_at - self._clock.now
+            wait_s = self._peers[fetch.source]._settled_at - self._clock.now
             self.after(wait_s + self._network.delay_s(), self._begin_copy, fetch)
 
     def _begin_load(self, fetch: Fetch, store: VirtualStore) -> None:
@@ -179,10 +209,12 @@ class VirtualInstance(Node[StepCore]):
         return data
 
     def _read(self, pinned: PinnedBlocks) -> list[bytes]:
+        self._settle()
         memories = zip((self.engine.memory, self.engine.host_memory), pinned, strict=True)
         return [bytes(memory.read(block)) for memory, blocks in memories for block in blocks]
 
     def _write(self, blocks: list[int], data: list[bytes]) -> None:
+        self._settle()
         for block, content in zip(blocks, data, strict=False):
             self.engine.memory.write(block, memoryview(content))
 

@@ -56,6 +56,10 @@ class MultiStepInstance(VirtualInstance):
         self._catch_up()
         super()._end_fetch(fetch, count, failed)
 
+    def _end_background_swaps(self) -> None:
+        self._catch_up()
+        super()._end_background_swaps()
+
     def _begin_step(self, step: Step) -> None:
         profile, count, start = self.engine.profile, 1, self._resumed_at
         if start is None:

@@ -9,7 +9,7 @@ from kvferry.engines.settings import EngineSettings
 from kvferry.engines.step_engine import Chunk
 from kvferry.engines.torch.grammars import grammar_compiler
 from kvferry.gateway.parsers.grammar.output import json_grammar
-from kvferry.instance.actions import Compile, Step, Swaps
+from kvferry.instance.actions import BackgroundSwaps, Compile, Step, Swaps
 from kvferry.instance.step_core import StepCore
 from kvferry.models.model import find_model
 from kvferry.protocol.actions import Send
@@ -55,6 +55,9 @@ class Outcome:
             match actions.pop(0):
                 case Swaps(swaps):
                     engine.swap(swaps)
+                case BackgroundSwaps(swaps):
+                    engine.swap(swaps)
+                    actions += core.swapped(9)
                 case Compile(attempt, grammar, output):
                     actions += core.compiled(attempt, engine.compile_grammar(grammar, output), 9)
                 case Step(batch):

@@ -17,7 +17,7 @@ class LocalQueue:
         self.meter = CostMeter()
         self.running: list[Sequence] = []  # by rank; each has the blocks for its prompt
         self.waiting: list[Sequence] = []  # by rank; each holds nothing on the device
-        self.arriving: set[Sequence] = set()  # done waiting, and fetching their blocks
+        self.arriving: set[Sequence] = set()  # done waiting, and fetching or swapping in
         self.on_admitted: Callable[[Sequence], None] = self.add
         self._outgrown: list[Sequence] = []  # running, and short of blocks for their next step
 
@@ -27,7 +27,11 @@ class LocalQueue:
         return sum(sequence.table.missing_blocks for sequence in self._outgrown) - self._pool.free
 
     def admit(self, sequence: Sequence) -> Admission:
-        return sequence.table.reserve(self._capacity.watermark, self._capacity.lookahead_tokens)
+        capacity = self._capacity
+        with self._pool.in_background():
+            admission = sequence.table.reserve(capacity.watermark, capacity.lookahead_tokens)
+        sequence.awaited_swaps = self._pool.swaps_begun
+        return admission
 
     def add(self, sequence: Sequence) -> None:
         self.arriving.discard(sequence)

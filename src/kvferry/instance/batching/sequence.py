@@ -34,6 +34,8 @@ class Sequence:
     fetched_tokens: Counter[Tier] = field(default_factory=Counter)
     fetch_s: float = 0.0
     """Since its `Run`."""
+    awaited_swaps: int = 0
+    """It can't step until the pool's `swaps_done` has reached this."""
     started: bool = False
     prefill_tokens: int = 0
     """What it had to compute when it started, until it has."""

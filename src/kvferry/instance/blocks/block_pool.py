@@ -44,14 +44,13 @@ class BlockPool:
     def allocate(self) -> int:
         """Pin a block to write to. The caller has checked that one is `free`."""
         if self._empty:
-            block = self._empty.pop()
-        else:
-            block, block_hash = self._cached.popitem(last=False)
-            del self._block_of[block_hash]
-            self._hash_of[block] = None
-            self._on_evict(block, block_hash, block in self._demoted)
-            self._demoted.discard(block)
-        self._pins[block] = 1
+            self._pins[block := self._empty.pop()] = 1
+            return block
+        block, block_hash = self._cached.popitem(last=False)
+        del self._block_of[block_hash]
+        self._hash_of[block], self._pins[block] = None, 1
+        self._on_evict(block, block_hash, block in self._demoted)
+        self._demoted.discard(block)
         return block
 
     def seal(self, block: int, block_hash: BlockHash, *, checkpoint: bool = False) -> int:
@@ -68,6 +67,9 @@ class BlockPool:
 
     def is_sealed(self, block: int) -> bool:
         return self._hash_of[block] is not None
+
+    def hash_of(self, block: int) -> BlockHash | None:
+        return self._hash_of[block]
 
     def demote(self, hashes: Iterable[BlockHash]) -> None:
         """These are unlikely to be used again, so they are evicted first."""

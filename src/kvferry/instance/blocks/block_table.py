@@ -89,8 +89,6 @@ class BlockTable:
             self._fill(ends[len(found) - 1])
             pool.host.unpin(found)
         self._leave_host()
-        # The device has them now, so the host's memory is better spent on others.
-        pool.host.demote(map(self._hashes.ending_at, ends[: len(found)]))
         return Admission.NOW
 
     def grow(self) -> bool:

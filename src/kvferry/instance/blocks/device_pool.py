@@ -1,10 +1,13 @@
 """An instance's pool, with host memory behind it as one more cache of hashed blocks.
 
 Nothing here touches a byte. The copies that its decisions imply are listed in `swaps`, and must be
-made, in that order, before any of their blocks is next read or written.
+made, in that order, before any of their blocks is next read or written. Those of an admission are
+large, so they run in the background, with their blocks pinned, while other sequences take steps.
 """
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from kvferry.engines.step_engine import Swap
 from kvferry.instance.blocks.block_pool import BlockPool
@@ -19,6 +22,41 @@ class DevicePool(BlockPool):
             host_blocks, block_size, lambda _, block_hash, __: self._note_eviction(block_hash)
         )
         self.swaps: list[Swap] = []
+        self.background: deque[list[Swap]] = deque()
+        """Each admission's swaps, until they are done. They follow the `swaps` listed so far."""
+        self.swaps_done = 0
+        """How many of those lists are done."""
+        self.steps_await = 0
+        """No step may begin until this many are."""
+        self._admitting: list[Swap] | None = None
+
+    @property
+    def swaps_begun(self) -> int:
+        return self.swaps_done + len(self.background)
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        self._admitting = swaps = []
+        yield
+        self._admitting = None
+        if swaps:
+            # Only now, so that where the host is too small, a prefix's start replaces its end.
+            self.host.pin(swap.host_block for swap in swaps)
+            self.background.append(swaps)
+
+    def end_background_swaps(self) -> None:
+        """The oldest are done."""
+        swaps, host = self.background.popleft(), self.host
+        self.swaps_done += 1
+        self.unpin([swap.device_block for swap in swaps])
+        host.unpin([swap.host_block for swap in reversed(swaps)])
+        # The device has these now, so the host's memory is better spent on others.
+        host.demote(filter(None, (host.hash_of(s.host_block) for s in swaps if not s.to_host)))
+
+    def seal(self, block: int, block_hash: BlockHash, *, checkpoint: bool = False) -> int:
+        if (twin := super().seal(block, block_hash, checkpoint=checkpoint)) != block:
+            self.steps_await = self.swaps_begun  # The twin may still be on its way in.
+        return twin
 
     def pin_anywhere(self, hashes: list[BlockHash]) -> tuple[list[int], list[int]]:
         """The longest prefix of `hashes`: its blocks on the device, and then those on the host."""
@@ -37,8 +75,8 @@ class DevicePool(BlockPool):
         return kept + [self._copy_out(block, block_hash) for block_hash, block in new]
 
     def swap_in(self, host_blocks: Iterable[int], blocks: Iterable[int]) -> None:
-        pairs = zip(blocks, host_blocks, strict=False)
-        self.swaps += [Swap(False, block, host_block) for block, host_block in pairs]
+        for block, host_block in zip(blocks, host_blocks, strict=False):
+            self._add(Swap(False, block, host_block))
 
     def _spill(self, block: int, block_hash: BlockHash, is_demoted: bool) -> None:
         if self.host.total and not is_demoted:
@@ -48,8 +86,15 @@ class DevicePool(BlockPool):
 
     def _copy_out(self, block: int, block_hash: BlockHash) -> int:
         host_block = self.host.seal(self.host.allocate(), block_hash)
-        self.swaps.append(Swap(True, block, host_block))
+        self._add(Swap(True, block, host_block))
         return host_block
+
+    def _add(self, swap: Swap) -> None:
+        if self._admitting is None:
+            self.swaps.append(swap)
+        else:
+            self.pin([swap.device_block])
+            self._admitting.append(swap)
 
     def _note_eviction(self, block_hash: BlockHash) -> None:
         if block_hash not in self.prefix_checkpoints or block_hash in self:

@@ -31,14 +31,14 @@ def weigh(
 ) -> Option:
     """`source` has the longest prefix. Those used since `warm_since` are likely to be needed."""
     costs, tokens, local = to.costs, queued.tokens, to.cached_tokens(queued)
-    # A prefill or a swap holds up the whole batch, and a fetch only its own request.
+    # A prefill holds up the whole batch, and a fetch or a swap only its own request.
     stalled = 1 + to.requests
     cost_s, start = stalled * costs.prefill_s(local, tokens), Start(local)
     for copy in _copies(queued, to, local, source):
         if (copy_cost_s := copy.copy_s + stalled * costs.prefill_s(copy.cached, tokens)) < cost_s:
             cost_s, start = copy_cost_s, copy
     if to.capacity.host_blocks:
-        cost_s += stalled * costs.swap_s(local - to.device_tokens(queued))
+        cost_s += costs.swap_s(local - to.device_tokens(queued))
     context = to.taken_tokens + to.requests * tokens
     cost_s += to.prefill_s() + DECODE_STEPS * (costs.decode_s(context) - costs.decode_s(0))
     evicted = 0

@@ -22,7 +22,9 @@ BURST = 0.5
 """They may run ahead of that by this share of the time for which a prefix stays warm."""
 HOLD_PER_PREFILL = 25
 LONGEST_HOLD_S = 240.0
-"""A turn is held for at most that many times its prefill, and never for longer than this."""
+"""A turn is held for at most that many times its prefill, and for no longer than this."""
+USUAL_QUEUE = 5
+"""With more turns queued for each instance, any order makes them wait, so both limits grow."""
 
 _SHARE_OF_TIMEOUT = 0.7
 _RECHECK_S = 1.0
@@ -61,7 +63,7 @@ class HeldTurns:
         if not self._held or cluster.costs.store:
             return False
         cached = cluster.longest_cached(queued)
-        if is_held := _may_wait(queued, _cold_s(queued, cached, cluster), now):
+        if is_held := _may_wait(queued, _cold_s(queued, cached, cluster), cluster, now):
             self._held.add(queued)
         return is_held
 
@@ -78,17 +80,19 @@ class HeldTurns:
         if not option.evicts_warm or now - self._lost_at > warm_s:
             return True
         is_its_turn = not self._held and self._busy_until - now < BURST * warm_s
-        if not is_its_turn and _may_wait(queued, cold_s, now):
+        if not is_its_turn and _may_wait(queued, cold_s, cluster, now):
             self._held.add(queued)
             return False
         rate = TIME_SHARE * len(cluster.instances)
         self._busy_until = max(self._busy_until, now) + cold_s / rate
         return True
 
-    def awaits(self, queued: Queued, better: Option, saved_s: float, now: float) -> bool:
+    def awaits(
+        self, queued: Queued, better: Option, saved_s: float, cluster: Cluster, now: float
+    ) -> bool:
         """Whether it waits for blocks on that instance, for up to the time that this saves."""
         until = self._awaits_until.setdefault(queued, now + saved_s)
-        if is_waiting := now < until and _may_wait(queued, saved_s, now):
+        if is_waiting := now < until and _may_wait(queued, saved_s, cluster, now):
             self._awaiting[queued] = better.to
         return is_waiting
 
@@ -110,6 +114,8 @@ def _cold_s(queued: Queued, cached: int, cluster: Cluster) -> float:
     return prefill_s if is_cold else 0.0
 
 
-def _may_wait(queued: Queued, cold_s: float, now: float) -> bool:
-    longest_s = min(HOLD_PER_PREFILL * cold_s, LONGEST_HOLD_S, _SHARE_OF_TIMEOUT * queued.timeout_s)
+def _may_wait(queued: Queued, cold_s: float, cluster: Cluster, now: float) -> bool:
+    crowding = max(1, len(cluster.queue) / (USUAL_QUEUE * max(1, len(cluster.instances))))
+    longest_s = crowding * min(HOLD_PER_PREFILL * cold_s, LONGEST_HOLD_S)
+    longest_s = min(longest_s, _SHARE_OF_TIMEOUT * queued.timeout_s)
     return not queued.has_output and queued.priority >= 0 and now - queued.arrival < longest_s

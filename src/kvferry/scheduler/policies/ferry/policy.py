@@ -136,7 +136,7 @@ class Ferry(Policy):
         )
         better = min((one for one in options if not one.evicts_warm), key=_COST, default=best)
         saved_s = best.cost_s - better.cost_s
-        return saved_s > 0 and self._held_turns.awaits(queued, better, saved_s, now)
+        return saved_s > 0 and self._held_turns.awaits(queued, better, saved_s, cluster, now)
 
     def _cheapest(self, cluster: Cluster, queued: Queued, now: float) -> Option | None:
         totals, kept = cluster.totals, self._clearing[0] if self._clearing else None
