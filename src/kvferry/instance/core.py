@@ -43,7 +43,7 @@ from kvferry.protocol.messages import (
     Stop,
     Stopped,
 )
-from kvferry.protocol.types import Capacity, Context, Delta, Phase, api_field_names
+from kvferry.protocol.types import Capacity, Context, Delta, Phase, PrefixTokens, api_field_names
 
 
 class InstanceCore(ABC):
@@ -66,7 +66,7 @@ class InstanceCore(ABC):
         self._now = now
         match message:
             case Prefetch():
-                self._prefetch(sender, message, now)
+                self._prefetch(sender, message)
             case Run():
                 self._run(sender, message, now)
             case Stop(attempt, lease_s) if attempt in self.sequences:
@@ -76,9 +76,11 @@ class InstanceCore(ABC):
             case ExportPrefix(attempt, name):
                 exported = PrefixExported(attempt, self._prefixes.export(name, now))
                 self._actions.append(Send(sender, exported))
-            case ImportPrefix(_, prefix):
-                # A hybrid model needs its entries for the prompt, as well as those for the end.
-                self._import(message, self.capacity.kept_prompt(prefix.prompt_tokens) + 1)
+            case ImportPrefix(attempt, prefix, source):
+                tokens = array("I", prefix.tokens).tolist()
+                context = Context("", attempt, prefix.root, tokens, 0, source)
+                prefetch = Prefetch(context, _IMPORT_LEASE_S, prompt_tokens=prefix.prompt_tokens)
+                self._prefetch(sender, prefetch, prefix)
             case DemotePrefix(name):
                 self._prefixes.demote(name)
             case Hello() if sender == SCHEDULER:
@@ -157,26 +159,24 @@ class InstanceCore(ABC):
         self.pool.unpin([wanted.block for wanted in fetch.wanted])
         return self._advance_and_flush(now)
 
-    def _prefetch(self, gateway: str, prefetch: Prefetch, now: float) -> None:
-        sequence = self._sequence_for(gateway, prefetch.context)
+    def _prefetch(
+        self, gateway: str, prefetch: Prefetch, importing: PrefixTokens | None = None
+    ) -> None:
+        context, kept = prefetch.context, self.capacity.kept_prompt(prefetch.prompt_tokens)
+        is_new = context.attempt not in self.sequences
+        if is_prompt_first := is_new and 0 < kept < len(context.tokens) - 1:
+            context = replace(context, tokens=context.tokens[: kept + 1])
+        sequence = self._sequence_for(gateway, context)
+        sequence.importing = importing
+        sequence.next_prefetch = prefetch if is_prompt_first else None
         if self._admit(sequence) is Admission.NOW:
-            self._leases.grant(sequence, now + prefetch.lease_s)
-            self._fetch(sequence, prefetch.context.source, prefetch.computed)
+            self._leases.grant(sequence, self._now + prefetch.lease_s)
+            self._fetch(sequence, context.source, prefetch.computed)
         else:
             self._refuse(sequence)
 
-    def _import(self, order: ImportPrefix, length: int | None = None) -> None:
-        tokens = array("I", order.prefix.tokens)[:length].tolist()
-        context = Context("", order.attempt, order.prefix.root, tokens, 0, order.source)
-        self._sequence_for(SCHEDULER, context).importing = order
-        self._prefetch(SCHEDULER, Prefetch(context, _IMPORT_LEASE_S), self._now)
-
-    def _on_imported(self, sequence: Sequence, order: ImportPrefix, failed: bool) -> None:
-        prefix, table = order.prefix, sequence.table
-        if not failed and len(table.tokens) < len(array("I", prefix.tokens)):
-            self._import(order)
-            return
-        self._prefixes.add(table, prefix.prompt_tokens, self._now - prefix.idle_s)
+    def _on_imported(self, sequence: Sequence, prefix: PrefixTokens) -> None:
+        self._prefixes.add(sequence.table, prefix.prompt_tokens, self._now - prefix.idle_s)
         self._drop(sequence)
         self._prefixes.restore_order()
 
@@ -255,8 +255,10 @@ class InstanceCore(ABC):
         self._actions.append(self._fetch_action(sequence, source, wanted))
 
     def _on_fetch_done(self, sequence: Sequence, failed: bool) -> None:
-        if sequence.importing:
-            self._on_imported(sequence, sequence.importing, failed)
+        if sequence.next_prefetch and sequence in self._leases and not failed:
+            self._prefetch(sequence.gateway, sequence.next_prefetch, sequence.importing)
+        elif sequence.importing:
+            self._on_imported(sequence, sequence.importing)
         elif sequence in self._leases:
             tokens = sequence.table.computed
             self._send(sequence, Prefetched(sequence.request, sequence.attempt, tokens, failed))

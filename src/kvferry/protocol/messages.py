@@ -176,6 +176,8 @@ class Prefetch(Message, frozen=True):
     lease_s: float
     computed: int | None = None
     """How many of the tokens have their KV at the source, if that is still prefilling."""
+    prompt_tokens: int = 0
+    """The next turn may go on from the prompt, so a hybrid model's entries for it are fetched."""
 
 
 class Run(Message, frozen=True):

@@ -185,7 +185,9 @@ class Capacity(MessagePart, frozen=True):
         return min(tokens, self.max_length or tokens)
 
     def kept_prompt(self, prompt_tokens: int) -> int:
-        """How much of a prompt a hybrid model keeps entries for, for the next turn's sake."""
+        """How much of a prompt a hybrid model keeps entries for. Any other model keeps none."""
+        if not (self.groups or self.hides_groups):
+            return 0
         return max(0, prompt_tokens - (1 if self.hides_groups else GENERATION_PROMPT_TOKENS))
 
     def blocks_for(self, tokens: int) -> int:

@@ -407,29 +407,23 @@ class RequestState:
             self.migration = ActiveMigration(place, math.inf, Stage.HANDOFF_PREFETCHING)
             return self._prefetch(self.migration, computed=0)
         self.migration = ActiveMigration(place, now + self._settings.migration_timeout_s)
-        capacity = self._instances[place.instance].capacity
-        lasting = capacity.kept_prompt(len(self.request.prompt))
-        if (capacity.groups or capacity.hides_groups) and lasting:
-            # The next turn may go on from the prompt, so the entries for that move too.
-            return [
-                Send(place.instance, Prefetch(self._context(place, lasting + 1), self._lease_s))
-            ]
         return self._prefetch(self.migration)
 
-    def _context(self, place: Place, length: int | None = None) -> Context:
+    def _context(self, place: Place) -> Context:
         # Even an attempt that ended without holding its blocks leaves them in that cache.
         earlier = (attempt.instance for attempt in reversed(self.attempts))
         holders = (place.source, *earlier, self._prompt_holder)
         last = next((holder for holder in holders if holder in self._instances), None)
         source = self._instances[last] if last and last != place.instance else None
         request = self.request
-        tokens = [*request.prompt, *self.output][:length]
+        tokens = [*request.prompt, *self.output]
         address = source.block_address if source else None
         return Context(request.id, place.attempt, self.root, tokens, request.priority, address)
 
     def _prefetch(self, migration: ActiveMigration, computed: int | None = None) -> list[Action]:
         migration.rounds += 1
-        prefetch = Prefetch(self._context(migration.place), self._lease_s, computed)
+        prompt_tokens = len(self.request.prompt) if computed is None else 0
+        prefetch = Prefetch(self._context(migration.place), self._lease_s, computed, prompt_tokens)
         return [Send(migration.place.instance, prefetch)]
 
     def _stop(self, migration: ActiveMigration, now: float) -> list[Action]:

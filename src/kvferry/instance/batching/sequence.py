@@ -9,12 +9,13 @@ from kvferry.instance.batching.lookahead import NgramProposer
 from kvferry.instance.blocks.block_table import BlockTable
 from kvferry.protocol.block_hashes import HashChain
 from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS
-from kvferry.protocol.messages import ImportPrefix, Run
+from kvferry.protocol.messages import Prefetch, Run
 from kvferry.protocol.types import (
     Delta,
     FinishReason,
     Logprobs,
     Phase,
+    PrefixTokens,
     Resident,
     SamplingParams,
     Tier,
@@ -46,7 +47,9 @@ class Sequence:
     stored_blocks: int = 0
     proposer: NgramProposer | None = None
     grammar_state: GrammarState | None = None
-    importing: ImportPrefix | None = None
+    next_prefetch: Prefetch | None = None
+    """It has only the prompt's tokens so far, and this follows once their blocks have come."""
+    importing: PrefixTokens | None = None
     """It belongs to no request, and is only here to fetch an idle prefix."""
 
     # These come with `Run`. Until then the sequence is only being prefetched.
