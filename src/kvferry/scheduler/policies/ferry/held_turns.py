@@ -8,6 +8,7 @@ A turn that would evict a warm prefix also waits a while for a full instance whe
 """
 
 import math
+from itertools import islice
 
 from kvferry.scheduler.policies.ferry.cost import Option
 from kvferry.scheduler.queue import Queued
@@ -28,6 +29,7 @@ USUAL_QUEUE = 5
 
 _SHARE_OF_TIMEOUT = 0.7
 _RECHECK_S = 1.0
+_LOOKED_AT = 1024
 _WAIT_DECAY = 0.95
 
 
@@ -54,6 +56,10 @@ class HeldTurns:
             self._held, self._awaiting, self._recheck_at = set(), {}, now + _RECHECK_S
             deadlines = self._awaits_until.items()
             self._awaits_until = {q: until for q, until in deadlines if q.request in cluster.queue}
+            # Those that wait so long that they turn cold would otherwise never be counted.
+            oldest = islice(cluster.queue, _LOOKED_AT)
+            if warm := next((queued for queued in oldest if _is_warm(queued, cluster)), None):
+                self._warm_wait_s = max(self._warm_wait_s, now - warm.arrival)
         if not self._awaiting:
             return self._held
         return self._held | {q for q, to in self._awaiting.items() if not _fits(q, to)}
@@ -105,6 +111,11 @@ def _has_busy_source(queued: Queued, cached: int, cluster: Cluster) -> bool:
 
 def _fits(queued: Queued, instance: InstanceView) -> bool:
     return instance.fits(instance.unshared_tokens(queued))
+
+
+def _is_warm(queued: Queued, cluster: Cluster) -> bool:
+    uncached = queued.tokens - cluster.longest_cached(queued)
+    return not queued.has_output and uncached <= COLD_SHARE * queued.tokens
 
 
 def _cold_s(queued: Queued, cached: int, cluster: Cluster) -> float:
