@@ -36,7 +36,8 @@ class DevicePool(BlockPool):
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
-        self._admitting = swaps = []
+        swaps: list[Swap] = []
+        self._admitting = swaps
         yield
         self._admitting = None
         if swaps:
