@@ -13,6 +13,7 @@ from kvferry.protocol.errors import CommandError, UsageError
 
 _COMMANDS = {
     "kvferry.cli.serve": "serve",
+    "kvferry.cli.roles": "scheduler gateway instance",
     "kvferry.cli.demo": "demo",
     "kvferry.cli.check.command": "check",
     "kvferry.cli.admin": "status events migrate cancel trace add drain scale restart cordon "
@@ -45,7 +46,7 @@ def make_parser(command: str | None = None) -> argparse.ArgumentParser:
 
 def spell_out_engine_args(argv: list[str]) -> list[str]:
     """What follows `--` in a command that serves is short for `--engine-args`."""
-    if argv[:1] not in (["serve"], ["demo"], ["check"]) or "--" not in argv:
+    if argv[:1] not in (["serve"], ["demo"], ["check"], ["instance"]) or "--" not in argv:
         return argv
     cut = argv.index("--")
     return [*argv[:cut], f"--engine-args={shlex.join(argv[cut + 1 :])}"]

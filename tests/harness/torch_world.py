@@ -7,7 +7,6 @@ from kvferry.engines.sim.profile import BUILT_IN
 from kvferry.gateway.state.attempts import Request
 from kvferry.instance.actions import STORE, Fetch, SaveToStore
 from kvferry.instance.store_policy import StorePolicy
-from kvferry.protocol.messages import SCHEDULER
 from kvferry.protocol.types import SamplingParams, Unit
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.world import World, WorldSettings
@@ -61,7 +60,7 @@ class TorchWorld(World):
         if self._store is not None:
             instance.use_store(self._store)
         self.instances[name] = instance
-        for peer in (SCHEDULER, *self.gateways):
+        for peer in (*self.schedulers, *self.gateways):
             self.network.connect(self.node(peer), instance)
 
     def submit(self, prompt_tokens=70, output_tokens=30, *, prompt=None):

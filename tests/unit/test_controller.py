@@ -4,10 +4,10 @@ from itertools import count
 
 import pytest
 
-from kvferry.launcher.controller import CloseGateway, Controller, Died, StartUnit, StopUnit
-from kvferry.launcher.units import RestartPolicy
 from kvferry.protocol.messages import VERSION, Hello
 from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.supervisor.controller import CloseGateway, Controller, Died, StartUnit, StopUnit
+from kvferry.supervisor.units import RestartPolicy
 
 
 class Host:

@@ -46,7 +46,7 @@ def test_messages_arrive_in_order_between_a_hello_and_a_closed(path, host):
             near.transport.perform([Send("far", Release(n)) for n in range(1000)])
             heard = [await far.heard.get() for _ in range(1001)]
             assert heard == [HELLO, *map(Release, range(1000))]
-            near.transport.keep([])
+            near.transport.close()
             assert await far.heard.get() == await near.heard.get() == Closed()
 
     asyncio.run(story())
@@ -177,7 +177,7 @@ def test_a_call_gets_its_answer_its_refusal_or_word_that_the_link_is_down(path):
             if call.id == "refused":
                 raise CallError(409, "No.")
             if call.id == "unanswered":
-                near.transport.keep([])
+                near.transport.close()
                 await asyncio.Event().wait()
             return [peer, call.id]
 

@@ -6,9 +6,9 @@ import pytest
 
 from kvferry.__main__ import make_parser, spell_out_engine_args
 from kvferry.cli.config import options
-from kvferry.launcher.controller import back_off_s
 from kvferry.launcher.settings import ServeSettings
 from kvferry.protocol.errors import UsageError
+from kvferry.supervisor.controller import back_off_s
 
 
 @pytest.fixture

@@ -63,10 +63,10 @@ def status_tables(cluster: Any, live: list[Any]) -> RenderableType:
         ),
     )
     parts: list[RenderableType] = [instances]
-    if len(cluster["gateways"]) > 1:
+    if len(cluster["gateways"]) > 1 or cluster["standby_schedulers"]:
         rows = (
             (one["id"], one["state"], one["node"], one["pid"], one.get("url"))
-            for one in (cluster["scheduler"], *cluster["gateways"])
+            for one in (cluster["scheduler"], *cluster["standby_schedulers"], *cluster["gateways"])
         )
         parts += ["", table(("scheduler, gateways", "state", "node", "pid", "url"), rows)]
     parts += [

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from kvferry.protocol.control import RendezvousEntries
 from kvferry.protocol.errors import CallError
-from kvferry.protocol.messages import SUPERVISOR
 from kvferry.protocol.types import Unit
 from kvferry.rpc.addresses import LOOPBACK
 from kvferry.rpc.config import RpcConfig
@@ -23,26 +22,29 @@ class Rendezvous:
         self.host = rpc.host or LOOPBACK
         self._unit = unit.id
         # Under its own name, the supervisor would take it for loaded.
-        self._rpc = replace(rpc, id=f"{rpc.id}, loading")
+        self._rpc = replace(rpc, id=f"{rpc.id}, loading", fingerprint="", process=None)
         self._loop = asyncio.get_running_loop()
         self._notes: dict[str, bytes] = {}
+        self._own: dict[str, bytes] = {}
+        """They are sent again each time, in case a supervisor is new."""
 
     def share(self, key: str, value: bytes) -> None:
-        asyncio.run_coroutine_threadsafe(self._exchange({key: value}, key), self._loop).result()
+        self._own[key] = value
+        asyncio.run_coroutine_threadsafe(self._exchange(key), self._loop).result()
 
     def read(self, key: str) -> bytes:
         if key not in self._notes:
-            asyncio.run_coroutine_threadsafe(self._exchange({}, key), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._exchange(key), self._loop).result()
         return self._notes[key]
 
-    async def _exchange(self, notes: dict[str, bytes], until: str) -> None:
+    async def _exchange(self, until: str) -> None:
         channel = self._rpc.control_channel(lambda *_: asyncio.sleep(0))
         async with asyncio.TaskGroup() as tasks:
-            link = tasks.create_task(channel.transport.dial(self._rpc.supervisor))
+            link = tasks.create_task(self._rpc.link_to_supervisors(channel))
             while until not in self._notes:
                 await asyncio.sleep(_POLL_S)
                 with suppress(CallError):
-                    self._notes = (
-                        await channel.call(SUPERVISOR, RendezvousEntries(self._unit, notes)) or {}
-                    )
+                    entries = RendezvousEntries(self._unit, self._own)
+                    channel.notify_all(entries)
+                    self._notes = await channel.call_leader(entries) or {}
             link.cancel()

@@ -89,7 +89,8 @@ class EngineSettings:
     """More flags for `vllm serve`. On the command line, put them last, after `--`."""
 
     upstream: tuple[str, ...] = field(default=(), metadata=_only("remote"))
-    """The URL of a running server. Repeat the flag for each server."""
+    """The URL of a running server. Repeat the flag for each server. dns+http://NAME:PORT stands for
+    every address of that name, and follows it as they change."""
 
     upstream_kind: UpstreamKind = field(default="auto", metadata=_only("remote"))
     """The upstreams' server software. auto detects it, and treats an unknown one as openai."""

@@ -113,6 +113,9 @@ class StreamEngine(Protocol):
     async def open(self, folder: str) -> Capacity:
         """Return once it can serve. `folder` is private, and is removed with the instance."""
 
+    async def close(self) -> None:
+        """Only for a process that goes on without it. It may never have opened."""
+
     async def probe(self) -> EngineStats:
         """Raises if the engine is gone, or if a job has just failed and any other would too."""
 

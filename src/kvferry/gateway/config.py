@@ -24,3 +24,5 @@ class GatewayConfig(Struct, frozen=True, tag="gateway"):
     responses: ResponseStoreSettings
     store_folder: str | None
     """For the default response store. None on another machine than the supervisor's."""
+    shares_store: bool = True
+    """Whether the cluster's other gateways have the same response store."""

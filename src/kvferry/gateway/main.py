@@ -28,7 +28,8 @@ from kvferry.observe.buffer import EventBuffer
 from kvferry.processes import gc_frozen_after, raise_open_file_limit
 from kvferry.protocol import control
 from kvferry.protocol.errors import counted
-from kvferry.protocol.messages import SUPERVISOR, Hello
+from kvferry.protocol.events import Event
+from kvferry.protocol.messages import Hello
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,9 @@ async def run_gateway(config: GatewayConfig, terminated: asyncio.Event) -> None:
         tokenizer = await asyncio.to_thread(Tokenizer, config.plan.model, chosen)
     host = GatewayServer(config, tokenizer)
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(host.channel.transport.dial(config.rpc.supervisor))
-        tasks.create_task(host.channel.notify_when(terminated, control.Terminating))
+        tasks.create_task(config.rpc.link_to_supervisors(host.channel))
+        draining = partial(control.Draining.at_sigterm, config.rpc.id)
+        tasks.create_task(host.channel.notify_when(terminated, draining))
         await host.run(partial(bind, config.server, shared=True))
 
 
@@ -55,10 +57,9 @@ class GatewayServer:
     def __init__(self, config: GatewayConfig, tokenizer: Tokenizer) -> None:
         self._config, rpc = config, config.rpc
         self.channel = rpc.control_channel(self._handle, self._on_link)
-        self._notify = partial(self.channel.notify, SUPERVISOR)
-        recorder = Recorder(self._notify, rpc.secret, *config.records) if config.records else None
-        self._events = EventBuffer(lambda batch: self._notify(control.Reported(batch)))
-        report = self._events.report if config.observe else None
+        recorder = Recorder(self._record, rpc.secret, *config.records) if config.records else None
+        self._events = EventBuffer(lambda got: self.channel.notify_leader(control.Reported(got)))
+        report = self._report if config.observe else None
         self.gateway = Gateway(rpc, config.requests, recorder, report)
         cache_bytes = (
             config.server.token_cache_bytes if config.requests.enable_prefix_caching else 0
@@ -69,12 +70,14 @@ class GatewayServer:
         store = ResponseStoreClient(partial(open_store, config.responses, config.store_folder))
         serving = GenerationRoutes(self.gateway, inputs, config.server)
         lease_s = config.responses.response_lease_s
-        responses = ResponseRoutes(self.gateway, serving, store, config.server, lease_s)
+        responses = ResponseRoutes(
+            self.gateway, serving, store, config.server, lease_s, shares_store=config.shares_store
+        )
         self._leases = responses.holder
-        call_supervisor = partial(self.channel.call, SUPERVISOR)
-        app = make_app(self.gateway, inputs, call_supervisor, config.server, serving, responses)
+        app = make_app(self.gateway, inputs, self._call_admin, config.server, serving, responses)
         self._http = HttpServer(app, config.server, report)
         self._url: str | None = None
+        self._memberships: dict[str, control.Membership] = {}
         self._has_membership = asyncio.Event()
         self._closed = asyncio.Event()
 
@@ -94,7 +97,7 @@ class GatewayServer:
                 return
             self._http.listen(listener := open_port())
             self._url = url_of(self._config.server, listener, self._config.rpc.host)
-            self._notify(control.Listening(self._url))
+            self.channel.notify_all(control.Listening(self._url))
             tasks.create_task(self._leases.run())
             await self._http.serve(sockets=[])
             self._closed.set()
@@ -110,9 +113,9 @@ class GatewayServer:
 
     async def _handle(self, peer: str, call: control.Call) -> Any:
         match call:
-            case control.Membership(scheduler, instances):
-                self.gateway.membership = call
-                self.gateway.transport.keep(filter(None, (scheduler, *instances.values())))
+            case control.Membership():
+                self._memberships[peer] = call
+                self._merge_memberships()
                 self._has_membership.set()
             case control.Close(limit_s, leaves_port):
                 if leaves_port:
@@ -127,7 +130,29 @@ class GatewayServer:
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
         if hello and self._url:
-            self._notify(control.Listening(self._url))
+            self.channel.notify(peer, control.Listening(self._url))
+        if not hello and peer in self._memberships:
+            del self._memberships[peer]
+            self._merge_memberships()
+
+    def _merge_memberships(self) -> None:
+        """With no supervisor left, the last word stands."""
+        if self._memberships:
+            self.gateway.membership = control.Membership.of_all(list(self._memberships.values()))
+        membership = self.gateway.membership
+        self.gateway.transport.keep([*self._scheduler_addresses(), *membership.instances.values()])
+
+    def _scheduler_addresses(self) -> list[str]:
+        return [address] if (address := self.gateway.membership.scheduler) else []
+
+    def _report(self, event: Event) -> None:
+        self._events.report(event)
+
+    def _record(self, call: control.Arrived | control.Recorded) -> None:
+        self.channel.notify_leader(call)
+
+    async def _call_admin(self, call: control.Call) -> Any:
+        return await self.channel.call_leader(call)
 
     async def _close(self, limit_s: float | None, *, is_replaced: bool) -> None:
         gateway, http = self.gateway, self._http

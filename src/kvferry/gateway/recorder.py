@@ -1,4 +1,4 @@
-"""A gateway's part of `serve --records`: it reports each request to the supervisor."""
+"""A gateway's part of --records: it reports each request to whoever writes the file."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +9,18 @@ from kvferry.gateway.state.attempts import prompt_tiers
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.observe.records import HASH_BLOCK_TOKENS, MIGRATION_REASONS, Arrival, Record
 from kvferry.protocol.block_hashes import hash_block
-from kvferry.protocol.control import Arrived, Call, Recorded
+from kvferry.protocol.control import Arrived, Recorded
 from kvferry.protocol.errors import Failure
 from kvferry.rpc.auth import Secret
 
 
 class Recorder:
     def __init__(
-        self, notify: Callable[[Call], None], secret: Secret, policy: str, instances: int
+        self,
+        notify: Callable[[Arrived | Recorded], None],
+        secret: Secret,
+        policy: str,
+        instances: int,
     ) -> None:
         self._notify = notify
         self._secret = secret

@@ -19,6 +19,7 @@ from kvferry.protocol.admin import RequestSummary
 from kvferry.protocol.control import Membership
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import Report
+from kvferry.protocol.follower import Follower
 from kvferry.protocol.types import FinishReason
 from kvferry.rpc.config import RpcConfig
 from kvferry.rpc.transport import Transport
@@ -50,9 +51,13 @@ class Gateway:
         self._report = report
         self._recorder = recorder
         self.manager = RequestManager(rpc.fingerprint, settings)
-        self.transport = Transport(rpc.hello, self.manager, self._on_action, rpc.links, rpc.secret)
+        self.transport = Transport(
+            rpc.hello, self.manager, self._on_action, rpc.links, rpc.secret, Follower(self.manager)
+        )
         self.membership = Membership()
         self.is_closing = False
+        self.is_leaving = False
+        """It asks load balancers to send no more, but serves whatever still reaches it."""
         self._open: dict[str, OpenRequest] = {}
         self._resumed: dict[str, OpenRequest] = {}
         """The open requests that continue a stored response, by that response's id."""
@@ -62,12 +67,14 @@ class Gateway:
 
     @property
     def closed_because(self) -> str | None:
-        if self.is_closing:
+        if self.is_closing and not self.is_leaving:
             return SHUTTING_DOWN.message
         return None if self.membership.has_been_ready else "The model is still loading."
 
     @property
     def unready_because(self) -> str | None:
+        if self.is_leaving:
+            return SHUTTING_DOWN.message
         has_one = self.manager.instances.keys() - self.membership.leaving.keys()
         return self.closed_because or (None if has_one else "No instance is ready.")
 

@@ -9,16 +9,22 @@ Origin = Annotated[str, Meta(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]
 
 
 @dataclass(frozen=True)
-class GatewaySettings:
+class NameSettings:
+    served_model_name: tuple[Text, ...] = field(default=(), metadata={"nargs": "+"})
+    """The model's names in the API. One flag takes several, and a variable holds one. A request
+    may ask for any of them, and replies have the first. By default, MODEL as given."""
+
+    def names_or(self, default: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.served_model_name or default))
+
+
+@dataclass(frozen=True)
+class GatewaySettings(NameSettings):
     host: Text = "127.0.0.1"
     """The address to listen on."""
 
     port: Port = 8000
     """The port to listen on. 0 takes any free one."""
-
-    served_model_name: tuple[Text, ...] = field(default=(), metadata={"nargs": "+"})
-    """The model's names in the API. One flag takes several, and a variable holds one. A request
-    may ask for any of them, and replies have the first. By default, MODEL as given."""
 
     api_key: tuple[Text, ...] = ()
     """The key that the inference routes require, as a bearer token or in x-api-key. Repeat the

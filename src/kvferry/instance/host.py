@@ -26,8 +26,10 @@ from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import EngineError
 from kvferry.protocol.events import Report
+from kvferry.protocol.follower import Follower
 from kvferry.protocol.types import InstanceInfo
 from kvferry.rpc.addresses import LOOPBACK
+from kvferry.rpc.port import Port
 from kvferry.rpc.transport import Transport
 
 log = logging.getLogger(__name__)
@@ -36,8 +38,11 @@ _STORE_WAIT_S = 10.0
 
 
 class InstanceHost(ABC):
-    def __init__(self, config: InstanceConfig, core: InstanceCore, report: Report) -> None:
+    def __init__(
+        self, config: InstanceConfig, core: InstanceCore, report: Report, port: Port | None
+    ) -> None:
         rpc = config.rpc
+        self._port = port
         self._report = report
         self._config = config
         self._role = core
@@ -54,6 +59,7 @@ class InstanceHost(ABC):
                 size,
                 self._pin_blocks,
                 next(iter(config.assignment.devices), "cpu"),
+                port,
             )
         )
         self.copy_log = CopyLog()
@@ -63,10 +69,21 @@ class InstanceHost(ABC):
             core.store_policy = StorePolicy(rpc.id, self.capacity, core.meter, report)
         elif config.store.kv_store:
             log.warning("The KV store isn't used, as this model's KV can't move.")
-        self.transport = Transport(rpc.hello, core, self._on_action, rpc.links, rpc.secret)
+        self.transport = Transport(
+            rpc.hello,
+            core,
+            self._on_action,
+            rpc.links,
+            rpc.secret,
+            Follower(core, is_instance=True),
+        )
         self._tasks = asyncio.TaskGroup()
         self._aborts: dict[int, asyncio.Event] = {}
         self._broken: set[int] = set()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._role.sequences
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -79,7 +96,8 @@ class InstanceHost(ABC):
                 self._tasks.create_task(self.store.write_behind())
                 with suppress(TimeoutError):  # The first requests should find it.
                     await asyncio.wait_for(self.store.session.has_tried.wait(), _STORE_WAIT_S)
-            async with self.transport.listen(self._config.rpc.listen_address()):
+            rpc = self._config.rpc
+            async with self.transport.listen(self._port or rpc.listen_address(), rpc.id):
                 self._tasks.create_task(self._watch_engine())
                 self._tasks.create_task(self.transport.keep_time())
                 yield

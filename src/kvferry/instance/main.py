@@ -1,9 +1,11 @@
-"""An instance's process: it loads its engine, registers with the supervisor, and serves."""
+"""An instance's process: it loads its engine, registers with its supervisors, and serves."""
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any
 
 import msgspec
 
@@ -16,66 +18,87 @@ from kvferry.instance.step_host import StepHost
 from kvferry.instance.stream_host import StreamHost
 from kvferry.observe.buffer import EventBuffer
 from kvferry.processes import gc_frozen_after
-from kvferry.protocol.control import (
-    Call,
-    DigestBlocks,
-    Flush,
-    PeersLost,
-    Reported,
-    TakeCopies,
-    Terminating,
-)
+from kvferry.protocol import control
 from kvferry.protocol.errors import UsageError
-from kvferry.protocol.events import Report
-from kvferry.protocol.messages import SUPERVISOR
+from kvferry.protocol.events import Event
+from kvferry.protocol.messages import Hello
+from kvferry.rpc.port import Port
 
 log = logging.getLogger(__name__)
 
 
-async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> NoReturn:
-    async def handle(peer: str, call: Call) -> object:
-        match call:
-            case Flush(writes):
-                if writes and instance.store:
-                    await instance.store.flush()
-                events.flush()
-            case TakeCopies():
-                return instance.copy_log.take()
-            case DigestBlocks(hashes):
-                return await instance.digest_blocks(hashes)
-        return None
-
-    channel = config.rpc.control_channel(handle)
-    events = EventBuffer(lambda batch: channel.notify(SUPERVISOR, Reported(batch)))
-    instance = await _load(config, events.report if config.observe else lambda _: None)
-    if reason := instance.capacity.recompute_reason:
-        log.warning("Its KV can't move, as %s. A request that moves is recomputed.", reason)
-    if config.unit.pd_role != "mixed" and not instance.capacity.moves_blocks:
-        raise UsageError("--disaggregate needs KV that can move, and this engine's can't.")
-    if config.rpc.links.output_queue == "rayqueue":
-        from kvferry.rpc.rayqueue import outbox
-
-        instance.transport.redirect = outbox
-    async with instance.serving(), asyncio.TaskGroup() as tasks:
-        channel.transport.hello = instance.transport.hello
-        tasks.create_task(channel.notify_when(terminated, Terminating))
-        tasks.create_task(
-            channel.notify_when(instance.peers_lost, lambda: PeersLost(instance.peers_lost_reason))
-        )
-        await channel.transport.dial(config.rpc.supervisor)
-
-
-async def _load(config: InstanceConfig, report: Report) -> InstanceHost:
-    plan, rpc = config.plan, config.rpc
-    log.info("Loading the %s engine on %s", plan.settings.engine, config.assignment)
+async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> None:
     with gc_frozen_after():
-        kind = await asyncio.to_thread(engine_kind, plan.settings)
-    is_rank = plan.settings.enable_expert_parallel and config.unit.size > 1
-    rank = Rendezvous(rpc, config.unit, config.rank) if is_rank else None
-    engine = await asyncio.to_thread(kind.load, plan, config.assignment, rank)
+        kind = await asyncio.to_thread(engine_kind, config.plan.settings)
     # Its peers compare this with their own, and so refuse a node that has other weights.
-    rpc = replace(rpc, fingerprint=await asyncio.to_thread(kind.fingerprint, plan))
-    config = msgspec.structs.replace(config, rpc=rpc)
-    if isinstance(engine, StreamEngine):
-        return StreamHost(config, engine, await engine.open(rpc.make_folder()), report)
-    return StepHost(config, engine, report)
+    rpc = replace(config.rpc, fingerprint=await asyncio.to_thread(kind.fingerprint, config.plan))
+    server = InstanceServer(msgspec.structs.replace(config, rpc=rpc))
+    await server.load()
+    async with server.serving():
+        await server.channel.notify_when(terminated, lambda: control.Draining.at_sigterm(rpc.id))
+
+
+class InstanceServer:
+    host: InstanceHost
+
+    def __init__(self, config: InstanceConfig, port: Port | None = None) -> None:
+        self.config = config
+        self.channel = config.rpc.control_channel(self._handle, self._on_link)
+        self.engine_cleanup = AsyncExitStack()
+        self._port = port
+        self._events = EventBuffer(lambda got: self.channel.notify_leader(control.Reported(got)))
+
+    async def load(self) -> None:
+        config, plan = self.config, self.config.plan
+        log.info("Loading the %s engine on %s", plan.settings.engine, config.assignment)
+        is_rank = plan.settings.enable_expert_parallel and config.unit.size > 1
+        rank = Rendezvous(config.rpc, config.unit, config.rank) if is_rank else None
+        load = engine_kind(plan.settings).load
+        engine = await asyncio.to_thread(load, plan, config.assignment, rank)
+        report = self._report if config.observe else lambda _: None
+        if isinstance(engine, StreamEngine):
+            self.engine_cleanup.push_async_callback(engine.close)
+            capacity = await engine.open(config.rpc.make_folder())
+            self.host = StreamHost(config, engine, capacity, report, self._port)
+        else:
+            self.host = StepHost(config, engine, report, self._port)
+        if reason := self.host.capacity.recompute_reason:
+            log.warning("Its KV can't move, as %s. A request that moves is recomputed.", reason)
+        if config.unit.pd_role != "mixed" and not self.host.capacity.moves_blocks:
+            raise UsageError("--disaggregate needs KV that can move, and this engine's can't.")
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """Until the block is cancelled, or something fails."""
+        host, channel, rpc = self.host, self.channel, self.config.rpc
+        if rpc.links.output_queue == "rayqueue":
+            from kvferry.rpc.rayqueue import outbox
+
+            host.transport.redirect = outbox
+        async with host.serving(), asyncio.TaskGroup() as tasks:
+            channel.transport.hello = host.transport.hello
+            tasks.create_task(rpc.link_to_supervisors(channel))
+            tasks.create_task(
+                channel.notify_when(
+                    host.peers_lost, lambda: control.PeersLost(host.peers_lost_reason)
+                )
+            )
+            yield
+
+    def _report(self, event: Event) -> None:
+        self._events.report(event)
+
+    def _on_link(self, peer: str, hello: Hello | None) -> None:
+        pass
+
+    async def _handle(self, peer: str, call: control.Call) -> Any:
+        match call:
+            case control.Flush(writes):
+                if writes and self.host.store:
+                    await self.host.store.flush()
+                self._events.flush()
+            case control.TakeCopies():
+                return self.host.copy_log.take()
+            case control.DigestBlocks(hashes):
+                return await self.host.digest_blocks(hashes)
+        return None

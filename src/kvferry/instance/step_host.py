@@ -19,6 +19,7 @@ from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import StrandedError
 from kvferry.protocol.events import Report, StepTaken
+from kvferry.rpc.port import Port
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,9 @@ _COMPILES_AT_ONCE = 4
 
 
 class StepHost(InstanceHost):
-    def __init__(self, config: InstanceConfig, engine: Engine, report: Report) -> None:
+    def __init__(
+        self, config: InstanceConfig, engine: Engine, report: Report, port: Port | None = None
+    ) -> None:
         self._engine = engine
         self._core = StepCore(engine.capacity)
         self._step: Step | None = None
@@ -42,7 +45,7 @@ class StepHost(InstanceHost):
         self._last_background: asyncio.Task[None] | None = None
         self._compiler = ThreadPoolExecutor(_COMPILES_AT_ONCE, "compiler")
         self._compile_turns = asyncio.Semaphore(_COMPILES_AT_ONCE)
-        super().__init__(config, self._core, report)
+        super().__init__(config, self._core, report, port)
 
     def _perform(self, action: Action) -> None:
         match action:

@@ -34,6 +34,7 @@ from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.errors import EngineError, RefusalError
 from kvferry.protocol.events import Report
 from kvferry.protocol.types import Capacity
+from kvferry.rpc.port import Port
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,12 @@ _RETRY_S = 0.5
 
 class StreamHost(InstanceHost):
     def __init__(
-        self, config: InstanceConfig, engine: StreamEngine, capacity: Capacity, report: Report
+        self,
+        config: InstanceConfig,
+        engine: StreamEngine,
+        capacity: Capacity,
+        report: Report,
+        port: Port | None = None,
     ) -> None:
         self._engine = engine
         self._core = StreamCore(capacity)
@@ -55,7 +61,7 @@ class StreamHost(InstanceHost):
         self._events: list[tuple[Job, JobEvent]] = []
         self._progress_at = time.monotonic()
         self._direct: KVTransfer | None = None
-        super().__init__(config, self._core, report)
+        super().__init__(config, self._core, report, port)
 
     @asynccontextmanager
     async def _serving_blocks(self) -> AsyncIterator[str]:

@@ -2,9 +2,11 @@
 
 import logging
 import re
+from collections.abc import Mapping
 
 from kvferry.config.plugins import require_extra
 from kvferry.engines.plan import Plan
+from kvferry.engines.settings import EngineSettings
 from kvferry.gateway.http.tls import tls_context
 from kvferry.gateway.response_store.location import NEEDS_REDIS, is_on_one_machine
 from kvferry.kv.transfer.registry import backend_names, check_backend
@@ -18,10 +20,9 @@ log = logging.getLogger(__name__)
 
 def check_settings(settings: ServeSettings) -> None:
     settings.engine.check()
-    _check_observers(settings.observing)
+    check_observers(settings.observing)
     tls_context(settings.server)
     cluster, transfer = settings.cluster, settings.transfer
-    is_remote = settings.engine.engine == "remote"
     for_own_engines = {
         "--unit-size": settings.size.unit_size > 1,
         "--min-instances": settings.size.min_instances,
@@ -29,10 +30,7 @@ def check_settings(settings: ServeSettings) -> None:
         "--kv-store": settings.store.kv_store,
         "--disaggregate": settings.scheduling.disaggregate != "off",
     }
-    if is_remote and (flag := next((f for f, given in for_own_engines.items() if given), None)):
-        raise UsageError(
-            f"{flag} isn't for --engine remote: each upstream stands alone, and keeps its KV."
-        )
+    check_own_engine_flags(settings.engine, for_own_engines)
     settings.sizes(2 * settings.size.unit_size)
     for_ray = {
         "--ray-address": cluster.ray_address,
@@ -51,6 +49,14 @@ def check_settings(settings: ServeSettings) -> None:
         raise UsageError(f"--gpus-per-instance is {gpus:g}. Above 1 it must be a whole number.")
     if transfer.kvtransfer_protocol == "rdma" and "kvtransfer" not in backend_names(transfer):
         raise UsageError("--kvtransfer-protocol rdma needs --migration-backend kvtransfer or auto.")
+
+
+def check_own_engine_flags(engine: EngineSettings, flags: Mapping[str, object]) -> None:
+    """`flags` say of each whether it was given."""
+    if engine.engine == "remote" and (flag := next(filter(flags.get, flags), None)):
+        raise UsageError(
+            f"{flag} isn't for --engine remote: each upstream stands alone, and keeps its KV."
+        )
 
 
 def check_plan(settings: ServeSettings, plan: Plan, machines: int) -> None:
@@ -103,7 +109,7 @@ def _check_response_store(settings: ServeSettings, machines: int) -> None:
         log.warning("Gateways on other nodes will refuse to store responses. %s.", NEEDS_REDIS)
 
 
-def _check_observers(settings: ObserveSettings) -> None:
+def check_observers(settings: ObserveSettings) -> None:
     url = settings.otlp_traces_endpoint
     if (url or settings.observer) and not settings.observe:
         raise UsageError("With --no-observe, there would be no events to trace or observe.")

@@ -11,10 +11,10 @@ from kvferry.launcher.checks import check_plan
 from kvferry.launcher.roles import ProcessSpec, RoleConfig
 from kvferry.launcher.runtime import Runtime
 from kvferry.launcher.settings import ServeSettings
-from kvferry.launcher.units import UnitState
 from kvferry.models.model import Model, Vocabulary
 from kvferry.rpc.config import RpcConfig
 from kvferry.scheduler.config import SchedulerConfig
+from kvferry.supervisor.units import UnitState
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from contextlib import suppress
 import msgspec
 
 from kvferry.launcher.roles import ProcessSpec
-from kvferry.launcher.runtime import Location, Process
 from kvferry.processes import start_module
 from kvferry.rpc.addresses import LOOPBACK
 from kvferry.rpc.framing import frame
+from kvferry.supervisor.process import Location, Process
 
 
 class LocalRuntime:

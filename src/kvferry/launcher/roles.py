@@ -12,13 +12,11 @@ from kvferry.gateway.config import GatewayConfig
 from kvferry.instance.config import InstanceConfig
 from kvferry.protocol.errors import EngineError, PeerError, UsageError, first_of
 from kvferry.scheduler.config import SchedulerConfig
+from kvferry.supervisor.process import PREFIXES
 
 log = logging.getLogger(__name__)
 
 RoleConfig = InstanceConfig | GatewayConfig | SchedulerConfig
-
-PREFIXES = {logging.DEBUG: "Debug: ", logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
-"""A line of a process's output that starts so is logged at that level, and any other as info."""
 
 
 class ProcessSpec(Struct, frozen=True):

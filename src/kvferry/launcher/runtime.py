@@ -1,54 +1,10 @@
 """A runtime starts processes, on this machine or on Ray, and reports how they end."""
 
-import asyncio
-import logging
-from collections import deque
-from collections.abc import Callable, Collection, Set
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Set
+from typing import Protocol
 
-from kvferry.launcher.roles import PREFIXES, ProcessSpec
-
-log = logging.getLogger(__name__)
-
-_LINES_KEPT = 20
-
-
-class Location(NamedTuple):
-    """A node, or one device of it."""
-
-    node: str
-    device: str | None = None
-
-    def covers(self, node: str | None, devices: Collection[str]) -> bool:
-        return node == self.node and (self.device is None or self.device in devices)
-
-    def __str__(self) -> str:
-        return f"{self.device} of {self.node}" if self.device else self.node
-
-
-class Process:
-    """Each runtime extends this. As it is, it stands for a role in the supervisor's process."""
-
-    def __init__(self, id: str, node: str, pid: int, devices: tuple[str, ...] = ()) -> None:
-        self.id = id
-        self.node = node
-        self.pid = pid
-        self.devices = devices
-        self.exit_code: int | None = None
-        self.last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
-
-    async def wait(self) -> str:
-        """Returns how it ended."""
-        return await asyncio.Future[str]()
-
-    async def end(self) -> None:
-        """It has nothing to save, so it is simply killed."""
-
-    def _log_line(self, line: str) -> None:
-        if line:
-            level = next((n for n, p in PREFIXES.items() if line.startswith(p)), logging.INFO)
-            self.last_lines.append(line := line.removeprefix(PREFIXES.get(level, "")))
-            log.log(level, "%s: %s", self.id, line)
+from kvferry.launcher.roles import ProcessSpec
+from kvferry.supervisor.process import Location, Process
 
 
 class Runtime(Protocol):
@@ -76,4 +32,4 @@ class Runtime(Protocol):
         """
 
     async def lift(self, cordons: Set[Location]) -> None:
-        """Some cordons were lifted, and only these are left."""
+        """Any cordon but these is lifted."""

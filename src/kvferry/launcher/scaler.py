@@ -4,13 +4,14 @@ import asyncio
 import time
 from contextlib import suppress
 
-from kvferry.engines.plan import DeviceAssignment
-from kvferry.launcher.supervisor import Supervisor
-from kvferry.launcher.units import UnitState
+from kvferry.engines.plan import DeviceAssignment, assign_added_upstream
+from kvferry.engines.upstream_names import GONE_FROM_DNS, UpstreamNames
+from kvferry.launcher.launcher import Launcher
 from kvferry.protocol.admin import ScaleResult
 from kvferry.protocol.errors import CallError, UsageError
 from kvferry.rpc.addresses import LOOPBACK
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler
+from kvferry.supervisor.units import UnitState
 
 _MOST_ON_ONE_CPU = 64
 """A typing mistake mustn't start thousands of processes."""
@@ -18,7 +19,7 @@ _MOST_ON_RAY = 4096
 
 
 class Scaler:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Launcher) -> None:
         self._supervisor, self._controller = supervisor, supervisor.controller
         self._settings, self._plan = supervisor.config.settings, supervisor.config.plan
         self._sizes = self._settings.sizes(len(self._plan.assignments))
@@ -38,6 +39,25 @@ class Scaler:
                 ):
                     with suppress(UsageError):  # A unit that is draining still has the devices.
                         self._scale(*scale)
+
+    async def follow_upstreams(self, upstreams: UpstreamNames) -> None:
+        """Adds and removes upstreams as these DNS names' addresses come and go."""
+        supervisor = self._supervisor
+        await supervisor.until(lambda: self._controller.membership.has_been_ready)
+        known = upstreams.found
+        async for urls in upstreams.watch():
+            for unit in self._controller.active_units:
+                if supervisor.assignments[unit][0].upstream in known - urls:
+                    self._controller.drain(unit, GONE_FROM_DNS, time.monotonic(), restart=False)
+            for url in sorted(urls - known):
+                with suppress(UsageError):  # An operator has added it.
+                    self.add_upstream(url, "its DNS name has a new address")
+            known = urls
+            supervisor.reconcile()
+
+    def add_upstream(self, url: str, reason: str) -> UnitState:
+        assignment = assign_added_upstream(self._plan, self._supervisor.taken_assignments(), url)
+        return self._supervisor.add_unit([assignment], reason)
 
     async def scale_by_hand(self, instances: int) -> ScaleResult:
         await self._supervisor.update_loads()

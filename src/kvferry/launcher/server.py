@@ -2,42 +2,42 @@
 
 import asyncio
 import logging
-import os
-import tempfile
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from kvferry.config.files import user_path
 from kvferry.engines.auto import choose_engine
 from kvferry.engines.plan import engine_kind
-from kvferry.gateway.chat.formats import ChatFormats
+from kvferry.engines.upstream_names import UpstreamNames
 from kvferry.gateway.http.port import bind, hold_port, url_of
 from kvferry.gateway.http.startup import StartupServer
 from kvferry.gateway.main import GatewayServer
 from kvferry.gateway.response_store.location import checked_store
-from kvferry.kv.store.registry import checked_url
-from kvferry.launcher.admin_service import AdminService
+from kvferry.launcher.admin import LauncherAdmin
 from kvferry.launcher.checks import check_settings
 from kvferry.launcher.cluster_config import ClusterConfig, plan_engine
+from kvferry.launcher.launcher import Launcher
 from kvferry.launcher.local import LocalRuntime
+from kvferry.launcher.preparation import (
+    checked_kv_store,
+    checked_links,
+    hide_secrets,
+    load_model,
+    make_temp_folder,
+)
 from kvferry.launcher.ray.cluster import ray_cluster
 from kvferry.launcher.runtime import Runtime
 from kvferry.launcher.scaler import Scaler
 from kvferry.launcher.settings import ServeSettings
-from kvferry.launcher.supervisor import Supervisor
-from kvferry.models.model import Model, find_model
-from kvferry.models.settings import ModelSettings
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.records_file import RecordsFile
-from kvferry.processes import gc_frozen_after, raise_open_file_limit
+from kvferry.processes import raise_open_file_limit
 from kvferry.protocol.control import ListRequests
-from kvferry.protocol.errors import UsageError, counted, first_of
-from kvferry.protocol.messages import SUPERVISOR
+from kvferry.protocol.errors import counted, first_of
 from kvferry.rpc.auth import Secret
-from kvferry.rpc.config import RpcConfig, read_secret
+from kvferry.rpc.config import RpcConfig
 from kvferry.scheduler.main import SchedulerHost
 from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.policies.registry import make_policy
@@ -47,15 +47,20 @@ log = logging.getLogger(__name__)
 WhenReady = Callable[[], Awaitable[None]]
 
 _LAST_WRITES_S = 3.0
-_LONGEST_TMPDIR = 64
-"""A socket's whole path has room for about 100 bytes."""
-_SECRET_VARIABLES = ("API_KEY", "ADMIN_KEY", "UPSTREAM_API_KEY", "KV_STORE", "RESPONSE_STORE")
 
 
 def prepare_server(settings: ServeSettings) -> "Server":
     """The slow, blocking part of starting. Mistakes are found before anything is downloaded."""
     check_settings(settings)
-    settings = _resolve_secrets(settings)
+    hide_secrets()
+    upstreams = UpstreamNames(settings.engine.upstream)
+    settings = replace(
+        settings,
+        engine=replace(settings.engine, upstream=upstreams.resolve()),
+        links=checked_links(settings.links),
+        store=checked_kv_store(settings.store),
+        responses=checked_store(settings.responses),
+    )
     policy = make_policy(settings.policy.policy, settings.scheduling)
     raise_open_file_limit()
     with ExitStack() as cleanup:
@@ -65,17 +70,17 @@ def prepare_server(settings: ServeSettings) -> "Server":
         nccl = "--migration-backend nccl" if settings.transfer.migration_backend == "nccl" else None
         engine = choose_engine(settings.engine, lambda: get_runtime().gpus, nccl)
         kind = engine_kind(engine)  # First, or transformers would be imported twice.
-        model, tokenizer = _load_model(settings.model)
+        model, tokenizer = load_model(settings.model)
         settings = replace(settings, server=port.settings, model=tokenizer.settings, engine=engine)
         runtime = get_runtime()
         plan = plan_engine(kind, settings, model, tokenizer.vocabulary, runtime)
         secret = None if settings.links.cluster_secret_file else Secret()
         fingerprint = kind.fingerprint(plan)
-        folder = _make_temp_folder(cleanup)
-        rpc = RpcConfig(SUPERVISOR, fingerprint, settings.links, secret, runtime.host, folder)
+        folder = make_temp_folder(cleanup)
+        rpc = RpcConfig("supervisor", fingerprint, settings.links, secret, runtime.host, folder)
         records = RecordsFile(name) if (name := settings.logging.records) else None
-        supervisor = Supervisor(ClusterConfig(settings, plan, rpc), runtime, records)
-        return Server(supervisor, port, tokenizer, policy, cleanup.pop_all())
+        supervisor = Launcher(ClusterConfig(settings, plan, rpc), runtime, records)
+        return Server(supervisor, port, tokenizer, policy, upstreams, cleanup.pop_all())
 
 
 class _Port:
@@ -98,10 +103,11 @@ class _Port:
 class Server:
     def __init__(
         self,
-        supervisor: Supervisor,
+        supervisor: Launcher,
         port: _Port,
         tokenizer: Tokenizer,
         policy: Policy,
+        upstreams: UpstreamNames,
         cleanup: ExitStack,
     ) -> None:
         self.url = port.url
@@ -109,6 +115,7 @@ class Server:
         self._port = port
         self._tokenizer = tokenizer
         self._policy = policy
+        self._upstreams = upstreams
         self._cleanup = cleanup
         self._stopping = asyncio.Event()
         self._stopping_now = asyncio.Event()
@@ -138,7 +145,7 @@ class Server:
 
     async def _serve(self, when_ready: WhenReady | None) -> None:
         supervisor, cluster = self.supervisor, self.supervisor.config.settings.cluster
-        admin = AdminService(supervisor, scaler := Scaler(supervisor))
+        admin = LauncherAdmin(supervisor, scaler := Scaler(supervisor))
         roles = self._embed_roles() if cluster.gateways == 1 else []
         async with asyncio.TaskGroup() as group:
             works = *roles, supervisor.run(admin.handle), self._cut_streams_if_asked()
@@ -146,6 +153,7 @@ class Server:
             extras = (
                 self._announce(when_ready),
                 scaler.autoscale(),
+                scaler.follow_upstreams(self._upstreams),
                 supervisor.bus.watch(admin.status),
             )
             while_open = [group.create_task(work) for work in extras]
@@ -183,36 +191,6 @@ class Server:
     async def _cut_streams_if_asked(self) -> None:
         await self._stopping_now.wait()
         await self.supervisor.close_gateways(0)
-
-
-def _resolve_secrets(settings: ServeSettings) -> ServeSettings:
-    """Each secret reaches the role that needs it in its config, and no process inherits one."""
-    for name in _SECRET_VARIABLES:
-        os.environ.pop(f"KVFERRY_{name}", None)
-    if file := settings.links.cluster_secret_file:
-        read_secret(file := str(user_path(file).absolute()))
-        settings = replace(settings, links=replace(settings.links, cluster_secret_file=file))
-    if url := settings.store.kv_store:
-        settings = replace(settings, store=replace(settings.store, kv_store=checked_url(url)))
-    return replace(settings, responses=checked_store(settings.responses))
-
-
-def _load_model(settings: ModelSettings) -> tuple[Model, Tokenizer]:
-    model = find_model(settings.model, settings.revision, with_code=settings.trust_remote_code)
-    log.info("Loading the tokenizer")
-    with gc_frozen_after():
-        tokenizer = Tokenizer(model, settings)
-        ChatFormats(tokenizer, settings).report()
-    return model, tokenizer
-
-
-def _make_temp_folder(cleanup: ExitStack) -> str:
-    try:
-        within = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TMPDIR else None
-        folder = tempfile.TemporaryDirectory("", "kvferry-", within, ignore_cleanup_errors=True)
-    except OSError as error:
-        raise UsageError(f"Can't make a temp folder: {error}. Set TMPDIR to another.") from None
-    return cleanup.enter_context(folder)
 
 
 def _make_runtime(settings: ServeSettings, cleanup: ExitStack) -> Runtime:

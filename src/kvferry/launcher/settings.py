@@ -12,14 +12,28 @@ from kvferry.instance.settings import InstanceSettings
 from kvferry.kv.store.settings import StoreSettings
 from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.models.settings import ModelSettings
-from kvferry.observe.settings import LogSettings, ObserveSettings
+from kvferry.observe.settings import ObserveSettings, RecordSettings
 from kvferry.rpc.settings import LinkSettings
 from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import PolicySettings, SchedulerSettings, SizeSettings
 
 
 @dataclass(frozen=True)
-class RuntimeSettings:
+class ShutdownSettings:
+    shutdown_timeout_s: NonNegativeFloat | None = None
+    """How long streams get to finish after Ctrl-C or SIGTERM. By default, as long as they take, or
+    on an instance that stands alone, the scheduler's --drain-timeout-s. A second signal ends the
+    wait."""
+
+
+@dataclass(frozen=True)
+class LifetimeSettings(ShutdownSettings):
+    startup_timeout_s: PositiveFloat = 1800.0
+    """How long an instance may take to load."""
+
+
+@dataclass(frozen=True)
+class RuntimeSettings(LifetimeSettings):
     instances: PositiveInt | None = None
     """How many instances to run. By default as many as the GPUs hold, one for each upstream, or 2
     on a CPU; with autoscaling, the fewest."""
@@ -41,13 +55,6 @@ class RuntimeSettings:
     gpus_per_instance: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
     """[ray] The GPUs that an instance reserves. By default, what its engine uses."""
 
-    startup_timeout_s: PositiveFloat = 1800.0
-    """How long an instance may take to load."""
-
-    shutdown_timeout_s: NonNegativeFloat | None = None
-    """How long streams get to finish after Ctrl-C or SIGTERM. By default, as long as they take. A
-    second signal ends the wait."""
-
 
 @dataclass(frozen=True)
 class ServeSettings:
@@ -64,12 +71,12 @@ class ServeSettings:
     store: StoreSettings
     links: LinkSettings
     instance: InstanceSettings
-    logging: LogSettings
+    logging: RecordSettings
     observing: ObserveSettings
 
     @property
     def served_names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.server.served_model_name or [self.model.model]))
+        return self.server.names_or((self.model.model,))
 
     def sizes(self, default: int) -> InstanceCounts:
         return InstanceCounts.of(self.cluster.instances, default, self.size, self.scheduling)

@@ -40,15 +40,20 @@ _EVENTS_KEPT = 1000
 class EventBus:
     """The built-in observers only count, so they run here. Any other gets a process."""
 
-    def __init__(self, settings: ObserveSettings, records: RecordsFile | None = None) -> None:
+    def __init__(
+        self,
+        settings: ObserveSettings,
+        records: RecordsFile | None = None,
+        prometheus: Prometheus | None = None,
+    ) -> None:
         self._writers = logs.writers | ({"records": records.writer} if records else {})
         self.cluster_events: deque[EventEntry] = deque(maxlen=_EVENTS_KEPT)
         self._dropped_lines = Counter[str]()
-        self.prometheus, self.recent = Prometheus(), Recent()
+        self.prometheus, self.recent = prometheus or Prometheus(), Recent()
         own: list[Observer] = [self.prometheus, self.recent]
         if settings.log_stats_s:
             own.append(LogLine(settings.log_stats_s))
-        self._is_on = settings.observe
+        self.is_on = settings.observe
         self._own = list(map(GuardedObserver, own))
         self._processes = list(map(ObserverProcess, settings.observer))
         if url := settings.otlp_traces_endpoint:
@@ -67,13 +72,14 @@ class EventBus:
             yield
 
     async def watch(self, status: Callable[[], Awaitable[ClusterStatus]]) -> None:
-        while self._is_on:
+        while self.is_on:
             await asyncio.sleep(_SNAPSHOT_S)
             self.note_status(await status())
 
     def note_status(self, status: ClusterStatus) -> None:
         instances = msgspec.convert(status["instances"], list[InstanceLoad])
-        self.report(Snapshot(time.monotonic(), status["queued"], instances))
+        desired = status["desired_instances"]
+        self.report(Snapshot(time.monotonic(), status["queued"], instances, desired))
         for destination, writer in self._writers.items():
             if count := writer.dropped - self._dropped_lines[destination]:
                 self._dropped_lines[destination] += count
@@ -88,7 +94,7 @@ class EventBus:
         log.log(level, "%s %s: %s", subject, kind, reason)
 
     def report(self, event: Event) -> None:
-        if self._is_on:
+        if self.is_on:
             self._pass_on([event], encode([event]) if self._processes else b"")
 
     def take(self, batch: bytes) -> None:

@@ -51,16 +51,16 @@ def log_held_back() -> Iterator[None]:
     console = logging.root.handlers[0]
     held = logging.handlers.MemoryHandler(sys.maxsize, sys.maxsize, console)
     logging.root.handlers[0] = held
-    _drain()
+    drain_log()
     try:
         yield
     finally:
         logging.root.handlers[0] = console
         held.close()
-        _drain()
+        drain_log()
 
 
-def _drain() -> None:
+def drain_log() -> None:
     for writer in writers.values():
         writer.drain()
 

@@ -47,6 +47,7 @@ class Prometheus(Observer):
         self._step_tokens = count("step_tokens", "Tokens computed in them")
 
         self._queued = gauge("queued_requests", "In the central queue")
+        self._desired = gauge("desired_instances", "How many there should be")
         self._states = gauge("instances", "Instances by state", "state")
         self._load = gauge("instance_requests", "Running or waiting", "instance_id", "state")
         self._blocks = gauge("instance_blocks", "Held, cached or swapped", "instance_id", "state")
@@ -167,6 +168,7 @@ class Prometheus(Observer):
 
     def _set_gauges(self, snapshot: e.Snapshot) -> None:
         self._queued.set(snapshot.queued)
+        self._desired.set(snapshot.desired_instances)
         for state in _STATES:
             self._states.labels(state).set(sum(i.state == state for i in snapshot.instances))
         for gauge in self._load, self._blocks, self._capacity:

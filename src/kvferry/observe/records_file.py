@@ -1,6 +1,7 @@
 """The file of `serve --records`: live traffic as a trace."""
 
 import logging
+import time
 from dataclasses import dataclass
 from itertools import count
 
@@ -9,6 +10,7 @@ import msgspec
 from kvferry.config.files import user_path
 from kvferry.observe.line_writer import LineWriter, write_whole
 from kvferry.observe.records import Record, encode
+from kvferry.protocol.control import Arrived, Recorded
 from kvferry.protocol.errors import UsageError, counted
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,12 @@ class RecordsFile:
             raise UsageError(f"Can't write --records {path}: {error.strerror}.") from None
         self._is_failing = False
         self.writer = LineWriter(self._write_line, _BACKLOG_BYTES, self._on_resume)
+
+    def take(self, gateway: str, call: Arrived | Recorded) -> None:
+        if isinstance(call, Arrived):
+            self.arrived(gateway, call.request, time.monotonic())
+        else:
+            self.ended(call.request, call.record)
 
     def arrived(self, gateway: str, request: str, now: float) -> None:
         if self._origin is None:

@@ -5,11 +5,14 @@ from kvferry.config.bounds import NonNegativeFloat, Text
 
 
 @dataclass(frozen=True)
-class ObserveSettings:
+class EventSettings:
     observe: bool = True
     """Collect events and per-request timings. Metrics, traces and the dashboard's charts need
     it."""
 
+
+@dataclass(frozen=True)
+class ObserveSettings(EventSettings):
     log_stats_s: NonNegativeFloat = 10.0
     """How often to log a line of statistics, while there is traffic. 0 turns it off."""
 
@@ -28,5 +31,8 @@ class LogSettings:
     log_dir: Text | None = None
     """A folder for a rotating copy of the log."""
 
+
+@dataclass(frozen=True)
+class RecordSettings(LogSettings):
     records: Text | None = None
     """A file that gets a JSON line for each request, without its text. `simulate` can replay it."""

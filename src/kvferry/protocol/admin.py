@@ -55,6 +55,8 @@ class ClusterStatus(TypedDict):
     instances: list[InstanceStatus]
     gateways: list[GatewayStatus]
     scheduler: ProcessStatus
+    standby_schedulers: list[ProcessStatus]
+    desired_instances: int
     cordons: list[CordonStatus]
 
 

@@ -1,8 +1,9 @@
-"""Control calls between the supervisor and the roles.
+"""Control calls between supervisors and the roles.
 
 No token and no placement waits for these calls. They are about membership, and for operators.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -25,7 +26,7 @@ class Membership(Call, frozen=True):
     """Who listens where. It is sent again at every change."""
 
     scheduler: str | None = None
-    """None while there is none, or if it shares the gateway's process."""
+    """None while there is none, or if gateways know by themselves how to reach it."""
     instances: dict[str, str] = {}
     leaving: dict[str, Reason] = {}
     """The instances that are to be emptied."""
@@ -33,6 +34,19 @@ class Membership(Call, frozen=True):
     """What the smallest instance holds; while there is none, what the last one did."""
     has_been_ready: bool = False
     """Whether all processes have been ready at once, at any time since the start."""
+    grace_s: dict[str, float] = {}
+    """How long those that are leaving have, where that isn't the scheduler's own limit."""
+
+    @classmethod
+    def of_all(cls, each: Sequence["Membership"]) -> "Membership":
+        """A supervisor that has just started knows only of some instances."""
+        return cls(
+            next((one.scheduler for one in each if one.scheduler), None),
+            {id: address for one in each for id, address in one.instances.items()},
+            {id: reason for one in each for id, reason in one.leaving.items()},
+            min((one.pool_tokens for one in each if one.pool_tokens), default=0),
+            any(one.has_been_ready for one in each),
+        )
 
 
 class GetLoads(Call, frozen=True):
@@ -75,7 +89,61 @@ class Close(Call, frozen=True):
     """To the others that share it. Otherwise it stays, to say that the server isn't ready."""
 
 
+class Exit(Call, frozen=True):
+    """To an instance that stands alone: its unit is over."""
+
+    restart: bool
+
+
+# Both ways. An instance holds what it was told, and tells every supervisor.
+
+
+class Draining(Call, frozen=True):
+    """An instance or a gateway is to be emptied, and then stopped."""
+
+    reason: str
+    restart: bool = True
+    grace_s: float | None = None
+
+    @classmethod
+    def at_sigterm(cls, id: str, grace_s: float | None = None) -> "Draining":
+        return cls(f"{id} got SIGTERM", grace_s=grace_s)
+
+
+class HeldCordons(Call, frozen=True):
+    """Every node and device that is cordoned. The highest version holds."""
+
+    version: float = 0.0
+    locations: tuple[tuple[str, str | None], ...] = ()
+
+
+# From a gateway that stands alone, through a supervisor, to an instance.
+
+
+class DescribeModel(Call, frozen=True):
+    """The reply is a `ModelDescription`."""
+
+
+class ReadModelFile(Call, frozen=True):
+    """The reply is a piece of the file, which is empty at its end."""
+
+    digest: str
+    offset: int
+
+
 # To the supervisor.
+
+
+class JoinUnit(Call, frozen=True):
+    """From an instance that stands alone, before it loads. Once it may, it gets a `FormedUnit`."""
+
+    size: int
+    pd_role: PdRole | None
+
+
+class FormedUnit(Struct, frozen=True):
+    members: tuple[str, ...]
+    pd_role: PdRole
 
 
 class Reachable(Call, frozen=True):
@@ -86,13 +154,9 @@ class Reachable(Call, frozen=True):
 
 
 class Emptied(Call, frozen=True):
-    """From the scheduler: an instance that is leaving has nothing left."""
+    """One that is leaving has nothing left. The scheduler says so, or the process as it exits."""
 
     instance: str
-
-
-class Terminating(Call, frozen=True):
-    """From an instance or a gateway that has had SIGTERM: it wants to be drained first."""
 
 
 class PeersLost(Call, frozen=True):

@@ -11,8 +11,9 @@ from msgspec import Struct
 from kvferry.protocol.types import Reason, Tier
 
 EventKind = Literal[
-    "start", "ready", "drain", "stop", "death", "failover", "scale", "wait", "cordon", "uncordon"
-]
+    "start", "ready", "drain", "stop", "death", "failover", "scale", "wait", "cordon", "uncordon",
+    "lead",
+]  # fmt: skip
 Routes = Literal["api", "admin", "other"]
 StoreOperation = Literal["query", "load", "reshape", "unload", "update"]
 
@@ -161,6 +162,7 @@ class Snapshot(Event, frozen=True):
     """On a clock that only goes forward."""
     queued: int
     instances: list[InstanceLoad]
+    desired_instances: int = 0
 
 
 class LinesDropped(Event, frozen=True):

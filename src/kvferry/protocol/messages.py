@@ -21,17 +21,18 @@ from kvferry.protocol.types import (
     InstanceInfo,
     PrefixTokens,
     Presence,
+    ProcessInfo,
     Reason,
     Resident,
     SamplingParams,
     Tier,
 )
 
-VERSION = 6
+VERSION = 7
+"""Fields that are added at the end, with defaults, need no new version: older peers skip them."""
 
 SCHEDULER = "scheduler"
-"""The scheduler's name on every link. Gateways and instances go by their ids."""
-SUPERVISOR = "supervisor"
+"""What a role calls the scheduler that it follows. On links, every process goes by its id."""
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True):
@@ -46,10 +47,15 @@ class Hello(Message, frozen=True):
 
     version: int
     fingerprint: str
+    """Empty if it has no model, and then it suits any."""
     name: str
     instance: InstanceInfo | None = None
     address: str | None = None
     """Where it listens for links, if it does."""
+    stamp: float | None = None
+    """A scheduler or a supervisor picks one at its start. Of several, the earliest is followed."""
+    process: ProcessInfo | None = None
+    """From a role that stands alone, as no supervisor knows it yet."""
 
 
 class Heartbeat(Message, frozen=True):
@@ -71,6 +77,15 @@ class CallReply(Message, frozen=True):
     id: int
     value: Any = None
     error: tuple[int, str, str | None, str | None] | None = None
+
+
+# Gateway or instance to scheduler.
+
+
+class FollowsAnother(Message, frozen=True):
+    """Whether the sender has a link to an earlier scheduler. Until it says so, it has none."""
+
+    is_so: bool
 
 
 # Gateway to scheduler.

@@ -10,6 +10,7 @@ from kvferry.protocol.block_hashes import BlockHash, blocks_for
 from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS, CacheGroup
 
 FinishReason = Literal["stop", "length"]
+RoleName = Literal["instance", "gateway", "scheduler"]
 PdRole = Literal["mixed", "prefill", "decode"]
 Tier = Literal["device", "host", "peer", "store"]
 """Where KV was found."""
@@ -213,6 +214,18 @@ class InstanceInfo(MessagePart, frozen=True):
     capacity: Capacity
     block_address: str
     unit: Unit = Unit()
+
+
+class ProcessInfo(MessagePart, frozen=True):
+    role: RoleName
+    node: str
+    pid: int
+    engine: str = ""
+    devices: tuple[str, ...] = ()
+    upstream: str | None = None
+    members: tuple[str, ...] = ()
+    """The ids of its unit by rank, once that has been formed."""
+    pd_role: PdRole = "mixed"
 
 
 class Context(MessagePart, frozen=True):

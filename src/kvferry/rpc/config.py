@@ -1,5 +1,7 @@
 """How a process joins its cluster. Every role's config has one of these."""
 
+from collections.abc import AsyncIterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,10 +9,15 @@ from pathlib import Path
 from kvferry.config.files import user_path
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.messages import VERSION, Hello
+from kvferry.protocol.types import ProcessInfo
 from kvferry.rpc.auth import Secret
 from kvferry.rpc.control_channel import ControlChannel, Handler, OnLink
+from kvferry.rpc.discovery import watch_names
 from kvferry.rpc.settings import LinkSettings
 from kvferry.rpc.socket_file import make_private_folder
+
+CONTROL_ROUTE, PLACEMENT_ROUTE = "control", "placement"
+"""The two routes of a scheduler that stands alone."""
 
 _SHORTEST_SECRET = 16
 
@@ -27,6 +34,10 @@ class RpcConfig:
     folder: str = ""
     """Its own, for sockets. It is made only if there are any."""
     supervisor: str = ""
+    """The address of the one that started it."""
+    schedulers: tuple[str, ...] = ()
+    """For a role that stands alone: names of schedulers, each of which is a supervisor too."""
+    process: ProcessInfo | None = None
 
     @cached_property
     def secret(self) -> Secret:
@@ -34,7 +45,19 @@ class RpcConfig:
 
     @property
     def hello(self) -> Hello:
-        return Hello(VERSION, self.fingerprint, self.id)
+        return Hello(VERSION, self.fingerprint, self.id, process=self.process)
+
+    async def link_to_supervisors(self, channel: ControlChannel) -> None:
+        """Until cancelled. A role that was started by one fails if that refuses it."""
+        if self.supervisor:
+            await channel.transport.dial(self.supervisor)
+        with closing(channel.transport):
+            async for addresses in self.watch_schedulers(CONTROL_ROUTE):
+                channel.transport.keep(addresses)
+
+    async def watch_schedulers(self, route: str) -> AsyncIterator[list[str]]:
+        async for found in watch_names(self.schedulers):
+            yield [f"{address}/{route}" for some in found.values() for address in some]
 
     def listen_address(self) -> str:
         """Call it just before listening, since a folder may be deleted during a long load."""

@@ -1,4 +1,4 @@
-"""Control calls and their replies, between the supervisor and the roles."""
+"""Control calls and their replies, between supervisors and the roles."""
 
 import asyncio
 import logging
@@ -13,7 +13,8 @@ import msgspec
 from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.control import Call
 from kvferry.protocol.errors import CallError
-from kvferry.protocol.messages import SUPERVISOR, CallReply, CallRequest, Closed, Hello, Message
+from kvferry.protocol.follower import earliest
+from kvferry.protocol.messages import CallReply, CallRequest, Closed, Hello, Message
 from kvferry.rpc.auth import Secret
 from kvferry.rpc.settings import LinkSettings
 from kvferry.rpc.transport import Transport
@@ -40,11 +41,31 @@ class ControlChannel:
         secret: Secret,
     ) -> None:
         self.transport = Transport(hello, self, lambda _: None, settings, secret)
+        self.supervisors: dict[str, Hello] = {}
+        """Those that it has links to."""
         self._handler = handler
         self._on_link = on_link
         self._ids = count()
         self._pending: dict[str, dict[int, asyncio.Future[CallReply]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def leader(self) -> str | None:
+        """The supervisor that it follows."""
+        return earliest(self.supervisors)
+
+    async def call_leader(self, call: Call) -> Any:
+        if not self.leader:
+            raise CallError(503, "No scheduler can be reached.", "not_ready")
+        return await self.call(self.leader, call)
+
+    def notify_leader(self, call: Call) -> None:
+        if self.leader:
+            self.notify(self.leader, call)
+
+    def notify_all(self, call: Call) -> None:
+        for supervisor in self.supervisors:
+            self.notify(supervisor, call)
 
     async def call(self, peer: str, call: Call) -> Any:
         """Raises `CallError` at a refusal, or without a link."""
@@ -65,20 +86,23 @@ class ControlChannel:
         self._send(peer, CallRequest(None, msgspec.msgpack.encode(call)))
 
     async def notify_when(self, cause: asyncio.Event, make_call: Callable[[], Call]) -> NoReturn:
-        """Notify the supervisor again and again, since the link may be down at first."""
+        """Notify every supervisor again and again, since links come and go."""
         await cause.wait()
         while True:
-            self.notify(SUPERVISOR, make_call())
+            self.notify_all(make_call())
             await asyncio.sleep(_REPEAT_S)
 
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
         match message:
             case Hello():
                 self._pending[sender] = {}
+                if message.stamp is not None:
+                    self.supervisors[sender] = message
                 self._on_link(sender, message)
             case Closed():
                 for id in (pending := self._pending.pop(sender)):
                     _settle(pending[id], CallReply(id, error=_unreachable(sender).fields))
+                self.supervisors.pop(sender, None)
                 self._on_link(sender, None)
             case CallRequest():
                 self._tasks.add(task := asyncio.create_task(self._serve(sender, message)))

@@ -15,7 +15,7 @@ from kvferry.rpc.framing import frame, read_frame
 
 _BEATS_PER_TIMEOUT = 5
 _BURST_S = 0.005
-_MAX_HELLO_BYTES = 4096
+_MAX_HELLO_BYTES = 64 << 10
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(reduce(or_, Message.__subclasses__())).decode
@@ -35,14 +35,25 @@ class Link:
     def is_closed(self) -> bool:
         return self._writer.is_closing()
 
-    async def open(self, ours: Hello, secret: Secret, *, is_caller: bool) -> Hello:
-        """Exchanges `Hello`s. Raises `PeerError` at a mismatch, and `OSError` at silence."""
+    async def open(
+        self,
+        ours: Hello,
+        secret: Secret,
+        *,
+        is_caller: bool,
+        claim: Callable[[str], None] = lambda name: None,
+    ) -> Hello:
+        """Exchanges `Hello`s. Raises `PeerError` at a mismatch, and `OSError` at silence.
+
+        A caller first learns whom it has reached, and `claim` may raise to leave it unnoticed.
+        """
         try:
             async with asyncio.timeout(self._timeout_s):
                 await secret.challenge(
                     self._write_raw, self.reader.readexactly, is_caller=is_caller
                 )
-                self.send(ours)
+                if not is_caller:
+                    self.send(ours)
                 hello = await read_frame(self.reader.readexactly, _MAX_HELLO_BYTES)
             # Only these fields are the same in every version's `Hello`.
             _, version, fingerprint, name, *_ = msgspec.msgpack.decode(hello, type=list)
@@ -50,6 +61,9 @@ class Link:
             raise ConnectionResetError from None
         except (msgspec.DecodeError, ValueError):
             raise PeerError("The peer doesn't speak kvferry's protocol.") from None
+        if is_caller:
+            claim(name)
+            self.send(ours)
         check_peer(ours, name, version, fingerprint)
         return msgspec.msgpack.decode(hello, type=Hello)
 
@@ -107,7 +121,7 @@ def check_peer(ours: Hello, name: str, version: int, fingerprint: str) -> None:
             f"{name} speaks protocol version {version}, and {ours.name} speaks {ours.version}. "
             "Run the same kvferry everywhere."
         )
-    if fingerprint != ours.fingerprint:
+    if fingerprint and ours.fingerprint and fingerprint != ours.fingerprint:
         raise PeerError(
             f"{name} has the model fingerprint {fingerprint}, and {ours.name} has "
             f"{ours.fingerprint}: their weights, config, dtype or block size differ."

@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvferry.protocol.messages import SCHEDULER, Hello, Mailbox
+from kvferry.protocol.messages import Hello, Mailbox
 from kvferry.rpc.link import Link
 from kvferry.rpc.settings import LinkSettings
 
@@ -107,7 +107,7 @@ class Inbox:
 @asynccontextmanager
 async def outbox(link: Link, peer: Hello) -> AsyncIterator[None]:
     """The instance's end of the queue. Each put carries all that was sent since the last."""
-    if peer.name == SCHEDULER:
+    if peer.stamp is not None:
         yield
         return
     mailbox = await link.receive()

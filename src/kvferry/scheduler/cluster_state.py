@@ -17,8 +17,17 @@ class ClusterState:
             pd_role: Cluster(pd_role, self.reach, self.turn_gaps) for pd_role in pd_roles
         }
         self.instances: dict[str, InstanceView] = {}
+        self.follow_another: set[str] = set()
+        """The instances that have a link to an earlier scheduler."""
         self._only_pd_role: PdRole | None = None if is_disaggregated else "mixed"
         self._units: dict[str, list[InstanceView]] = {}
+
+    @property
+    def is_leading(self) -> bool:
+        """Any scheduler places its own gateways' requests, but only one that leads does more."""
+        if not self.instances:
+            return bool(self.reach)
+        return 2 * len(self.follow_another) < len(self.instances)
 
     @property
     def queued(self) -> int:

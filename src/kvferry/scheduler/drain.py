@@ -42,12 +42,15 @@ class Drainer:
         self._taken = Counter[str]()
         """How many requests each unit has been sent, of the failovers under way."""
 
-    def order(self, leaving: Mapping[str, Reason], now: float) -> None:
+    def order(
+        self, leaving: Mapping[str, Reason], grace_s: Mapping[str, float], now: float
+    ) -> None:
         """These are all that are leaving. One that already was keeps its deadline."""
         known, self._departures, self._emptied = self._departures, {}, set()
         for id, reason in leaving.items():
             if not (departure := known.get(id)) or departure.reason is not reason:
-                departure = Departure(reason, now + self._settings.time_to_leave_s(reason))
+                limit_s = grace_s.get(id, self._settings.time_to_leave_s(reason))
+                departure = Departure(reason, now + limit_s)
             self._departures[id] = departure
         for instance in self._state.instances.values():
             self.mark(instance)
@@ -67,14 +70,14 @@ class Drainer:
             for resident in source.movable():
                 self._move(resident, source, now)
         self.move_prefixes(now)
-        for source in sources:
+        for source in sources if self._state.is_leading else ():
             if _may_stop(source, now) and source.id not in self._emptied:
                 self._emptied.add(source.id)
                 self._reservations.actions.append(ReportEmptied(source.id))
 
     def move_prefixes(self, now: float) -> None:
         """Hand on the idle prefixes of drained instances, the most recently used first."""
-        for id in self._departures:
+        for id in self._departures if self._state.is_leading else ():
             source = self._state.instances.get(id)
             # Running requests have the link first.
             if source and _keeps_cache(source, now) and not source.departing and source.can_serve:

@@ -12,7 +12,7 @@ from kvferry.protocol import control
 from kvferry.protocol.actions import TICK_S, Action
 from kvferry.protocol.admin import InstanceUsage
 from kvferry.protocol.control import Loads
-from kvferry.protocol.messages import SCHEDULER, SUPERVISOR, Hello
+from kvferry.protocol.messages import Hello
 from kvferry.protocol.types import Phase
 from kvferry.rpc.transport import Transport
 from kvferry.scheduler.autoscaler import loads_of
@@ -30,7 +30,7 @@ async def run_scheduler(config: SchedulerConfig) -> None:
         host = SchedulerHost(config, make_policy(config.policy, config.scheduling))
     async with host.transport.listen(rpc.listen_address()) as address, asyncio.TaskGroup() as tasks:
         host.channel.transport.hello = replace(rpc.hello, address=address)
-        tasks.create_task(host.channel.transport.dial(rpc.supervisor))
+        tasks.create_task(rpc.link_to_supervisors(host.channel))
         await host.run()
 
 
@@ -40,10 +40,14 @@ class SchedulerHost:
     def __init__(self, config: SchedulerConfig, policy: Policy) -> None:
         rpc, self._settings = config.rpc, config.scheduling
         self._scheduler = Scheduler(self._settings, policy, secrets.randbits(62))
-        hello = replace(rpc.hello, name=SCHEDULER)
+        hello = replace(rpc.hello, stamp=time.time())
         self.transport = Transport(hello, self._scheduler, self._on_action, rpc.links, rpc.secret)
         self.channel = rpc.control_channel(self._handle, self._on_link)
         self._reachable: control.Reachable | None = None
+
+    @property
+    def is_leading(self) -> bool:
+        return self._scheduler.state.is_leading
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
@@ -57,14 +61,15 @@ class SchedulerHost:
                 )
                 if reach and reachable != self._reachable:
                     self._reachable = reachable
-                    self.channel.notify(SUPERVISOR, reachable)
+                    self.channel.notify_all(reachable)
 
     async def _handle(self, peer: str, call: control.Call) -> Any:
         state = self._scheduler.state
         match call:
             case control.Membership():
                 self.transport.keep(call.instances.values())
-                self.transport.perform(self._scheduler.drain(call.leaving, time.monotonic()))
+                actions = self._scheduler.drain(call.leaving, time.monotonic(), call.grace_s)
+                self.transport.perform(actions)
             case control.GetLoads():
                 usage = {id: _usage(instance) for id, instance in state.instances.items()}
                 return Loads(state.queued, usage, loads_of(state, self._settings, time.monotonic()))
@@ -75,7 +80,7 @@ class SchedulerHost:
 
     def _on_action(self, action: Action) -> None:
         assert isinstance(action, ReportEmptied)
-        self.channel.notify(SUPERVISOR, control.Emptied(action.instance))
+        self.channel.notify_all(control.Emptied(action.instance))
 
 
 def _usage(instance: InstanceView) -> InstanceUsage:

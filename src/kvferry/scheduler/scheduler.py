@@ -12,6 +12,7 @@ from kvferry.protocol.messages import (
     CannotMigrate,
     Closed,
     ConnectedTo,
+    FollowsAnother,
     Hello,
     Load,
     Message,
@@ -67,14 +68,18 @@ class Scheduler:
                 self.state.reach[sender] = instances
             case Hello(instance=info) if info:
                 self._registered[sender] = info
+            case FollowsAnother(is_so):
+                self._on_follows_another(sender, is_so, now)
             case Closed():
                 self._on_closed(sender, now)
         self._placement.place(now)
         return self._flush()
 
-    def drain(self, leaving: Mapping[str, Reason], now: float) -> list[Action]:
+    def drain(
+        self, leaving: Mapping[str, Reason], now: float, grace_s: Mapping[str, float] | None = None
+    ) -> list[Action]:
         """Move everything off these instances, and say `Emptied` of each when that is done."""
-        self._drainer.order(leaving, now)
+        self._drainer.order(leaving, grace_s or {}, now)
         return self.tick(now)
 
     def tick(self, now: float) -> list[Action]:
@@ -162,7 +167,14 @@ class Scheduler:
                 gateway, ask.request, demand, to, source, ask.attempt, Reason.MANUAL
             )
 
+    def _on_follows_another(self, peer: str, is_so: bool, now: float) -> None:
+        if peer in self._registered:
+            (self.state.follow_another.add if is_so else self.state.follow_another.discard)(peer)
+        elif is_so:  # The gateway submits its queued requests there.
+            self._on_closed(peer, now)
+
     def _on_closed(self, peer: str, now: float) -> None:
+        self.state.follow_another.discard(peer)
         self._registered.pop(peer, None)
         self.state.remove(peer)
         self.reservations.on_closed(peer, now)

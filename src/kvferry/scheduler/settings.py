@@ -66,10 +66,13 @@ class SchedulerSettings:
 
 
 @dataclass(frozen=True)
-class SizeSettings:
+class UnitSettings:
     unit_size: PositiveInt = 1
     """How many instances form a unit. A unit's instances start, drain and restart together."""
 
+
+@dataclass(frozen=True)
+class SizeSettings(UnitSettings):
     min_instances: PositiveInt | None = None
     """The fewest instances to scale in to. By default --instances, or one unit."""
 

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 from random import Random
 from typing import Any
 
@@ -18,7 +19,7 @@ from kvferry.gateway.state.settings import RequestSettings
 from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import EventKind
-from kvferry.protocol.messages import SCHEDULER, Message, Output
+from kvferry.protocol.messages import Message, Output
 from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.policies.registry import BUILT_IN
 from kvferry.scheduler.scaling import InstanceCounts
@@ -146,6 +147,7 @@ class _Trial(SupervisedWorld):
             len(self._vocabulary),
             size,
             VirtualStoreSettings(kv_store_gb=random.choice((None, None, None, 0.1, 10))),
+            schedulers=random.choice((1, 2, 2)),
         )
         self._next_turn_share = random.choice((0, 0.5, 0.9))
         sizes = InstanceCounts.of(units * unit, 0, size, scheduling)
@@ -166,6 +168,7 @@ class _Trial(SupervisedWorld):
         ]
         faults += [self._freeze, self._cut, self._restart_scheduler, self._scale, self._restart]
         faults += [self._evict, self._disturb_source, self._disturb_source, self._disturb_store]
+        faults += [self._cut, self._split]
         for event in [self._arrive] * requests + random.choices(faults, k=random.randint(0, 10)):
             self.clock.after(random.uniform(0, _TROUBLE_S), event)
         self.run_for(_TROUBLE_S + 0.1)
@@ -263,7 +266,8 @@ class _Trial(SupervisedWorld):
 
     def _disturb_source(self) -> None:
         """Wait until a prefix is being fetched, and then kill, freeze or empty its source."""
-        serving = [i.id for i in self.scheduler.role.state.instances.values() if i.serving]
+        states = (node.role.state for node in self.schedulers.values())
+        serving = [i.id for state in states for i in state.instances.values() if i.serving]
         if name := next((name for name in serving if self.instances[name].is_alive), None):
             self._random.choice((self.kill, self._freeze, self._evict))(name)
         elif len(self.endings) < len(self._states):
@@ -293,24 +297,41 @@ class _Trial(SupervisedWorld):
             self.freeze(name)
             for_s = self._later(self.wake, name)
         else:
-            self.scheduler.freeze()
-            name, for_s = SCHEDULER, self._later(self.scheduler.wake)
+            name = self._random.choice(list(self.schedulers))
+            self.schedulers[name].freeze()
+            for_s = self._later(self.schedulers[name].wake)
         self._note(f"{name} freezes for {for_s:.1f} s")
 
     def record_event(self, kind: EventKind, reason: str) -> None:
         self._note(f"{kind}: {reason}")
 
+    def _living(self) -> list[str]:
+        instances = (name for name, instance in self.instances.items() if instance.is_alive)
+        return [*self.schedulers, *self.gateways, *instances]
+
     def _cut(self) -> None:
-        names = [SCHEDULER, *self.gateways, *(n for n, i in self.instances.items() if i.is_alive)]
-        one, other = self._random.sample(names, 2)
-        for_s = self._later(lambda: None)
-        self._note(f"{one} and {other} are cut off for {for_s:.1f} s")
-        self.network.cut(self.node(one), self.node(other), for_s)
+        one, other = self._random.sample(self._living(), 2)
+        self._partition([one], [other], self._later(lambda: None))
+
+    def _split(self) -> None:
+        """In two, with a scheduler on each side if there are two, so that both come to lead."""
+        names = self._living()[1:]
+        others = list(self.schedulers)[1:] + self._random.sample(names, len(names) // 2)
+        rest = [name for name in self._living() if name not in others]
+        self._partition(rest, list(dict.fromkeys(others)), _LONGEST_FAULT_S)
+        for _ in range(self._random.randint(0, 4)):  # Once each side has noticed.
+            self.clock.after(self._random.uniform(0.6, 1) * _LONGEST_FAULT_S, self._arrive)
+
+    def _partition(self, some: list[str], others: list[str], for_s: float) -> None:
+        self._note(f"{', '.join(some)} lose {', '.join(others)} for {for_s:.1f} s")
+        for one, other in product(some, others):
+            self.network.cut(self.node(one), self.node(other), for_s)
         self._quiet_at = max(self._quiet_at, self.clock.now + _LONGEST_FAULT_S)
 
     def _restart_scheduler(self) -> None:
-        self._note("the scheduler restarts")
-        self.restart_scheduler()
+        name = self._random.choice(list(self.schedulers))
+        self._note(f"{name} restarts")
+        self.restart_scheduler(name)
 
     def _duration_s(self) -> float:
         return self._random.choice((0.2, 1.5, _LONGEST_FAULT_S)) * self._random.uniform(0.7, 1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from kvferry.protocol.actions import TICK_S, Action, Role, Send
+from kvferry.protocol.follower import Follower
 from kvferry.protocol.messages import Closed, Hello, Message
 from kvferry.simulator.clock import Clock
 
@@ -31,6 +32,7 @@ class Node(Generic[R]):
         self.is_alive = True
         self.frozen_at: float | None = None
         self.links: dict[str, tuple[Node[Any], _Link]] = {}
+        self._follower = Follower(role, is_instance=hello.instance is not None)
         self._greeted: set[str] = set()
         self._network = network
         self._clock = network.clock
@@ -56,8 +58,10 @@ class Node(Generic[R]):
         for action in actions:
             if not isinstance(action, Send):
                 self._on_action(action)
-            elif action.to in self.links:
-                self._send(*self.links[action.to], action.message)
+                continue
+            for name in self._follower.addressees(action):
+                if name in self.links:
+                    self._send(*self.links[name], action.message)
 
     def kill(self) -> None:
         self.is_alive, self.frozen_at = False, None
@@ -92,7 +96,7 @@ class Node(Generic[R]):
         self._clock.after(_REDIAL_S, self._network.connect, self, peer)
 
     def handle(self, sender: str, message: Message) -> None:
-        self.perform(self.role.handle(sender, message, self._clock.now))
+        self.perform(self._follower.handle(sender, message, self._clock.now))
 
     def _send(self, peer: "Node[Any]", link: _Link, message: Message) -> None:
         time = self._clock.now + self._network.delay_s()

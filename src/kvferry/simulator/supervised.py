@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from kvferry.launcher import controller as c
-from kvferry.launcher.units import Incarnation, UnitState
 from kvferry.protocol.actions import Action
 from kvferry.protocol.events import EventKind
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler, loads_of
@@ -13,6 +11,8 @@ from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.workloads.run import RunEvent
 from kvferry.simulator.world import World, WorldSettings
+from kvferry.supervisor import controller as c
+from kvferry.supervisor.units import Incarnation, UnitState
 
 
 def index_of(name: str) -> int:

@@ -49,6 +49,7 @@ class WorldSettings:
     vocab_size: int = VOCAB_SIZE
     size: SizeSettings = field(default_factory=SizeSettings)
     store: VirtualStoreSettings = field(default_factory=VirtualStoreSettings)
+    schedulers: int = 1
 
 
 class World:
@@ -76,19 +77,27 @@ class World:
         """The answers to `migrate`, by request: None, or why it didn't move."""
         self._gateway_of: dict[str, Node[RequestManager]] = {}
         self._leaving: dict[str, Reason] = {}
-        self._first_attempts = count(step=10**12)
-        self.scheduler = self._start_scheduler()
+        self._stamps = count()
+        self.schedulers: dict[str, Node[Scheduler]] = {}
+        for _ in range(settings.schedulers):
+            self._start_scheduler()
         for name in gateways:
             manager = self.manager_class("", settings.requests)
             self.gateways[name] = Node(self.network, Hello(VERSION, "", name), manager, self._act)
-            self.network.connect(self.gateways[name], self.scheduler)
+            for scheduler in self.schedulers.values():
+                self.network.connect(self.gateways[name], scheduler)
         self._populate(instances)
         self.run_for(0.01)
 
+    @property
+    def scheduler(self) -> Node[Scheduler]:
+        """The earliest."""
+        return next(iter(self.schedulers.values()))
+
     def node(self, name: str) -> Node[Any]:
-        return (
-            self.scheduler if name == SCHEDULER else self.gateways.get(name) or self.instances[name]
-        )
+        if name == SCHEDULER:
+            return self.scheduler
+        return self.schedulers.get(name) or self.gateways.get(name) or self.instances[name]
 
     def add_instance(self, name: str, unit: Unit | None = None) -> None:
         unit = unit or Unit(name)
@@ -96,12 +105,12 @@ class World:
         instance = self.instances[name] = self._kind(
             self.network, name, unit, engine, self.instances, self.store
         )
-        for peer in (SCHEDULER, *self.gateways):
+        for peer in (*self.schedulers, *self.gateways):
             self.network.connect(self.node(peer), instance)
 
-    def restart_scheduler(self) -> None:
-        self.scheduler.kill()
-        self.scheduler = self._start_scheduler()
+    def restart_scheduler(self, name: str | None = None) -> None:
+        self.schedulers.pop(name or self.scheduler.name).kill()
+        self._start_scheduler()
         self._announce_leavers()
 
     def open(self, request: Request, gateway: str = "g") -> RequestState:
@@ -154,15 +163,15 @@ class World:
 
     def leftovers(self) -> list[str]:
         """Whatever is still reserved, held or queued. An idle cluster has nothing."""
-        scheduler = self.scheduler.role
-        views = scheduler.state.instances.values()
+        schedulers = [node.role for node in self.schedulers.values()]
+        views = [view for one in schedulers for view in one.state.instances.values()]
         living = [instance for instance in self.instances.values() if instance.is_alive]
         amounts = {
-            "requests queued": scheduler.state.queued,
-            "reservations": len(scheduler.reservations),
-            "prefix fetches": len(scheduler.fetches),
-            **{f"blocks counted as taken on {v.id}": v.capacity.blocks - v.room for v in views},
-            **{f"suspects that {v.id} waits for": bool(v.quarantined_for) for v in views},
+            "requests queued": sum(one.state.queued for one in schedulers),
+            "reservations": sum(len(one.reservations) for one in schedulers),
+            "prefix fetches": sum(len(one.fetches) for one in schedulers),
+            "blocks counted as taken": sum(abs(v.capacity.blocks - v.room) for v in views),
+            "instances set aside for suspects": sum(bool(v.quarantined_for) for v in views),
             **{f"blocks held on {i.name}": i.role.pool.held for i in living},
             **{f"blocks swapped on {i.name}": i.role.pool.host.held for i in living},
             **{f"attempts on {i.name}": len(i.role.sequences) for i in living},
@@ -176,24 +185,27 @@ class World:
             self.add_instance(name, Unit(name, 1, pd_roles[-1]))
 
     def _announce_leavers(self) -> None:
-        node, leaving = self.scheduler, dict(self._leaving)
-        node.after(0, lambda: node.perform(node.role.drain(leaving, self.clock.now)))
+        def announce(node: Node[Scheduler], leaving: dict[str, Reason]) -> None:
+            node.perform(node.role.drain(leaving, self.clock.now))
+
+        for node in self.schedulers.values():
+            node.after(0, announce, node, dict(self._leaving))
 
     def _on_emptied(self, name: str) -> None:
         self.instances[name].kill()
 
-    def _start_scheduler(self) -> Node[Scheduler]:
+    def _start_scheduler(self) -> None:
+        name = f"s{(stamp := next(self._stamps))}"
         scheduler = Scheduler(
             self.settings.scheduling,
             make_policy(self.settings.policy, self.settings.scheduling),
-            next(self._first_attempts),
+            stamp * 10**12,
         )
-        node = self.scheduler_class(
-            self.network, Hello(VERSION, "", SCHEDULER), scheduler, self._act
-        )
+        hello = Hello(VERSION, "", name, stamp=stamp)
+        node = self.scheduler_class(self.network, hello, scheduler, self._act)
+        self.schedulers[name] = node
         for peer in (*self.gateways, *self.instances):
             self.network.connect(node, self.node(peer))
-        return node
 
     def _act(self, action: Action) -> None:
         match action:

@@ -18,8 +18,8 @@ from kvferry.config.bounds import PositiveInt
 from kvferry.engines.plan import Plan
 from kvferry.gateway.response_store.settings import ResponseStoreSettings
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.launcher.launcher import Launcher
 from kvferry.launcher.settings import ServeSettings
-from kvferry.launcher.supervisor import Supervisor
 from kvferry.protocol.admin import InstanceStatus
 from kvferry.protocol.errors import CallError, CommandError, UsageError
 from kvferry.scheduler.settings import PolicySettings, SizeSettings
@@ -99,7 +99,7 @@ class _Checks:
     def __init__(
         self,
         client: ApiClient,
-        supervisor: Supervisor,
+        supervisor: Launcher,
         instances: list[InstanceStatus],
         context: int,
         settings: TrialSettings,

@@ -13,7 +13,7 @@ import msgspec
 
 from kvferry.cli.api_client import ApiClient, HttpStatusError
 from kvferry.cli.check.verdicts import CheckedMove, Continuation, Pairs, Prediction, is_reused
-from kvferry.launcher.supervisor import Supervisor
+from kvferry.launcher.launcher import Launcher
 from kvferry.protocol.admin import RequestSummary
 from kvferry.protocol.control import Copies, DigestBlocks, TakeCopies
 from kvferry.protocol.errors import CommandError
@@ -57,7 +57,7 @@ class Trials:
     def __init__(
         self,
         client: ApiClient,
-        supervisor: Supervisor,
+        supervisor: Launcher,
         abilities: Collection[str],
         prompt_tokens: int,
         max_model_len: int,

@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache, partial, wraps
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -129,7 +129,7 @@ def load(
         from kvferry.cli.config.llumnix import read_serve_config
         from kvferry.config.mapping import read_mapping
 
-        if ServeSettings in (shape, beside):
+        if ServeSettings in (shape, beside) or (beside and issubclass(beside, ServeSettings)):
             types = {name: setting.type for name, setting in known.items()}
             values = read_serve_config(user_path(config), values, tolerated, types) | values
         else:
@@ -190,5 +190,6 @@ def _docstrings(group: type) -> dict[str, str]:
     """The docstring under each field. Only --help and the reference page need them."""
     from docstring_parser import parse_from_object
 
-    params = parse_from_object(group).params
+    declaring = filter(is_dataclass, reversed(group.__mro__))
+    params = [param for one in declaring for param in parse_from_object(one).params]
     return {param.arg_name: " ".join((param.description or "").split()) for param in params}

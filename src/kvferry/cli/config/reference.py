@@ -15,6 +15,7 @@ from kvferry.cli.config.llumnix_keys import TABLE, Combined, Rule, Same, Unsuppo
 from kvferry.cli.config.options import Setting, settings_of
 from kvferry.config.values import kind_of
 from kvferry.launcher.settings import ServeSettings
+from kvferry.launcher.standalone.settings import AnyRoleSettings
 
 _INTRODUCTION = """\
 # Settings
@@ -37,6 +38,7 @@ key is refused, and so is a variable that looks like a misspelt setting. The fil
 A name in brackets is the engine, runtime, policy or feature that a setting is for. Where no default
 is shown, the setting is unset, or its description says what decides it."""
 
+_NONE: Mapping[str, str] = {}
 _NO_REAL_LIMIT = 1e12
 """A bound this large only keeps out infinity and overflow, so the page omits it."""
 _CODE = re.compile(r"`[^`]*`|--[a-z][a-z-]*[a-z]|\w+://\w*|\w+_\w+(?!\w)")
@@ -48,7 +50,7 @@ def register(commands: Commands) -> None:
 
 
 def settings(args: argparse.Namespace) -> None:
-    """Print every setting of serve and simulate, as Markdown."""
+    """Print every setting of serve, the roles and simulate, as Markdown."""
     print(llumnix_table() if args.llumnix else settings_page())
 
 
@@ -62,7 +64,11 @@ def settings_page() -> str:
         [
             _INTRODUCTION,
             "## `kvferry serve`",
-            *_groups(serves, {}),
+            *_groups(serves),
+            "## `kvferry scheduler`, `gateway` and `instance`",
+            "Each takes those of `serve`'s settings that concern its role, which `--help` lists, "
+            "and ignores the other keys in a shared config. They have these besides.",
+            *_groups(s for s in settings_of(AnyRoleSettings) if (s.name, s.help) not in shared),
             "## `kvferry simulate`",
             f"`simulate` takes `serve`'s groups {', '.join(groups)}, and ignores `serve`'s other "
             "keys in a shared config. The settings below are its own, or differ from `serve`'s.",
@@ -92,7 +98,7 @@ def _outcome(rule: Rule, flags: Mapping[str, str]) -> tuple[str, str]:
             return f"Refused, unless {f'`{default}`' if default else 'empty'}", why
 
 
-def _groups(settings: Iterable[Setting], defaults: Mapping[str, str]) -> Iterator[str]:
+def _groups(settings: Iterable[Setting], defaults: Mapping[str, str] = _NONE) -> Iterator[str]:
     for group, members in groupby(settings, lambda setting: setting.group):
         yield f"### {group}"
         rows = (

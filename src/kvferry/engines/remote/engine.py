@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,12 +58,17 @@ class RemoteEngine:
         self._grammar_tokenizer = cache(self._load_grammar_tokenizer)
         self._has_metrics = False
         self._is_suspect = False
+        self._cleanup = AsyncExitStack()
+
+    async def close(self) -> None:
+        await self._cleanup.aclose()
 
     async def open(self, folder: str) -> Capacity:
         settings = self._plan.settings
         scheme = identity.DIALECTS.get(settings.upstream_kind, OpenAi).authorization
         self._authorization = settings.upstream_api_key and scheme.format(settings.upstream_api_key)
         self._http = Http("The upstream", self._url, self._authorization)
+        self._cleanup.push_async_callback(self._http.close)
         last_error = None
         while True:
             try:
@@ -76,7 +81,7 @@ class RemoteEngine:
                 ) from None
             except (EngineError, TimeoutError) as error:
                 if last_error != (last_error := str(error) or "It doesn't answer."):
-                    log.warning("Warning: Waiting for %s. %s", self._url, last_error)
+                    log.warning("Waiting for %s. %s", self._url, last_error)
             await asyncio.sleep(_REDIAL_S)
 
     async def probe(self) -> EngineStats:

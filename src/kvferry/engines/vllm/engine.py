@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -59,10 +59,15 @@ class VllmEngine:
         self._loader: Loader | None = None
         """Only if KV has been proved to move."""
         self._tags: dict[Job, int] = {}
+        self._cleanup = AsyncExitStack()
+
+    async def close(self) -> None:
+        await self._cleanup.aclose()
 
     async def open(self, folder: str) -> Capacity:
         home = Path(folder)
         self._http = Http("vLLM", "http://localhost", None, str(home / "http"))
+        self._cleanup.push_async_callback(self._http.close)
         async with starting_in_turn(self._assignment):
             try:
                 return await self._open_with_connector(home)
@@ -143,6 +148,7 @@ class VllmEngine:
                 self._jobs.connectors.accept, command.socket, limit=_READ_AHEAD_BYTES
             )
         self._process = VllmProcess(command)
+        self._cleanup.push_async_callback(self._process.stop)
         while not await self._is_serving():
             await self._process.check()
             await asyncio.sleep(_POLL_S)

@@ -4,9 +4,7 @@ import socket
 
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.protocol.errors import UsageError
-from kvferry.rpc.addresses import family_of, is_loopback, join_address
-
-WILDCARDS = ("0.0.0.0", "::")
+from kvferry.rpc.addresses import WILDCARDS, family_of, is_loopback, join_address
 
 
 def bind(settings: GatewaySettings, *, shared: bool = False) -> socket.socket:

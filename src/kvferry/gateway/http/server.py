@@ -96,6 +96,15 @@ class HttpServer(uvicorn.Server):
             self._listener.close()
         self._listener = None
 
+    def end_keep_alive(self) -> None:
+        """Every reply from now on closes its connection, so that clients go elsewhere."""
+        self.config.encoded_headers.append((b"connection", b"close"))
+
+    def close_used_connections(self) -> None:
+        """At once if it is idle, and otherwise after its reply. A new one may send its request."""
+        for connection in [one for one in self._connections if one.cycle]:
+            connection.shutdown()
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """Uvicorn would stop at a signal, but /ready has yet to say 503."""
         return nullcontext()

@@ -14,6 +14,7 @@ from kvferry.kv.blocks import PinBlocks
 from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.rpc.auth import Secret
+from kvferry.rpc.port import Port
 
 T = TypeVar("T")
 
@@ -32,6 +33,8 @@ class TransferContext:
     block_bytes: int
     pin_blocks: PinBlocks
     device: str = "cpu"
+    port: Port | None = None
+    """The instance's own, if it has one. `tcp` then listens there."""
 
 
 class Backend(ABC):

@@ -10,7 +10,7 @@ import logging
 import socket
 from abc import abstractmethod
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from typing import Generic, TypeVar
 
 from kvferry.kv.transfer.backend import Backend, TransferContext
@@ -68,8 +68,14 @@ class PairedBackend(Backend, Generic[Pair]):
         host, port = split_address(address)
         return family_of(host), (host, port)
 
+    def _preamble(self, address: str) -> bytes:
+        return b""
+
+    def listen(self) -> AbstractAsyncContextManager[str]:
+        return self._listen()
+
     @asynccontextmanager
-    async def listen(self) -> AsyncIterator[str]:
+    async def _listen(self) -> AsyncIterator[str]:
         listener, address = self._bind()
         listener.setblocking(False)
         with listener:
@@ -123,6 +129,7 @@ class PairedBackend(Backend, Generic[Pair]):
         try:
             async with self.in_time():
                 await asyncio.get_running_loop().sock_connect(connection.socket, target)
+                await connection.send(self._preamble(address))
             return connection, await self._open(connection, is_reader=True)
         except BaseException:
             connection.close()

@@ -4,8 +4,8 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from kvferry.engines.plan import DeviceAssignment
-from kvferry.launcher.runtime import Location
 from kvferry.launcher.settings import RuntimeSettings
+from kvferry.supervisor.process import Location
 
 Bundle = dict[str, float]
 

@@ -10,8 +10,8 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from kvferry.launcher.ray.nodes import ActorInfo
 from kvferry.launcher.roles import ProcessSpec
-from kvferry.launcher.runtime import Process
 from kvferry.launcher.settings import RuntimeSettings
+from kvferry.supervisor.process import Process
 
 _CLEAN_UP_WAIT_S = 0.5
 

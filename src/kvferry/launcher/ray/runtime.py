@@ -22,9 +22,9 @@ from kvferry.launcher.ray.actor import RoleActor
 from kvferry.launcher.ray.nodes import RayNode, bundle_of, describe_lack, emptiest
 from kvferry.launcher.ray.process import Actor, cause_of
 from kvferry.launcher.roles import ProcessSpec
-from kvferry.launcher.runtime import Location, Process
 from kvferry.launcher.settings import RuntimeSettings
 from kvferry.rpc.addresses import is_loopback
+from kvferry.supervisor.process import Location, Process
 
 _PATIENCE_S = 2.0
 _ACTOR_START_S = 120.0

@@ -49,16 +49,25 @@ from kvferry.gateway.response_store.backend import FIRST_EPOCH, NewResponse, Res
 from kvferry.gateway.response_store.client import ResponseStoreClient
 from kvferry.gateway.settings import GatewaySettings
 
+_NEEDS_SHARED_STORE = (
+    "{} needs a store that all gateways share, as the next call may reach another. "
+    "Start each with the same --response-store."
+)
+
 
 @dataclass
 class _Input:
     """Converts a body, and keeps what is to be stored of it, which tokenizing would free."""
 
+    shares_store: bool
     history: History | None = None
     items: bytes = b""
     chat: bytes = b""
 
     def convert(self, content: Json) -> ResponsesRequest:
+        for field in () if self.shares_store else ("previous_response_id", "background"):
+            if isinstance(content, dict) and content.get(field):
+                raise ApiError(400, _NEEDS_SHARED_STORE.format(field), param=field)
         if self.history is None:
             NeedsHistoryError.check(content)
         history = self.history or History()
@@ -78,10 +87,13 @@ class ResponseRoutes:
         store: ResponseStoreClient,
         settings: GatewaySettings,
         lease_s: float,
+        *,
+        shares_store: bool = True,
     ) -> None:
         self._gateway = gateway
         self._serving = serving
         self._store = store
+        self._shares_store = shares_store
         self._settings = settings
         self._owners = Owners(settings.api_key)
         self.holder = LeaseHolder(gateway, serving, store, self._owners, lease_s)
@@ -116,7 +128,7 @@ class ResponseRoutes:
     async def _create(self, http: HttpRequest) -> Response:
         serving, caller = self._serving, Caller.of(ResponsesAdapter, http)
         async with serving.bodies.read(http) as data:
-            given = _Input()
+            given = _Input(self._shares_store)
             parse = partial(serving.parse, data, ResponsesAdapter, given.convert)
             prepare = partial(serving.prepare, ResponsesAdapter, caller, parse)
             try:

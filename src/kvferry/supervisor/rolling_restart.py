@@ -1,6 +1,6 @@
 """Replacing every unit in turn, so that two are never down at once."""
 
-from kvferry.launcher.units import Incarnation, Lifecycle, UnitState
+from kvferry.supervisor.units import Incarnation, Lifecycle, UnitState
 
 
 class RollingRestart:

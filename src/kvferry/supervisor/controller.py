@@ -1,29 +1,28 @@
 """Decides when units start, drain, fail over and restart. It has no I/O and no clock.
 
-A host tells it what has happened, calls `reconcile`, and carries out the actions. The supervisor
+A host tells it what has happened, calls `reconcile`, and carries out the actions. A supervisor
 hosts it over real processes, and the simulator in virtual time.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
-from kvferry.launcher.rolling_restart import RollingRestart
-from kvferry.launcher.units import (
-    Incarnation,
-    Lifecycle,
-    Member,
-    RestartPolicy,
-    RoleName,
-    UnitState,
-)
 from kvferry.protocol.actions import Action
 from kvferry.protocol.control import Membership
 from kvferry.protocol.events import EventKind
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import PdRole, Reason
+from kvferry.protocol.types import PdRole, Reason, RoleName
 from kvferry.scheduler.scaling import UnitLoad, next_pd_role, next_to_go
 from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.supervisor.rolling_restart import RollingRestart
+from kvferry.supervisor.units import (
+    Incarnation,
+    Lifecycle,
+    Member,
+    RestartPolicy,
+    UnitState,
+)
 
 GRACE_S = 1.0
 """A unit outlives the deadline for leaving it by this much, so that the scheduler acts first."""
@@ -37,6 +36,8 @@ _PEERS_LOST_WAIT_S = 0.1
 _OVERDUE_S = 10.0
 """kvferry can't make resources or upstreams appear, so it waits no longer than this for them."""
 _STABLE_S = 15.0
+_REGISTER_S = 10.0
+"""The ranks of a unit may find a new scheduler this far apart."""
 
 
 class StartUnit(Action, frozen=True):
@@ -119,34 +120,55 @@ class Controller:
     # What operators and the autoscaler ask for.
 
     def add(
-        self, role: RoleName, size: int, reason: str | None, now: float, is_upstream: bool = False
+        self, role: RoleName, size: int, reason: str, now: float, is_upstream: bool = False
     ) -> UnitState:
-        """Without a `reason`, the unit runs in the host's own process, and is ready at once."""
-        taken = {unit.index for unit in self.units if unit.role == role}
-        index = next(index for index in count() if index not in taken)
-        pd_role: PdRole = "mixed"
-        if role == "instance":
-            pd_role = next_pd_role([unit.pd_role for unit in self.active_units], self._settings)
-        unit = UnitState(
-            role, index, self._incarnation(role, index, size, now), pd_role, is_upstream
-        )
-        self.units.append(unit)
-        self._by_id |= {member.id: (unit, member) for member in unit.members}
-        if reason is None:
-            unit.members[0].state, unit.members[0].ready_at = Lifecycle.READY, now
-        else:
-            self._actions += [LogEvent("start", member.id, reason) for member in unit.members]
-            self._actions.append(StartUnit(unit))
+        index, pd_role = self._free_index(role), self._pd_role(role)
+        current = self._incarnation(role, index, size, now)
+        unit = self._enrol(UnitState(role, index, current, pd_role, is_upstream))
+        self._actions += [LogEvent("start", member.id, reason) for member in unit.members]
+        self._actions.append(StartUnit(unit))
         return unit
 
-    def drain(self, unit: UnitState, reason: str, now: float, *, restart: bool = True) -> None:
+    def embed(self, role: RoleName, id: str | None, now: float) -> UnitState:
+        """It runs in the host's own process, and is ready at once."""
+        current = self._incarnation(role, index := self._free_index(role), 1, now)
+        (member,) = current.members
+        member.id, member.state, member.ready_at = id or member.id, Lifecycle.READY, now
+        return self._enrol(UnitState(role, index, current))
+
+    def adopt(
+        self,
+        role: RoleName,
+        ids: Sequence[str],
+        pd_role: PdRole | None,
+        now: float,
+        is_upstream: bool = False,
+    ) -> UnitState:
+        """Take in a unit that stands alone. A member that makes no link soon is given up."""
+        index, pd_role = self._free_index(role), pd_role or self._pd_role(role)
+        members = [
+            Member(id, rank, disconnected_at=now + _REGISTER_S) for rank, id in enumerate(ids)
+        ]
+        current, policy = Incarnation(members, now), RestartPolicy.BY_ITSELF
+        self._actions += [LogEvent("start", id, "it has registered") for id in ids]
+        return self._enrol(UnitState(role, index, current, pd_role, is_upstream, policy))
+
+    def drain(
+        self,
+        unit: UnitState,
+        reason: str,
+        now: float,
+        *,
+        restart: bool = True,
+        grace_s: float | None = None,
+    ) -> None:
         """The unit stops once it is empty, or at the deadline."""
         current = unit.current
         if not restart:
             unit.restart_policy = RestartPolicy.NEVER
         if current.was_drained:
             return
-        current.was_drained = True
+        current.was_drained, current.grace_s = True, grace_s
         for member in current.members:
             self._actions.append(LogEvent("drain", member.id, reason))
             if member.state in (Lifecycle.STARTING, Lifecycle.READY):
@@ -156,7 +178,8 @@ class Controller:
                 elif unit.role == "gateway":
                     self._actions.append(CloseGateway(member.id))
         if unit.role == "instance" and current.departure_reason is Reason.DRAIN:
-            current.stop_at = now + self._settings.drain_timeout_s + GRACE_S
+            limit_s = self._settings.drain_timeout_s if grace_s is None else grace_s
+            current.stop_at = now + limit_s + GRACE_S
 
     def scale(
         self, instances: int, unit_size: int, held: Mapping[str, int], reason: str, now: float
@@ -199,16 +222,23 @@ class Controller:
             if hello and unit.role == "scheduler":
                 self.on_serving(id, now)
 
+    def on_loading(self, id: str) -> None:
+        """A member that stands alone has a link while it loads."""
+        for _, member in self._living(id):
+            member.disconnected_at = None
+
     def on_serving(self, id: str, now: float) -> None:
         for unit, member in self._living(id):
             if member.ready_at is None:
                 member.ready_at, took_s = now, now - (unit.current.started_at or now)
                 unit.current.is_overdue = False
-                if unit.role == "instance":
+                if unit.role == "instance" and took_s:
                     self.last_startup_s = took_s
                 if member.state is Lifecycle.STARTING:
                     member.state = Lifecycle.READY
-                self._actions.append(LogEvent("ready", id, f"it loaded in {took_s:.1f} s"))
+                is_timed = unit.current.started_at is not None
+                how = f"it loaded in {took_s:.1f} s" if is_timed else "it has loaded"
+                self._actions.append(LogEvent("ready", id, how))
 
     def on_reachable(self, by_all: frozenset[str], by_any: frozenset[str], now: float) -> None:
         """The scheduler could give these instances the requests of all gateways, or of some."""
@@ -346,6 +376,20 @@ class Controller:
             self._actions.append(LogEvent("start", member.id, reason, before.id))
         self._actions.append(StartUnit(unit))
 
+    def _free_index(self, role: RoleName) -> int:
+        taken = {unit.index for unit in self.units if unit.role == role}
+        return next(index for index in count() if index not in taken)
+
+    def _pd_role(self, role: RoleName) -> PdRole:
+        if role != "instance":
+            return "mixed"
+        return next_pd_role([unit.pd_role for unit in self.active_units], self._settings)
+
+    def _enrol(self, unit: UnitState) -> UnitState:
+        self.units.append(unit)
+        self._by_id |= {member.id: (unit, member) for member in unit.members}
+        return unit
+
     def _incarnation(self, role: RoleName, index: int, size: int, now: float) -> Incarnation:
         serial, indexes = next(self._serials), range(index * size, (index + 1) * size)
         return Incarnation([Member(f"{role[0]}{n}-{serial}", n) for n in indexes], now)
@@ -365,6 +409,7 @@ class Controller:
             {m.id: reason for unit, m in instances if (reason := unit.current.departure_reason)},
             min((i.capacity.longest for i in infos if i), default=self.membership.pool_tokens),
             self.membership.has_been_ready or has_started,
+            {m.id: s for unit, m in instances if (s := unit.current.drain_grace_s) is not None},
         )
 
     @property

@@ -3,13 +3,10 @@
 import math
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
-from typing import Literal
 
 from kvferry.protocol.admin import ShownState
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import PdRole, Reason, Unit
-
-RoleName = Literal["instance", "gateway", "scheduler"]
+from kvferry.protocol.types import PdRole, Reason, RoleName, Unit
 
 
 class Lifecycle(StrEnum):
@@ -28,6 +25,8 @@ class RestartPolicy(Enum):
     ONCE_READY = auto()
     """For an upstream that an operator added, perhaps by mistake."""
     NEVER = auto()
+    BY_ITSELF = auto()
+    """For a unit that stands alone. What takes its place registers as a new unit."""
 
 
 @dataclass(eq=False)
@@ -62,7 +61,11 @@ class Incarnation:
     is_overdue: bool = False
     """It waits for resources or for its upstream, and the cluster goes on without it."""
     was_drained: bool = False
+    grace_s: float | None = None
+    """How long its drain may take, if it has a limit of its own."""
     emptied: set[Member] = field(default_factory=set)
+    rendezvous: dict[str, bytes] = field(default_factory=dict)
+    """What its ranks tell each other while they load."""
     dead: list[Member] = field(default_factory=list)
     peers_lost: tuple[float, str] | None = None
     """When a rank said that it can't reach the others, and why."""
@@ -83,6 +86,10 @@ class Incarnation:
         if self.has(Lifecycle.BROKEN):
             return Reason.FAILOVER
         return Reason.DRAIN if self.has(Lifecycle.DRAINING) else None
+
+    @property
+    def drain_grace_s(self) -> float | None:
+        return self.grace_s if self.departure_reason is Reason.DRAIN else None
 
 
 @dataclass(eq=False)

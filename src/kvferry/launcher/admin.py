@@ -1,0 +1,72 @@
+"""The admin calls that need `serve`, as it starts the processes."""
+
+from typing import Any
+
+from kvferry.launcher.launcher import Launcher
+from kvferry.launcher.scaler import Scaler
+from kvferry.protocol import admin, control
+from kvferry.protocol.errors import CallError, UsageError
+from kvferry.supervisor.admin_service import AdminService, already_restarting, restart_failed
+from kvferry.supervisor.process import Location
+from kvferry.supervisor.units import RestartPolicy, UnitState
+
+_FLUSH_WAIT_S = 0.5
+
+
+class LauncherAdmin(AdminService):
+    _supervisor: Launcher
+
+    def __init__(self, launcher: Launcher, scaler: Scaler) -> None:
+        super().__init__(launcher)
+        self._scaler = scaler
+
+    async def handle(self, call: control.Call) -> Any:
+        match call:
+            case control.ShowMetrics():
+                await self._supervisor.flush(_FLUSH_WAIT_S)
+                return await self.metrics()
+            case control.AddUpstream(url):
+                return await self._add(url)
+            case control.ScaleTo(instances):
+                return await self._scaler.scale_by_hand(instances)
+            case control.Restart():
+                return await self._restart()
+        return await super().handle(call)
+
+    async def _add(self, upstream: str) -> admin.InstanceStatus:
+        """Returns once the upstream is ready or overdue."""
+        supervisor = self._supervisor
+        try:
+            unit = self._scaler.add_upstream(upstream, "an operator added it")
+        except UsageError as error:
+            raise CallError(400, str(error), param="upstream") from None
+        unit.restart_policy = RestartPolicy.ONCE_READY
+        first, (member,) = unit.current, unit.members
+        await supervisor.until(lambda: member.ready_at or first.is_overdue or first.is_gone)
+        if not first.is_gone:
+            return self._instance_status(unit, member)
+        process = supervisor.processes.get(member.id)
+        await supervisor.until(lambda: not self._controller.find(member.id))
+        lines = process.last_lines if process and not first.was_drained else ()
+        raise CallError(
+            400, next(reversed(lines), "It was drained before it was ready."), param="upstream"
+        )
+
+    async def _restart(self) -> admin.RestartResult:
+        if self._controller.restart:
+            raise already_restarting()
+        restart = self._controller.restart_all()
+        await self._supervisor.until(lambda: restart.is_done)
+        if restart.failed_at:
+            raise restart_failed(restart.failed_at)
+        return admin.RestartResult(replaced=restart.replaced)
+
+    async def _locations(self) -> set[Location]:
+        return await super()._locations() | await self._supervisor.runtime.locations()
+
+    def _must_leave(self, unit: UnitState, location: Location) -> bool:
+        """The scheduler stays, and so does a gateway on this node."""
+        if unit.role == "instance":
+            return super()._must_leave(unit, location)
+        home, processes = self._supervisor.host, self._processes(unit)
+        return any(home and p.node != home and location.covers(p.node, ()) for p in processes)

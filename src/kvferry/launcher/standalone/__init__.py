@@ -1,0 +1,1 @@
+"""`kvferry scheduler`, `gateway` and `instance`: the roles of `serve`, with no common parent."""

@@ -1,0 +1,69 @@
+"""The admin calls that differ where roles stand alone, and those for a model's files."""
+
+import asyncio
+from typing import Any
+
+from kvferry.launcher.standalone.registry import Registry
+from kvferry.protocol import admin, control
+from kvferry.protocol.errors import CallError
+from kvferry.supervisor.admin_service import AdminService, already_restarting, restart_failed
+from kvferry.supervisor.units import UnitState
+
+_LEADERS_CALLS = control.DrainInstance | control.Restart | control.Cordon | control.Uncordon
+_RETURN_S = 120.0
+"""How long an instance that restarts may take to register again, before it loads."""
+
+
+class RegistryAdmin(AdminService):
+    _supervisor: Registry
+
+    def __init__(self, registry: Registry) -> None:
+        super().__init__(registry)
+        self._restarting = asyncio.Lock()
+
+    async def handle(self, call: control.Call) -> Any:
+        if isinstance(call, _LEADERS_CALLS) and not self._supervisor.is_leading():
+            why = "Most instances follow another scheduler, which this gateway can't reach."
+            raise CallError(503, f"{why} Try another gateway.", "not_ready")
+        match call:
+            case control.ScaleTo() | control.AddUpstream():
+                why = "Only `serve` starts instances. Start or stop `kvferry instance` instead."
+                raise CallError(409, why, "not_supported")
+            case control.Restart():
+                return await self._restart()
+            case control.DescribeModel() | control.ReadModelFile():
+                if not (instances := self._supervisor.connected("instance")):
+                    raise CallError(503, "No instance has loaded the model yet.", "not_ready")
+                return await self._supervisor.channel.call(instances[-1], call)
+        return await super().handle(call)
+
+    async def _restart(self) -> admin.RestartResult:
+        if self._restarting.locked():
+            raise already_restarting()
+        replaced = []
+        async with self._restarting:
+            for unit in self._controller.active_units:
+                if unit in self._controller.active_units and unit.is_ready:
+                    replaced += [member.id for member in unit.members]
+                    await self._restart_unit(unit)
+        return admin.RestartResult(replaced=replaced)
+
+    async def _restart_unit(self, unit: UnitState) -> None:
+        """Its processes start again in place, and so keep their node, pid and upstream."""
+        registry = self._supervisor
+
+        def places(one: UnitState) -> set[object]:
+            return {(p.node, p.pid, registry.engine_of(one)) for p in self._processes(one)}
+
+        def heirs() -> list[UnitState]:
+            return [one for one in self._controller.active_units if places(one) & old]
+
+        old = places(unit)
+        await self._drain_instance(control.DrainInstance(unit.members[0].id, restart=True))
+        try:
+            await asyncio.wait_for(registry.until(heirs), _RETURN_S)
+        except TimeoutError:
+            raise restart_failed(unit) from None
+        await registry.until(lambda: all(heir.is_ready for heir in heirs()))
+        if not heirs():
+            raise restart_failed(unit)
