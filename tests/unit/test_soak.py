@@ -14,14 +14,17 @@ from itertools import islice
 import pytest
 from aiohttp import web
 
-from kvferry.bench.processes import open_files, own_bytes
+from kvferry.bench.processes import descendants_of, open_files, own_bytes, thread_count
 from kvferry.bench.soak import mix, plan, servers
 from kvferry.bench.soak.answers import Choice, Received, difference
-from kvferry.bench.soak.client import SoakClient
-from kvferry.bench.soak.faults import signal_descendant
+from kvferry.bench.soak.client import AdminCallError, SoakClient
+from kvferry.bench.soak.cluster import signal_descendant
 from kvferry.bench.soak.mix import PlannedRequest
 from kvferry.bench.soak.plan import Fault, FaultKind
 from kvferry.bench.soak.settings import LoadSettings
+from kvferry.bench.soak.standalone import plan as role_plan
+from kvferry.bench.soak.standalone.balancer import Balancer
+from kvferry.bench.soak.standalone.plan import RoleFault, RoleFaultKind, Situation, Target
 from kvferry.bench.soak.verdict import (
     FLAT_BYTES,
     Findings,
@@ -52,6 +55,7 @@ def cluster(unit_size=1, units=4):
         ],
         "gateways": [{"id": "g0", "pid": SERVER, **ready}],
         "scheduler": {"id": "s0", "pid": SERVER, **ready},
+        "standby_schedulers": [],
     }
 
 
@@ -69,7 +73,7 @@ def targets(kind, status, hit=frozenset()):
 
 
 def test_a_seed_decides_the_requests_and_the_faults():
-    for sample in (lambda seed: mix.requests(seed, 10), lambda seed: plan.faults(seed, 0)):
+    for sample in (lambda seed: mix.requests(seed, 10), lambda seed: plan.faults(seed, 0, 3.5)):
         assert (
             list(islice(sample(1), 30))
             == list(islice(sample(1), 30))
@@ -91,7 +95,7 @@ def test_the_mix_keeps_its_rate_and_has_every_kind_of_request():
 
 
 def test_faults_come_in_every_kind_and_keep_the_size_in_bounds():
-    faults, units = list(islice(plan.faults(3, 0), 200)), plan.UNITS
+    faults, units = list(islice(plan.faults(3, 0, 3.5), 200)), plan.UNITS
     assert {fault.kind for fault in faults[:9]} == set(FaultKind)
     assert sum(fault.gap_s for fault in faults) < 900
     for fault in faults:
@@ -125,6 +129,87 @@ def test_scaling_in_waits_while_it_might_take_the_spared_unit():
     assert plan.may_scale_in(status)
 
 
+def roles(spares=True, hit=(), unit_size=1):
+    status = cluster(unit_size)
+    status["gateways"].append({"id": "g1", "pid": 101, "state": "ready"})
+    status["scheduler"]["pid"] = 102
+    status["standby_schedulers"].append({"id": "s1", "pid": 103, "state": "ready"})
+    return Situation(status, set(range(300)) - set(hit), 2, SERVER, 200, spares)
+
+
+def role_hits(now, kinds=role_plan.SIGNALS, targets=Target):
+    faults = (RoleFault(1, k, t, pick, 1) for k in kinds for t in targets for pick in PICKS)
+    return {(one["id"], kind) for fault in faults for one, kind in role_plan.hits(fault, now)}
+
+
+def test_every_role_gets_every_signal_and_the_operator_makes_both_calls():
+    faults = list(islice(role_plan.faults(0, 0, 3.5), 24))
+    assert faults == list(islice(role_plan.faults(0, 0, 3.5), 24))
+    assert {fault.target for fault in faults[:6]} == set(Target)
+    assert {(fault.kind, fault.target) for fault in faults} == {
+        *((kind, target) for kind in role_plan.SIGNALS for target in Target),
+        *((kind, Target.INSTANCE) for kind in role_plan.CALLS),
+    }
+
+
+def test_one_process_of_each_role_is_spared_all_but_a_thaw():
+    hits = role_hits(roles()) | role_hits(roles(), role_plan.CALLS, [Target.INSTANCE])
+    ended = {id for id, kind in hits if kind is not RoleFaultKind.THAW}
+    assert ended == {"s1", "g1", "i1", "i2", "i3"}
+    assert {id for id, _ in hits} - ended == {"s0", "g0", "i0"}
+    assert not {"i0", "i1"} & {id for id, _ in role_hits(roles(unit_size=2))}
+
+
+def test_at_first_both_schedulers_may_be_killed_and_every_instance_restarted():
+    early, kill = roles(spares=False), RoleFaultKind.KILL
+    assert role_hits(early, [kill], [Target.SCHEDULERS]) == {("s0", kill), ("s1", kill)}
+    assert len(role_hits(early, [RoleFaultKind.RESTART_ALL], [Target.INSTANCE])) == 4
+
+
+def test_a_fault_waits_while_its_role_is_hurt():
+    assert not role_hits(roles(hit={101, 103, 201, 202}))
+    assert {id for id, _ in role_hits(roles(hit={101, 102, 201}))} == {"i0", "i2", "i3"}
+
+
+class FailingGateway:
+    def __init__(self, status=503):
+        self.status, self.requests = status, 0
+
+    async def send(self, request):
+        self.requests += 1
+        await asyncio.sleep(0)
+        return Received(ending="failed", error="reset")
+
+    async def post(self, *_):
+        raise AdminCallError("It failed.", self.status)
+
+
+@pytest.mark.parametrize(("is_lost", "ending"), [(True, "cut off"), (False, "failed")])
+def test_only_the_open_connections_of_a_lost_gateway_may_fail(is_lost, ending):
+    async def endings():
+        balancer = Balancer([one := FailingGateway(), FailingGateway()])
+        sent = [asyncio.create_task(balancer.send(STREAM)) for _ in range(2)]
+        await asyncio.sleep(0)
+        with balancer.without(one, is_lost=is_lost):
+            got = [await balancer.send(STREAM) for _ in range(2)]
+        assert one.requests == 1
+        got += [await balancer.send(STREAM) for _ in range(2)]
+        return [each.ending for each in (*await asyncio.gather(*sent), *got)]
+
+    assert asyncio.run(endings()) == [ending, *["failed"] * 5]
+
+
+def test_an_admin_call_may_fail_only_for_an_outage():
+    balancer = Balancer([gateway := FailingGateway()])
+    with pytest.raises(AdminCallError):
+        asyncio.run(balancer.post("restart", {}))
+    with balancer.admin_outage():
+        assert not asyncio.run(balancer.post("restart", {}))
+        gateway.status = 500
+        with pytest.raises(AdminCallError):
+            asyncio.run(balancer.post("restart", {}))
+
+
 @pytest.mark.parametrize(
     ("ending", "choices", "why"),
     [
@@ -137,6 +222,7 @@ def test_scaling_in_waits_while_it_might_take_the_spared_unit():
         ("answered", {0: RIGHT.choices[0]}, "choice 1 has []"),
         ("answered", {**RIGHT.choices, 2: Choice()}, "a choice 2"),
         ("dropped", {0: Choice([1, 3], "ab")}, "from token 1"),
+        ("cut off", {0: Choice([1, 3], "ab")}, "from token 1"),
         ("dropped", {0: Choice([1, 2], "ax")}, "reads 'ax'"),
         ("dropped", {0: Choice([1, 2, 3, 4], "abc")}, "from token 3"),
         ("dropped", {0: Choice([1, 2], "ab", ["stop"])}, "from token 2"),
@@ -166,6 +252,7 @@ def test_a_request_without_an_end_fails_the_soak(ending):
         ({"late": {"server": ResourceUse(300_000_001 + FLAT_BYTES, 40)}}, "memory of server grew"),
         ({"late": {"server": ResourceUse(300_000_000, 41)}}, "files of server grew from 40 to 41"),
         ({"late": {"i9": ResourceUse(1, 1)}}, "No process was measured"),
+        ({"spared": ["server", "gateway g0"]}, "The gateway g0 didn't live through both rests"),
         ({"requests": Counter(dropped=5)}, "No request was answered"),
         ({"faults": Counter()}, "no fault"),
         ({"unprovoked_deaths": {"i3": "it exited"}}, "i3: it exited"),
@@ -195,8 +282,8 @@ def test_a_gateway_may_grow_by_the_fillers_that_real_requests_replace_and_no_mor
 
 def test_a_connection_counts_among_open_files_only_once_its_peer_is_dead():
     source, reader = [None] * 10 + [None, 7, 7], [None] * 10 + [None, 7]
-    assert own_files({"i0": source, "i1": reader}) == {"i0": 10, "i1": 10}
-    assert own_files({"i0": source}) == {"i0": 13}
+    assert own_files({1: source, 2: reader}) == {1: 10, 2: 10}
+    assert own_files({1: source}) == {1: 13}
 
 
 def test_whatever_a_cluster_at_rest_holds_is_named():
@@ -279,7 +366,7 @@ def test_what_a_server_leaves_on_the_machine_is_found(children, tmp_path, monkey
     shm.mkdir()
     (shm / "older").touch()
     footprint = servers.Footprint(tmp_path)
-    footprint.note_processes(os.getpid())
+    footprint.note_processes(descendants_of(os.getpid()))
     children[0].kill()
     children[0].wait()
     (shm / "new").touch()
@@ -300,14 +387,19 @@ def test_what_a_server_leaves_on_the_machine_is_found(children, tmp_path, monkey
 
 @on_linux
 def test_a_leak_shows_in_what_is_measured():
-    leak = "input(); kept = b'x' * 8_000_000, open('/dev/null'); print(); input()"
+    leak = "input(); kept = b'x' * 8_000_000, open('/dev/null'); "
+    leak += "import threading as t, time; "
+    leak += "[t.Thread(target=time.sleep, args=[99], daemon=True).start() for _ in range(9)]; "
+    leak += "print(); input()"
     command = [sys.executable, "-Suc", f"print(); {leak}"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as p:
         uses = []
         for _ in range(2):
             p.stdout.readline()
-            uses.append({"server": ResourceUse(own_bytes(p.pid), len(open_files(p.pid)))})
+            use = ResourceUse(own_bytes(p.pid), len(open_files(p.pid)), 0, thread_count(p.pid))
+            uses.append({"server": use})
             p.stdin.write(b"\n")
-    memory, files = causes(replace(passing(), early=uses[0], late=uses[1]))
+    memory, threads, files = causes(replace(passing(), early=uses[0], late=uses[1]))
     assert "memory" in memory
+    assert "threads" in threads
     assert "files" in files

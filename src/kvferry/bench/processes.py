@@ -49,6 +49,10 @@ def own_bytes(pid: int) -> int:
     return 1024 * sum(map(int, re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s*(\d+)", status, re.M)))
 
 
+def thread_count(pid: int) -> int:
+    return len(list(Path(f"/proc/{pid}/task").iterdir()))
+
+
 def open_files(pid: int) -> list[int | None]:
     """For each open file, its inode if it is shared memory, and otherwise None."""
     files = []

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Ending = Literal["answered", "dropped", "failed", "stuck"]
+Ending = Literal["answered", "dropped", "cut off", "failed", "stuck"]
+"""A request is dropped by its client, and cut off by the loss of its gateway."""
 
 
 @dataclass
@@ -37,12 +38,12 @@ class Received:
 
 
 def difference(got: Received, undisturbed: Received) -> str | None:
-    """A client that left must have had the beginning of each choice."""
+    """A client that left or was cut off must have had the beginning of each choice."""
     if extra := got.choices.keys() - undisturbed.choices.keys():
         return f"it has a choice {min(extra)}, and shouldn't"
     for index, expected in undisturbed.choices.items():
         choice = got.choices.get(index, Choice())
-        if got.ending == "dropped" and not choice.finishes:
+        if got.ending in ("dropped", "cut off") and not choice.finishes:
             expected = Choice(
                 expected.tokens[: len(choice.tokens)], expected.text[: len(choice.text)]
             )

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,6 +13,20 @@ from kvferry.bench.soak.mix import PlannedRequest
 from kvferry.bench.soak.verdict import STUCK_S
 from kvferry.cli.api_client import FAILURES, ApiClient, HttpStatusError, describe
 from kvferry.protocol.errors import CommandError
+
+
+class AdminCallError(CommandError):
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ClusterClient(Protocol):
+    async def send(self, request: PlannedRequest) -> Received: ...
+
+    async def get(self, route: str) -> Any: ...
+
+    async def post(self, route: str, body: dict[str, Any], may_refuse: bool = False) -> bool: ...
 
 
 class SoakClient:
@@ -67,13 +81,14 @@ class SoakClient:
                     return
 
     async def _read_in_time(self, path: str, body: Any = None, may_refuse: bool = False) -> bytes:
+        failed = f"{'GET' if body is None else 'POST'} {path} failed."
         try:
             async with asyncio.timeout(self._stuck_s):
                 return await self._client.read(path, body)
         except TimeoutError:
-            why = f"It had no reply within {self._stuck_s:g} s."
+            raise CommandError(f"{failed} It had no reply within {self._stuck_s:g} s.") from None
         except FAILURES as error:
-            if may_refuse and isinstance(error, HttpStatusError) and error.status == 409:
+            status = error.status if isinstance(error, HttpStatusError) else None
+            if may_refuse and status == 409:
                 return b""
-            why = describe(error)
-        raise CommandError(f"{'GET' if body is None else 'POST'} {path} failed. {why}")
+            raise AdminCallError(f"{failed} {describe(error)}", status) from None

@@ -20,7 +20,7 @@ from kvferry.protocol.errors import CommandError
 from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.settings import SchedulerSettings
 
-_OUTCOMES = "answered", "dropped", "failed", "wrong", "stuck"
+_OUTCOMES = "answered", "dropped", "cut off", "failed", "wrong", "stuck"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def soak(settings: SoakSettings) -> None:
 def _text(found: Findings) -> Iterator[RenderableType]:
     totals = {
         "Requests": {outcome: found.requests[outcome] for outcome in _OUTCOMES},
-        "Faults": found.faults,
+        "Faults": dict(sorted(found.faults.items())),
         "Dropped clients": found.drops,
         "Migrations asked for": found.migrations_asked,
         "Migrations and resumes": found.moves,
@@ -56,11 +56,17 @@ def _text(found: Findings) -> Iterator[RenderableType]:
     for what, counts in totals.items():
         yield f"{what}: {sum(counts.values()):,} {_listed(counts)}"
     yield f"Pressure: {_listed(found.pressure).strip('()')}\n"
+    yield "Judged for growth, from the first rest to the second:"
     rows = (
-        (id, *(f"{use.memory_bytes / 1e6:.1f}" for use in uses), *(use.files for use in uses))
-        for id, *uses in found.long_lived()
+        (
+            id,
+            f"{early.memory_bytes / 1e6:.1f} to {late.memory_bytes / 1e6:.1f}",
+            f"{early.files} to {late.files}",
+            f"{early.threads} to {late.threads}",
+        )
+        for id, early, late in found.long_lived()
     )
-    yield table(("process", "early MB", "late MB", "early files", "late files"), rows)
+    yield table(("process", "MB", "open files", "threads"), rows)
     if not causes(found):
         yield "\nThe soak passes, and left nothing behind."
 

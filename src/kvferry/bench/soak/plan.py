@@ -20,8 +20,7 @@ SPARED = "u0"
 """No fault hits this unit, so that some instances live long enough to show a leak."""
 LEAST_GAP_S = 1.0
 """A request fails by design if three instances die on it between two of its tokens."""
-_GAP_S = LEAST_GAP_S, 6.0
-_FROZEN_S = 0.3, 8.0
+FROZEN_S = 0.3, 8.0
 """From well before the heartbeat's timeout until after the server would have killed it."""
 _SCHEDULER_SHARE = 0.25
 
@@ -41,9 +40,13 @@ _GROWTH = {FaultKind.SCALE_OUT: 1, FaultKind.SCALE_IN: -1, FaultKind.REMOVE: -1}
 
 
 @dataclass(frozen=True)
-class Fault:
+class TimedFault:
     gap_s: float
     """The time since the previous fault."""
+
+
+@dataclass(frozen=True)
+class Fault(TimedFault):
     kind: FaultKind
     units: int
     """How many units there are afterwards."""
@@ -52,7 +55,11 @@ class Fault:
     frozen_s: float
 
 
-def faults(seed: int, part: int) -> Iterator[Fault]:
+def gap_s(random: Random, mean_s: float) -> float:
+    return random.uniform(LEAST_GAP_S, 2 * mean_s - LEAST_GAP_S)
+
+
+def faults(seed: int, part: int, mean_gap_s: float) -> Iterator[Fault]:
     """Endless faults, dealt from a shuffled deck so that even a short soak has each kind."""
     random = Random(f"faults {seed} {part}")
     while True:
@@ -60,8 +67,8 @@ def faults(seed: int, part: int) -> Iterator[Fault]:
         growths = list(accumulate(_GROWTH.get(kind, 0) for kind in deck))
         if max(map(abs, growths)) <= 1:
             for kind, growth in zip(deck, growths, strict=True):
-                gap_s, frozen_s = random.uniform(*_GAP_S), random.uniform(*_FROZEN_S)
-                yield Fault(gap_s, kind, UNITS + growth, random.random(), frozen_s)
+                gap, frozen_s = gap_s(random, mean_gap_s), random.uniform(*FROZEN_S)
+                yield Fault(gap, kind, UNITS + growth, random.random(), frozen_s)
 
 
 def target(fault: Fault, status: dict[str, Any], hit: Set[str], server: int) -> MemberStatus | None:
@@ -74,14 +81,16 @@ def target(fault: Fault, status: dict[str, Any], hit: Set[str], server: int) -> 
         if pick < _SCHEDULER_SHARE:
             return scheduler if _is_healthy([scheduler], hit) else None
         pick = (pick - _SCHEDULER_SHARE) / (1 - _SCHEDULER_SHARE)
-    units = [unit for name, unit in _units(status).items() if name != SPARED]
+    units = [unit for name, unit in units_of(status).items() if name != SPARED]
     return picked([member for unit in units if _is_healthy(unit, hit) for member in unit], pick)
 
 
 def may_scale_in(status: dict[str, Any]) -> bool:
     """The server chooses who goes. This is whether it would pass the spared unit over, even if
     that lost half of its load on the way."""
-    units = {name: unit for name, unit in _units(status).items() if unit[0]["state"] != "draining"}
+    units = {
+        name: unit for name, unit in units_of(status).items() if unit[0]["state"] != "draining"
+    }
     loads = [
         UnitLoad(
             unit[0]["role"],
@@ -97,7 +106,7 @@ def picked(candidates: list[T], pick: float) -> T | None:
     return candidates[int(pick * len(candidates))] if candidates else None
 
 
-def _units(status: dict[str, Any]) -> dict[str, list[MemberStatus]]:
+def units_of(status: dict[str, Any]) -> dict[str, list[MemberStatus]]:
     units: dict[str, list[MemberStatus]] = {}
     for member in status["instances"]:
         units.setdefault(member["unit"], []).append(member)

@@ -5,18 +5,22 @@ import logging
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from random import Random
+from typing import Any
 
-from kvferry.bench.processes import descendants_of, open_files, own_bytes
-from kvferry.bench.servers import RunningServer, shut_down
+from kvferry.bench.processes import open_files, own_bytes, thread_count
+from kvferry.bench.servers import RunningServer
 from kvferry.bench.soak import mix, plan
 from kvferry.bench.soak.client import SoakClient
-from kvferry.bench.soak.faults import Faults
+from kvferry.bench.soak.cluster import SoakedCluster
+from kvferry.bench.soak.served import ServedCluster
 from kvferry.bench.soak.servers import Footprint, reference_server, soaked_server
 from kvferry.bench.soak.settings import ClusterSettings, LoadSettings
+from kvferry.bench.soak.standalone.cluster import StandaloneCluster
+from kvferry.bench.soak.standalone.roles import soaked_roles
 from kvferry.bench.soak.verdict import (
     Findings,
     ResourceUse,
@@ -30,7 +34,6 @@ from kvferry.protocol.types import Reason
 
 log = logging.getLogger(__name__)
 
-_WARM_UP_SHARE = 1 / 3
 _MOST_OPEN = 200
 """Further requests wait, so that a slow machine gets fewer and not an endless queue."""
 _FILLERS_AT_ONCE = 8
@@ -52,35 +55,45 @@ async def run_soak(
         footprint = Footprint(Path(folder))
         log.info("Starting the cluster, and a reference server to compare its answers with")
         async with (
-            soaked_server(cluster, footprint) as server,
+            _started(cluster, footprint, Path(folder)) as soaked,
             reference_server(folder) as reference,
         ):
-            return await _Soak(load, cluster, footprint, server, reference, advance).run()
+            return await _Soak(load, cluster, footprint, soaked, reference, advance).run()
+
+
+@asynccontextmanager
+async def _started(
+    settings: ClusterSettings, footprint: Footprint, folder: Path
+) -> AsyncIterator[SoakedCluster[Any]]:
+    if settings.standalone:
+        async with soaked_roles(settings, footprint, folder) as roles:
+            yield StandaloneCluster(roles)
+    else:
+        async with soaked_server(settings, footprint) as server:
+            yield ServedCluster(server, settings)
 
 
 class _Soak:
     def __init__(
         self,
         load: LoadSettings,
-        cluster: ClusterSettings,
+        settings: ClusterSettings,
         footprint: Footprint,
-        server: RunningServer,
+        cluster: SoakedCluster[Any],
         reference: RunningServer,
         advance: Callable[[int], None],
     ) -> None:
         self._load = load
         self._cluster = cluster
         self._footprint = footprint
-        self._process = server.process
-        self._pid = server.pid
-        self._client = SoakClient(server.client)
+        self._instances = plan.UNITS * settings.unit_size
+        self._client = cluster.client
         self._reference = SoakClient(reference.client)
         self._advance = advance
-        self._found = Findings()
-        self._faults = Faults(self._client, self._pid, cluster.unit_size, self._found)
+        self._found = cluster.found
         self._requests = mix.requests(load.seed, load.rate)
         self._longest_queue = 0
-        self._before = Counter[tuple[str, ...]]()
+        self._fillers_ended = 0
 
     async def run(self) -> Findings:
         found = self._found
@@ -89,22 +102,24 @@ class _Soak:
         except* CommandError as group:
             found.cut_short_by = str(first_of(group))
         finally:
-            self._faults.thaw_all()
-        self._footprint.note_processes(self._pid)
-        found.exit_code = await shut_down(self._process)
+            self._cluster.thaw_all()
+        self._footprint.note_processes(self._cluster.pids())
+        found.exit_code = await self._cluster.shut_down()
         found.left_after_exit = self._footprint.left_behind()
         found.logged_errors = self._footprint.logged_errors()
         return found
 
     async def _run_phases(self) -> None:
         found, end_s = self._found, self._load.duration_s
+        rest_s = end_s * self._cluster.warm_up_share
         await self._fill()
-        self._before = await self._client.metrics()
+        self._fillers_ended = await self._ended()
+        before = await self._cluster.metrics()
         log.info("Soaking for %g s, with seed %d", end_s, self._load.seed)
-        await self._load_with_faults(0, 0.0, end_s * _WARM_UP_SHARE)
+        await self._load_with_faults(0, 0.0, rest_s)
         await self._rest()
         found.early = await self._measure()
-        await self._load_with_faults(1, end_s * _WARM_UP_SHARE, end_s)
+        await self._load_with_faults(1, rest_s, end_s)
         await self._rest()
 
         async def measure_late() -> list[str]:
@@ -112,14 +127,14 @@ class _Soak:
             return grown_files(found)
 
         await _until_none(measure_late, _IDLE_CONNECTION_S)
-        self._note_metrics(await self._metrics())
+        self._note_metrics(await self._cluster.metrics() - before)
 
     async def _fill(self) -> None:
-        fillers = iter(mix.fillers(self._cluster.gateways))
+        fillers = iter(mix.fillers(self._cluster.filled_gateways))
 
         async def send_some() -> None:
             for filler in fillers:
-                if error := (await self._client.send(filler)).error:
+                if error := (await self._cluster.filled.send(filler)).error:
                     raise CommandError(f"A request failed before any fault: {error}")
 
         async with asyncio.TaskGroup() as group:
@@ -130,11 +145,11 @@ class _Soak:
         seed, until = self._load.seed, time.monotonic() + to_s - from_s
         async with asyncio.TaskGroup() as group:
             group.create_task(self._send_requests(until))
-            group.create_task(self._faults.inject(plan.faults(seed, number), until))
-            group.create_task(self._faults.migrate(Random(f"migrations {seed} {number}"), until))
+            group.create_task(self._cluster.inject(self._load, number, until))
+            group.create_task(self._cluster.migrate(Random(f"migrations {seed} {number}"), until))
             while (left_s := until - time.monotonic()) > 0:
                 self._advance(int(to_s - left_s))
-                self._footprint.note_processes(self._pid)
+                self._footprint.note_processes(self._cluster.pids())
                 queued = (await self._client.get("instances"))["queued"]
                 self._longest_queue = max(self._longest_queue, queued)
                 await asyncio.sleep(1)
@@ -158,39 +173,40 @@ class _Soak:
 
     async def _rest(self) -> None:
         """Wait for the cluster to be whole and then empty."""
-        instances = plan.UNITS * self._cluster.unit_size
-        await self._faults.scale_to(plan.UNITS)
-        left = await _until_none(self._faults.unhealed, _HEAL_S)
+        await self._cluster.begin_rest()
+        left = await _until_none(self._cluster.unhealed, _HEAL_S)
 
         async def leftovers() -> list[str]:
             status = await self._client.get("instances")
             live = (await self._client.get("requests"))["requests"]
-            return left_at_rest(status, live, instances, descendants_of(self._pid))
+            return left_at_rest(status, live, self._instances, self._cluster.pids())
 
         self._found.left_at_rest += left + await _until_none(leftovers, _RELEASE_S)
-        await self._faults.note_deaths()
+        await self._cluster.note_deaths()
 
     async def _measure(self) -> dict[str, ResourceUse]:
         """The fewest files of a few samples, as our last connection may still be closing."""
         status, uses = await self._client.get("instances"), dict[str, ResourceUse]()
-        names = {m["pid"]: m["id"] for m in members_of(status) if m["pid"]} | {self._pid: "server"}
-        gateways = {names.get(gateway["pid"]) for gateway in status["gateways"]}
-        ended = sum(n for key, n in (await self._metrics()).items() if key[0] == "requests_total")
-        fillers = mix.fillers_left(ended, len(gateways))
+        names, gateways = self._cluster.judged(status), {g["pid"] for g in status["gateways"]}
+        ended = await self._ended() - self._fillers_ended
+        fillers = mix.fillers_left(ended, self._cluster.filled_gateways)
         for _ in range(_SAMPLES):
             await asyncio.sleep(_POLL_S)
-            memory, files = {}, {}
-            for pid, name in names.items():
+            files = {}
+            for pid in filter(None, {member["pid"] for member in members_of(status)} | {*names}):
                 with suppress(OSError):  # A death is reported elsewhere.
-                    memory[name], files[name] = own_bytes(pid), open_files(pid)
-            for name, count in own_files(files).items():
-                if name not in uses or count <= uses[name].files:
-                    uses[name] = ResourceUse(memory[name], count, fillers * (name in gateways))
+                    files[pid] = open_files(pid)
+            for pid, count in own_files(files).items():
+                if (name := names.get(pid)) and (name not in uses or count <= uses[name].files):
+                    with suppress(OSError):
+                        left = fillers * (pid in gateways)
+                        uses[name] = ResourceUse(own_bytes(pid), count, left, thread_count(pid))
         return uses
 
-    async def _metrics(self) -> Counter[tuple[str, ...]]:
-        """The server's metrics, without the fillers' share."""
-        return await self._client.metrics() - self._before
+    async def _ended(self) -> int:
+        """How many choices have ended at the gateways that got fillers."""
+        metrics = await self._cluster.filled.metrics()
+        return sum(count for key, count in metrics.items() if key[0] == "requests_total")
 
     def _note_metrics(self, metrics: Counter[tuple[str, ...]]) -> None:
         moves = {reason: metrics["migrations_total", "completed", reason] for reason in Reason}

@@ -2,24 +2,25 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 
-from kvferry.bench.processes import descendants_of, start_ticks
+from kvferry.bench.processes import start_ticks
 from kvferry.bench.servers import RunningServer, sim_server
 from kvferry.bench.soak.plan import UNITS
 from kvferry.bench.soak.settings import ClusterSettings
 
 _Starting = AbstractAsyncContextManager[RunningServer]
 
-_PROFILE = {
+PROFILE = {
     "base_ms": 25,
     "prefill_token_ms": 0.1,
     "max_num_batched_tokens": 256,
     "kv_bytes_per_token": 524288,
     "link_gb_per_s": 3,
 }
-_BLOCKS = 64
+BLOCKS = 64
 """At the default rate a burst or a lost unit overfills the cluster, and it recovers between."""
 _SHM = Path("/dev/shm")
 
@@ -33,9 +34,9 @@ class Footprint:
         self._shm_before = set(_SHM.glob("*"))
         self._processes: dict[int, int] = {}
 
-    def note_processes(self, server: int) -> None:
+    def note_processes(self, descendants: Iterable[int]) -> None:
         """Remember the server's descendants now, since an orphan can't be traced back later."""
-        pids = *self._processes, *descendants_of(server)
+        pids = *self._processes, *descendants
         births = {pid: born for pid in pids if (born := start_ticks(pid))}
         self._processes = {p: b for p, b in births.items() if self._processes.get(p, b) == b}
 
@@ -56,14 +57,14 @@ def soaked_server(cluster: ClusterSettings, footprint: Footprint) -> _Starting:
     flags = {
         "log-dir": footprint.logs,
         "instances": UNITS * cluster.unit_size,
-        "kv-blocks": _BLOCKS,
+        "kv-blocks": BLOCKS,
         "unit-size": cluster.unit_size,
         "disaggregate": cluster.disaggregate,
         "policy": cluster.policy,
         "gateways": cluster.gateways,
     }
     words = (f"--{name}={value}" for name, value in flags.items())
-    return _server(str(footprint.temporary), *words, profile=_PROFILE)
+    return _server(str(footprint.temporary), *words, profile=PROFILE)
 
 
 def reference_server(temporary: str) -> _Starting:
@@ -72,10 +73,14 @@ def reference_server(temporary: str) -> _Starting:
     return _server(temporary, *flags)
 
 
-def _server(temporary: str, *flags: str, profile: dict[str, float] | None = None) -> _Starting:
-    # Settings that are meant for the soak, or for a real server, must not reach it.
+def environment_with(temporary: str) -> dict[str, str]:
+    """Settings that are meant for the soak, or for a real server, must not reach its servers."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("KVFERRY_")}
-    environment = kept | {"TMPDIR": temporary}
+    return kept | {"TMPDIR": temporary}
+
+
+def _server(temporary: str, *flags: str, profile: dict[str, float] | None = None) -> _Starting:
+    environment = environment_with(temporary)
     # No connection outlives its request, so that open files can be counted at rest.
     return sim_server(*flags, profile=profile, environment=environment, keep_alive=False)
 

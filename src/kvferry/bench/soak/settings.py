@@ -17,11 +17,18 @@ class LoadSettings:
     rate: Annotated[float, Meta(ge=0.1, le=1000)] = 13.0
     """Requests a second, on average."""
 
+    fault_gap_s: Annotated[float, Meta(ge=1, le=1e6)] = 3.5
+    """The time between faults, on average."""
+
 
 @dataclass(frozen=True)
 class ClusterSettings:
+    standalone: bool = False
+    """Instead of `serve`, run two schedulers, at least two gateways and the instances as commands
+    of their own, and disturb every role."""
+
     unit_size: Annotated[int, Meta(ge=1, le=8)] = 1
-    """Instances in each unit. There are 3 to 5 units."""
+    """Instances in each unit. There are 3 to 5 units, or 4 with --standalone."""
 
     disaggregate: Literal["off", "static", "adaptive"] = "off"
     """As for `serve`."""

@@ -10,6 +10,8 @@ from kvferry.bench.soak.mix import PlannedRequest
 
 STUCK_S = 120.0
 FLAT_BYTES = 4_000_000
+FLAT_THREADS = 8
+"""A pool keeps a thread for each of the most copies or inputs that it has had at once."""
 _FILLER_SHORTFALL_BYTES = 2000
 """A gateway's record of a request of the mix is 1.7 kB larger than a filler's."""
 _EXAMPLES = 3
@@ -23,12 +25,13 @@ class ResourceUse:
     files: int
     fillers: int = 0
     """Fillers among a gateway's finished requests. After a long soak's warm-up there are none."""
+    threads: int = 0
 
 
 @dataclass
 class Findings:
     requests: Counter[str] = field(default_factory=Counter)
-    """By outcome: answered, dropped, failed, wrong or stuck."""
+    """By outcome: answered, dropped, cut off, failed, wrong or stuck."""
     examples: dict[str, list[str]] = field(default_factory=dict)
     """The first few of each bad outcome."""
     finishes: Counter[str] = field(default_factory=Counter)
@@ -40,6 +43,8 @@ class Findings:
     pressure: dict[str, int] = field(default_factory=dict)
     early: dict[str, ResourceUse] = field(default_factory=dict)
     late: dict[str, ResourceUse] = field(default_factory=dict)
+    spared: list[str] = field(default_factory=list)
+    """Those that must live through both rests, so that a leak in any role shows."""
     unprovoked_deaths: dict[str, str] = field(default_factory=dict)
     logged_errors: list[str] = field(default_factory=list)
     left_at_rest: list[str] = field(default_factory=list)
@@ -63,7 +68,7 @@ class Findings:
         return [(id, use, self.late[id]) for id, use in self.early.items() if id in self.late]
 
 
-def own_files(files: dict[str, list[int | None]]) -> dict[str, int]:
+def own_files(files: dict[int, list[int | None]]) -> dict[int, int]:
     """Two instances keep a connection for a minute after a copy: a buffer, and a socket each.
 
     How many there are depends on the last burst, so those between the living aren't counted.
@@ -74,7 +79,8 @@ def own_files(files: dict[str, list[int | None]]) -> dict[str, int]:
 
 
 def members_of(status: dict[str, Any]) -> list[dict[str, Any]]:
-    return [*status["gateways"], status["scheduler"], *status["instances"]]
+    schedulers = status["scheduler"], *status["standby_schedulers"]
+    return [*status["gateways"], *schedulers, *status["instances"]]
 
 
 def unhealed(status: dict[str, Any], hit: Set[str]) -> list[str]:
@@ -122,6 +128,8 @@ def causes(found: Findings) -> list[str]:
         limit = FLAT_BYTES + _FILLER_SHORTFALL_BYTES * (early.fillers - late.fillers)
         if (grown := late.memory_bytes - early.memory_bytes) > limit:
             result.append(f"The memory of {id} grew {grown / 1e6:.1f} MB, over {limit / 1e6:.1f}.")
+        if late.threads > early.threads + FLAT_THREADS:
+            result.append(f"The threads of {id} grew from {early.threads} to {late.threads}.")
     result += grown_files(found)
     if found.exit_code != 0:
         result.append(f"The server's exit code was {found.exit_code}.")
@@ -142,6 +150,7 @@ def _unchecked(found: Findings) -> list[str]:
         "No request was answered.": found.requests["answered"],
         "There was no fault. Give it a longer --duration-s.": found.faults.total(),
         "No process was measured at both rests.": found.long_lived(),
+        **{f"The {id} didn't live through both rests.": id in found.late for id in found.spared},
     }
     return [lack for lack, is_met in needs.items() if not is_met]
 
