@@ -45,7 +45,13 @@ class End:
         for block, row in enumerate(self.own):
             row[:] = contents(block)
         self.targets = np.zeros((2, BLOCKS, BLOCK_BYTES), np.uint8)
-        settings = TransferSettings(backend, transfer_timeout_s=TIMEOUT_S, migration_batch_mb=3)
+        name, _, form = backend.partition(", ")
+        settings = TransferSettings(
+            name,
+            transfer_timeout_s=TIMEOUT_S,
+            migration_batch_mb=3,
+            encrypt_kv_transfer=form != "plain",
+        )
         self.transfer = KVTransfer(
             TransferContext("127.0.0.1", secret, settings, BLOCK_BYTES, self.pin_blocks)
         )

@@ -53,9 +53,12 @@ def test_messages_arrive_in_order_between_a_hello_and_a_closed(path, host):
 
 
 def test_a_message_that_the_role_trips_on_costs_the_link_and_no_more(path):
+    class Faulty(Listener):
+        def handle(self, sender, message, now):
+            return [1 / 0] if message == Release(1) else []
+
     async def story():
-        far, near = Listener(FAR), Listener(HELLO)
-        near.handle = lambda sender, message, now: [1 / 0] if message == Release(1) else []
+        far, near = Listener(FAR), Faulty(HELLO)
         async with far.transport.listen(path):
             near.transport.keep([path])
             assert await far.heard.get() == HELLO

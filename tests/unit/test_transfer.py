@@ -14,7 +14,9 @@ from tests.backends import BackendConformance
 
 
 class TestBuiltIn(BackendConformance):
-    @pytest.fixture(scope="class", params=["tcp", *["shm"] * (sys.platform == "linux")])
+    @pytest.fixture(
+        scope="class", params=["tcp", "tcp, plain", *["shm"] * (sys.platform == "linux")]
+    )
     @classmethod
     def backend(cls, request):
         return request.param

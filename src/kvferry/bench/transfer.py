@@ -4,9 +4,10 @@ import asyncio
 import logging
 import pickle
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 from typing import Annotated, Any, Literal
 
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 _Megabytes = Annotated[int, Meta(gt=0, le=4096)]
 MB = 1 << 20
 TARGET = 0.8
+ENCRYPTED_TARGET = 0.7
 _LEAST_POOL_MB = 256
 _TIMEOUT_S = 60.0
 
@@ -81,6 +83,7 @@ class Speed:
     limit_gb_per_s: float
     share: float
     """The median of the rounds' ratios."""
+    target: float = TARGET
 
 
 def bench_transfer(settings: BenchTransferSettings) -> None:
@@ -91,7 +94,9 @@ def bench_transfer(settings: BenchTransferSettings) -> None:
     one_with_a_limit: Any = Literal[tuple(LIMITS)]
     block_bytes, speeds = own.block_kb << 10, []
     for name in [Value(name.strip(), "--backends").parse(one_with_a_limit) for name in names]:
-        transfer = TransferSettings(name, own.kvtransfer_protocol, transfer_timeout_s=_TIMEOUT_S)
+        transfer = TransferSettings(
+            name, own.kvtransfer_protocol, transfer_timeout_s=_TIMEOUT_S, encrypt_kv_transfer=False
+        )
         try:
             check_backend(name, transfer, "cpu")
         except UsageError as error:
@@ -106,13 +111,13 @@ def bench_transfer(settings: BenchTransferSettings) -> None:
     rows = [
         (
             *(s.backend, s.megabytes, f"{s.gb_per_s:.2f}", s.limit, f"{s.limit_gb_per_s:.2f}"),
-            f"{s.share:.0%}" + ", missed" * (s.share < TARGET),
+            f"{s.share:.0%}" + ", missed" * (s.share < s.target),
         )
         for s in speeds
     ]
     headers = "backend", "MB", "GB/s", "limit", "GB/s", "share"
-    text = table(headers, rows), f"\nThe target is {TARGET:.0%} of the limit."
-    report(settings.output.json, {"speeds": speeds}, text)
+    targets = f"The target is {TARGET:.0%} of the limit, and {ENCRYPTED_TARGET:.0%} for encryption."
+    report(settings.output.json, {"speeds": speeds}, (table(headers, rows), f"\n{targets}"))
 
 
 class Peer:
@@ -147,7 +152,7 @@ async def _time_backend(setup: TransferSetup, sizes_mb: list[int], rounds: int) 
     async with (_source_actor if is_ray else _source_process)(setup) as (source, address):
         reader = _TimedReader(setup, source)
         await reader.prepare(address)
-        return [await reader.compare(megabytes, rounds) for megabytes in sizes_mb]
+        return [speed for size in sizes_mb for speed in await reader.compare(size, rounds)]
 
 
 class _TimedReader(Peer):
@@ -156,11 +161,16 @@ class _TimedReader(Peer):
         self._setup = setup
         self._source = source
         self._random = random.Random(0)
+        self._transfers = {"backend": self.transfer}
+        if setup.transfer.migration_backend == "tcp":  # One end is enough to ask for encryption.
+            settings = replace(setup.transfer, encrypt_kv_transfer=True)
+            context = replace(self.transfer.context, settings=settings)
+            self._transfers["encrypted"] = KVTransfer(context)
 
     async def prepare(self, address: Any) -> None:
         self._copy = await self.limit.copier(address)
 
-    async def compare(self, megabytes: int, rounds: int) -> Speed:
+    async def compare(self, megabytes: int, rounds: int) -> list[Speed]:
         """Each turn goes through the whole pool, so that neither finds its bytes in a cache."""
         setup, count = self._setup, max(1, megabytes * MB // self._setup.block_bytes)
         size, firsts = count * setup.block_bytes, range(0, setup.blocks - count + 1, count)
@@ -169,26 +179,35 @@ class _TimedReader(Peer):
             starts = [n * setup.block_bytes for n in firsts]
             return median([await timed(self._copy(start, start + size)) for start in starts])
 
-        async def backend_s() -> float:
+        async def backend_s(transfer: KVTransfer) -> float:
             sources = self._random.sample(range(setup.blocks), setup.blocks)
             targets = self._random.sample(range(setup.blocks), setup.blocks)
             parts = [(sources[n : n + count], targets[n : n + count]) for n in firsts]
-            seconds = median([await timed(self._fetch(*part)) for part in parts])
+            seconds = median([await timed(self._fetch(transfer, *part)) for part in parts])
             for part in parts:
                 self._check(*part)
             return seconds
 
-        turns = {"limit": limit_s, "backend": backend_s}
+        turns: dict[str, Callable[[], Awaitable[float]]] = {"limit": limit_s} | {
+            name: partial(backend_s, transfer) for name, transfer in self._transfers.items()
+        }
         # The first round makes the connections, and isn't counted.
         _, *times = await take_turns(turns, lambda turn: turn(), rounds + 1, alternate=False)
         rates = {name: size / seconds / 1e9 for name, seconds in medians(times, turns).items()}
-        share = median(one["limit"] / one["backend"] for one in times)
-        backend = setup.transfer.migration_backend
-        return Speed(backend, megabytes, rates["backend"], self.limit.name, rates["limit"], share)
 
-    async def _fetch(self, sources: list[int], targets: list[int]) -> None:
+        def speed(label: str, turn: str, limit_label: str, limit: str, target: float) -> Speed:
+            share = median(one[limit] / one[turn] for one in times)
+            return Speed(label, megabytes, rates[turn], limit_label, rates[limit], share, target)
+
+        backend = setup.transfer.migration_backend
+        speeds = [speed(backend, "backend", self.limit.name, "limit", TARGET)]
+        if "encrypted" in turns:
+            speeds += [speed("tcp, encrypted", "encrypted", "tcp", "backend", ENCRYPTED_TARGET)]
+        return speeds
+
+    async def _fetch(self, transfer: KVTransfer, sources: list[int], targets: list[int]) -> None:
         hashes, into = [n.to_bytes(24) for n in sources], [self.blocks[n].data for n in targets]
-        async for _ in self.transfer.fetch(self._source, hashes, into):
+        async for _ in transfer.fetch(self._source, hashes, into):
             pass
 
     def _check(self, sources: list[int], targets: list[int]) -> None:

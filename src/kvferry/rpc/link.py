@@ -1,6 +1,7 @@
 """One link: length-prefixed messages on a stream socket, with a heartbeat."""
 
 import asyncio
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import reduce
@@ -41,17 +42,21 @@ class Link:
         secret: Secret,
         *,
         is_caller: bool,
+        tls: ssl.SSLContext | None = None,
         claim: Callable[[str], None] = lambda name: None,
     ) -> Hello:
         """Exchanges `Hello`s. Raises `PeerError` at a mismatch, and `OSError` at silence.
 
         A caller first learns whom it has reached, and `claim` may raise to leave it unnoticed.
+        The challenge comes before TLS, whose failure wouldn't tell both ends that secrets differ.
         """
         try:
             async with asyncio.timeout(self._timeout_s):
                 await secret.challenge(
                     self._write_raw, self.reader.readexactly, is_caller=is_caller
                 )
+                if tls:
+                    await self._start_tls(tls, is_caller=is_caller)
                 if not is_caller:
                     self.send(ours)
                 hello = await read_frame(self.reader.readexactly, _MAX_HELLO_BYTES)
@@ -100,6 +105,25 @@ class Link:
 
     def close(self) -> None:
         self._writer.transport.abort()
+
+    async def _start_tls(self, context: ssl.SSLContext, *, is_caller: bool) -> None:
+        """It makes a new reader, since the old one may hold bytes that a middleman has added."""
+        if self.is_closed:
+            raise ConnectionResetError
+        protocol = asyncio.StreamReaderProtocol(reader := asyncio.StreamReader())
+        try:
+            transport = await asyncio.get_running_loop().start_tls(
+                self._writer.transport, protocol, context, server_side=not is_caller
+            )
+        except ssl.SSLError as error:
+            raise PeerError(
+                f"The TLS handshake failed ({error.reason}). The peer runs a kvferry that doesn't "
+                "encrypt, or something on the way alters the traffic."
+            ) from None
+        if transport is None or self.is_closed:
+            raise ConnectionResetError
+        protocol.connection_made(transport)
+        self.reader, self.write = reader, transport.write
 
     async def _write_raw(self, data: bytes) -> None:
         if not self.is_closed:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import (
@@ -22,7 +23,7 @@ from kvferry.protocol.actions import TICK_S, Action, Role, Send
 from kvferry.protocol.errors import PeerError
 from kvferry.protocol.follower import Follower
 from kvferry.protocol.messages import Closed, Hello, Message
-from kvferry.rpc.addresses import is_path, join_address, split_address
+from kvferry.rpc.addresses import is_path, join_address, route_of, split_address
 from kvferry.rpc.auth import Secret
 from kvferry.rpc.link import Link
 from kvferry.rpc.port import Port, preamble
@@ -104,11 +105,14 @@ class Transport:
         """
         async with AsyncExitStack() as stack:
             if isinstance(where, Port):
-                address = await stack.enter_async_context(where.route(route, self._accept_socket))
+                accept = partial(self._accept_socket, self._tls(route, is_caller=False))
+                address = await stack.enter_async_context(where.route(route, accept))
             elif is_path(address := where):
-                await stack.enter_async_context(listen_at_path(self._accept, Path(where)))
+                plain = partial(self._accept, None)
+                await stack.enter_async_context(listen_at_path(plain, Path(where)))
             else:
-                server = await asyncio.start_server(self._accept, where, 0)
+                encrypted = partial(self._accept, self._tls("", is_caller=False))
+                server = await asyncio.start_server(encrypted, where, 0)
                 stack.callback(server.close)
                 address = join_address(where, server.sockets[0].getsockname()[1])
             self.hello = replace(self.hello, address=address)
@@ -138,12 +142,19 @@ class Transport:
             del self._senders[peer]
             self._receive(peer, Closed())
 
-    async def _accept_socket(self, sock: socket.socket) -> None:
-        await self._accept(*await asyncio.open_connection(sock=sock))
+    def _tls(self, route: str, *, is_caller: bool) -> ssl.SSLContext:
+        from kvferry.rpc.encryption.tls import cluster_context
 
-    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        return cluster_context(self._secret, route, is_caller=is_caller)
+
+    async def _accept_socket(self, tls: ssl.SSLContext, sock: socket.socket) -> None:
+        await self._accept(tls, *await asyncio.open_connection(sock=sock))
+
+    async def _accept(
+        self, tls: ssl.SSLContext | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         try:
-            await self._run_link(Link(reader, writer, self._timeout_s), dialled=None)
+            await self._run_link(Link(reader, writer, self._timeout_s), tls, dialled=None)
         except PeerError as error:
             log.warning("Refused a link. %s", error)
 
@@ -163,6 +174,7 @@ class Transport:
         del self._dials[address]
 
     async def _dial_once(self, address: str) -> None:
+        tls = None if is_path(address) else self._tls(route_of(address), is_caller=True)
         try:
             with suppress(OSError):
                 async with asyncio.timeout(self._timeout_s):
@@ -172,7 +184,7 @@ class Transport:
                         else asyncio.open_connection(*split_address(address))
                     )
                 writer.write(preamble(address))
-                await self._run_link(Link(reader, writer, self._timeout_s), dialled=address)
+                await self._run_link(Link(reader, writer, self._timeout_s), tls, dialled=address)
         finally:
             self._dialled.pop(address, None)
 
@@ -181,10 +193,12 @@ class Transport:
             raise _AlreadyLinkedError
         self._dialled[address] = peer
 
-    async def _run_link(self, link: Link, dialled: str | None) -> None:
+    async def _run_link(self, link: Link, tls: ssl.SSLContext | None, dialled: str | None) -> None:
         peer, claim = None, partial(self._claim, dialled or "")
         try:
-            hello = await link.open(self.hello, self._secret, is_caller=bool(dialled), claim=claim)
+            hello = await link.open(
+                self.hello, self._secret, is_caller=bool(dialled), tls=tls, claim=claim
+            )
             async with self.redirect(link, hello):
                 peer = hello.name
                 self.disconnect(peer)  # It gave up on its last link before we noticed.

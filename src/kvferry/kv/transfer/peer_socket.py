@@ -1,4 +1,4 @@
-"""A stream socket that sends and receives in place, with no buffer of its own."""
+"""A stream socket that sends and receives in place, with no buffer unless it encrypts."""
 
 import asyncio
 import os
@@ -6,11 +6,14 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from kvferry.rpc.framing import FrameTooLargeError, msgpack_frame, read_frame
+from kvferry.rpc.framing import HEADER_BYTES, FrameTooLargeError, msgpack_frame, read_frame
+
+if TYPE_CHECKING:
+    from kvferry.rpc.encryption.records import RecordCipher
 
 T = TypeVar("T")
 
@@ -27,28 +30,28 @@ class PeerSocket:
         self.resources = ExitStack()
         """What is closed with the connection."""
         self.resources.enter_context(sock)
+        self.cipher: RecordCipher | None = None
+        """With one, the peer must receive in the same sizes as were sent."""
 
     def close(self) -> None:
         self.resources.close()
 
     async def send(self, data: bytes | bytearray | memoryview) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[await _retry(partial(self.socket.send, rest), self._until_writable) :]
+        view = memoryview(data)
+        await (self.cipher.send(view, self._send_raw) if self.cipher else self._send_raw(view))
 
     async def receive_into(self, buffer: memoryview) -> None:
-        while buffer:
-            wait = partial(self._until_received, min(len(buffer), _MAX_LOW_WATER_BYTES))
-            if not (size := await _retry(partial(self.socket.recv_into, buffer), wait)):
-                raise ConnectionResetError("the peer closed the connection")
-            buffer = buffer[size:]
+        raw = self._receive_raw
+        await (self.cipher.receive(buffer, raw) if self.cipher else raw(buffer))
 
     async def receive(self, size: int) -> bytes:
         await self.receive_into(memoryview(buffer := bytearray(size)))
         return bytes(buffer)
 
     async def send_value(self, value: Any) -> None:
-        await self.send(msgpack_frame(value))
+        whole = memoryview(msgpack_frame(value))
+        for part in (whole[:HEADER_BYTES], whole[HEADER_BYTES:]) if self.cipher else (whole,):
+            await self.send(part)
 
     async def receive_value(self, shape: type[T]) -> T:
         try:
@@ -69,6 +72,17 @@ class PeerSocket:
         if not files:
             raise ConnectionResetError("the peer sent no file")
         return files
+
+    async def _send_raw(self, rest: memoryview) -> None:
+        while rest:
+            rest = rest[await _retry(partial(self.socket.send, rest), self._until_writable) :]
+
+    async def _receive_raw(self, buffer: memoryview) -> None:
+        while buffer:
+            wait = partial(self._until_received, min(len(buffer), _MAX_LOW_WATER_BYTES))
+            if not (size := await _retry(partial(self.socket.recv_into, buffer), wait)):
+                raise ConnectionResetError("the peer closed the connection")
+            buffer = buffer[size:]
 
     async def _until_received(self, size: int) -> None:
         """Waking for each packet would cost as much as copying it. A close ends the wait too."""

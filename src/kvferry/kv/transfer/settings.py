@@ -25,3 +25,7 @@ class TransferSettings:
 
     max_migration_concurrency: PositiveInt = 4
     """How many migrations may copy into an instance at once. The others wait their turn."""
+
+    encrypt_kv_transfer: bool = True
+    """Whether the tcp backend encrypts its copies. A copy is encrypted if either end asks for it.
+    The other backends never encrypt."""
