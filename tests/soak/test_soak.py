@@ -42,6 +42,18 @@ def test_a_short_soak_meets_every_kind_of_trouble_and_passes(tmp_path_factory):
     assert not list(folder.iterdir())
 
 
+def test_roles_that_stand_alone_are_all_disturbed_and_all_judged(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")
+    load = "--duration-s=15", "--fault-gap-s=1.5", "--rate=6", "--seed=17953"
+    with soaking(folder, "--standalone", *load, "--json") as soak:
+        found = json.loads(soak.communicate()[0])
+    assert (found["causes"], soak.returncode) == ([], 0)
+    hit = {fault.partition(":")[0] for fault in found["faults"]}
+    assert {"instance", "gateway", "both schedulers"} <= hit
+    assert {name.split()[0] for name in found["late"]} == {"scheduler", "gateway", "instance"}
+    assert not list(folder.iterdir())
+
+
 def test_ctrl_c_leaves_nothing_behind_even_while_a_process_is_frozen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")
     with soaking(folder, "--duration-s", "300", "--seed", "43") as soak:
