@@ -18,7 +18,7 @@ OPENAI_FIELDS |= {"presence_penalty", "frequency_penalty", "logit_bias", "stream
 EMPTY_OBJECT = [107, 109]
 """`{` and `}`, as SmolLM2's tokens."""
 state = {"running": 0, "external_requests": 0, "served": 0, "snaps": 8, "status": 200}
-state |= {"model": "theirs", "mute": 0, "json": EMPTY_OBJECT}
+state |= {"model": "theirs", "mute": 0, "json": EMPTY_OBJECT, "token_s": 0.02}
 
 
 def failure(status, message):
@@ -34,7 +34,7 @@ async def stream(request, events):
     state["traceparent"] = request.headers.get("traceparent")
     try:
         for event in events:
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(state["token_s"])
             if event is None:
                 request.transport.abort()
                 return response

@@ -133,3 +133,16 @@ def test_other_clients_never_take_the_last_slot_or_block(instance):
 def test_a_request_ends_at_the_limit_of_an_engine_that_takes_less_than_it_was_promised():
     job = begin(StreamCore(replace(CAPACITY, max_length=10)), run(1, 7))
     assert job.sampling.max_tokens == 3
+
+
+def test_waits_for_tokens_count_as_steps_unless_a_prompt_is_computed_meanwhile(instance):
+    first = begin(instance, run(1, 3))
+    for now in (0.25, 0.375, 0.5):
+        instance.on_job_events([(first, Produced([5]))], now)
+    actions = instance.handle("g", run(2, 3), 1)
+    prompt, decode = only(Load, actions).steps
+    assert (prompt.has_prefill, prompt.step_s) == (True, 0.25)
+    assert (decode.has_prefill, decode.steps, decode.step_s) == (False, 2, 0.125)
+    instance.on_job_events([(only(StartJob, actions).job, JobStarted())], 1)
+    instance.on_job_events([(first, Produced([5]))], 1.5)
+    assert only(Load, instance.tick(4)).steps == []

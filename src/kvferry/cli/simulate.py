@@ -53,8 +53,8 @@ class SweepSettings:
     """The bandwidth that an instance's copies share, both ways. By default the profile's."""
 
     event: tuple[str, ...] = ()
-    """An event at a time in seconds: kill:i0@30, freeze:i0@30, drain:i0@30, scale:8@30 or
-    restart@30. Repeat the flag for more."""
+    """An event at a time in seconds: kill:i0@30, freeze:i0@30, drain:i0@30, slow:i0@30,
+    recover:i0@30, scale:8@30 or restart@30. Repeat the flag for more."""
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ class LoadReporter:
             max(0, pool.host.held - sum(map(len, pool.background))),
             self._prefixes.take_changes(now),
             self._meter.take_changes(),
+            self._meter.take_steps(now, is_idle=not residents),
         )
         self._seen_attempts, pool.checkpoint_changes = [], {}
         self.steps_left, self._reported_held = _STEPS_PER_REPORT, pool.held

@@ -90,7 +90,7 @@ class EventBus:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         self.report(event := ClusterEvent(now, kind, subject, reason, **details))
         self.cluster_events.append(msgspec.convert(msgspec.to_builtins(event), EventEntry))
-        level = logging.WARNING if kind in ("death", "failover", "wait") else logging.INFO
+        level = logging.WARNING if kind in ("death", "failover", "wait", "slow") else logging.INFO
         log.log(level, "%s %s: %s", subject, kind, reason)
 
     def report(self, event: Event) -> None:

@@ -13,7 +13,7 @@ from kvferry.protocol.errors import Failure
 from kvferry.protocol.types import Reason, Tier
 
 _SECONDS = tuple(round(d * 10.0**power, 5) for power in range(-3, 3) for d in (1, 2, 3, 5, 7.5))
-_STATES = "starting", "ready", "draining", "broken", "down"
+_STATES = "starting", "ready", "slow", "draining", "broken", "down"
 _STATUSES = 200, 202, 400, 401, 403, 404, 405, 408, 409, 413, 422, 431, 500, 503
 _MOVES = [reason for reason in Reason if reason is not Reason.DISPATCH]
 _ROLES = {"i": "instance", "g": "gateway", "s": "scheduler"}

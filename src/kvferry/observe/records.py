@@ -49,7 +49,14 @@ class Arrival:
         return tokens
 
 
-MIGRATION_REASONS = (Reason.BALANCE, Reason.HANDOFF, Reason.DRAIN, Reason.FAILOVER, Reason.MANUAL)
+MIGRATION_REASONS = (
+    Reason.BALANCE,
+    Reason.HANDOFF,
+    Reason.DRAIN,
+    Reason.FAILOVER,
+    Reason.MANUAL,
+    Reason.SLOW,
+)
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):

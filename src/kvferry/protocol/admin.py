@@ -4,7 +4,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from kvferry.protocol.types import PdRole, Reason
 
-ShownState = Literal["starting", "ready", "draining", "broken", "down"]
+ShownState = Literal["starting", "ready", "slow", "draining", "broken", "down"]
 
 
 class ProcessStatus(TypedDict):

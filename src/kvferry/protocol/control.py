@@ -58,6 +58,7 @@ class Loads(Struct, frozen=True):
     instances: dict[str, InstanceUsage] = {}
     pd_roles: dict[PdRole, float] = {}
     """How many instances each role's load would fill."""
+    slow: frozenset[str] = frozenset()
 
 
 class Flush(Call, frozen=True):
@@ -157,6 +158,14 @@ class Emptied(Call, frozen=True):
     """One that is leaving has nothing left. The scheduler says so, or the process as it exits."""
 
     instance: str
+
+
+class SpeedChanged(Call, frozen=True):
+    """From the scheduler: it keeps requests off an instance that is slow, or no longer does."""
+
+    instance: str
+    is_slow: bool
+    reason: str
 
 
 class PeersLost(Call, frozen=True):

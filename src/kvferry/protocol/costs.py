@@ -4,6 +4,35 @@ from msgspec import Struct
 
 Term = tuple[float, float]
 
+_FREE_CONTEXT_TOKENS = 1024
+_FREE_PAIRS = 128 * 1024
+"""So little adds hardly anything to a step's fixed cost."""
+
+
+class StepTimes(Struct, frozen=True, array_like=True, gc=False):
+    """Some steps of one instance. All but their number is a mean for one step."""
+
+    steps: int
+    step_s: float
+    tokens: float
+    """Those that it computed."""
+    context_tokens: float
+    pairs: float
+    """The attention pairs of its prompts. A step that only decodes has none."""
+
+    @property
+    def has_prefill(self) -> bool:
+        return self.pairs > 0
+
+    def most_s(self, other: "StepTimes") -> float:
+        """The most that the other's work would take here: n times the work, n times as long."""
+        return self.step_s * max(
+            1,
+            other.tokens / self.tokens,
+            other.context_tokens / (self.context_tokens + _FREE_CONTEXT_TOKENS),
+            other.pairs / (self.pairs + _FREE_PAIRS),
+        )
+
 
 class Costs(Struct, frozen=True, array_like=True, gc=False):
     """In an instance's report, what it hasn't measured is None."""
@@ -24,6 +53,11 @@ class Costs(Struct, frozen=True, array_like=True, gc=False):
     def prefill_s(self, start: int, end: int) -> float:
         token_s, pair_s = self.prefill or _GUESSED_PREFILL
         return token_s * (end - start) + pair_s * attention_pairs(start, end)
+
+    def step_s(self, work: StepTimes) -> float:
+        token_s, pair_s = self.prefill or _GUESSED_PREFILL
+        prefill_s = token_s * work.tokens + pair_s * work.pairs if work.has_prefill else 0.0
+        return self.decode_s(round(work.context_tokens)) + prefill_s
 
     def fetch_s(self, tokens: int) -> float:
         """Until a copy has been timed it is taken to be fast, so that one is tried."""

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from kvferry.protocol.block_hashes import BlockHash
-from kvferry.protocol.costs import Costs
+from kvferry.protocol.costs import Costs, StepTimes
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.types import (
     Context,
@@ -352,3 +352,5 @@ class Load(Message, frozen=True):
     """Those that have come or gone since the last report."""
     costs: Costs | None = None
     """Those that it has measured again since the last report."""
+    steps: list[StepTimes] = []
+    """About once a second, those since the last time."""

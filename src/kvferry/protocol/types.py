@@ -44,6 +44,7 @@ class Reason(StrEnum):
     FAILOVER = "failover"
     CRASH = "crash"
     MANUAL = "manual"
+    SLOW = "slow"
 
 
 class Phase(StrEnum):

@@ -49,6 +49,7 @@ def _instance_load(instance: InstanceView) -> float:
     """Whichever runs out first: blocks, slots in the batch, or time for prompts."""
     capacity = instance.capacity
     return max(
+        instance.is_ejected,  # It counts among the instances, but has nothing to give.
         1 - (instance.room + instance.leaving_blocks) / capacity.blocks,
         instance.requests / capacity.max_sequences,
         min(1.0, instance.prefill_tokens / (capacity.max_step_tokens or math.inf)),

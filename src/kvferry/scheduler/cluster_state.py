@@ -69,6 +69,10 @@ class ClusterState:
         ):
             yield from (i for i in cluster.by_room(gateway) if i is not source and i.fits(tokens))
 
+    def ranks_with(self, instance: InstanceView) -> list[InstanceView]:
+        """The instances of its unit."""
+        return self._units[instance.unit.id] if instance.unit.size > 1 else [instance]
+
     def add(self, id: str, info: InstanceInfo) -> InstanceView:
         instance = self.instances[id] = self.clusters[info.unit.pd_role].add(id, info)
         ranks = self._units.setdefault(info.unit.id, [])

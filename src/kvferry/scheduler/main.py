@@ -21,6 +21,7 @@ from kvferry.scheduler.drain import ReportEmptied
 from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.scheduler import Scheduler
+from kvferry.scheduler.slow.ejector import ReportSpeed
 from kvferry.scheduler.view import InstanceView
 
 
@@ -72,15 +73,20 @@ class SchedulerHost:
                 self.transport.perform(actions)
             case control.GetLoads():
                 usage = {id: _usage(instance) for id, instance in state.instances.items()}
-                return Loads(state.queued, usage, loads_of(state, self._settings, time.monotonic()))
+                pd_roles = loads_of(state, self._settings, time.monotonic())
+                slow = frozenset(self._scheduler.ejector.slow_instances)
+                return Loads(state.queued, usage, pd_roles, slow)
         return None
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
         self._reachable = None
 
     def _on_action(self, action: Action) -> None:
-        assert isinstance(action, ReportEmptied)
-        self.channel.notify_all(control.Emptied(action.instance))
+        match action:
+            case ReportEmptied(instance):
+                self.channel.notify_all(control.Emptied(instance))
+            case ReportSpeed(change):
+                self.channel.notify_all(change)
 
 
 def _usage(instance: InstanceView) -> InstanceUsage:

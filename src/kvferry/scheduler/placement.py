@@ -38,7 +38,7 @@ class Placement:
         for cluster, policy in self._policies.items():
             if cluster.queue:
                 for assign in policy.place(cluster, now):
-                    self._dispatch(assign, now)
+                    self.dispatch(assign, now)
         if is_disaggregated:
             decode, prefill = self._policies
             self._overflow(decode, prefill, now)
@@ -81,7 +81,7 @@ class Placement:
             self._fetches.follow(attempt, source, to, source.cache.extended_by(queued))
         return attempt
 
-    def _dispatch(self, assign: Assign, now: float) -> None:
+    def dispatch(self, assign: Assign, now: float) -> None:
         """A decode instance is reserved at once, so that KV can move during the prefill."""
         queued = assign.queued
         if assign.to.unit.pd_role != "prefill":

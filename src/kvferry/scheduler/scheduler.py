@@ -32,6 +32,7 @@ from kvferry.scheduler.policies.base import Assign, Policy
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.slow.ejector import Ejector
 from kvferry.scheduler.view import Demand
 
 
@@ -43,6 +44,7 @@ class Scheduler:
         self.fetches = PrefixFetches(self.reservations)
         self._placement = Placement(self.state, self.reservations, self.fetches, policy, settings)
         self._drainer = Drainer(self.state, self.reservations, self.fetches, settings)
+        self.ejector = Ejector(self.state, self.reservations, settings.slow_factor)
         self._settings = settings
         self._registered: dict[str, InstanceInfo] = {}
         self._suspects: dict[str, Queued] = {}
@@ -88,6 +90,8 @@ class Scheduler:
         self._drainer.tick(now)
         self._quarantine_suspects(now)
         self._placement.place(now)
+        for assign in self.ejector.tick(now):
+            self._placement.dispatch(assign, now)
         self._placement.rebalance(now, may_migrate=not self._drainer.is_failing_over)
         return self._flush()
 
@@ -96,6 +100,8 @@ class Scheduler:
             instance = self.state.add(sender, self._registered[sender])
             self._drainer.mark(instance)
         instance.take_report(load, now)
+        if load.steps:
+            self.ejector.on_steps(instance, load.steps, now)
         self.reservations.on_seen(load.seen_attempts)
         if instance.fetching:
             self.fetches.settle(instance)
@@ -123,6 +129,8 @@ class Scheduler:
         (queue := state.cluster_for(queued).queue).add(queued)
         if queued.alone:
             self._suspects[queued.request] = queued
+        elif trial := self.ejector.trial_for(queued, now):
+            self._placement.dispatch(trial, now)
         self._placement.place(now)
         if queued.request in queue and state.queued > limit and not submit.already_accepted:
             last = queue.last_unstarted()
@@ -176,6 +184,7 @@ class Scheduler:
     def _on_closed(self, peer: str, now: float) -> None:
         self.state.follow_another.discard(peer)
         self._registered.pop(peer, None)
+        self.ejector.on_closed(peer)
         self.state.remove(peer)
         self.reservations.on_closed(peer, now)
         self.fetches.on_closed(peer)

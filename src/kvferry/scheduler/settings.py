@@ -22,6 +22,10 @@ class SchedulerSettings:
     failover_timeout_s: PositiveFloat = 10.0
     """How long a broken unit's surviving instances are kept, so that requests can migrate off."""
 
+    slow_factor: Annotated[float, Meta(ge=0, le=1000)] = 4.0
+    """An instance whose steps take this many times as long as its peers' for the same work gets no
+    requests until it recovers. At least 2, or 0 to turn this off."""
+
     disaggregate: Literal["off", "static", "adaptive"] = "off"
     """Prefill/decode disaggregation. static gives each unit one role. adaptive also lets units of
     one role take the other's work when those are full."""
@@ -51,6 +55,13 @@ class SchedulerSettings:
     request_migration_policy: Literal["sr", "lr", "lcr", "fcw", "fcwsr"] = "sr"
     """[llumnix] Which request migrates: the shortest running (sr), the longest running (lr), the
     last to come (lcr), the first waiting (fcw), or both fcw and sr."""
+
+    def __post_init__(self) -> None:
+        if 0 < self.slow_factor < 2:
+            raise UsageError(
+                f"--slow-factor {self.slow_factor:g} would take noise for slowness. "
+                "Give 2 or more, or 0 to turn it off."
+            )
 
     @property
     def prefill_share(self) -> float:

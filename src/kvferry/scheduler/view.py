@@ -82,6 +82,12 @@ class InstanceView:
         self.departure: Departure | None = None
         self.quarantined_for: str | None = None
         """A request that is suspected of crashing instances, and must run alone."""
+        self.is_ejected = False
+        """Whether it is closed to requests because its unit is slow, or seems so."""
+        self.is_outlier = False
+        """Whether its latest steps were too slow for its costs to count as the cluster's."""
+        self.own_costs = Costs()
+        """What it last reported for its steps."""
 
         self.room = capacity.blocks
         """Free blocks, less those that reserved and waiting requests will take."""
@@ -98,7 +104,7 @@ class InstanceView:
         self._margin = capacity.watermark + blocks_for(
             capacity.lookahead_tokens, capacity.block_size
         )
-        self._cluster = cluster
+        self.cluster = cluster
         is_prefill = info.unit.pd_role == "prefill"
         self._most_prefill = _PREFILL_STEPS * capacity.max_step_tokens if is_prefill else math.inf
         # An engine's own limit counts the token that it has yet to produce.
@@ -110,7 +116,7 @@ class InstanceView:
 
     @property
     def costs(self) -> Costs:
-        return self._cluster.costs
+        return self.cluster.costs
 
     @property
     def is_healthy(self) -> bool:
@@ -119,7 +125,7 @@ class InstanceView:
     @property
     def is_open(self) -> bool:
         is_busy = self.quarantined_for or self.prefill_tokens >= self._most_prefill
-        return self.is_whole and not self.departure and not is_busy
+        return self.is_whole and not (self.departure or is_busy or self.is_ejected)
 
     @property
     def can_serve(self) -> bool:
@@ -191,13 +197,16 @@ class InstanceView:
         if self.departing:
             self.departing &= {resident.attempt for resident in load.residents}
         for block_hash, presence in load.prefix_checkpoints.items():
-            self._cluster.note_checkpoint(self, block_hash, presence)
+            self.cluster.note_checkpoint(self, block_hash, presence)
         for name, prefix in load.idle_prefixes.items():
             self.cache.forget(name)
             if prefix:
                 self.cache.note_idle(name, prefix, now)
-                self._cluster.turn_gaps.note_idle(prefix, now)
-        self._cluster.note_costs(load.costs, now)
+                self.cluster.turn_gaps.note_idle(prefix, now)
+        if costs := load.costs:
+            own = self.own_costs
+            self.own_costs = Costs(costs.decode or own.decode, costs.prefill or own.prefill)
+        self.cluster.note_costs(None if self.is_ejected or self.is_outlier else costs, now)
         self.refresh()
 
     def refresh(self) -> None:
@@ -227,7 +236,7 @@ class InstanceView:
         self.room = self.capacity.blocks - self.load.blocks_held - claimed
         taken = self.capacity.blocks - self.room - leaving
         self.taken_tokens = taken * self.capacity.block_size
-        self._cluster.reindex(self)
+        self.cluster.reindex(self)
 
     def totals(self) -> Totals:
         spare_tokens = (self.room + self.leaving_blocks) * self.capacity.block_size
@@ -317,6 +326,14 @@ class Cluster:
             self._fetch_timed_at = now if reported.fetch else self._fetch_timed_at
         if now - self._fetch_timed_at > _FETCH_TRUSTED_S:
             self.costs, self._fetch_timed_at = replace(self.costs, fetch=None), math.inf
+
+    def blend_costs_again(self) -> None:
+        """Leave out what ejected instances reported before they were found to be slow."""
+        costs = replace(self.costs, decode=None, prefill=None)
+        for instance in self.instances.values():
+            if not instance.is_ejected:
+                costs = Costs(*map(_blend, astuple(costs), astuple(instance.own_costs)))
+        self.costs = costs
 
     def add(self, id: str, info: InstanceInfo) -> InstanceView:
         instance = self.instances[id] = InstanceView(id, info, self)

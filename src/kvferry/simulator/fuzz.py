@@ -31,6 +31,7 @@ from kvferry.simulator.world import VOCAB_SIZE, WorldSettings
 _TROUBLE_S = 3.0
 """Requests arrive, and faults begin, within this time."""
 _LONGEST_FAULT_S = 8.0
+_SLOW_S = 30.0
 _STARVED_S = 120.0
 """Several times what all the requests would take, one after the other."""
 _HYBRID_SHARE = 0.4
@@ -169,6 +170,7 @@ class _Trial(SupervisedWorld):
         faults += [self._freeze, self._cut, self._restart_scheduler, self._scale, self._restart]
         faults += [self._evict, self._disturb_source, self._disturb_source, self._disturb_store]
         faults += [self._cut, self._split]
+        faults += [self._slow]
         for event in [self._arrive] * requests + random.choices(faults, k=random.randint(0, 10)):
             self.clock.after(random.uniform(0, _TROUBLE_S), event)
         self.run_for(_TROUBLE_S + 0.1)
@@ -263,6 +265,20 @@ class _Trial(SupervisedWorld):
         if name := name or self._some_instance():
             self._note(f"{name} evicts its cache")
             self.instances[name].call(self.instances[name].evict_cache)
+
+    def _slow(self) -> None:
+        """For long enough to be found slow and to get a trial, while requests keep coming."""
+        if name := self._some_instance():
+            for_s = self._random.uniform(0.5, 1) * _SLOW_S
+            self._note(f"{name} is slow for {for_s:.1f} s")
+            self.slow(name, self._random.choice((5, 20)))
+            self.clock.after(for_s, self.recover, name)
+            for _ in range(self._random.randint(4, 12)):
+                self.clock.after(self._random.uniform(0, _SLOW_S), self._arrive)
+            for _ in range(self._random.randint(0, 2)):
+                fault = self._random.choice((self._kill, self._drain, self._migrate))
+                self.clock.after(self._random.uniform(0.4, 1) * _SLOW_S, fault)
+            self._quiet_at = max(self._quiet_at, self.clock.now + _SLOW_S)
 
     def _disturb_source(self) -> None:
         """Wait until a prefix is being fetched, and then kill, freeze or empty its source."""

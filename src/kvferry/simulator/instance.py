@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from kvferry.engines.sim.engine import SimEngine
+from kvferry.engines.sim.profile import Profile
 from kvferry.engines.step_engine import Swap
 from kvferry.instance.actions import (
     STORE,
@@ -79,6 +80,9 @@ class VirtualInstance(Node[StepCore]):
         pool.unpin([pool.allocate() for _ in range(pool.free)])
         self.role.reporter.report_soon()
         self.perform(self.role.tick(self._clock.now))
+
+    def set_profile(self, profile: Profile) -> None:
+        self.engine.profile = profile
 
     def stall(self) -> None:
         self.is_stuck = True

@@ -7,6 +7,7 @@ outside cuts the run short. So it makes the decisions that stepping one by one w
 from bisect import bisect_right
 from itertools import accumulate
 
+from kvferry.engines.sim.profile import Profile
 from kvferry.engines.step_engine import Chunk, StepOutput, Swap
 from kvferry.gateway.state.request_manager import RequestManager
 from kvferry.instance.actions import Fetch, Step
@@ -30,6 +31,10 @@ class MultiStepInstance(VirtualInstance):
     def handle(self, sender: str, message: Message) -> None:
         self._catch_up()
         super().handle(sender, message)
+
+    def set_profile(self, profile: Profile) -> None:
+        self.call(self._catch_up)
+        super().set_profile(profile)
 
     def stall(self) -> None:
         self._catch_up()
@@ -111,6 +116,11 @@ class MultiStepInstance(VirtualInstance):
         context, token_s = sum(chunk.start for chunk in batch), profile.context_token_ms / 1000
         for added in range(len(batch), count * len(batch), len(batch)):
             meter.note_decode(context + added, first_s + added * token_s)
+        if rest := count - 1:
+            added = count * len(batch) // 2
+            meter.timer.add(
+                rest, rest * (first_s + added * token_s), len(batch), context + added, 0
+            )
 
     def _catch_up(self) -> None:
         """Take the steps that are over by now, and leave only the current one in flight."""

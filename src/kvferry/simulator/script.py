@@ -9,7 +9,9 @@ from kvferry.protocol.errors import UsageError
 from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.simulator.supervised import SupervisedWorld, index_of
 
-_EVENT = re.compile(r"(?:(kill|freeze|drain):i?(\d{1,6})|(scale):(\d{1,6})|(restart)())@(.*?)s?")
+_EVENT = re.compile(
+    r"(?:(kill|freeze|drain|slow|recover):i?(\d{1,6})|(scale):(\d{1,6})|(restart)())@(.*?)s?"
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class ScriptedEvent:
         elif self.verb == "scale":
             world.scale(self.number, "the script says")
         elif name := self._instance(world):
-            {"kill": world.kill, "freeze": world.freeze, "drain": world.drain}[self.verb](name)
+            getattr(world, self.verb)(name)
         else:
             world.record_event("wait", f"{self.text} is skipped, as i{self.number} isn't running")
 
@@ -52,8 +54,8 @@ def read_script(events: tuple[str, ...], sizes: InstanceCounts) -> tuple[Scripte
 def _read_event(text: str) -> ScriptedEvent:
     if not (found := _EVENT.fullmatch(text.lower())):
         raise UsageError(
-            f"Can't read --event {text}. It is kill:i0, freeze:i0, drain:i0, scale:8 or restart, "
-            "then @ and a time in seconds, as in kill:i0@30."
+            f"Can't read --event {text}. It is kill:i0, freeze:i0, drain:i0, slow:i0, recover:i0, "
+            "scale:8 or restart, then @ and a time in seconds, as in kill:i0@30."
         )
     verb, number, time = (group for group in found.groups() if group is not None)
     time_s = Value(time, f"The time in --event {text}").parse(NonNegativeFloat)

@@ -8,6 +8,7 @@ from kvferry.protocol.actions import Action
 from kvferry.protocol.events import EventKind
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler, loads_of
 from kvferry.scheduler.scaling import InstanceCounts
+from kvferry.scheduler.slow.ejector import ReportSpeed
 from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.workloads.run import RunEvent
 from kvferry.simulator.world import World, WorldSettings
@@ -67,6 +68,14 @@ class SupervisedWorld(World):
         self.controller.on_link(name, self.instances[name].hello, self.clock.now)
         self._reconcile()
 
+    def slow(self, name: str, factor: float = 10) -> None:
+        """From now on its unit's steps take that many times as long as the profile says."""
+        for rank in self._ranks_with(name):
+            rank.set_profile(self.settings.profile.slowed(factor))
+
+    def recover(self, name: str) -> None:
+        self.slow(name, 1)
+
     def drain(self, name: str) -> None:
         """Its unit is replaced once it is empty."""
         if found := self.controller.find(name):
@@ -103,6 +112,14 @@ class SupervisedWorld(World):
         if self._wake_at != self.controller.wake_at < math.inf:
             self.clock.at(self.controller.wake_at, self._reconcile)
         self._wake_at = self.controller.wake_at
+
+    def _act(self, action: Action) -> None:
+        if isinstance(action, ReportSpeed):
+            change = action.change
+            kind: EventKind = "slow" if change.is_slow else "recover"
+            self.record_event(kind, f"{change.instance}: {change.reason}")
+        else:
+            super()._act(action)
 
     def _perform(self, action: Action) -> None:
         match action:

@@ -84,9 +84,12 @@ class AdminService:
 
     def _process_status(self, unit: UnitState, member: Member) -> admin.ProcessStatus:
         process = self._supervisor.processes.get(member.id)
+        state = unit.shown_state(member)
         return admin.ProcessStatus(
             id=member.id,
-            state=unit.shown_state(member),
+            state="slow"
+            if state == "ready" and member.id in self._supervisor.loads.slow
+            else state,
             node=process.node if process else None,
             pid=process.pid if process else None,
             waits_for=unit.current.waits_for,

@@ -152,6 +152,8 @@ class Supervisor(ABC):
         match call:
             case control.Reported(events):
                 self.bus.take(events)
+            case control.SpeedChanged(id, is_slow, reason):
+                self.bus.record("slow" if is_slow else "recover", id, reason)
             case control.RendezvousEntries(id, notes):
                 if found := self.controller.find(id):
                     found[0].current.rendezvous |= notes

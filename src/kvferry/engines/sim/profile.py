@@ -59,6 +59,11 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
             state_blocks=sum(group.width for group in groups if isinstance(group, Recurrent)),
         )
 
+    def slowed(self, factor: float) -> "Profile":
+        """The same, with steps that take that many times as long."""
+        times = (field for field in self.__struct_fields__ if field.endswith("_ms"))
+        return msgspec.structs.replace(self, **{one: factor * getattr(self, one) for one in times})
+
     def step_s(self, batch: list[Chunk]) -> float:
         context = prefill = pairs = 0
         for chunk in batch:

@@ -43,7 +43,7 @@ _TAIL_BLOCKS = 2
 """So few missing blocks are left for `Run` to fetch."""
 _NEXT_TOKEN_WAIT_S = 0.25
 _STOP_WAIT_S = 1.0
-_FORCED = (Reason.DRAIN, Reason.FAILOVER)
+_FORCED = (Reason.DRAIN, Reason.FAILOVER, Reason.SLOW)
 
 
 class Stage(Enum):

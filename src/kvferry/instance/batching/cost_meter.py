@@ -6,7 +6,8 @@ from statistics import median_low
 from msgspec.structs import astuple
 
 from kvferry.engines.step_engine import Chunk
-from kvferry.protocol.costs import Costs, Term, attention_pairs
+from kvferry.instance.batching.step_timer import StepTimer
+from kvferry.protocol.costs import Costs, StepTimes, Term, attention_pairs
 
 _WEIGHT = 0.2
 _REFIT_EVERY = 64
@@ -45,10 +46,15 @@ class _Fit:
             )
         return is_due
 
+    def forget(self) -> None:
+        """Its term stands until the next sample."""
+        self._averages.clear()
+
 
 class CostMeter:
     def __init__(self) -> None:
         self.costs = Costs()
+        self.timer = StepTimer()
         self._reported = self.costs
         self._decode, self._prefill = _Fit(), _Fit()
         # Otherwise one small copy would make large ones look too slow ever to be tried.
@@ -61,12 +67,22 @@ class CostMeter:
         self._reported = self.costs
         return Costs(*(None if new is old else new for new, old in terms))
 
+    def take_steps(self, now: float, *, is_idle: bool) -> list[StepTimes]:
+        steps, has_sped_up = self.timer.take(now, is_idle=is_idle)
+        if has_sped_up:  # Sizes that were last seen in a slow spell would spoil the fit for good.
+            self._decode.forget()
+            self._prefill.forget()
+        return steps
+
     def start_over(self) -> None:
         self._reported = Costs()
 
     def note_step(self, batch: list[Chunk], duration_s: float) -> None:
         context = sum(chunk.start for chunk in batch)
         prompts = [chunk for chunk in batch if chunk.end - chunk.start > 1]
+        tokens = sum(chunk.end - chunk.start + len(chunk.draft) for chunk in batch)
+        pairs = sum(attention_pairs(chunk.start, chunk.end) for chunk in prompts)
+        self.timer.add(1, duration_s, tokens, context, pairs)
         if not prompts:
             self.note_decode(context, duration_s)
             return

@@ -11,6 +11,7 @@ from kvferry.instance.batching.local_queue import LocalQueue
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.protocol.actions import Action
+from kvferry.protocol.costs import attention_pairs
 from kvferry.protocol.types import Capacity, Delta, FinishReason, Phase
 
 
@@ -30,6 +31,8 @@ class JobQueue(LocalQueue):
         self.sequence_of: dict[Job, Sequence] = {}
         self._job_of: dict[Sequence, Job] = {}
         self._act = act
+        self._prefilled_at = 0.0
+        """When a prompt last got its first token."""
 
     def add(self, sequence: Sequence) -> None:
         super().add(sequence)
@@ -70,18 +73,31 @@ class JobQueue(LocalQueue):
         if table.missing_blocks and sequence not in self._outgrown:
             self._outgrown.append(sequence)
         tokens = table.tokens[before:]
-        self._note_time(sequence, before, now - sequence.progress_at)
+        self._note_time(sequence, before, now)
         logprobs = produced.logprobs and produced.logprobs[: len(tokens)]
         return sequence.delta(tokens, finish or produced.finish, logprobs, now)
 
-    def _note_time(self, sequence: Sequence, before: int, duration_s: float) -> None:
+    def _note_time(self, sequence: Sequence, before: int, now: float) -> None:
         """The engine doesn't show its steps, so the waits for tokens stand in for them."""
+        duration_s = now - sequence.progress_at
         if sequence.prefill_tokens:
+            self._time_prompt(sequence, before, now)
             self.meter.note_prefill([(before - sequence.prefill_tokens, before)], duration_s)
             sequence.prefill_tokens = 0
         elif sequence is self.running[0] and (steps := len(sequence.table.tokens) - before):
             context = sum(len(one.table.tokens) for one in self.running)
             self.meter.note_decode(context, duration_s / steps)
+            is_prefilling = any(one.prefill_tokens or not one.started for one in self.running)
+            if not is_prefilling and sequence.progress_at >= self._prefilled_at:
+                self.meter.timer.add(steps, duration_s, len(self.running), context, 0)
+
+    def _time_prompt(self, sequence: Sequence, end: int, now: float) -> None:
+        """The time that it spent behind other prompts has been counted for those."""
+        duration_s, self._prefilled_at = now - max(sequence.progress_at, self._prefilled_at), now
+        known = job.known_tokens if (job := self._job_of.get(sequence)) else 0
+        start = min(end - 1, max(known, end - sequence.prefill_tokens))
+        pairs = max(1, attention_pairs(start, end))
+        self.meter.timer.add(1, duration_s, end - start + len(self.running) - 1, start, pairs)
 
     def _abort(self, sequence: Sequence) -> None:
         if job := self._job_of.pop(sequence, None):

@@ -6,6 +6,7 @@ const WHY = {
   drain: "as its instance was drained",
   failover: "as its unit broke",
   crash: "as its instance died",
+  slow: "as its instance was slow",
   manual: "as an operator asked",
 };
 const MOST_PILLS = 24;
@@ -37,7 +38,7 @@ function boxOf(instance, requests) {
   const [title, memory, caption, recomputes, residents] = box.children;
   box.className = `instance ${state}`;
   title.children[1].textContent = instance.role === "mixed" ? state : `${instance.role}, ${state}`;
-  title.children[2].disabled = state !== "ready";
+  title.children[2].disabled = state !== "ready" && state !== "slow";
 
   // Requests may share blocks, so each is drawn as its part of what is held.
   const size = (request) => request.prompt_tokens + request.output_tokens;
