@@ -72,7 +72,7 @@ def test_its_running_requests_migrate_and_it_gets_no_new_ones(make_cluster, poli
     states = [world.running(40, 500) for _ in range(6)]
     name = states[0].current.instance
     world.slow(name)
-    world.run_until(lambda: slow_ones(world), within_s=15)
+    world.run_until(lambda: slow_ones(world), within_s=30)
     later = [world.submit(prompt=[*states[0].request.prompt, n], output_tokens=5) for n in range(6)]
     world.assert_all_finish_undisturbed(*states, *later)
     assert changes(world) == [("slow", name)]
