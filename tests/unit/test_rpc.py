@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import tempfile
 import time
+import weakref
 
 import pytest
 
@@ -66,6 +68,26 @@ def test_a_message_that_the_role_trips_on_costs_the_link_and_no_more(path):
             assert [await far.heard.get() for _ in range(2)] == [Closed(), HELLO]
 
     asyncio.run(story())
+
+
+def test_a_link_that_broke_is_freed_without_a_garbage_collection():
+    async def story():
+        far, near = Listener(FAR), Listener(HELLO)
+        async with far.transport.listen("127.0.0.1") as address:
+            near.transport.keep([address])
+            await near.heard.get(), await far.heard.get()
+            link = weakref.ref(far.transport._links["caller"])
+            link().reader.set_exception(ConnectionResetError())
+            assert await far.heard.get() == Closed()
+            assert await far.heard.get() == HELLO
+            near.transport.close()
+            assert link() is None
+
+    gc.disable()
+    try:
+        asyncio.run(story())
+    finally:
+        gc.enable()
 
 
 def test_a_silent_peer_loses_its_link(path):

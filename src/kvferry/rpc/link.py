@@ -105,6 +105,10 @@ class Link:
 
     def close(self) -> None:
         self._writer.transport.abort()
+        # The reader keeps its error, whose traceback holds this link and its TLS buffers. Only a
+        # full garbage collection would free that cycle, and a quiet process may never have one.
+        if error := self.reader.exception():
+            error.__traceback__ = None
 
     async def _start_tls(self, context: ssl.SSLContext, *, is_caller: bool) -> None:
         """It makes a new reader, since the old one may hold bytes that a middleman has added."""
