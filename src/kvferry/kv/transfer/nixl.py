@@ -14,7 +14,7 @@ from kvferry.kv.transfer.peer_socket import PeerSocket
 
 
 class Nixl(PairedBackend[Agent]):
-    batch_mb = 2
+    batch_mb = 8
     window = 4
     pairing_s = 1.0
 

@@ -1,4 +1,4 @@
-"""Encrypts bulk data with AES-256-GCM, under fresh keys that a TLS handshake has carried.
+"""Encrypts bulk data with AES-128-GCM, under fresh keys that a TLS handshake has carried.
 
 TLS itself has records of 16 kB, which are too small to copy KV at a socket's speed. These records
 have no header: both ends know each message's size, and a record of another size fails its check.
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _RECORD_BYTES = 1 << 20
 _RECORDS_PER_KEY = 1 << 16
 """Far below the amount of data at which one key of AES-GCM weakens."""
-_KEY_BYTES = 32
+_KEY_BYTES = 16
 _NONCE_BYTES = 12
 _TAG_BYTES = 16
 
@@ -94,6 +94,6 @@ async def exchange_keys(
 def _keys_and_nonces(seed: bytes) -> Iterator[tuple[AESGCM, bytes]]:
     """A record's nonce is its number, so none can be dropped, repeated or moved unnoticed."""
     for generation in count():
-        key = AESGCM(hmac.digest(seed, generation.to_bytes(8), "sha256"))
+        key = AESGCM(hmac.digest(seed, generation.to_bytes(8), "sha256")[:_KEY_BYTES])
         for number in range(_RECORDS_PER_KEY):
             yield key, number.to_bytes(_NONCE_BYTES)
