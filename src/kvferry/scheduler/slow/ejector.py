@@ -118,12 +118,14 @@ class Ejector:
             return
         self._check_at = now + _CHECK_S
         self._keep_to_minority(now)
-        for ejection in list(self._ejections.values()):
-            if not ejection.is_slow:
-                self._settle_doubt(ejection, now)
+        doubts = [ejection for ejection in self._ejections.values() if not ejection.is_slow]
+        for ejection in doubts:
+            self._settle_doubt(ejection, now)
+        for cluster in {ejection.instance.cluster for ejection in doubts if ejection.is_slow}:
+            cluster.blend_costs_again()
+        for ejection in self._ejections.values():
             if ejection.is_slow:
                 self._empty(ejection)
-        for ejection in self._ejections.values():
             for rank in self._state.ranks_with(ejection.instance):
                 yield from _overflow(rank, now)
 
@@ -152,7 +154,6 @@ class Ejector:
         if (slowdown := evidence.slowdown(peers, now)) >= self._factor:
             ejection.is_slow, ejection.due_at = True, now + ejection.wait_s
             self._forget_steps(instance)
-            instance.cluster.blend_costs_again()
             whose = "its" if instance.unit.size == 1 else f"{instance.id}'s"
             why = f"{whose} steps take at least {slowdown:.1f} times as long as its peers'"
             self._report(instance, why, is_slow=True)
