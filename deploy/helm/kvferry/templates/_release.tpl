@@ -1,0 +1,49 @@
+{{/* It leaves room for a role's name, and for what a StatefulSet appends. */}}
+{{- define "kvferry.fullname" -}}
+{{- $name := contains "kvferry" .Release.Name | ternary .Release.Name (printf "%s-kvferry" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | replace "." "-" | trunc 45 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "kvferry.secretName" -}}
+{{- .Values.existingSecret | default (include "kvferry.fullname" .) -}}
+{{- end }}
+
+{{- define "kvferry.releaseLabels" -}}
+app.kubernetes.io/name: kvferry
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* Takes the root and a component. */}}
+{{- define "kvferry.selector" -}}
+{{ include "kvferry.releaseLabels" (first .) }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{/* Takes the root and a component. */}}
+{{- define "kvferry.metadata" -}}
+{{- $root := first . -}}
+name: {{ include "kvferry.fullname" $root }}-{{ last . }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- include "kvferry.selector" . | nindent 2 }}
+  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+  helm.sh/chart: {{ $root.Chart.Name }}-{{ $root.Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* Empty unless the chart runs a Redis. */}}
+{{- define "kvferry.ownRedis" -}}
+{{- if and .Values.redis.enabled (not .Values.redis.external.secretName) }}true{{ end -}}
+{{- end }}
+
+{{- define "kvferry.gatewayScheme" -}}
+{{- get .Values.gateway.settings "ssl-certfile" | empty | ternary "http" "https" -}}
+{{- end }}
+
+{{- define "kvferry.unitSize" -}}
+{{- get .Values.instance.settings "unit-size" | default 1 | int -}}
+{{- end }}
+
+{{/* The time for an old instance to drain, for a node to pull the image, and for a model to load. */}}
+{{- define "kvferry.progressDeadline" -}}
+{{- add .Values.instance.shutdownTimeoutSeconds 900 (get .Values.instance.settings "startup-timeout-s" | default 1800) -}}
+{{- end }}
