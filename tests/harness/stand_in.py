@@ -182,4 +182,5 @@ routes = {
 }
 app = web.Application(middlewares=[check_key])
 app.add_routes([*routes[kind], web.post("/control", control)])
-web.run_app(app, host="127.0.0.1", port=int(port), print=None)
+host, _, port = port.rpartition(":")
+web.run_app(app, host=host or "127.0.0.1", port=int(port), print=None)

@@ -18,7 +18,14 @@ from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
 
 
 def settings_of(
-    policy="ferry", scheduling=None, requests=None, engine=None, size=None, store=None, **profile
+    policy="ferry",
+    scheduling=None,
+    requests=None,
+    engine=None,
+    size=None,
+    store=None,
+    schedulers=1,
+    **profile,
 ):
     return WorldSettings(
         replace(BUILT_IN["a10-7b"], **profile),
@@ -28,6 +35,7 @@ def settings_of(
         engine=EngineSettings(**engine or {}),
         size=SizeSettings(**size or {}),
         store=VirtualStoreSettings(**store or {}),
+        schedulers=schedulers,
     )
 
 

@@ -4,12 +4,14 @@ import tempfile
 import time
 import weakref
 
+import msgspec
 import pytest
 
 from kvferry.protocol.actions import Send
-from kvferry.protocol.control import ShowRequest
+from kvferry.protocol.control import Call, ShowRequest
 from kvferry.protocol.errors import CallError, PeerError
-from kvferry.protocol.messages import VERSION, Closed, Hello, Release
+from kvferry.protocol.messages import VERSION, Closed, Hello, Message, Release
+from kvferry.protocol.types import MessagePart
 from kvferry.rpc.auth import Secret
 from kvferry.rpc.control_channel import ControlChannel
 from kvferry.rpc.link import Link
@@ -218,3 +220,46 @@ def test_a_call_gets_its_answer_its_refusal_or_word_that_the_link_is_down(path):
                 assert caught.value.fields[0] == status
 
     asyncio.run(story())
+
+
+def test_a_peer_with_two_addresses_gets_one_link_that_lasts():
+    async def story():
+        far, near = Listener(FAR), Listener(HELLO)
+        async with (
+            far.transport.listen("127.0.0.1") as one,
+            far.transport.listen("127.0.0.2") as two,
+        ):
+            near.transport.keep([one, two])
+            await near.heard.get()
+            for number in range(20):
+                near.transport.perform([Send("far", Release(number))])
+                await asyncio.sleep(0.01)
+            assert [await far.heard.get() for _ in range(21)] == [HELLO, *map(Release, range(20))]
+            assert near.heard.empty()
+
+    asyncio.run(asyncio.wait_for(story(), 60))
+
+
+def test_a_link_outlasts_its_address_but_isnt_made_again(path):
+    async def story():
+        far, near = Listener(FAR), Listener(HELLO)
+        async with far.transport.listen(path):
+            near.transport.keep([path])
+            await near.heard.get()
+            near.transport.keep([])
+            near.transport.perform([Send("far", Release(1))])
+            assert [await far.heard.get() for _ in range(2)] == [HELLO, Release(1)]
+            far.transport.disconnect("caller")
+            await asyncio.wait(near.transport._dials.values())
+            assert (await far.heard.get(), far.heard.empty()) == (Closed(), True)
+
+    asyncio.run(asyncio.wait_for(story(), 60))
+
+
+@pytest.mark.parametrize("base", [Message, Call, MessagePart])
+def test_every_message_ignores_fields_that_a_later_release_adds(base):
+    for kind in base.__subclasses__():
+        assert kind.__struct_config__.array_like
+        assert not kind.__struct_config__.forbid_unknown_fields
+    later = msgspec.msgpack.encode(["Release", 7, {"new": "field"}])
+    assert msgspec.msgpack.decode(later, type=Release) == Release(7)

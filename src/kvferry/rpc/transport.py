@@ -60,7 +60,6 @@ class Transport:
         self.redirect: Redirect = lambda link, peer: nullcontext()
         self._role = role
         self._follower = follower
-        self._handle = (follower or role).handle
         self._on_action = on_action
         self._timeout_s = settings.heartbeat_timeout_s
         self._secret = secret
@@ -215,4 +214,4 @@ class Transport:
                 self.disconnect(peer)
 
     def _receive(self, peer: str, message: Message) -> None:
-        self.perform(self._handle(peer, message, time.monotonic()))
+        self.perform((self._follower or self._role).handle(peer, message, time.monotonic()))
