@@ -82,7 +82,8 @@ instance:
   shutdownTimeoutSeconds: 120
   minReadySeconds: 5
   # The Deployment's strategy. By default, one pod is replaced at a time, which needs no spare GPU.
-  # But a pool of only one unit starts its new pods first. To change the model, use `type: Recreate`.
+  # But a pool of only one unit starts its new pods first. To change the model or the unit-size,
+  # use `type: Recreate`.
   strategy: {}
   resources:
     requests: {cpu: "2", memory: 16Gi}
