@@ -129,11 +129,16 @@ class Transport:
         for address in self._wanted - self._dials.keys():
             self._dials[address] = asyncio.create_task(self._redial(address))
 
+    def keep_only(self, addresses: Iterable[str]) -> None:
+        """The same, but the other links that it has made end at once."""
+        self.keep(addresses)
+        for address in self._dials.keys() - self._wanted:
+            self._dials.pop(address).cancel()
+            self.disconnect(self._dialled.get(address, ""))
+
     def close(self) -> None:
         """Ends the links that `keep` has made."""
-        self._wanted = set()
-        while self._dials:
-            self._dials.popitem()[1].cancel()
+        self.keep_only(())
 
     def disconnect(self, peer: str) -> None:
         if link := self._links.pop(peer, None):

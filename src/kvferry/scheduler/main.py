@@ -68,7 +68,8 @@ class SchedulerHost:
         state = self._scheduler.state
         match call:
             case control.Membership():
-                self.transport.keep(call.instances.values())
+                # One that has been told to exit is no longer listed as leaving either.
+                self.transport.keep_only(call.instances.values())
                 actions = self._scheduler.drain(call.leaving, time.monotonic(), call.grace_s)
                 self.transport.perform(actions)
             case control.GetLoads():

@@ -21,6 +21,7 @@ from kvferry.observe.bus import EventBus
 from kvferry.observe.prometheus import Prometheus
 from kvferry.processes import gc_frozen_after
 from kvferry.protocol import events
+from kvferry.protocol.errors import counted
 from kvferry.protocol.types import ProcessInfo
 from kvferry.rpc.addresses import WILDCARDS, split_address
 from kvferry.rpc.config import CONTROL_ROUTE, PLACEMENT_ROUTE, RpcConfig
@@ -113,7 +114,9 @@ class StandaloneScheduler:
         wanted, startup_s = registry.wanted_instances, registry.controller.last_startup_s
         if scale := autoscaler.decide(registry.loads.pd_roles, wanted, startup_s, now):
             registry.wanted_instances = scale.instances
-            log.info("The cluster should have %d instances, as %s", *scale)
+            if self._settings.size.max_instances:
+                wanted_now = counted(scale.instances, "instance")
+                log.info("The cluster should have %s, as %s", wanted_now, scale.reason)
 
 
 class _SchedulerMetrics(Prometheus):
