@@ -54,7 +54,7 @@ class PeerSteps:
         self._reports: dict[str, deque[tuple[float, StepTimes]]] = {}
 
     def add(self, unit: str, times: StepTimes, now: float) -> None:
-        reports = self._reports[unit] = self._reports.pop(unit, None) or deque(maxlen=_REPORTS_KEPT)
+        reports = self._reports[unit] = self._reports.pop(unit, deque(maxlen=_REPORTS_KEPT))
         reports.append((now, times))
 
     def forget(self, unit: str) -> None:
