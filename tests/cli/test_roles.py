@@ -20,6 +20,7 @@ JOIN = "--scheduler 127.0.0.1:1"
         ("scheduler --min-instances 3 --max-instances 2", "more than --max-instances"),
         (f"instance m {JOIN} --engine remote --unit-size 2", "--unit-size isn't for"),
         (f"instance m {JOIN} --engine remote --upstream dns+https://a:1", "can't use HTTPS"),
+        ("serve m --engine remote --upstream dns+http://a..b:1", "isn't a valid host name"),
         (f"instance m {JOIN} --advertise-address a/b", "--advertise-address must be"),
     ],
 )

@@ -1,5 +1,6 @@
 """Schedulers and upstreams that are found by a DNS name, in a hosts file that changes."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.roles import Roles, free_port
-from tests.harness.server import Server, wait_for
+from tests.harness.server import Server, is_gone, wait_for
 from tests.harness.upstream import Upstream
 
 SHORT = {"prompt": "Hi", "max_tokens": 3}
@@ -78,3 +79,18 @@ def test_serve_follows_the_name_of_its_upstreams(point, upstreams):
         point(models=["127.0.0.3"])
         wait_for(lambda: urls(server) == [other])
         assert len(server.tokens(**SHORT)) == 3
+
+
+def test_serve_takes_back_an_address_that_returns_while_it_drains(point, upstreams):
+    name, one, other = upstreams
+    point(models=["127.0.0.2"])
+    with Server("--engine", "remote", "--upstream", name) as server:
+        (old,) = server.instances()
+        pid = server.signal(old, signal.SIGSTOP)
+        stream = server.stream(**SHORT)
+        wait_for(lambda: server.get("requests")["requests"])
+        point(models=["127.0.0.3"])
+        wait_for(lambda: any(event["kind"] == "drain" for event in server.get("events")["events"]))
+        point(models=["127.0.0.2", "127.0.0.3"])
+        wait_for(lambda: is_gone(pid) and urls(server) == [one, other])
+        assert not stream.finished().error

@@ -173,6 +173,19 @@ def test_a_lone_instance_finishes_in_place_and_a_gateway_follows_another_model(t
         assert gateway.complete(**SHORT)["model"] == "new"
 
 
+def test_an_instance_that_waits_holds_its_cordon_for_the_next_scheduler(tmp_path, sim_flags):
+    with Roles(tmp_path, schedulers=1) as roles:
+        scheduler, gateway = roles.scheduler(0), roles.gateway()
+        instance = roles.instance(*sim_flags)
+        roles.wait_until_whole()
+        assert gateway.post("nodes/127.0.0.1/cordon").is_success
+        wait_for(lambda: "127.0.0.1 is cordoned." in instance.log)
+        scheduler.kill()
+        scheduler.start()
+        wait_for(lambda: gateway.http.get("/admin/instances").json().get("cordons"))
+        assert (gateway.get("instances")["instances"], instance.is_ready) == ([], False)
+
+
 def test_a_role_with_another_secret_is_told_so(tmp_path):
     with Roles(tmp_path, schedulers=1) as roles:
         scheduler = roles.scheduler(0)

@@ -89,3 +89,28 @@ def test_a_request_that_is_cancelled_while_it_swaps_in_leaves_a_sound_cache(make
     world.run_until(lambda: world.instances["a"].role.pool.background)
     world.cancel(cancelled)
     world.assert_all_finish_undisturbed(world.submit(prompt=[*first.request.prompt, 2]))
+
+
+def test_a_stream_isnt_preempted_for_blocks_that_a_cancelled_swap_still_holds(make_world):
+    settings = {"swap_gb_per_s": 0.1, "engine": SWAP | {"watermark": 0}}
+    world = make_world("a", policy="round-robin", kv_blocks=40, **settings)
+    world.assert_all_finish_undisturbed(world.submit(630, 1))
+    stream = world.running(20, 100)
+    cancelled = world.submit(38 * 16, 1)
+    world.run_until(lambda: world.instances["a"].role.pool.free == 0)
+    world.cancel(cancelled)
+    world.assert_all_finish_undisturbed(stream)
+    assert stream.preemptions == 0
+
+
+def test_requests_share_a_prompt_while_another_swaps_in(make_world):
+    world = make_world("a", kv_blocks=80, swap_gb_per_s=0.1, max_num_batched_tokens=64, engine=SWAP)
+    world.assert_all_finish_undisturbed(first := world.submit(500, 5))
+    world.assert_all_finish_undisturbed(world.submit(1200, 5))
+    one = world.submit(129, 5)
+    other, pool = world.submit(prompt=one.request.prompt), world.instances["a"].role.pool
+    world.run_until(lambda: len(world.instances["a"].role.batcher.running) == 2)
+    returning = world.submit(prompt=[*first.request.prompt, 1])
+    world.run_until(lambda: other.output)
+    assert (bool(pool.background), other.cached_tokens > 0) == (True, True)
+    world.assert_all_finish_undisturbed(one, other, returning)

@@ -62,7 +62,7 @@ class LoadReporter:
             self._seen_attempts,
             pool.checkpoint_changes,
             external_requests,
-            max(0, pool.host.held - sum(map(len, pool.background))),
+            pool.swapped_out,
             self._prefixes.take_changes(now),
             self._meter.take_changes(),
             self._meter.take_steps(now, is_idle=not residents),

@@ -34,7 +34,8 @@ async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> Non
     rpc = replace(config.rpc, fingerprint=await asyncio.to_thread(kind.fingerprint, config.plan))
     server = InstanceServer(msgspec.structs.replace(config, rpc=rpc))
     await server.load()
-    async with server.serving():
+    async with server.serving(), asyncio.TaskGroup() as tasks:
+        tasks.create_task(rpc.link_to_supervisors(server.channel))
         await server.channel.notify_when(terminated, lambda: control.Draining.at_sigterm(rpc.id))
 
 
@@ -77,7 +78,6 @@ class InstanceServer:
             host.transport.redirect = outbox
         async with host.serving(), asyncio.TaskGroup() as tasks:
             channel.transport.hello = host.transport.hello
-            tasks.create_task(rpc.link_to_supervisors(channel))
             tasks.create_task(
                 channel.notify_when(
                     host.peers_lost, lambda: control.PeersLost(host.peers_lost_reason)

@@ -19,6 +19,7 @@ class StepCore(InstanceCore):
         super().__init__(capacity, pool, self.batcher)
         self._swapping_in: list[Sequence] = []
         self._swaps_ordered = 0
+        self._preempts_after: int | None = None
 
     def stepped(self, outputs: list[StepOutput], now: float) -> list[Action]:
         self._now = now
@@ -90,6 +91,14 @@ class StepCore(InstanceCore):
         if pool.swaps:
             self._actions.insert(0, Swaps(pool.swaps))
             pool.swaps = []
+
+    def _preempt(self) -> None:
+        """Swaps that are under way hold blocks, of sequences that can't be preempted yet."""
+        if self.batcher.shortfall > 0 and self._preempts_after is None:
+            self._preempts_after = self.pool.swaps_begun
+        if self.pool.swaps_done >= (self._preempts_after or 0):
+            self._preempts_after = None
+            super()._preempt()
 
     def _begin_step(self) -> None:
         self._preempt()

@@ -44,16 +44,31 @@ class Scaler:
         """Adds and removes upstreams as these DNS names' addresses come and go."""
         supervisor = self._supervisor
         await supervisor.until(lambda: self._controller.membership.has_been_ready)
-        known = upstreams.found
-        async for urls in upstreams.watch():
-            for unit in self._controller.active_units:
-                if supervisor.assignments[unit][0].upstream in known - urls:
-                    self._controller.drain(unit, GONE_FROM_DNS, time.monotonic(), restart=False)
-            for url in sorted(urls - known):
+        wanted = set(upstreams.found)
+
+        def upstream_of(unit: UnitState) -> str | None:
+            return supervisor.engine_of(unit)[1]
+
+        async def add(url: str) -> None:
+            """An address may come back while its last unit is still draining."""
+            units = self._controller.units
+            retired = [u for u in units if u.role == "instance" and u.is_retired]
+            for unit in [unit for unit in retired if upstream_of(unit) == url]:
+                await supervisor.until_replaced(unit)
+            if url in wanted:
                 with suppress(UsageError):  # An operator has added it.
                     self.add_upstream(url, "its DNS name has a new address")
-            known = urls
-            supervisor.reconcile()
+                supervisor.reconcile()
+
+        async with asyncio.TaskGroup() as tasks:
+            async for urls in upstreams.watch():
+                for unit in self._controller.active_units:
+                    if upstream_of(unit) in wanted - urls:
+                        self._controller.drain(unit, GONE_FROM_DNS, time.monotonic(), restart=False)
+                for url in sorted(urls - wanted):
+                    tasks.create_task(add(url))
+                wanted = urls
+                supervisor.reconcile()
 
     def add_upstream(self, url: str, reason: str) -> UnitState:
         assignment = assign_added_upstream(self._plan, self._supervisor.taken_assignments(), url)

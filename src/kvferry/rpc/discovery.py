@@ -15,7 +15,10 @@ _LOOK_UP_S = 1.0
 def resolve(name: str) -> set[str]:
     """Every address of a HOST:PORT. It blocks, and raises `OSError` if there is none."""
     host, port = split_address(name)
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise socket.gaierror(socket.EAI_NONAME, "it isn't a valid host name") from None
     return {join_address(str(address[0]), port) for *_, address in found}
 
 

@@ -301,8 +301,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
                 self._pairs = NixlPairs(self._shards, batch_pages, timeout_s)
             case wire.OpenPair(pair, reader):
                 return wire.NixlResult(self._pairs.open(pair, reader))
-            case wire.Push(pair, locations):
-                self._pairs.push(pair, locations)
+            case wire.Push(pair, locations, deadline):
+                self._pairs.push(pair, locations, deadline)
             case wire.Scatter(pair, locations):
                 self._pairs.scatter(pair, locations)
         return wire.NixlResult()

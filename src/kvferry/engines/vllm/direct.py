@@ -3,6 +3,7 @@
 The instances only say which pages, and where they go. No KV passes through them.
 """
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -48,15 +49,20 @@ class DirectBackend(PairedBackend[int]):
         connection.resources.callback(self._connectors.tell_workers, wire.ClosePair(pair))
         if is_reader:
             await connection.send_value(await self._ask_all(wire.OpenPair(pair)))
+            await connection.receive(1)
         elif len(cards := await connection.receive_value(list[Card])) == ranks:
             await self._ask([wire.OpenPair(pair, card) for card in cards])
+            await connection.send(b"!")
         else:
             raise ConnectionError("the peer has another number of ranks")
         return pair
 
     async def _send(self, connection: PeerSocket, pair: int, blocks: list[Any]) -> None:
         hashes, places = map(list, zip(*blocks, strict=True))
-        await self._ask_all(wire.Push(pair, [location for location, _ in places]))
+        deadline = time.monotonic() + self.context.settings.transfer_timeout_s
+        if connection.is_closed_by_peer:  # This process may have been frozen since it was asked.
+            raise ConnectionResetError("the reader has left")
+        await self._ask_all(wire.Push(pair, [location for location, _ in places], deadline))
         if await self._connectors.locate(hashes) != places:
             raise ConnectionError("vLLM reused a page while it was being read")
         await connection.send(b"!")

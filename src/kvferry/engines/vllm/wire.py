@@ -139,6 +139,8 @@ class OpenPair(Frame, frozen=True):
 class Push(Frame, frozen=True):
     pair: int
     locations: list[Location]
+    deadline: float
+    """On the machine's monotonic clock."""
 
 
 class Scatter(Frame, frozen=True):

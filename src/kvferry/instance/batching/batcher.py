@@ -66,7 +66,7 @@ class Batcher(LocalQueue):
             if budget <= 0 or budget_s <= 0:
                 break
             table = sequence.table
-            if not (sequence.started or self._pool.background):
+            if not sequence.started:
                 # A neighbour may have computed the same prefix since its admission.
                 table.reuse_cached()
             count = wanted = min(budget, len(table.tokens) - table.computed)

@@ -1,6 +1,7 @@
 """One sequence's tokens, and the blocks that hold their KV."""
 
 from enum import Enum, auto
+from itertools import takewhile
 from typing import NamedTuple
 
 from kvferry.instance.blocks.device_pool import DevicePool
@@ -113,7 +114,8 @@ class BlockTable:
 
     def reuse_cached(self) -> None:
         first, reusable = self.filled // self._size, self._reusable // self._size
-        hits = self._pool.pin_prefix(map(self._hashes.full, range(first, reusable)))
+        pool, hashes = self._pool, map(self._hashes.full, range(first, reusable))
+        hits = pool.pin_prefix(takewhile(pool.is_usable, hashes) if pool.background else hashes)
         if hits:
             end = first + len(hits)
             self._pool.unpin(self.blocks[first:end])

@@ -29,10 +29,24 @@ class DevicePool(BlockPool):
         self.steps_await = 0
         """No step may begin until this many are."""
         self._admitting: list[Swap] | None = None
+        self._incoming: dict[int, int] = {}
+        """Blocks that have their hash but not yet their KV, and the `swaps_done` that brings it."""
+        self._host_pins: deque[int] = deque()
+        """How many host blocks each of `background` holds that nothing else did."""
 
     @property
     def swaps_begun(self) -> int:
         return self.swaps_done + len(self.background)
+
+    @property
+    def swapped_out(self) -> int:
+        """The host blocks that sequences hold."""
+        return max(0, self.host.held - sum(self._host_pins))
+
+    def is_usable(self, block_hash: BlockHash) -> bool:
+        """Only a sequence that is being admitted can wait for a block that is on its way in."""
+        block = self._block_of.get(block_hash)
+        return block is not None and (self._admitting is not None or block not in self._incoming)
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
@@ -42,13 +56,19 @@ class DevicePool(BlockPool):
         self._admitting = None
         if swaps:
             # Only now, so that where the host is too small, a prefix's start replaces its end.
+            held = self.host.held
             self.host.pin(swap.host_block for swap in swaps)
+            self._host_pins.append(self.host.held - held)
             self.background.append(swaps)
+            incoming = (swap.device_block for swap in swaps if not swap.to_host)
+            self._incoming |= dict.fromkeys(incoming, self.swaps_begun)
 
     def end_background_swaps(self) -> None:
         """The oldest are done."""
         swaps, host = self.background.popleft(), self.host
         self.swaps_done += 1
+        self._host_pins.popleft()
+        self._incoming = {b: due for b, due in self._incoming.items() if due > self.swaps_done}
         self.unpin([swap.device_block for swap in swaps])
         host.unpin([swap.host_block for swap in reversed(swaps)])
         # The device has these now, so the host's memory is better spent on others.
@@ -56,7 +76,7 @@ class DevicePool(BlockPool):
 
     def seal(self, block: int, block_hash: BlockHash, *, checkpoint: bool = False) -> int:
         if (twin := super().seal(block, block_hash, checkpoint=checkpoint)) != block:
-            self.steps_await = self.swaps_begun  # The twin may still be on its way in.
+            self.steps_await = max(self.steps_await, self._incoming.get(twin, 0))
         return twin
 
     def pin_anywhere(self, hashes: list[BlockHash]) -> tuple[list[int], list[int]]:

@@ -167,7 +167,8 @@ class HybridTable(BlockTable):
             lengths = chain([self.filled], lengths)
         for length in lengths:
             found = (
-                (end % size == 0 and block_hash in pool) or (from_host and block_hash in pool.host)
+                (end % size == 0 and pool.is_usable(block_hash))
+                or (from_host and block_hash in pool.host)
                 for number, end in self._lacking(length)
                 for block_hash in self._hashes_of([(number, end)])
             )

@@ -29,8 +29,10 @@ class Nixl(PairedBackend[Agent]):
         connection.resources.callback(agent.close)
         if is_reader:
             await connection.send_value(agent.card)
+            await connection.receive(1)
         else:
             agent.meet(await connection.receive_value(Card))
+            await connection.send(b"!")
         return agent
 
     async def _send(self, connection: PeerSocket, pair: Agent, blocks: list[memoryview]) -> None:

@@ -33,6 +33,13 @@ class PeerSocket:
         self.cipher: RecordCipher | None = None
         """With one, the peer must receive in the same sizes as were sent."""
 
+    @property
+    def is_closed_by_peer(self) -> bool:
+        try:
+            return not self.socket.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            return False
+
     def close(self) -> None:
         self.resources.close()
 

@@ -29,6 +29,11 @@ class RegistryAdmin(AdminService):
             case control.ScaleTo() | control.AddUpstream():
                 why = "Only `serve` starts instances. Start or stop `kvferry instance` instead."
                 raise CallError(409, why, "not_supported")
+            case control.DrainInstance(id) if found := self._controller.find(id):
+                if not all(self._supervisor.is_linked(member.id) for member in found[0].members):
+                    raise CallError(
+                        503, f"The unit of {id} can't be reached just now.", "not_ready"
+                    )
             case control.Restart():
                 return await self._restart()
             case control.DescribeModel() | control.ReadModelFile():

@@ -70,9 +70,7 @@ class StandaloneInstance(InstanceServer):
         """Returns whether another should start in its place."""
         async with self.engine_cleanup:
             linking = self.config.rpc.link_to_supervisors(self.channel)
-            await race(self._join_and_load(), linking, self._until_over())
-            if self._is_loaded:
-                await race(self._until_over(), self._serve())
+            await race(self._until_over(), linking, self._serve())
         if self._exit:
             return self._exit.restart
         return bool(self._draining and self._draining.restart)
@@ -90,21 +88,29 @@ class StandaloneInstance(InstanceServer):
         )
         self.config = edit(config, rpc=rpc, unit=unit, rank=members.index(rpc.id))
         self.channel.transport.hello = rpc.hello
+        self._register_again()
         # An upstream is waited for, however long it takes.
         limit_s = None if config.assignment.upstream else self._settings.lifetime.startup_timeout_s
         try:
             await asyncio.wait_for(self.load(), limit_s)
         except TimeoutError:
             raise EngineError(f"It wasn't ready in {limit_s:g} s (--startup-timeout-s).") from None
-        self._is_loaded = True
 
     async def _serve(self) -> None:
+        await self._join_and_load()
         async with self.serving():
+            self._is_loaded = True
+            self._register_again()
             log.info("%s is ready, at %s", self.config.rpc.id, self.host.transport.hello.address)
             await self._is_draining.wait()
             draining = self._draining
             assert draining
             await self.channel.notify_when(self._is_draining, lambda: draining)
+
+    def _register_again(self) -> None:
+        """Its `Hello` has changed, and only a new link carries one."""
+        for supervisor in list(self.channel.supervisors):
+            self.channel.transport.disconnect(supervisor)
 
     async def _until_over(self) -> None:
         """With no scheduler to move its requests, they finish here."""
@@ -120,8 +126,8 @@ class StandaloneInstance(InstanceServer):
         super()._report(event)
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
-        if hello and self._is_loaded:
-            self._is_registered = True
+        if hello:
+            self._is_registered = self._is_loaded
             self.channel.notify(peer, self._cordons)
             if self._draining:
                 self.channel.notify(peer, self._draining)

@@ -60,6 +60,9 @@ class Registry(Supervisor):
         version = max(time.time(), math.nextafter(self._held_cordons.version, math.inf))
         self._hold(control.HeldCordons(version, tuple(self.cordons)))
 
+    def is_linked(self, id: str) -> bool:
+        return id in self._linked
+
     def tick(self) -> None:
         """Takes in those whose link has outlived their unit, and empties what is cordoned."""
         now = time.monotonic()
@@ -91,13 +94,14 @@ class Registry(Supervisor):
                 self.channel.notify(id, control.Exit(restart=True))  # It needs another P/D role.
             elif not any(map(controller.find, info.members)):
                 self._adopt(id, info.members, info.pd_role)
+        if info.role == "instance":
+            self.channel.notify(id, self._held_cordons)
         if info.role == "instance" and not hello.instance:
             controller.on_loading(id)
             self.reconcile()
             return
         if hello.instance:
             controller.on_serving(id, time.monotonic())
-            self.channel.notify(id, self._held_cordons)
         super()._on_link(id, hello)
 
     def _adopt(self, id: str, members: tuple[str, ...], pd_role: PdRole | None) -> UnitState:
@@ -105,6 +109,10 @@ class Registry(Supervisor):
         now, is_upstream = time.monotonic(), bool(info.upstream)
         unit = self.controller.adopt(info.role, members, pd_role, now, is_upstream)
         self._descriptions[unit] = self._linked[id]
+        for member in members:
+            self._joining.pop(member, None)
+            if member in self._linked:
+                self.controller.on_loading(member)
         return unit
 
     async def _handle(self, peer: str, call: control.Call) -> Any:
@@ -129,9 +137,6 @@ class Registry(Supervisor):
         if missing := join.size - len(members):
             raise CallError(409, f"Its unit lacks {counted(missing, 'instance')} (--unit-size).")
         self.controller.on_started(unit := self._adopt(id, members, join.pd_role), time.monotonic())
-        for member in members:
-            del self._joining[member]
-            self.controller.on_loading(member)
         self.reconcile()
         return unit
 
@@ -157,8 +162,9 @@ class Registry(Supervisor):
 
     def _hold(self, cordons: control.HeldCordons) -> None:
         self._held_cordons = cordons
-        for id in self.connected("instance"):
-            self.channel.notify(id, cordons)
+        for id, (_, info) in self._linked.items():
+            if info.role == "instance":
+                self.channel.notify(id, cordons)
 
     def _perform(self, action: Action) -> None:
         super()._perform(action)

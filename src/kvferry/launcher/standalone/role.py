@@ -20,7 +20,7 @@ from kvferry.processes import raise_open_file_limit
 from kvferry.protocol import control
 from kvferry.protocol.errors import CallError, CommandError, EngineError, UsageError, first_of
 from kvferry.protocol.types import RoleName
-from kvferry.rpc.addresses import join_address, split_address
+from kvferry.rpc.addresses import is_loopback, join_address, split_address
 from kvferry.rpc.control_channel import ControlChannel
 from kvferry.rpc.discovery import own_address_towards, watch_names
 from kvferry.rpc.settings import LinkSettings
@@ -111,11 +111,12 @@ def checked_schedulers(given: tuple[str, ...]) -> tuple[str, ...]:
 
 async def own_address(schedulers: tuple[str, ...]) -> str:
     """The one from which this machine reaches them. It waits until one of their names resolves."""
-    addresses = min(filter(None, (await anext(watch_names(schedulers))).values()), key=min)
+    found = set[str]().union(*(await anext(watch_names(schedulers))).values())
+    address = min(found, key=lambda one: (is_loopback(split_address(one)[0]), one))
     try:
-        return own_address_towards(min(addresses))
+        return own_address_towards(address)
     except OSError as error:
-        raise UsageError(f"Can't reach --scheduler {min(addresses)}: {error.strerror}.") from None
+        raise UsageError(f"Can't reach --scheduler {address}: {error.strerror}.") from None
 
 
 async def call_until_granted(channel: ControlChannel, call: control.Call) -> Any:
