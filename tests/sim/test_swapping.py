@@ -104,12 +104,11 @@ def test_a_stream_isnt_preempted_for_blocks_that_a_cancelled_swap_still_holds(ma
 
 
 def test_requests_share_a_prompt_while_another_swaps_in(make_world):
-    world = make_world("a", kv_blocks=80, swap_gb_per_s=0.1, max_num_batched_tokens=64, engine=SWAP)
+    world = make_world("a", policy="round-robin", kv_blocks=80, swap_gb_per_s=0.1, engine=SWAP)
     world.assert_all_finish_undisturbed(first := world.submit(500, 5))
     world.assert_all_finish_undisturbed(world.submit(1200, 5))
     one = world.submit(129, 5)
     other, pool = world.submit(prompt=one.request.prompt), world.instances["a"].role.pool
-    world.run_until(lambda: len(world.instances["a"].role.batcher.running) == 2)
     returning = world.submit(prompt=[*first.request.prompt, 1])
     world.run_until(lambda: other.output)
     assert (bool(pool.background), other.cached_tokens > 0) == (True, True)
