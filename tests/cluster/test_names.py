@@ -63,7 +63,7 @@ def test_roles_follow_the_names_of_schedulers_and_upstreams(point, upstreams, tm
         assert urls(gateway) == [one]
 
         roles.scheduler(1, host="127.0.0.5")
-        point(schedulers=["127.0.0.5"], models=["127.0.0.2", "127.0.0.3"])
+        point(schedulers=["127.0.0.4", "127.0.0.5"], models=["127.0.0.2", "127.0.0.3"])
         roles.wait_until_whole(instances=2)
         first.kill()
         point(schedulers=["127.0.0.5"], models=["127.0.0.3"])
