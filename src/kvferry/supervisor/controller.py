@@ -37,7 +37,7 @@ _OVERDUE_S = 10.0
 """kvferry can't make resources or upstreams appear, so it waits no longer than this for them."""
 _STABLE_S = 15.0
 _REGISTER_S = 10.0
-"""The ranks of a unit may find a new scheduler this far apart."""
+"""The ranks of a unit may find a new scheduler this far apart, and loading may stall one so long."""
 
 
 class StartUnit(Action, frozen=True):
@@ -218,7 +218,8 @@ class Controller:
     def on_link(self, id: str, hello: Hello | None, now: float) -> None:
         """`hello` is None when the member's link has closed."""
         for unit, member in self._living(id):
-            member.hello, member.disconnected_at = hello or member.hello, None if hello else now
+            since = now if member.hello else now + _REGISTER_S
+            member.hello, member.disconnected_at = hello or member.hello, None if hello else since
             if hello and unit.role == "scheduler":
                 self.on_serving(id, now)
 

@@ -70,6 +70,10 @@ class Registry(Supervisor):
         for id, (hello, _) in list(self._linked.items()):
             if not self.controller.find(id):
                 self._register(id, hello)
+        if not (self.is_leading() and self.connected("gateway")):
+            # Otherwise an instance is ready once the scheduler says that the gateways reach it.
+            for id in self.connected("instance"):
+                self.controller.on_serving(id, now)
         for unit, member in self.controller.members("instance") if self.is_leading() else ():
             if cordon := self._cordon_of(member.id):
                 self.controller.drain(unit, f"{cordon} is cordoned", now)
@@ -100,8 +104,6 @@ class Registry(Supervisor):
             controller.on_loading(id)
             self.reconcile()
             return
-        if hello.instance:
-            controller.on_serving(id, time.monotonic())
         super()._on_link(id, hello)
 
     def _adopt(self, id: str, members: tuple[str, ...], pd_role: PdRole | None) -> UnitState:
