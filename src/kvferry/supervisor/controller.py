@@ -37,7 +37,7 @@ _OVERDUE_S = 10.0
 """kvferry can't make resources or upstreams appear, so it waits no longer than this for them."""
 _STABLE_S = 15.0
 _REGISTER_S = 10.0
-"""The ranks of a unit may find a new scheduler this far apart, and loading may stall one so long."""
+"""Ranks may find a new scheduler this far apart, and loading may stall one for as long."""
 
 
 class StartUnit(Action, frozen=True):
