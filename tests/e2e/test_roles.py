@@ -161,15 +161,14 @@ def test_a_lone_instance_finishes_in_place_and_a_gateway_follows_another_model(t
         roles.scheduler(0)
         gateway, old = roles.gateway(), roles.instance(*sim_flags, "--shutdown-timeout-s", 600)
         roles.wait_until_whole()
-        new = roles.instance(*sim_flags, "--block-size", 8, "--served-model-name", "new")
-        wait_for(lambda: "The cluster serves another model" in new.log)
 
         stream = gateway.stream(prompt="a", max_tokens=200, ignore_eos=True).until(1)
         old.send(signal.SIGTERM)
         wait_for(lambda: not gateway.is_ready)
         assert (stream.finished().finish, old.process.wait()) == ("length", 0)
 
-        wait_for(lambda: "Serving new" in gateway.log and gateway.is_ready)
+        roles.instance(*sim_flags, "--block-size", 8, "--served-model-name", "new")
+        wait_for(lambda: gateway.is_ready)
         assert gateway.complete(**SHORT)["model"] == "new"
 
 

@@ -34,7 +34,7 @@ class ResponseStoreContract:
         old, store = open_with(response_lease_s=AT_ONCE), open_with()
         old.create(new("a"))
         assert old.append("a", 1, 0, b"first")
-        assert wait_for(lambda: store.claim("model")) == (
+        assert wait_for(lambda: store.claim(["model"])) == (
             "a",
             2,
             "owner",
@@ -47,7 +47,7 @@ class ResponseStoreContract:
         assert not old.finish("a", 1, b"stale", b"", b"")
         assert old.renew({"a": 1}) == ["a"]
         old.release("a", 1)
-        assert store.claim("model") is None
+        assert store.claim(["model"]) is None
         assert store.renew({"a": 2}) == []
         assert store.append("a", 2, 1, b"second")
         assert store.append("a", 2, 1, b"second")
@@ -61,17 +61,17 @@ class ResponseStoreContract:
         stores[0].create(new("a"))
         stores[0].release("a", 1)
         assert stores[0].renew({"a": 1}) == ["a"]
-        assert stores[0].claim("another model") is None
+        assert stores[0].claim(["another model"]) is None
         with ThreadPoolExecutor(8) as threads:
-            (claim,) = filter(None, threads.map(lambda store: store.claim("model"), stores))
+            (claim,) = filter(None, threads.map(lambda store: store.claim(["model"]), stores))
         assert claim.crashes == 0
 
     def test_crashes_are_counted_until_the_log_grows(self, open_with):
         (store := open_with(response_lease_s=AT_ONCE)).create(new("a"))
-        claims = [wait_for(lambda: store.claim("model")) for _ in range(3)]
+        claims = [wait_for(lambda: store.claim(["model"])) for _ in range(3)]
         assert [claim.crashes for claim in claims] == [1, 2, 3]
         store.append("a", claims[-1].epoch, 0, b"token")
-        assert wait_for(lambda: store.claim("another model")).crashes == 1
+        assert wait_for(lambda: store.claim(["another model", "a third"])).crashes == 1
 
     def test_the_oldest_is_evicted_but_never_one_that_runs(self, open_with):
         store = open_with(response_store_bytes=35_000)

@@ -38,7 +38,7 @@ class Chats:
         self.tokenizer = Tokenizer(model, settings)
         self.formats = ChatFormats(self.tokenizer, settings)
         plan = Plan(model, EngineSettings(), [], model.vocab_size, CONTEXT)
-        self._input_processor = InputProcessor(plan, self.tokenizer, ["m"], settings, 1 << 20)
+        self._input_processor = InputProcessor(plan, self.tokenizer, settings, 1 << 20)
 
     def encode(self, text):
         return self.stock.encode(text, add_special_tokens=False)

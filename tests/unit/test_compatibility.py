@@ -116,7 +116,7 @@ def test_a_stored_response_store_opens_whole(tmp_path):
     with closing(sqlite3.connect(tmp_path / "db")) as connection:
         connection.executescript((RELEASED / "responses.sql").read_text())
     with closing(open_store(ResponseStoreSettings(f"sqlite:{tmp_path}/db"), "")) as store:
-        claim = store.claim("a model that is gone")
+        claim = store.claim(["a model that is gone"])
         items = listed_items(claim.id, list(items_of(store.conversation(claim.id, ""))))
         progress, end = read_progress(store, claim.id, "")
     assert [item["role"] for item in items] == ["user", "assistant", "user"]

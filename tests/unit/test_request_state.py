@@ -31,7 +31,7 @@ from kvferry.protocol.types import (
 
 @pytest.fixture
 def gateway():
-    manager = RequestManager("model", RequestSettings())
+    manager = RequestManager(RequestSettings())
     for name in "ab":
         manager.handle(
             name, Hello(VERSION, "", name, InstanceInfo(Capacity(9, 4, 1, 9, 9), name)), 0
@@ -87,7 +87,7 @@ JSON = SamplingParams(9, grammar="g", json_form=JsonForm((JsonBranch("{}"),), is
 
 
 def on_upstreams(sampling, lacking_on_b=frozenset()):
-    manager = RequestManager("model", RequestSettings())
+    manager = RequestManager(RequestSettings())
     manager.handle(SCHEDULER, Hello(VERSION, "", SCHEDULER), 0)
     for name, lacking in (("a", set()), ("b", lacking_on_b)):
         capacity = Capacity(9, 4, 1, 9, 9, abilities=EVERY_ABILITY - {"resumes", *lacking})

@@ -71,7 +71,7 @@ def test_a_damaged_tokenizer_is_refused_by_name(tmp_path):
 def test_a_generation_config_that_would_break_requests_is_refused_at_start(tokenizer, config):
     plan = Plan(Model("m", "m", False, {}, config), EngineSettings(), [], 100, 100)
     with pytest.raises(UsageError, match=next(iter(config))):
-        InputProcessor(plan, tokenizer, ["m"], ModelSettings("m"))
+        InputProcessor(plan, tokenizer, ModelSettings("m"))
 
 
 def test_a_model_without_a_chat_template_says_so(sentencepiece_style):

@@ -169,7 +169,7 @@ def test_no_salt_saves_work_for_another(tokenizer):
 
 def test_no_api_key_saves_work_for_another(tokenizer, monkeypatch):
     plan = Plan(find_model(SMOL), EngineSettings(), [], tokenizer.vocabulary.size, 8192)
-    inputs = InputProcessor(plan, tokenizer, ["m"], ModelSettings(SMOL), 1 << 20)
+    inputs = InputProcessor(plan, tokenizer, ModelSettings(SMOL), 1 << 20)
     monkeypatch.setattr(tokenizer, "encode_segment", spy := Mock(wraps=tokenizer.encode_segment))
 
     def segments_tokenized(api_key, **fields):

@@ -57,6 +57,8 @@ class Plan:
     has_weights: bool = False
     spare_assignments: list[DeviceAssignment] = field(default_factory=list)
     """Where more instances could run."""
+    embedding_size: int = 0
+    """Above 0 for an embedding model, which generates no tokens."""
 
     @classmethod
     def of(cls, model: Model, settings: EngineSettings, vocabulary: Vocabulary) -> "Plan":

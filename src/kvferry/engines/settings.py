@@ -15,7 +15,7 @@ _SWAP_POOLS = 4
 _SWAP_WATERMARK = 0.01
 
 
-def _only(*engines: str) -> dict[str, tuple[str, ...]]:
+def _only(*engines: str) -> dict[str, object]:
     return {"for": engines}
 
 
@@ -25,6 +25,23 @@ class EngineSettings:
     """torch runs the model in PyTorch, and vllm in vLLM. auto is vllm where there are a GPU and a
     vllm command, and otherwise torch. remote uses servers that are already running. sim generates
     fake tokens at the speed of a cost profile."""
+
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    """Whether the model generates text, or gives embeddings. auto tells from its files."""
+
+    lora_modules: tuple[Text, ...] = field(
+        default=(), metadata=_only("torch", "vllm", "sim") | {"nargs": "+"}
+    )
+    """LoRA adapters in PEFT's format, each as NAME=PATH. A request chooses one by its model."""
+
+    enable_lora: bool = field(default=False, metadata=_only("torch", "vllm", "sim"))
+    """Allow adapters to be loaded while serving. --lora-modules implies it."""
+
+    max_loras: PositiveInt = field(default=8, metadata=_only("torch", "vllm", "sim"))
+    """How many adapters an instance keeps on its device, and so may have in one batch."""
+
+    max_lora_rank: PositiveInt = field(default=64, metadata=_only("vllm"))
+    """The highest rank of any adapter."""
 
     max_model_len: PositiveInt | None = None
     """The maximum tokens in a prompt and its output together. By default the model's limit, unless
@@ -107,6 +124,10 @@ class EngineSettings:
 
     profile: Text | None = field(default=None, metadata=_only("sim"))
     """A cost profile: a file, instant (serve's default), a10-7b, rtx4090-8b or pro6000-8b."""
+
+    @property
+    def takes_adapters(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
 
     def check(self) -> None:
         """Refuse a setting that belongs to other engines."""

@@ -10,14 +10,19 @@ from kvferry.models.settings import ModelSettings
 from kvferry.rpc.config import RpcConfig
 
 
+class ModelConfig(Struct, frozen=True):
+    """What a gateway is told of each pool."""
+
+    names: tuple[str, ...]
+    settings: ModelSettings
+    plan: Plan
+    """Its limits and its model, without the engine's settings or devices."""
+
+
 class GatewayConfig(Struct, frozen=True, tag="gateway"):
     rpc: RpcConfig
     server: GatewaySettings
     requests: RequestSettings
-    model: ModelSettings
-    served_names: tuple[str, ...]
-    plan: Plan
-    """Its limits and its model, without the engine's settings or devices."""
     observe: bool
     records: tuple[str, int] | None
     """With --records, the policy and the number of instances that each record names."""
@@ -26,3 +31,5 @@ class GatewayConfig(Struct, frozen=True, tag="gateway"):
     """For the default response store. None on another machine than the supervisor's."""
     shares_store: bool = True
     """Whether the cluster's other gateways have the same response store."""
+    is_elsewhere: bool = False
+    """On another machine than the supervisor's, it first fetches the files that it lacks."""

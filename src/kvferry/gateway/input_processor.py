@@ -60,13 +60,10 @@ class InputProcessor:
         self,
         plan: Plan,
         tokenizer: Tokenizer,
-        served_names: Sequence[str],
         settings: ModelSettings,
         token_cache_bytes: int = 0,
     ) -> None:
-        self.served_names = served_names
-        self.served_name = served_names[0]
-        """The name that replies have."""
+        self.is_embedding = plan.embedding_size > 0
         self.max_model_len = plan.max_model_len
         self.tokenizer = tokenizer
         self._token_cache = TokenCache(tokenizer, token_cache_bytes)
@@ -86,12 +83,6 @@ class InputProcessor:
         if not config.do_sample:
             self._defaults["temperature"] = 0.0
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.served_names:
-            served = ", ".join(map(repr, self.served_names))
-            message = f"The model {name!r} isn't served here. This server has {served}."
-            raise ApiError(404, message, param="model", code="model_not_found")
-
     def requests(
         self,
         id: str,
@@ -104,7 +95,6 @@ class InputProcessor:
 
         `pool_tokens` is how many tokens the smallest instance holds.
         """
-        self.check_model(request.model)
         salt = _salt(request, api_key)
         if isinstance(request, ChatRequest):
             chat = self._render(request, schema_check)
@@ -128,7 +118,6 @@ class InputProcessor:
         self, request: TextRequest | ChatRequest, schema_check: SchemaCheck, api_key: str | None
     ) -> Sequence[int]:
         """The tokens of one prompt that won't be run, and so needn't fit the context."""
-        self.check_model(request.model)
         if isinstance(request, ChatRequest):
             pieces, param = self._render(request, schema_check).prompt.pieces, "messages"
         elif isinstance(request.prompt, str):

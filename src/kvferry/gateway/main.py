@@ -5,19 +5,22 @@ import logging
 import socket
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from kvferry.gateway.api.app import make_app
 from kvferry.gateway.api.serving import GenerationRoutes
 from kvferry.gateway.api.stored.routes import ResponseRoutes
-from kvferry.gateway.config import GatewayConfig
+from kvferry.gateway.config import GatewayConfig, ModelConfig
 from kvferry.gateway.http.port import bind, url_of
 from kvferry.gateway.http.server import HttpServer
-from kvferry.gateway.input_processor import InputProcessor
+from kvferry.gateway.models.loader import ModelLoader
+from kvferry.gateway.models.registry import ModelRegistry
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.request_admin import handle_request_call
 from kvferry.gateway.request_host import SHUTTING_DOWN, Gateway
@@ -27,9 +30,10 @@ from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.buffer import EventBuffer
 from kvferry.processes import gc_frozen_after, raise_open_file_limit
 from kvferry.protocol import control
-from kvferry.protocol.errors import counted
+from kvferry.protocol.errors import UsageError, counted
 from kvferry.protocol.events import Event
 from kvferry.protocol.messages import Hello
+from kvferry.protocol.types import Pool
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +41,12 @@ _GIL_TURN_S = 0.0002
 """While a thread renders a long chat, each of the loop's callbacks waits this long for the GIL."""
 _POLL_S = 0.05
 _LINKS_WAIT_S = 2.0
+_NONE: Mapping[Pool, Tokenizer] = {}
 
 
 async def run_gateway(config: GatewayConfig, terminated: asyncio.Event) -> None:
     raise_open_file_limit()
-    assert config.plan.vocabulary
-    chosen = replace(config.model, tokenizer=config.plan.vocabulary.folder)
-    with gc_frozen_after():
-        tokenizer = await asyncio.to_thread(Tokenizer, config.plan.model, chosen)
-    host = GatewayServer(config, tokenizer)
+    host = GatewayServer(config)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(config.rpc.link_to_supervisors(host.channel))
         draining = partial(control.Draining.at_sigterm, config.rpc.id)
@@ -54,36 +55,42 @@ async def run_gateway(config: GatewayConfig, terminated: asyncio.Event) -> None:
 
 
 class GatewayServer:
-    def __init__(self, config: GatewayConfig, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: GatewayConfig, tokenizers: Mapping[Pool, Tokenizer] = _NONE) -> None:
+        """`tokenizers` are those that this process has loaded anyway."""
         self._config, rpc = config, config.rpc
         self.channel = rpc.control_channel(self._handle, self._on_link)
         recorder = Recorder(self._record, rpc.secret, *config.records) if config.records else None
         self._events = EventBuffer(lambda got: self.channel.notify_leader(control.Reported(got)))
         report = self._report if config.observe else None
         self.gateway = Gateway(rpc, config.requests, recorder, report)
-        cache_bytes = (
-            config.server.token_cache_bytes if config.requests.enable_prefix_caching else 0
+        self.models = ModelRegistry(self.gateway)
+        caches = config.requests.enable_prefix_caching
+        self._loader = ModelLoader(
+            self.models, self._load_model, config.server.token_cache_bytes * caches, self._follow
         )
-        inputs = InputProcessor(
-            config.plan, tokenizer, config.served_names, config.model, cache_bytes
-        )
+        self._tokenizers = tokenizers
         store = ResponseStoreClient(partial(open_store, config.responses, config.store_folder))
-        serving = GenerationRoutes(self.gateway, inputs, config.server)
+        serving = GenerationRoutes(self.gateway, self.models, config.server)
         lease_s = config.responses.response_lease_s
         responses = ResponseRoutes(
             self.gateway, serving, store, config.server, lease_s, shares_store=config.shares_store
         )
         self._leases = responses.holder
-        app = make_app(self.gateway, inputs, self._call_admin, config.server, serving, responses)
+        app = make_app(
+            self.gateway, self.models, self._call_admin, config.server, serving, responses
+        )
         self._http = HttpServer(app, config.server, report)
         self._url: str | None = None
         self._memberships: dict[str, control.Membership] = {}
-        self._has_membership = asyncio.Event()
         self._closed = asyncio.Event()
 
     async def run(self, open_port: Callable[[], socket.socket]) -> None:
         """Until cancelled."""
         sys.setswitchinterval(_GIL_TURN_S)
+        with closing(self._loader):
+            await self._serve(open_port)
+
+    async def _serve(self, open_port: Callable[[], socket.socket]) -> None:
         transport, links = self.gateway.transport, self._config.rpc.links
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(transport.keep_time())
@@ -104,19 +111,35 @@ class GatewayServer:
 
     async def _wait_for_links(self) -> None:
         """One that joins a running cluster mustn't take connections only to turn them away."""
-        await self._has_membership.wait()
-        gateway, deadline = self.gateway, time.monotonic() + _LINKS_WAIT_S
+        gateway, models = self.gateway, self.models
+        await self._loader.has_tried_all.wait()
+        if models.load_errors and not models.versions:
+            raise UsageError(" ".join(models.load_errors.values()))
+        deadline = time.monotonic() + _LINKS_WAIT_S
         while gateway.membership.has_been_ready and time.monotonic() < deadline:
             if gateway.manager.instances.keys() >= gateway.membership.instances.keys():
                 return
             await asyncio.sleep(_POLL_S)
 
+    async def _load_model(self, pool: Pool) -> tuple[ModelConfig, Tokenizer]:
+        reply = await self.channel.call_leader(control.DescribeModel(pool))
+        config = msgspec.convert(reply, ModelConfig)
+        if tokenizer := self._tokenizers.get(pool):
+            return config, tokenizer
+        plan = config.plan
+        if self._config.is_elsewhere:
+            plan = await asyncio.to_thread(plan.on_this_node, with_weights=False)
+        assert plan.vocabulary
+        settings = replace(config.settings, tokenizer=plan.vocabulary.folder)
+        # Freezing takes a collection, which would hold up the streams of a running gateway.
+        with nullcontext() if self._url else gc_frozen_after():
+            return config, await asyncio.to_thread(Tokenizer, plan.model, settings)
+
     async def _handle(self, peer: str, call: control.Call) -> Any:
         match call:
             case control.Membership():
                 self._memberships[peer] = call
-                self._merge_memberships()
-                self._has_membership.set()
+                self._follow()
             case control.Close(limit_s, leaves_port):
                 if leaves_port:
                     self._http.leave_port()
@@ -133,14 +156,18 @@ class GatewayServer:
             self.channel.notify(peer, control.Listening(self._url))
         if not hello and peer in self._memberships:
             del self._memberships[peer]
-            self._merge_memberships()
+            self._follow()
 
-    def _merge_memberships(self) -> None:
+    def _follow(self) -> None:
         """With no supervisor left, the last word stands."""
+        gateway = self.gateway
         if self._memberships:
-            self.gateway.membership = control.Membership.of_all(list(self._memberships.values()))
-        membership = self.gateway.membership
-        self.gateway.transport.keep([*self._scheduler_addresses(), *membership.instances.values()])
+            gateway.follow(control.Membership.of_all(list(self._memberships.values())))
+        self._loader.follow(membership := gateway.membership)
+        # An instance counts as ready once every gateway has a link, so that waits for its model.
+        usable = (version.status.instances for version in self.models.versions.values())
+        addresses = [membership.instances[id] for ids in usable for id in ids]
+        gateway.transport.keep([*self._scheduler_addresses(), *addresses])
 
     def _scheduler_addresses(self) -> list[str]:
         return [address] if (address := self.gateway.membership.scheduler) else []

@@ -50,7 +50,7 @@ class Gateway:
     ) -> None:
         self._report = report
         self._recorder = recorder
-        self.manager = RequestManager(rpc.fingerprint, settings)
+        self.manager = RequestManager(settings)
         self.transport = Transport(
             rpc.hello, self.manager, self._on_action, rpc.links, rpc.secret, Follower(self.manager)
         )
@@ -75,8 +75,15 @@ class Gateway:
     def unready_because(self) -> str | None:
         if self.is_leaving:
             return SHUTTING_DOWN.message
-        has_one = self.manager.instances.keys() - self.membership.leaving.keys()
+        manager = self.manager
+        has_one = manager.on_demand or manager.instances.keys() - self.membership.leaving.keys()
         return self.closed_because or (None if has_one else "No instance is ready.")
+
+    def follow(self, membership: Membership) -> None:
+        self.membership = membership
+        self.manager.on_demand = {
+            status.pool for status in membership.pools if status.is_on_demand and not status.failure
+        }
 
     def open(
         self,

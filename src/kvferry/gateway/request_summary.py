@@ -14,6 +14,8 @@ def summarize(state: RequestState, gateway: str, origin: Origin, now: float) -> 
     return RequestSummary(
         id=state.request.id,
         state=_state(state),
+        model=state.request.model,
+        tenant=state.request.tenant.name if state.request.tenant else None,
         gateway=gateway,
         instance=last.instance if last else None,
         prompt_tokens=len(state.request.prompt),

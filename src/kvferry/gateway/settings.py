@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated
 
 from msgspec import Meta
@@ -9,17 +9,7 @@ Origin = Annotated[str, Meta(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]
 
 
 @dataclass(frozen=True)
-class NameSettings:
-    served_model_name: tuple[Text, ...] = field(default=(), metadata={"nargs": "+"})
-    """The model's names in the API. One flag takes several, and a variable holds one. A request
-    may ask for any of them, and replies have the first. By default, MODEL as given."""
-
-    def names_or(self, default: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.served_model_name or default))
-
-
-@dataclass(frozen=True)
-class GatewaySettings(NameSettings):
+class GatewaySettings:
     host: Text = "127.0.0.1"
     """The address to listen on."""
 
@@ -62,8 +52,8 @@ class GatewaySettings(NameSettings):
     requests get a 503."""
 
     token_cache_bytes: Annotated[int, Meta(ge=0)] = 64 << 20
-    """The memory in which a gateway keeps the tokens of recent prompts, at about 5 bytes each, so
-    that it tokenizes only what is new in a turn. It is unused without prefix caching."""
+    """The memory in which a gateway keeps each model's tokens of recent prompts, at about 5 bytes
+    each, so that it tokenizes only what is new in a turn. It is unused without prefix caching."""
 
     max_schema_bytes: PositiveInt = 1 << 20
     """The maximum size of a request's tools and response_format together, as JSON."""

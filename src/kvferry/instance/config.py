@@ -6,7 +6,7 @@ from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.instance.settings import InstanceSettings
 from kvferry.kv.store.settings import StoreSettings
 from kvferry.kv.transfer.settings import TransferSettings
-from kvferry.protocol.types import Unit
+from kvferry.protocol.types import Pool, Unit
 from kvferry.rpc.config import RpcConfig
 
 
@@ -20,3 +20,4 @@ class InstanceConfig(Struct, frozen=True, tag="instance"):
     transfer: TransferSettings
     store: StoreSettings
     observe: bool
+    pool: Pool = Pool()

@@ -78,7 +78,7 @@ class InstanceCore(ABC):
                 self._actions.append(Send(sender, exported))
             case ImportPrefix(attempt, prefix, source):
                 tokens = array("I", prefix.tokens).tolist()
-                context = Context("", attempt, prefix.root, tokens, 0, source)
+                context = Context("", attempt, prefix.root, tokens, 0, source, prefix.adapter)
                 prefetch = Prefetch(context, _IMPORT_LEASE_S, prompt_tokens=prefix.prompt_tokens)
                 self._prefetch(sender, prefetch, prefix)
             case DemotePrefix(name):
@@ -225,6 +225,7 @@ class InstanceCore(ABC):
         start = self.pool, context.root, context.tokens
         table = HybridTable(*start, self.capacity) if self.capacity.groups else BlockTable(*start)
         sequence = Sequence(context.request, context.attempt, gateway, context.priority, table)
+        sequence.adapter, sequence.tenant = context.adapter, context.tenant
         self.sequences[context.attempt] = sequence
         return sequence
 

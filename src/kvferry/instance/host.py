@@ -89,7 +89,7 @@ class InstanceHost(ABC):
     async def serving(self) -> AsyncIterator[None]:
         """Until something fails. An instance doesn't recover; it is replaced."""
         async with self._tasks, self._serving_blocks() as source:
-            info = InstanceInfo(self.capacity, source, self._config.unit)
+            info = InstanceInfo(self.capacity, source, self._config.unit, self._config.pool)
             self.transport.hello = replace(self.transport.hello, instance=info)
             if self.store:
                 self._tasks.create_task(self.store.session.run())

@@ -4,10 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
 from typing import Any
-
-import msgspec
 
 from kvferry.engines.plan import engine_kind
 from kvferry.engines.rendezvous import Rendezvous
@@ -30,9 +27,12 @@ log = logging.getLogger(__name__)
 async def run_instance(config: InstanceConfig, terminated: asyncio.Event) -> None:
     with gc_frozen_after():
         kind = await asyncio.to_thread(engine_kind, config.plan.settings)
-    # Its peers compare this with their own, and so refuse a node that has other weights.
-    rpc = replace(config.rpc, fingerprint=await asyncio.to_thread(kind.fingerprint, config.plan))
-    server = InstanceServer(msgspec.structs.replace(config, rpc=rpc))
+    if await asyncio.to_thread(kind.fingerprint, config.plan) != config.pool.fingerprint:
+        raise UsageError(
+            f"The files of {config.plan.model.name} on this node aren't those that the server "
+            "started with: their weights or their config differ."
+        )
+    rpc, server = config.rpc, InstanceServer(config)
     await server.load()
     async with server.serving(), asyncio.TaskGroup() as tasks:
         tasks.create_task(rpc.link_to_supervisors(server.channel))

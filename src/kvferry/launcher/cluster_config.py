@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kvferry.engines.plan import DeviceAssignment, EngineKind, Plan
 from kvferry.engines.settings import EngineSettings
-from kvferry.gateway.config import GatewayConfig
+from kvferry.gateway.config import GatewayConfig, ModelConfig
 from kvferry.gateway.response_store.settings import PRIVATE_FOLDER
 from kvferry.instance.config import InstanceConfig
 from kvferry.launcher.checks import check_plan
@@ -12,6 +12,7 @@ from kvferry.launcher.roles import ProcessSpec, RoleConfig
 from kvferry.launcher.runtime import Runtime
 from kvferry.launcher.settings import ServeSettings
 from kvferry.models.model import Model, Vocabulary
+from kvferry.protocol.types import Pool
 from kvferry.rpc.config import RpcConfig
 from kvferry.scheduler.config import SchedulerConfig
 from kvferry.supervisor.units import UnitState
@@ -23,6 +24,7 @@ class ClusterConfig:
 
     settings: ServeSettings
     plan: Plan
+    pool: Pool
     rpc: RpcConfig
     """The supervisor's own. A role's differs in its id and its folder."""
 
@@ -50,19 +52,20 @@ class ClusterConfig:
             self._rpc(id),
             settings.server,
             settings.requests,
-            settings.model,
-            settings.served_names,
-            replace(plan, settings=EngineSettings(), assignments=[], spare_assignments=[]),
             settings.observing.observe,
             (settings.policy.policy, len(plan.assignments)) if settings.logging.records else None,
             settings.responses,
             f"{self.rpc.folder}/{PRIVATE_FOLDER}",
         )
 
+    def model(self) -> ModelConfig:
+        plan = replace(self.plan, settings=EngineSettings(), assignments=[], spare_assignments=[])
+        return ModelConfig(self.settings.served_names, self.settings.model, plan)
+
     def _instance(self, unit: UnitState, rank: int, assignment: DeviceAssignment) -> InstanceConfig:
         settings = self.settings
         return InstanceConfig(
-            self._rpc(unit.members[rank].id),
+            replace(self._rpc(unit.members[rank].id), fingerprint=self.pool.fingerprint),
             self.plan,
             assignment,
             unit.info,
@@ -71,6 +74,7 @@ class ClusterConfig:
             settings.transfer,
             settings.store,
             settings.observing.observe,
+            self.pool,
         )
 
     def _rpc(self, id: str) -> RpcConfig:

@@ -44,6 +44,7 @@ class Launcher(Supervisor):
         controller = c.Controller(settings.scheduling, serials, settings.cluster.startup_timeout_s)
         bus = EventBus(settings.observing, records)
         super().__init__(config.rpc, controller, bus, settings.policy.policy)
+        controller.pools[config.pool] = control.PoolStatus(config.pool)
         self.config = config
         self.runtime = runtime
         self.assignments: dict[UnitState, list[DeviceAssignment]] = {}
@@ -74,7 +75,7 @@ class Launcher(Supervisor):
     def add_unit(self, assignments: list[DeviceAssignment], reason: str) -> UnitState:
         is_upstream = bool(assignments[0].upstream)
         unit = self.controller.add(
-            "instance", len(assignments), reason, time.monotonic(), is_upstream
+            "instance", len(assignments), reason, time.monotonic(), is_upstream, self.config.pool
         )
         self.assignments[unit] = assignments
         return unit
@@ -187,6 +188,8 @@ class Launcher(Supervisor):
     async def _handle(self, peer: str, call: control.Call) -> Any:
         if isinstance(call, control.Arrived | control.Recorded) and self._records:
             return self._records.take(peer, call)
+        if isinstance(call, control.DescribeModel):
+            return self.config.model()
         return await super()._handle(peer, call)
 
 

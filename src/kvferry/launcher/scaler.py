@@ -33,7 +33,8 @@ class Scaler:
         while True:
             await asyncio.sleep(SAMPLE_S)
             if await supervisor.update_loads():
-                loads, startup_s = supervisor.loads.pd_roles, controller.last_startup_s
+                loads = supervisor.loads.of(supervisor.config.pool.model).pd_roles
+                startup_s = controller.last_startup_s
                 if scale := autoscaler.decide(
                     loads, controller.num_instances, startup_s, time.monotonic()
                 ):
@@ -86,7 +87,9 @@ class Scaler:
         supervisor, size = self._supervisor, self._sizes.unit
         free = self._assign(max(0, instances - self._controller.num_instances), instances)
         held = {id: usage["blocks_held"] for id, usage in supervisor.loads.instances.items()}
-        added, removed = self._controller.scale(instances, size, held, reason, time.monotonic())
+        added, removed = self._controller.scale(
+            instances, size, held, reason, time.monotonic(), supervisor.config.pool
+        )
         for number, unit in enumerate(added):
             supervisor.assignments[unit] = free[number * size : (number + 1) * size]
             unit.is_upstream = bool(free[0].upstream)

@@ -36,6 +36,7 @@ from kvferry.observe.records_file import RecordsFile
 from kvferry.processes import raise_open_file_limit
 from kvferry.protocol.control import ListRequests
 from kvferry.protocol.errors import counted, first_of
+from kvferry.protocol.types import Pool
 from kvferry.rpc.auth import Secret
 from kvferry.rpc.config import RpcConfig
 from kvferry.scheduler.main import SchedulerHost
@@ -75,11 +76,11 @@ def prepare_server(settings: ServeSettings) -> "Server":
         runtime = get_runtime()
         plan = plan_engine(kind, settings, model, tokenizer.vocabulary, runtime)
         secret = None if settings.links.cluster_secret_file else Secret()
-        fingerprint = kind.fingerprint(plan)
+        pool = Pool(settings.served_names[0], kind.fingerprint(plan))
         folder = make_temp_folder(cleanup)
-        rpc = RpcConfig("supervisor", fingerprint, settings.links, secret, runtime.host, folder)
+        rpc = RpcConfig("supervisor", "", settings.links, secret, runtime.host, folder)
         records = RecordsFile(name) if (name := settings.logging.records) else None
-        supervisor = Launcher(ClusterConfig(settings, plan, rpc), runtime, records)
+        supervisor = Launcher(ClusterConfig(settings, plan, pool, rpc), runtime, records)
         return Server(supervisor, port, tokenizer, policy, upstreams, cleanup.pop_all())
 
 
@@ -169,7 +170,9 @@ class Server:
     def _embed_roles(self) -> list[Coroutine[Any, Any, None]]:
         """A lone gateway and the scheduler run in this process, where a link is a call."""
         supervisor, config = self.supervisor, self.supervisor.config
-        gateway = GatewayServer(config.gateway(supervisor.embed("gateway")), self._tokenizer)
+        gateway = GatewayServer(
+            config.gateway(supervisor.embed("gateway")), {config.pool: self._tokenizer}
+        )
         scheduler = SchedulerHost(config.scheduler(supervisor.embed("scheduler")), self._policy)
         for channel in (gateway.channel, scheduler.channel):
             supervisor.channel.transport.join(channel.transport)

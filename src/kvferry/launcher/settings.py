@@ -11,7 +11,7 @@ from kvferry.gateway.state.settings import RequestSettings
 from kvferry.instance.settings import InstanceSettings
 from kvferry.kv.store.settings import StoreSettings
 from kvferry.kv.transfer.settings import TransferSettings
-from kvferry.models.settings import ModelSettings
+from kvferry.models.settings import ModelSettings, NameSettings
 from kvferry.observe.settings import ObserveSettings, RecordSettings
 from kvferry.rpc.settings import LinkSettings
 from kvferry.scheduler.scaling import InstanceCounts
@@ -59,6 +59,7 @@ class RuntimeSettings(LifetimeSettings):
 @dataclass(frozen=True)
 class ServeSettings:
     model: ModelSettings
+    names: NameSettings
     server: GatewaySettings
     cluster: RuntimeSettings
     size: SizeSettings
@@ -76,7 +77,7 @@ class ServeSettings:
 
     @property
     def served_names(self) -> tuple[str, ...]:
-        return self.server.names_or((self.model.model,))
+        return self.names.names_or((self.model.model,))
 
     def sizes(self, default: int) -> InstanceCounts:
         return InstanceCounts.of(self.cluster.instances, default, self.size, self.scheduling)

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from kvferry.config.bounds import Text
@@ -37,3 +37,13 @@ class ModelSettings:
 
     trust_remote_code: bool = False
     """Run the code that comes with the model: its tokenizer, and on vLLM its network."""
+
+
+@dataclass(frozen=True)
+class NameSettings:
+    served_model_name: tuple[Text, ...] = field(default=(), metadata={"nargs": "+"})
+    """The model's names in the API. One flag takes several, and a variable holds one. A request
+    may ask for any of them, and replies have the first. By default, MODEL as given."""
+
+    def names_or(self, default: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.served_model_name or default))

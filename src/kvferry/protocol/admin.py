@@ -28,6 +28,8 @@ class InstanceUsage(TypedDict):
 
 
 class InstanceStatus(ProcessStatus, InstanceUsage):
+    model: str
+    version: str
     unit: str
     role: PdRole
     engine: str
@@ -37,6 +39,14 @@ class InstanceStatus(ProcessStatus, InstanceUsage):
     recompute_reason: str | None
     block_size: int
     blocks_total: int
+
+
+class TenantStatus(TypedDict):
+    name: str
+    weight: float
+    queued: int
+    running: int
+    tokens_last_minute: int
 
 
 class CordonStatus(TypedDict):
@@ -76,6 +86,8 @@ class AttemptSummary(TypedDict):
 class RequestSummary(TypedDict):
     id: str
     state: Literal["queued", "running", "finished", "cancelled", "failed"]
+    model: str
+    tenant: str | None
     gateway: str
     instance: str | None
     prompt_tokens: int

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from kvferry.protocol.admin import InstanceUsage
+from kvferry.protocol.admin import InstanceUsage, TenantStatus
 from kvferry.protocol.block_hashes import BlockHash
-from kvferry.protocol.types import PdRole, Reason
+from kvferry.protocol.types import LoraAdapter, PdRole, Pool, Reason
 
 Scope = Literal["device", "node"]
 
@@ -22,30 +23,48 @@ class Call(Struct, frozen=True, array_like=True, tag=True):
 # From the supervisor.
 
 
+class PoolStatus(Struct, frozen=True):
+    pool: Pool
+    instances: frozenset[str] = frozenset()
+    longest: int = 0
+    """The tokens that its smallest instance holds; while there is none, that the last one did."""
+    is_on_demand: bool = False
+    """It may scale to zero. A request then starts an instance, and waits for that."""
+    failure: str | None = None
+    """Why its model doesn't load."""
+
+
 class Membership(Call, frozen=True):
-    """Who listens where. It is sent again at every change."""
+    """Who listens where, and what is served. It is sent again at every change."""
 
     scheduler: str | None = None
     """None while there is none, or if gateways know by themselves how to reach it."""
     instances: dict[str, str] = {}
     leaving: dict[str, Reason] = {}
     """The instances that are to be emptied."""
-    pool_tokens: int = 0
-    """What the smallest instance holds; while there is none, what the last one did."""
+    pools: tuple[PoolStatus, ...] = ()
     has_been_ready: bool = False
     """Whether all processes have been ready at once, at any time since the start."""
     grace_s: dict[str, float] = {}
     """How long those that are leaving have, where that isn't the scheduler's own limit."""
+    adapters: tuple[LoraAdapter, ...] = ()
 
     @classmethod
     def of_all(cls, each: Sequence["Membership"]) -> "Membership":
         """A supervisor that has just started knows only of some instances."""
+        pools: dict[Pool, PoolStatus] = {}
+        for status in (status for one in each for status in one.pools):
+            known = pools.setdefault(status.pool, status)
+            longest = min(filter(None, (known.longest, status.longest)), default=0)
+            instances = known.instances | status.instances
+            pools[status.pool] = replace(known, instances=instances, longest=longest)
         return cls(
             next((one.scheduler for one in each if one.scheduler), None),
             {id: address for one in each for id, address in one.instances.items()},
             {id: reason for one in each for id, reason in one.leaving.items()},
-            min((one.pool_tokens for one in each if one.pool_tokens), default=0),
+            tuple(pools.values()),
             any(one.has_been_ready for one in each),
+            adapters=tuple({a.name: a for one in each for a in one.adapters}.values()),
         )
 
 
@@ -53,12 +72,26 @@ class GetLoads(Call, frozen=True):
     """To the scheduler, which replies with `Loads`."""
 
 
-class Loads(Struct, frozen=True):
+class ModelLoad(Struct, frozen=True):
+    """Of all of a model's versions together."""
+
     queued: int = 0
-    instances: dict[str, InstanceUsage] = {}
     pd_roles: dict[PdRole, float] = {}
     """How many instances each role's load would fill."""
+
+
+class Loads(Struct, frozen=True):
+    models: dict[str, ModelLoad] = {}
+    instances: dict[str, InstanceUsage] = {}
     slow: frozenset[str] = frozenset()
+    tenants: list[TenantStatus] = []
+
+    @property
+    def queued(self) -> int:
+        return sum(load.queued for load in self.models.values())
+
+    def of(self, model: str) -> ModelLoad:
+        return self.models.get(model, ModelLoad())
 
 
 class Flush(Call, frozen=True):
@@ -118,16 +151,27 @@ class HeldCordons(Call, frozen=True):
     locations: tuple[tuple[str, str | None], ...] = ()
 
 
-# From a gateway that stands alone, through a supervisor, to an instance.
+class HeldAdapters(Call, frozen=True):
+    """Those that operators have loaded, and the names of those that they have unloaded."""
+
+    version: float = 0.0
+    loaded: tuple[LoraAdapter, ...] = ()
+    unloaded: tuple[str, ...] = ()
+
+
+# From a gateway to a supervisor. Where roles stand alone, that asks an instance of the pool.
 
 
 class DescribeModel(Call, frozen=True):
-    """The reply is a `ModelDescription`."""
+    """`serve` replies with a `ModelConfig`, and an instance with a `ModelDescription`."""
+
+    pool: Pool
 
 
 class ReadModelFile(Call, frozen=True):
     """The reply is a piece of the file, which is empty at its end."""
 
+    pool: Pool
     digest: str
     offset: int
 
@@ -219,6 +263,7 @@ class ShowActivity(Call, frozen=True):
 
 class AddUpstream(Call, frozen=True):
     url: str
+    model: str | None = None
 
 
 class DrainInstance(Call, frozen=True):
@@ -229,6 +274,26 @@ class DrainInstance(Call, frozen=True):
 
 class ScaleTo(Call, frozen=True):
     instances: int
+    model: str | None = None
+
+
+class RollOut(Call, frozen=True):
+    """Replace the weights behind a served name."""
+
+    name: str
+    model: str
+    revision: str | None = None
+
+
+class LoadAdapter(Call, frozen=True):
+    name: str
+    path: str
+    model: str | None = None
+    """The served name of its base model. With one model, it may be left out."""
+
+
+class UnloadAdapter(Call, frozen=True):
+    name: str
 
 
 class Restart(Call, frozen=True):

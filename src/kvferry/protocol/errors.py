@@ -76,10 +76,12 @@ class Failure(Struct, frozen=True):
         "memory_full",
         "queue_full",
         "queue_timeout",
+        "rate_limited",
         "shutting_down",
         "too_long",
     ]
     message: str
+    retry_after_s: float | None = None
 
     @property
     def gist(self) -> str:

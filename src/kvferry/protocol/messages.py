@@ -19,12 +19,14 @@ from kvferry.protocol.types import (
     Delta,
     IdlePrefix,
     InstanceInfo,
+    Pool,
     PrefixTokens,
     Presence,
     ProcessInfo,
     Reason,
     Resident,
     SamplingParams,
+    Tenant,
     Tier,
 )
 
@@ -47,7 +49,7 @@ class Hello(Message, frozen=True):
 
     version: int
     fingerprint: str
-    """Empty if it has no model, and then it suits any."""
+    """An instance's. The other roles serve any model, and have none."""
     name: str
     instance: InstanceInfo | None = None
     address: str | None = None
@@ -112,6 +114,10 @@ class Submit(Message, frozen=True):
     alone: bool = False
     timeout_s: float = math.inf
     """The age at which it fails, if it is still queued."""
+    pool: Pool = Pool()
+    adapter: str = ""
+    """Its adapter's digest."""
+    tenant: Tenant | None = None
 
 
 class Withdraw(Message, frozen=True):
@@ -354,3 +360,5 @@ class Load(Message, frozen=True):
     """Those that it has measured again since the last report."""
     steps: list[StepTimes] = []
     """About once a second, those since the last time."""
+    adapters: frozenset[str] | None = None
+    """The digests of those that it has loaded, if they have changed since the last report."""

@@ -211,10 +211,37 @@ class Unit(MessagePart, frozen=True):
     pd_role: PdRole = "mixed"
 
 
+class Pool(MessagePart, frozen=True):
+    """The instances that serve one version of a model. A request never leaves its pool."""
+
+    model: str = ""
+    """The first of its served names."""
+    fingerprint: str = ""
+
+
+class LoraAdapter(MessagePart, frozen=True):
+    name: str
+    model: str
+    """The served name of its base model."""
+    path: str
+    digest: str
+    """Of its config and its weights. It goes into the root of the block hashes."""
+
+
+class Tenant(MessagePart, frozen=True):
+    """What the scheduler is told of a tenant. Its key stays at the gateways."""
+
+    name: str
+    weight: float = 1.0
+    max_concurrent: int | None = None
+    tokens_per_minute: int | None = None
+
+
 class InstanceInfo(MessagePart, frozen=True):
     capacity: Capacity
     block_address: str
     unit: Unit = Unit()
+    pool: Pool = Pool()
 
 
 class ProcessInfo(MessagePart, frozen=True):
@@ -227,6 +254,7 @@ class ProcessInfo(MessagePart, frozen=True):
     members: tuple[str, ...] = ()
     """The ids of its unit by rank, once that has been formed."""
     pd_role: PdRole = "mixed"
+    model: str = ""
 
 
 class Context(MessagePart, frozen=True):
@@ -239,6 +267,8 @@ class Context(MessagePart, frozen=True):
     priority: int
     source: str | None
     """The addresses at which the instance that last held them serves blocks."""
+    adapter: LoraAdapter | None = None
+    tenant: str = ""
 
 
 class Delta(MessagePart, frozen=True):
@@ -256,6 +286,8 @@ class Delta(MessagePart, frozen=True):
     step_s: float = 0.0
     """Since the attempt's last token, or since it started."""
     since_run_s: float = 0.0
+    embedding: bytes = b""
+    """From an embedding model, in place of tokens: little-endian float32, with the `finish`."""
 
 
 class IdlePrefix(MessagePart, frozen=True):
@@ -278,6 +310,7 @@ class PrefixTokens(MessagePart, frozen=True):
     """Packed, as the scheduler only passes them on."""
     prompt_tokens: int
     idle_s: float
+    adapter: LoraAdapter | None = None
 
 
 class Resident(MessagePart, frozen=True):
@@ -293,3 +326,4 @@ class Resident(MessagePart, frozen=True):
     age_s: float
     alone: bool
     is_handoff: bool = False
+    tenant: str = ""

@@ -11,7 +11,7 @@ from kvferry.processes import gc_frozen_after
 from kvferry.protocol import control
 from kvferry.protocol.actions import TICK_S, Action
 from kvferry.protocol.admin import InstanceUsage
-from kvferry.protocol.control import Loads
+from kvferry.protocol.control import Loads, ModelLoad
 from kvferry.protocol.messages import Hello
 from kvferry.protocol.types import Phase
 from kvferry.rpc.transport import Transport
@@ -20,7 +20,7 @@ from kvferry.scheduler.config import SchedulerConfig
 from kvferry.scheduler.drain import ReportEmptied
 from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.policies.registry import make_policy
-from kvferry.scheduler.scheduler import Scheduler
+from kvferry.scheduler.pools import PoolSchedulers
 from kvferry.scheduler.slow.ejector import ReportSpeed
 from kvferry.scheduler.view import InstanceView
 
@@ -36,11 +36,11 @@ async def run_scheduler(config: SchedulerConfig) -> None:
 
 
 class SchedulerHost:
-    """Runs a `Scheduler` on real links and the real clock."""
+    """Runs `PoolSchedulers` on real links and the real clock."""
 
     def __init__(self, config: SchedulerConfig, policy: Policy) -> None:
         rpc, self._settings = config.rpc, config.scheduling
-        self._scheduler = Scheduler(self._settings, policy, secrets.randbits(62))
+        self._scheduler = PoolSchedulers(self._settings, type(policy), secrets.randbits(62))
         hello = replace(rpc.hello, stamp=time.time())
         self.transport = Transport(hello, self._scheduler, self._on_action, rpc.links, rpc.secret)
         self.channel = rpc.control_channel(self._handle, self._on_link)
@@ -48,15 +48,15 @@ class SchedulerHost:
 
     @property
     def is_leading(self) -> bool:
-        return self._scheduler.state.is_leading
+        return self._scheduler.is_leading
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.transport.keep_time())
-            state = self._scheduler.state
+            scheduler = self._scheduler
             while True:
                 await asyncio.sleep(TICK_S)
-                known, reach = frozenset(state.instances), list(state.reach.values())
+                known, reach = frozenset(scheduler.instances), list(scheduler.reach.values())
                 reachable = control.Reachable(
                     known.intersection(*reach), known & set().union(*reach)
                 )
@@ -65,7 +65,6 @@ class SchedulerHost:
                     self.channel.notify_all(reachable)
 
     async def _handle(self, peer: str, call: control.Call) -> Any:
-        state = self._scheduler.state
         match call:
             case control.Membership():
                 # One that has been told to exit is no longer listed as leaving either.
@@ -73,11 +72,19 @@ class SchedulerHost:
                 actions = self._scheduler.drain(call.leaving, time.monotonic(), call.grace_s)
                 self.transport.perform(actions)
             case control.GetLoads():
-                usage = {id: _usage(instance) for id, instance in state.instances.items()}
-                pd_roles = loads_of(state, self._settings, time.monotonic())
-                slow = frozenset(self._scheduler.ejector.slow_instances)
-                return Loads(state.queued, usage, pd_roles, slow)
+                return self._loads()
         return None
+
+    def _loads(self) -> Loads:
+        pools, models = self._scheduler.pools, dict[str, ModelLoad]()
+        for pool, one in pools.items():
+            others = models.get(pool.model, ModelLoad())
+            loads = loads_of(one.state, self._settings, time.monotonic())
+            pd_roles = {role: load + others.pd_roles.get(role, 0) for role, load in loads.items()}
+            models[pool.model] = ModelLoad(others.queued + one.state.queued, pd_roles)
+        usage = {id: _usage(instance) for id, instance in self._scheduler.instances.items()}
+        slow = frozenset(id for one in pools.values() for id in one.ejector.slow_instances)
+        return Loads(models, usage, slow)
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
         self._reachable = None

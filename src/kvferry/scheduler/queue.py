@@ -25,6 +25,8 @@ class Queued:
     timeout_s: float = math.inf
     earlier_tokens: int = 0
     """How many of them an earlier turn had computed, wherever that KV is now."""
+    adapter: str = ""
+    """Its adapter's digest."""
 
     @classmethod
     def of(cls, submit: Submit, gateway: str, now: float) -> "Queued":
@@ -41,6 +43,7 @@ class Queued:
             submit.alone,
             submit.prefix_checkpoints,
             submit.timeout_s,
+            adapter=submit.adapter,
         )
 
     @property

@@ -82,7 +82,7 @@ class World:
         for _ in range(settings.schedulers):
             self._start_scheduler()
         for name in gateways:
-            manager = self.manager_class("", settings.requests)
+            manager = self.manager_class(settings.requests)
             self.gateways[name] = Node(self.network, Hello(VERSION, "", name), manager, self._act)
             for scheduler in self.schedulers.values():
                 self.network.connect(self.gateways[name], scheduler)

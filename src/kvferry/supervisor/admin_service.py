@@ -101,6 +101,8 @@ class AdminService:
         engine, upstream = supervisor.engine_of(unit)
         return {
             **self._process_status(unit, member),
+            "model": unit.pool.model,
+            "version": unit.pool.fingerprint[:8],
             "unit": unit.name,
             "role": unit.pd_role,
             "engine": engine,

@@ -5,16 +5,17 @@ hosts it over real processes, and the simulator in virtual time.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 
 from kvferry.protocol.actions import Action
-from kvferry.protocol.control import Membership
+from kvferry.protocol.control import Membership, PoolStatus
 from kvferry.protocol.events import EventKind
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import PdRole, Reason, RoleName
+from kvferry.protocol.types import LoraAdapter, PdRole, Pool, Reason, RoleName
 from kvferry.scheduler.scaling import UnitLoad, next_pd_role, next_to_go
 from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.supervisor.membership import membership_of
 from kvferry.supervisor.rolling_restart import RollingRestart
 from kvferry.supervisor.units import (
     Incarnation,
@@ -36,6 +37,7 @@ _PEERS_LOST_WAIT_S = 0.1
 _OVERDUE_S = 10.0
 """kvferry can't make resources or upstreams appear, so it waits no longer than this for them."""
 _STABLE_S = 15.0
+_NO_POOL = Pool()
 _REGISTER_S = 10.0
 """Ranks may find a new scheduler this far apart, and loading may stall one for as long."""
 
@@ -90,6 +92,9 @@ class Controller:
     ) -> None:
         """`serials` tell the incarnations of a unit apart, in their members' ids."""
         self.units: list[UnitState] = []
+        self.pools: dict[Pool, PoolStatus] = {}
+        """Those that are served even while they have no instance."""
+        self.adapters: dict[str, LoraAdapter] = {}
         self.membership = Membership()
         self.restart: RollingRestart | None = None
         self.wake_at = math.inf
@@ -111,6 +116,9 @@ class Controller:
     def num_instances(self) -> int:
         return sum(len(unit.members) for unit in self.active_units)
 
+    def units_of(self, pool: Pool) -> list[UnitState]:
+        return [unit for unit in self.active_units if unit.pool == pool]
+
     def members(self, *roles: RoleName) -> list[tuple[UnitState, Member]]:
         return [(unit, m) for unit in self.units if unit.role in roles for m in unit.members]
 
@@ -120,18 +128,24 @@ class Controller:
     # What operators and the autoscaler ask for.
 
     def add(
-        self, role: RoleName, size: int, reason: str, now: float, is_upstream: bool = False
+        self,
+        role: RoleName,
+        size: int,
+        reason: str,
+        now: float,
+        is_upstream: bool = False,
+        pool: Pool = _NO_POOL,
     ) -> UnitState:
-        index, pd_role = self._free_index(role), self._pd_role(role)
-        current = self._incarnation(role, index, size, now)
-        unit = self._enrol(UnitState(role, index, current, pd_role, is_upstream))
+        index, pd_role = self._free_index(role), self._pd_role(role, pool)
+        current = self._incarnation(role, self._free_numbers(role, size), now)
+        unit = self._enrol(UnitState(role, index, current, pd_role, is_upstream, pool=pool))
         self._actions += [LogEvent("start", member.id, reason) for member in unit.members]
         self._actions.append(StartUnit(unit))
         return unit
 
     def embed(self, role: RoleName, id: str | None, now: float) -> UnitState:
         """It runs in the host's own process, and is ready at once."""
-        current = self._incarnation(role, index := self._free_index(role), 1, now)
+        current = self._incarnation(role, [index := self._free_index(role)], now)
         (member,) = current.members
         member.id, member.state, member.ready_at = id or member.id, Lifecycle.READY, now
         return self._enrol(UnitState(role, index, current))
@@ -143,15 +157,16 @@ class Controller:
         pd_role: PdRole | None,
         now: float,
         is_upstream: bool = False,
+        pool: Pool = _NO_POOL,
     ) -> UnitState:
         """Take in a unit that stands alone. A member that makes no link soon is given up."""
-        index, pd_role = self._free_index(role), pd_role or self._pd_role(role)
+        index, pd_role = self._free_index(role), pd_role or self._pd_role(role, pool)
         members = [
             Member(id, rank, disconnected_at=now + _REGISTER_S) for rank, id in enumerate(ids)
         ]
         current, policy = Incarnation(members, now), RestartPolicy.BY_ITSELF
         self._actions += [LogEvent("start", id, "it has registered") for id in ids]
-        return self._enrol(UnitState(role, index, current, pd_role, is_upstream, policy))
+        return self._enrol(UnitState(role, index, current, pd_role, is_upstream, policy, pool))
 
     def drain(
         self,
@@ -182,17 +197,23 @@ class Controller:
             current.stop_at = now + limit_s + GRACE_S
 
     def scale(
-        self, instances: int, unit_size: int, held: Mapping[str, int], reason: str, now: float
+        self,
+        instances: int,
+        unit_size: int,
+        held: Mapping[str, int],
+        reason: str,
+        now: float,
+        pool: Pool = _NO_POOL,
     ) -> tuple[list[UnitState], list[UnitState]]:
         """`held` counts each instance's blocks. Returns the units added, and those removed."""
-        if instances != (before := self.num_instances):
+        if instances != (before := len(self.units_of(pool)) * unit_size):
             self._actions.append(
                 LogEvent("scale", "cluster", f"{before} to {instances}, as {reason}")
             )
         added, removed = [], []
         for _ in range(before, instances, unit_size):
-            added.append(self.add("instance", unit_size, "the cluster is growing", now))
-        while len(kept := self.active_units) * unit_size > instances:
+            added.append(self.add("instance", unit_size, "the cluster is growing", now, pool=pool))
+        while len(kept := self.units_of(pool)) * unit_size > instances:
             loads = [
                 UnitLoad(u.pd_role, u.is_ready, sum(held.get(m.id, 0) for m in u.members))
                 for u in kept
@@ -299,7 +320,9 @@ class Controller:
             if self.restart.is_done:
                 self.restart = None
         actions, self._actions = self._actions, []
-        if (membership := self._membership()) != self.membership:
+        declared, adapters = self.pools.values(), self.adapters.values()
+        membership = membership_of(self.units, declared, adapters, self.membership)
+        if membership != self.membership:
             self.membership = membership
             actions.insert(0, Publish(membership))
         return actions
@@ -369,7 +392,7 @@ class Controller:
         if unit.restart_policy is not RestartPolicy.ALWAYS:
             self.units.remove(unit)
             return
-        unit.current = self._incarnation(unit.role, unit.index, len(old.members), now)
+        unit.current = self._incarnation(unit.role, [m.index for m in old.members], now)
         unit.current.follows_failure = not old.was_drained
         reason = f"it replaces {', '.join(member.id for member in old.members)}"
         for member, before in zip(unit.members, old.members, strict=True):
@@ -381,37 +404,25 @@ class Controller:
         taken = {unit.index for unit in self.units if unit.role == role}
         return next(index for index in count() if index not in taken)
 
-    def _pd_role(self, role: RoleName) -> PdRole:
+    def _pd_role(self, role: RoleName, pool: Pool) -> PdRole:
         if role != "instance":
             return "mixed"
-        return next_pd_role([unit.pd_role for unit in self.active_units], self._settings)
+        return next_pd_role([unit.pd_role for unit in self.units_of(pool)], self._settings)
 
     def _enrol(self, unit: UnitState) -> UnitState:
         self.units.append(unit)
         self._by_id |= {member.id: (unit, member) for member in unit.members}
         return unit
 
-    def _incarnation(self, role: RoleName, index: int, size: int, now: float) -> Incarnation:
-        serial, indexes = next(self._serials), range(index * size, (index + 1) * size)
-        return Incarnation([Member(f"{role[0]}{n}-{serial}", n) for n in indexes], now)
+    def _free_numbers(self, role: RoleName, size: int) -> range:
+        """For a new unit's members. Models may have units of different sizes."""
+        taken = {member.index for _, member in self.members(role)}
+        ranges = (range(first, first + size) for first in count(0, size))
+        return next(numbers for numbers in ranges if taken.isdisjoint(numbers))
 
-    def _membership(self) -> Membership:
-        instances = self.members("instance")
-        # One that has lost only its link to the supervisor serves on, until it is given up.
-        hellos = {m.id: m.hello for _, m in instances if m.hello and m.state is not Lifecycle.GONE}
-        infos = (m.hello.instance for _, m in instances if m.hello and m.is_connected)
-        has_started = bool(instances) and all(
-            unit.current.is_overdue or all(m.ready_at is not None for m in unit.members)
-            for unit in self.units
-        )
-        return Membership(
-            next((m.hello.address for _, m in self.members("scheduler") if m.hello), None),
-            {id: str(hello.address) for id, hello in hellos.items()},
-            {m.id: reason for unit, m in instances if (reason := unit.current.departure_reason)},
-            min((i.capacity.longest for i in infos if i), default=self.membership.pool_tokens),
-            self.membership.has_been_ready or has_started,
-            {m.id: s for unit, m in instances if (s := unit.current.drain_grace_s) is not None},
-        )
+    def _incarnation(self, role: RoleName, numbers: Iterable[int], now: float) -> Incarnation:
+        serial = next(self._serials)
+        return Incarnation([Member(f"{role[0]}{n}-{serial}", n) for n in numbers], now)
 
     @property
     def _could_serve(self) -> bool:

@@ -6,7 +6,7 @@ from enum import Enum, StrEnum, auto
 
 from kvferry.protocol.admin import ShownState
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import PdRole, Reason, RoleName, Unit
+from kvferry.protocol.types import PdRole, Pool, Reason, RoleName, Unit
 
 
 class Lifecycle(StrEnum):
@@ -102,6 +102,7 @@ class UnitState:
     pd_role: PdRole = "mixed"
     is_upstream: bool = False
     restart_policy: RestartPolicy = RestartPolicy.ALWAYS
+    pool: Pool = Pool()  # noqa: RUF009  It is frozen.
     failures: int = 0
     """How many incarnations in a row have failed early."""
     unreachable: frozenset[str] = frozenset()

@@ -20,6 +20,7 @@ from kvferry.gateway.response_store.settings import ResponseStoreSettings
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.launcher.launcher import Launcher
 from kvferry.launcher.settings import ServeSettings
+from kvferry.models.settings import NameSettings
 from kvferry.protocol.admin import InstanceStatus
 from kvferry.protocol.errors import CallError, CommandError, UsageError
 from kvferry.scheduler.settings import PolicySettings, SizeSettings
@@ -82,6 +83,7 @@ def _two_private_units(settings: ServeSettings) -> ServeSettings:
     unit_size, is_remote = settings.size.unit_size, settings.engine.engine == "remote"
     return replace(
         settings,
+        names=NameSettings(),
         server=GatewaySettings(port=0),
         cluster=replace(
             settings.cluster, instances=None if is_remote else 2 * unit_size, gateways=1

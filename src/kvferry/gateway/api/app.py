@@ -1,6 +1,6 @@
 """The web application, in which every error has the shape of its route's protocol."""
 
-from functools import cache
+from functools import lru_cache
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -16,28 +16,28 @@ from kvferry.gateway.api.status import StatusRoutes
 from kvferry.gateway.api.stored.routes import ResponseRoutes
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
-from kvferry.gateway.input_processor import InputProcessor
+from kvferry.gateway.models.registry import ModelRegistry
 from kvferry.gateway.request_host import Gateway
 from kvferry.gateway.settings import GatewaySettings
 
 
 def make_app(
     gateway: Gateway,
-    input_processor: InputProcessor,
+    models: ModelRegistry,
     call_supervisor: CallSupervisor,
     settings: GatewaySettings,
     serving: GenerationRoutes,
     responses: ResponseRoutes,
 ) -> Starlette:
-    describe = cache(lambda: document(endpoints, settings, input_processor.served_names))
+    describe = lru_cache(1)(lambda names: document(endpoints, settings, names))
 
     async def openapi(http: Request) -> Response:
-        return JsonResponse(describe())
+        return JsonResponse(describe(tuple(models.listed())))
 
     endpoints: list[Endpoint] = [
         *serving.endpoints(),
         *responses.endpoints(),
-        *StatusRoutes(gateway, input_processor).endpoints(),
+        *StatusRoutes(gateway, models).endpoints(),
         *AdminRoutes(call_supervisor, serving.bodies).endpoints(),
         Endpoint("GET /openapi.json", openapi, "anyone"),
     ]

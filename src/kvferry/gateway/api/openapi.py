@@ -18,7 +18,7 @@ _PARAMETER = re.compile(r"{(\w+)(?::path)?}")
 
 
 def document(endpoints: list[Endpoint], settings: GatewaySettings, models: Sequence[str]) -> Json:
-    """The document names this server's model, and asks only for the keys that are set."""
+    """The document names this server's models, and asks only for the keys that are set."""
     public = [endpoint for endpoint in endpoints if endpoint.summary]
     bodies = [endpoint.body for endpoint in public if endpoint.body]
     replies = [endpoint.reply for endpoint in public if not isinstance(endpoint.reply, str)]

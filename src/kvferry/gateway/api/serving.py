@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
@@ -41,8 +41,9 @@ from kvferry.gateway.http.body_reader import (
 from kvferry.gateway.http.connection import HttpConnection
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
-from kvferry.gateway.input_processor import InputProcessor, check_not_cancelled
+from kvferry.gateway.input_processor import check_not_cancelled
 from kvferry.gateway.memory_limiter import MemoryLimiter
+from kvferry.gateway.models.registry import ChosenModel, ModelRegistry
 from kvferry.gateway.output_processor import OutputProcessor, OutputRules
 from kvferry.gateway.parsers.event_builder import StrictCall
 from kvferry.gateway.request_host import Gateway
@@ -75,6 +76,8 @@ class Caller:
     id: str
     key: str | None
     http: HttpRequest | None = None
+    fingerprint: str | None = None
+    """Of the version that a response which is taken over began on."""
     arrived_at: float = field(default_factory=time.time)
     began_at: float = field(default_factory=time.monotonic)
 
@@ -93,17 +96,18 @@ class Prepared(Generic[B]):
     parsers: ParserFactory
     origin: Origin
     body_bytes: int
+    chosen: ChosenModel
 
 
 class GenerationRoutes:
     def __init__(
         self,
         gateway: Gateway,
-        input_processor: InputProcessor,
+        models: ModelRegistry,
         settings: GatewaySettings,
     ) -> None:
         self._gateway = gateway
-        self._input_processor = input_processor
+        self.models = models
         self.bodies = BodyReader(settings)
         self._settings = settings
         self._executors = Executors()
@@ -127,10 +131,10 @@ class GenerationRoutes:
             return self.reply(adapter, await self.prepare(adapter, caller, parse, len(data)))
 
     async def _answer(self, route: type[TokenizerRoute[B]], http: HttpRequest) -> Response:
-        inputs, schema_check = self._input_processor, SchemaCheck()
-        key = self._salting_key(api_key(http))
+        schema_check, key = SchemaCheck(), self._salting_key(api_key(http))
 
         def answer(body: B) -> Response:
+            inputs = self.models.resolve(body.model).version.inputs
             return JsonResponse(route.answer(body, inputs.tokens(body, schema_check, key), inputs))
 
         async with self.bodies.read(http) as data:
@@ -152,44 +156,53 @@ class GenerationRoutes:
         self, adapter: type[Adapter[B]], caller: Caller, parse: Callable[[], B], size: int
     ) -> Prepared[B]:
         """`size` is how many bytes `parse` decodes."""
-        gateway, inputs = self._gateway, self._input_processor
-        id, http, began_at, schema_check = caller.id, caller.http, caller.began_at, SchemaCheck()
-        key = self._salting_key(caller.key)
+        http, schema_check = caller.http, SchemaCheck()
 
         def parse_if_wanted() -> B:
             check_not_cancelled(schema_check)
             return parse()
 
-        def tokenize(body: B) -> tuple[B, list[Request], ParserFactory, float, int]:
-            self._check_open()
-            parsed_at, pool_tokens = time.monotonic(), gateway.membership.pool_tokens
-            try:
-                requests, parsers = inputs.requests(id, body, pool_tokens, schema_check, key)
-            except ApiError as error:
-                nothing = partial(TokenCounts, 0, 0, 0)
-                context = ReplyContext(id, inputs.served_name, inputs.tokenizer, began_at, nothing)
-                raise adapter(body, context).own_error(error) from None
-            return body, requests, parsers, parsed_at, body.drop_input()
-
+        tokenize = partial(self._tokenize, adapter, caller, schema_check)
         watch = _on_disconnect(http, schema_check.close) if http else nullcontext()
         with closing(schema_check), watch:
-            prepared = await self._executors.prepare(parse_if_wanted, tokenize, size)
-        body, requests, parsers, parsed_at, body_bytes = prepared
+            while True:
+                prepared = await self._executors.prepare(parse_if_wanted, tokenize, size)
+                # A rollout may have retired the version meanwhile.
+                if caller.fingerprint or not self.models.is_superseded(prepared.chosen.version):
+                    break
         self._check_open()
-        headers = http.headers if http else Headers()
+        origin = prepared.origin
+        origin.tokenize_s = time.monotonic() - origin.began_at - origin.http_s
+        return prepared
+
+    def _tokenize(
+        self, adapter: type[Adapter[B]], caller: Caller, schema_check: SchemaCheck, body: B
+    ) -> Prepared[B]:
+        self._check_open()
+        id, began_at, key = caller.id, caller.began_at, self._salting_key(caller.key)
+        headers = caller.http.headers if caller.http else Headers()
         trace = headers.get("traceparent"), headers.get("tracestate")
-        http_s, tokenize_s = parsed_at - began_at, time.monotonic() - parsed_at
-        origin = Origin(caller.arrived_at, began_at, http_s, tokenize_s, *trace)
-        return Prepared(id, body, requests, parsers, origin, body_bytes)
+        origin = Origin(caller.arrived_at, began_at, time.monotonic() - began_at, 0.0, *trace)
+        chosen = self.models.resolve(body.model, is_embedding=False, fingerprint=caller.fingerprint)
+        version, inputs = chosen.version, chosen.version.inputs
+        if why := version.status.failure:
+            raise ApiError(503, f"The model {chosen.name!r} doesn't load. {why}", code="not_ready")
+        try:
+            requests, parsers = inputs.requests(id, body, version.pool_tokens, schema_check, key)
+        except ApiError as error:
+            nothing = partial(TokenCounts, 0, 0, 0)
+            context = ReplyContext(id, chosen.name, inputs.tokenizer, began_at, nothing)
+            raise adapter(body, context).own_error(error) from None
+        requests = [replace(one, pool=version.pool, adapter=chosen.adapter) for one in requests]
+        return Prepared(id, body, requests, parsers, origin, body.drop_input(), chosen)
 
     def reply(self, adapter: type[Adapter[B]], prepared: Prepared[B]) -> Response:
         generation, encoder = self.generation(adapter, prepared)
         return ReplyWriter(generation, encoder, self.memory, self._settings.keep_alive_s)
 
     def generation(self, adapter: type[A], prepared: Prepared[Any]) -> tuple[Generation, A]:
-        inputs = self._input_processor
         body, requests, origin = prepared.body, prepared.requests, prepared.origin
-        tokenizer, is_chat = inputs.tokenizer, isinstance(body, ChatRequest)
+        tokenizer, is_chat = prepared.chosen.version.inputs.tokenizer, isinstance(body, ChatRequest)
         rules = OutputRules(
             prepared.parsers, body.stop_strings, body.hides_reasoning, self._check_calls
         )
@@ -204,7 +217,7 @@ class GenerationRoutes:
         )
         context = ReplyContext(
             prepared.id,
-            inputs.served_name,
+            prepared.chosen.name,
             tokenizer,
             origin.began_at,
             generation.count_tokens,

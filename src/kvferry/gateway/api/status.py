@@ -9,7 +9,7 @@ from starlette.responses import HTMLResponse, Response
 
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
-from kvferry.gateway.input_processor import InputProcessor
+from kvferry.gateway.models.registry import ChosenModel, ModelRegistry
 from kvferry.gateway.request_host import Gateway
 from kvferry.observe.dashboard import dashboard_page
 
@@ -24,6 +24,8 @@ class ModelCard(Struct):
     created: int
     owned_by: str
     max_model_len: int
+    parent: str | None
+    """An adapter's base model."""
 
 
 class ModelList(Struct):
@@ -32,15 +34,15 @@ class ModelList(Struct):
 
 
 class StatusRoutes:
-    def __init__(self, gateway: Gateway, input_processor: InputProcessor) -> None:
+    def __init__(self, gateway: Gateway, models: ModelRegistry) -> None:
         self._gateway = gateway
-        self._input_processor = input_processor
+        self._registry = models
         self._created = int(time.time())
         self._page, self._page_policy = dashboard_page()
 
     def endpoints(self) -> list[Endpoint]:
         return [
-            Endpoint("GET /v1/models", self._models, "api", "List the model's names.", ModelList),
+            Endpoint("GET /v1/models", self._models, "api", "List models and adapters.", ModelList),
             Endpoint("GET /v1/models/{name:path}", self._model, "api", "Show it.", ModelCard),
             Endpoint("GET /health", self._health, "anyone", "Whether it lives.", Status),
             Endpoint("GET /ready", self._ready, "anyone", "Whether it can serve.", Status),
@@ -49,12 +51,12 @@ class StatusRoutes:
         ]
 
     async def _models(self, http: Request) -> Response:
-        cards = [self._card(name) for name in self._input_processor.served_names]
+        cards = [self._card(name, chosen) for name, chosen in self._registry.listed().items()]
         return JsonResponse(ModelList("list", cards))
 
     async def _model(self, http: Request) -> Response:
-        self._input_processor.check_model(name := http.path_params["name"])
-        return JsonResponse(self._card(name or self._input_processor.served_name))
+        chosen = self._registry.resolve(name := http.path_params["name"])
+        return JsonResponse(self._card(name or chosen.name, chosen))
 
     async def _health(self, http: Request) -> Response:
         return JsonResponse(Status("ok"))
@@ -70,12 +72,13 @@ class StatusRoutes:
     async def _dashboard(self, http: Request) -> Response:
         return HTMLResponse(self._page, headers={"Content-Security-Policy": self._page_policy})
 
-    def _card(self, name: str) -> ModelCard:
-        limit = self._input_processor.max_model_len
+    def _card(self, name: str, chosen: ChosenModel) -> ModelCard:
+        version, adapter = chosen
         return ModelCard(
             id=name,
             object="model",
             created=self._created,
             owned_by="kvferry",
-            max_model_len=min(limit, self._gateway.membership.pool_tokens or limit),
+            max_model_len=min(version.inputs.max_model_len, version.pool_tokens),
+            parent=adapter.model if adapter else None,
         )

@@ -7,7 +7,7 @@ A response stores only its own *turn*, and names its parent. So a turn outlives 
 long as a later response of the conversation is stored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 FORMAT_VERSION = 1
@@ -100,7 +100,7 @@ class ResponseStore(Protocol):
     def release(self, id: str, epoch: int) -> None:
         """Let any gateway claim it at once. That doesn't count as a crash."""
 
-    def claim(self, fingerprint: str) -> Claim | None:
+    def claim(self, fingerprints: Sequence[str]) -> Claim | None:
         """Take a response whose lease has lapsed, with a higher epoch."""
 
     def get(self, id: str, owner: str) -> StoredResponse | None: ...

@@ -148,13 +148,15 @@ function calls.release(id, epoch)
   redis.call('HINCRBY', response(id), 'crashes', -1)
 end
 
-function calls.claim(fingerprint)
+function calls.claim(...)
+  local is_served = {}
+  for _, fingerprint in ipairs({...}) do is_served[fingerprint] = true end
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', LEASES, '-inf', now)) do
     local key = response(id)
     local made_by = field(key, 'fingerprint')
     if not exists(key) then  -- Redis evicted it, under a maxmemory-policy that allows that.
       remove(id)
-    elseif made_by == fingerprint
+    elseif is_served[made_by]
       or redis.call('ZSCORE', LEASES, id) + foreign_leases * lease_ms <= now then
       redis.call('ZADD', LEASES, now + lease_ms, id)
       return {id, redis.call('HINCRBY', key, 'epoch', 1), field(key, 'owner'), made_by,

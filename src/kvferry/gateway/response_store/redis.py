@@ -1,7 +1,7 @@
 """A response store in Redis or Valkey, which gateways on any machine share. See `redis.lua`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from math import ceil
 from typing import Any
@@ -57,8 +57,8 @@ class RedisResponseStore:
     def release(self, id: str, epoch: int) -> None:
         self._call("release", id, epoch)
 
-    def claim(self, fingerprint: str) -> Claim | None:
-        if not (found := self._call("claim", fingerprint)):
+    def claim(self, fingerprints: Sequence[str]) -> Claim | None:
+        if not (found := self._call("claim", *fingerprints)):
             return None
         id, epoch, owner, made_by, crashes, snapshot, job = found
         return Claim(id.decode(), epoch, owner.decode(), made_by.decode(), crashes, snapshot, job)

@@ -2,8 +2,9 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -124,19 +125,20 @@ class SqliteStore:
         with self._transaction():
             self._run(f"UPDATE responses SET {changes} WHERE {_HELD}", id, epoch)
 
-    def claim(self, fingerprint: str) -> Claim | None:
-        lease_s = self._settings.response_lease_s
-        lapsed = (
+    def claim(self, fingerprints: Sequence[str]) -> Claim | None:
+        lease_s, served = self._settings.response_lease_s, ", ".join("?" * len(fingerprints))
+        query = (
             "SELECT id, epoch + 1, owner, fingerprint, crashes + 1 FROM responses "
-            f"WHERE lease_until <= {_NOW} AND (fingerprint = ? OR lease_until + ? <= {_NOW}) "
-            "ORDER BY lease_until LIMIT 1",
-            *(fingerprint, FOREIGN_LEASES * lease_s),
+            f"WHERE lease_until <= {_NOW} "
+            f"AND (fingerprint IN ({served}) OR lease_until + ? <= {_NOW}) "
+            "ORDER BY lease_until LIMIT 1"
         )
+        lapsed = partial(self._row, query, *fingerprints, FOREIGN_LEASES * lease_s)
         with self._transaction("DEFERRED"):  # There is seldom one, and looking takes no lock.
-            if not self._row(*lapsed):
+            if not lapsed():
                 return None
         with self._transaction():
-            if not (row := self._row(*lapsed)):
+            if not (row := lapsed()):
                 return None
             id, epoch, owner, made_by, crashes = row
             self._run(

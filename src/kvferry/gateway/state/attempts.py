@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvferry.gateway.state.crashes import CrashBudget
 from kvferry.protocol.actions import Action
-from kvferry.protocol.types import Logprobs, Reason, SamplingParams, Tier
+from kvferry.protocol.types import Logprobs, LoraAdapter, Pool, Reason, SamplingParams, Tenant, Tier
 
 _TRACE_CHARACTERS = 512
 
@@ -28,9 +28,17 @@ class Request:
     priority: int = 0
     cache_salt: str | None = None
     progress: Progress | None = None
+    pool: Pool = Pool()  # noqa: RUF009  It is frozen.
+    adapter: LoraAdapter | None = None
+    tenant: Tenant | None = None
+
+    @property
+    def model(self) -> str:
+        """The name that its reply has."""
+        return self.adapter.name if self.adapter else self.pool.model
 
 
-@dataclass(frozen=True)
+@dataclass
 class Origin:
     """The HTTP request that a request came in, and the time that it took to become one."""
 

@@ -1,5 +1,8 @@
 """The gateway's state machine: its live requests, and the instances that it can reach."""
 
+from collections import defaultdict
+from collections.abc import Set
+
 from kvferry.gateway.state.attempts import MigrationResult, Request
 from kvferry.gateway.state.checkpoint_cache import CheckpointCache
 from kvferry.gateway.state.request_state import RequestState
@@ -28,16 +31,19 @@ from kvferry.protocol.messages import (
     Started,
     Stopped,
 )
-from kvferry.protocol.types import FinishReason, InstanceInfo
+from kvferry.protocol.types import FinishReason, InstanceInfo, Pool
 
 _NO_SCHEDULER = "the scheduler can't be reached"
 
 
 class RequestManager:
-    def __init__(self, fingerprint: str, settings: RequestSettings) -> None:
+    def __init__(self, settings: RequestSettings) -> None:
         self.live: dict[str, RequestState] = {}
         self.instances: dict[str, InstanceInfo] = {}
-        self._fingerprint = fingerprint
+        self.pools = defaultdict[Pool, dict[str, InstanceInfo]](dict)
+        """The same instances, by their pools."""
+        self.on_demand: Set[Pool] = frozenset()
+        """The pools in which a request starts an instance, if there is none."""
         self._settings = settings
         self._checkpoints = CheckpointCache()
         self._has_scheduler = False
@@ -52,8 +58,10 @@ class RequestManager:
         """`leader` has computed the same prompt. A full queue refuses none that `is_accepted`."""
         # Without prefix caching a request still needs hashes to migrate, so it gets its own.
         own_salt = None if self._settings.enable_prefix_caching else request.id
-        root = root_hash(self._fingerprint, request.cache_salt, own_salt)
-        state = RequestState(request, root, self.instances, self._settings, now, self._checkpoints)
+        adapter = [request.adapter.digest] if request.adapter else []
+        root = root_hash(request.pool.fingerprint, request.cache_salt, own_salt, *adapter)
+        instances = self.pools[request.pool]
+        state = RequestState(request, root, instances, self._settings, now, self._checkpoints)
         if leader:
             state.follow(leader)
         if request.progress and (end := state.implied_end):
@@ -103,7 +111,10 @@ class RequestManager:
             for state in self.live.values()
             if state.migration or not (state.current and state.output)
         ]
-        actions = [action for state in unsettled for action in state.tick(now)]
+        starting = [pool for pool in self.on_demand if not self.pools[pool]]
+        actions = [
+            a for state in unsettled for a in state.tick(now, state.request.pool in starting)
+        ]
         self._forget_ended(unsettled)
         return actions
 
@@ -134,7 +145,7 @@ class RequestManager:
 
     def _on_hello(self, peer: str, hello: Hello, now: float) -> list[Action]:
         if hello.instance:
-            self.instances[peer] = hello.instance
+            self.instances[peer] = self.pools[hello.instance.pool][peer] = hello.instance
             return self._reach()
         # The scheduler's state is soft: tell it again who is waiting.
         self._has_scheduler = True
@@ -148,7 +159,7 @@ class RequestManager:
         if peer == SCHEDULER:
             self._has_scheduler = False
             return [a for state in states for a in state.on_cannot_migrate(_NO_SCHEDULER)]
-        del self.instances[peer]
+        del self.pools[self.instances.pop(peer).pool][peer]
         actions = self._reach() + [a for led in states for a in led.on_instance_lost(peer, now)]
         self._forget_ended(states)
         return actions

@@ -76,6 +76,7 @@ class RequestState:
         self.request = request
         self.output: list[int] = []
         self.logprobs: list[Logprobs] = []
+        self.embedding = b""
         self.crashes = CrashBudget()
         if progress := request.progress:
             self.output, self.logprobs = progress.tokens, progress.logprobs
@@ -149,6 +150,9 @@ class RequestState:
             is_prefilled=bool(self._stopped),
             alone=self._suspect,
             timeout_s=self._settings.queue_timeout_s,
+            pool=self.request.pool,
+            adapter=self.request.adapter.digest if self.request.adapter else "",
+            tenant=self.request.tenant,
         )
         return [Send(SCHEDULER, submit)]
 
@@ -270,6 +274,7 @@ class RequestState:
         if delta.index != len(self.output):
             return []
         if delta.finish and not delta.tokens:
+            self.embedding = delta.embedding
             return self.close(delta.finish)
         self.output += delta.tokens
         if delta.logprobs:
@@ -337,7 +342,10 @@ class RequestState:
         actions = self._abandon("its instance was lost") if self._suspect else []
         return actions + self._continue(Reason.CRASH, now)
 
-    def tick(self, now: float) -> list[Action]:
+    def tick(self, now: float, awaits_start: bool = False) -> list[Action]:
+        """The time that it `awaits_start` of its model from zero isn't time in the queue."""
+        if awaits_start:
+            self._starved_since = now
         waits_on_instance = self.current and not (self.current.started or self.output)
         if (not self.current or waits_on_instance) and (expiry := self._check_queue_time(now)):
             return expiry
@@ -418,7 +426,17 @@ class RequestState:
         request = self.request
         tokens = [*request.prompt, *self.output]
         address = source.block_address if source else None
-        return Context(request.id, place.attempt, self.root, tokens, request.priority, address)
+        tenant = request.tenant.name if request.tenant else ""
+        return Context(
+            request.id,
+            place.attempt,
+            self.root,
+            tokens,
+            request.priority,
+            address,
+            request.adapter,
+            tenant,
+        )
 
     def _prefetch(self, migration: ActiveMigration, computed: int | None = None) -> list[Action]:
         migration.rounds += 1

@@ -14,6 +14,7 @@ from kvferry.protocol.types import (
     Delta,
     FinishReason,
     Logprobs,
+    LoraAdapter,
     Phase,
     PrefixTokens,
     Resident,
@@ -29,6 +30,8 @@ class Sequence:
     gateway: str
     priority: int
     table: BlockTable
+    adapter: LoraAdapter | None = None
+    tenant: str = ""
     phase: Phase = Phase.ARRIVING
     fetched_bytes: int = 0
     backend: str | None = None
@@ -122,4 +125,5 @@ class Sequence:
             now - self.arrival,
             length - self.prompt_tokens < self.alone_until,
             self.handoff_lease_s is not None,
+            self.tenant,
         )

@@ -104,8 +104,7 @@ def _for_this_node(settings: RuntimeSettings, folder: str, config: RoleConfig) -
         config = edit(config, plan=config.plan.on_this_node(with_weights=True))
     if is_elsewhere and isinstance(config, GatewayConfig):
         server = replace(config.server, host=address_on(host, config.server.host))
-        config = edit(config, plan=config.plan.on_this_node(with_weights=False), server=server)
-        config = edit(config, store_folder=None)
+        config = edit(config, server=server, store_folder=None, is_elsewhere=True)
     return edit(config, rpc=replace(config.rpc, host=host, folder=folder))
 
 

@@ -36,10 +36,13 @@ class RegistryAdmin(AdminService):
                     )
             case control.Restart():
                 return await self._restart()
-            case control.DescribeModel() | control.ReadModelFile():
-                if not (instances := self._supervisor.connected("instance")):
-                    raise CallError(503, "No instance has loaded the model yet.", "not_ready")
-                return await self._supervisor.channel.call(instances[-1], call)
+            case control.DescribeModel(pool) | control.ReadModelFile(pool):
+                members = self._controller.members("instance")
+                if not (
+                    ids := [m.id for unit, m in members if unit.pool == pool and m.is_connected]
+                ):
+                    raise CallError(503, f"No instance has loaded {pool.model} yet.", "not_ready")
+                return await self._supervisor.channel.call(ids[-1], call)
         return await super().handle(call)
 
     async def _restart(self) -> admin.RestartResult:

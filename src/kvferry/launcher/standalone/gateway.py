@@ -3,17 +3,14 @@
 import asyncio
 import logging
 import os
-import shutil
 import socket
-import tempfile
-from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
 
-from kvferry.gateway.config import GatewayConfig
+from kvferry.gateway.config import GatewayConfig, ModelConfig
 from kvferry.gateway.http.port import bind, url_of
 from kvferry.gateway.http.startup import StartupServer
 from kvferry.gateway.http.tls import tls_context
@@ -32,21 +29,19 @@ from kvferry.launcher.standalone.role import (
     say_farewell,
 )
 from kvferry.launcher.standalone.settings import GatewayRoleSettings
-from kvferry.models.settings import ModelSettings
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.prometheus import Prometheus
 from kvferry.observe.records_file import RecordsFile
 from kvferry.protocol import admin, control
-from kvferry.protocol.errors import CallError, UsageError
+from kvferry.protocol.block_hashes import fingerprint
+from kvferry.protocol.errors import UsageError
 from kvferry.protocol.events import Event
-from kvferry.protocol.types import ProcessInfo
+from kvferry.protocol.types import Pool, ProcessInfo
 from kvferry.rpc.config import PLACEMENT_ROUTE, RpcConfig
-from kvferry.rpc.control_channel import ControlChannel
 from kvferry.supervisor.admin_service import no_metrics
 
 log = logging.getLogger(__name__)
 
-_CHECK_MODEL_S = 1.0
 _LAST_REQUESTS_S = 0.5
 """A client that has just connected gets this long to send its request."""
 
@@ -61,78 +56,44 @@ def run_gateway_alone(settings: GatewayRoleSettings) -> NoReturn:
     startup = StartupServer(settings.server, listener)
 
     async def run() -> None:
-        prepared = await race(_prepare(settings, schedulers, process), process.terminated.wait())
-        if prepared:
-            await StandaloneGateway(*prepared, settings, process, records).serve(listener, startup)
+        if config := await race(_prepare(settings, schedulers, process), process.terminated.wait()):
+            await StandaloneGateway(config, settings, process, records).serve(listener, startup)
 
     process.run(run())
 
 
 async def _prepare(
     settings: GatewayRoleSettings, schedulers: tuple[str, ...], process: RoleProcess
-) -> tuple[GatewayConfig, Tokenizer]:
+) -> GatewayConfig:
     id, folder = new_id("gateway"), make_temp_folder(process.cleanup)
     node = await own_address(schedulers)
     rpc = RpcConfig(id, "", process.links, None, node, folder, schedulers=schedulers)
     channel = rpc.control_channel(lambda *_: asyncio.sleep(0))
-    async with asyncio.TaskGroup() as tasks:
-        linking = tasks.create_task(rpc.link_to_supervisors(channel))
-        description, model = await _learn_model(channel, settings.model, folder)
-        status = await call_until_granted(channel, control.ListInstances())
-        linking.cancel()
-    try:
-        _, tokenizer = await asyncio.to_thread(load_model, model)
-    except UsageError as error:
-        if settings.model.model:
-            raise
-        way_out = "If it needs its own code, give the gateway MODEL and --trust-remote-code."
-        raise UsageError(f"{error} Its files came from an instance. {way_out}") from None
-    info = ProcessInfo("gateway", node, os.getpid(), members=(id,))
-    config = GatewayConfig(
-        replace(rpc, fingerprint=description.fingerprint, process=info),
+    linking = rpc.link_to_supervisors(channel)
+    status = await race(call_until_granted(channel, control.ListInstances()), linking)
+    assert status
+    return GatewayConfig(
+        replace(rpc, process=ProcessInfo("gateway", node, os.getpid(), members=(id,))),
         settings.server,
         settings.requests,
-        tokenizer.settings,
-        settings.server.names_or(description.served_names),
-        description.plan(tokenizer.vocabulary.folder),
         settings.observing.observe,
         (status["policy"], len(status["instances"])) if settings.logging.records else None,
         settings.responses,
         f"{folder}/{PRIVATE_FOLDER}",
         shares_store=bool(settings.responses.response_store),
     )
-    return config, tokenizer
-
-
-async def _learn_model(
-    channel: ControlChannel, own: ModelSettings, folder: str
-) -> tuple[ModelDescription, ModelSettings]:
-    """The gateway's own flags override the instance's."""
-    given = {f.name: value for f in fields(own) if (value := getattr(own, f.name)) != f.default}
-    while True:
-        reply = await call_until_granted(channel, control.DescribeModel())
-        description = msgspec.convert(reply, ModelDescription)
-        if own.model:
-            return description, replace(description.settings, **given)
-        try:
-            files = tempfile.mkdtemp(dir=folder)
-            await fetch_files(channel, description.files, Path(files))
-            return description, replace(description.settings, model=files, **given)
-        except CallError as error:
-            log.warning("The tokenizer is fetched again. %s", error.fields[1])
-            shutil.rmtree(files)
 
 
 class StandaloneGateway(GatewayServer):
     def __init__(
         self,
         config: GatewayConfig,
-        tokenizer: Tokenizer,
         settings: GatewayRoleSettings,
         process: RoleProcess,
         records: RecordsFile | None,
     ) -> None:
-        super().__init__(config, tokenizer)
+        super().__init__(config)
+        self._model_settings = settings.model
         self._lifetime = settings.lifetime
         self._process = process
         self._records = records
@@ -144,7 +105,9 @@ class StandaloneGateway(GatewayServer):
 
         def open_port() -> socket.socket:
             startup.close()
-            log.info("Serving %s at %s", config.served_names[0], url_of(config.server, listener))
+            log.info(
+                "Serving %s at %s", ", ".join(self.models.listed()), url_of(config.server, listener)
+            )
             return listener
 
         linking = config.rpc.link_to_supervisors(self.channel)
@@ -153,38 +116,45 @@ class StandaloneGateway(GatewayServer):
     async def _watch_schedulers(self) -> None:
         async for addresses in self._config.rpc.watch_schedulers(PLACEMENT_ROUTE):
             self._schedulers = addresses
-            self._merge_memberships()
+            self._follow()
+
+    async def _load_model(self, pool: Pool) -> tuple[ModelConfig, Tokenizer]:
+        """The gateway's own flags override the instance's."""
+        own = self._model_settings
+        given = {f.name: value for f in fields(own) if (value := getattr(own, f.name)) != f.default}
+        reply = await self.channel.call_leader(control.DescribeModel(pool))
+        description = msgspec.convert(reply, ModelDescription)
+        if not own.model:
+            given["model"] = folder = f"{self._config.rpc.folder}/{fingerprint(pool)}"
+            await fetch_files(self.channel, description, Path(folder))
+        try:
+            _, tokenizer = await asyncio.to_thread(
+                load_model, replace(description.settings, **given)
+            )
+        except UsageError as error:
+            if own.model:
+                raise
+            way_out = "If it needs its own code, give the gateway MODEL and --trust-remote-code."
+            raise UsageError(f"{error} Its files came from an instance. {way_out}") from None
+        plan = description.plan(tokenizer.vocabulary.folder)
+        return ModelConfig(description.served_names, tokenizer.settings, plan), tokenizer
 
     async def _leave_when_due(self) -> None:
-        await race(self._process.terminated.wait(), self._until_model_changes())
+        await self._process.terminated.wait()
         draining = control.Draining.at_sigterm(self._config.rpc.id)
-        if self._process.restarts:
-            draining = control.Draining("the cluster serves another model")
         self.gateway.is_leaving = True
         self.channel.notify_all(draining)
         if self._url:
             self._http.end_keep_alive()
-            await asyncio.sleep(0 if self._process.restarts else self._lifetime.shutdown_delay_s)
+            await asyncio.sleep(self._lifetime.shutdown_delay_s)
             self._http.leave_port()
             await asyncio.sleep(_LAST_REQUESTS_S)
             self._http.close_used_connections()
-        # No instance is left that could finish what it has tokenized for the old model.
-        limit_s = 0 if self._process.restarts else self._lifetime.shutdown_timeout_s
-        await self._close(limit_s, is_replaced=False)
+        await self._close(self._lifetime.shutdown_timeout_s, is_replaced=False)
         self._events.flush()
         if self._records:
             self._records.writer.drain()
         await say_farewell(self.channel, draining)
-
-    async def _until_model_changes(self) -> None:
-        gateway = self.gateway
-        while not self._process.restarts:
-            await asyncio.sleep(_CHECK_MODEL_S)
-            if gateway.membership.instances and not gateway.manager.instances:
-                with suppress(CallError):
-                    reply = await self.channel.call_leader(control.DescribeModel())
-                    self._process.restarts = reply["fingerprint"] != self._config.rpc.fingerprint
-        log.warning("The cluster serves another model now, so this gateway starts again")
 
     def _scheduler_addresses(self) -> list[str]:
         return self._schedulers

@@ -156,19 +156,20 @@ class InstanceProcess:
 
     async def _run_instance(self, assignment: DeviceAssignment) -> bool:
         settings, files, (node, _) = self._settings, self._files, split_address(self._port.address)
-        engine = self._plan.settings.engine
+        engine, pool = self._plan.settings.engine, files.description.pool
         info = ProcessInfo(
-            "instance", node, os.getpid(), engine, assignment.devices, assignment.upstream
-        )
-        id, fingerprint, links = (
-            new_id("instance"),
-            files.description.fingerprint,
-            self._process.links,
+            "instance",
+            node,
+            os.getpid(),
+            engine,
+            assignment.devices,
+            assignment.upstream,
+            model=pool.model,
         )
         rpc = RpcConfig(
-            id,
-            fingerprint,
-            links,
+            new_id("instance"),
+            pool.fingerprint,
+            self._process.links,
             None,
             node,
             self._folder,
@@ -178,6 +179,7 @@ class InstanceProcess:
         config = InstanceConfig(
             *(rpc, self._plan, assignment, Unit(), 0),
             *(settings.instance, settings.transfer, settings.store, settings.observing.observe),
+            pool,
         )
         instance = StandaloneInstance(config, self._port, settings, files, self._metrics)
         self._instances[assignment.upstream] = instance

@@ -13,6 +13,7 @@ from kvferry.models.model import Model
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.control import ReadModelFile
 from kvferry.protocol.errors import CallError, CommandError
+from kvferry.protocol.types import Pool
 from kvferry.rpc.control_channel import ControlChannel
 
 _PATTERNS = (
@@ -33,13 +34,18 @@ class ModelDescription(msgspec.Struct, frozen=True):
     vocab_size: int
     max_model_len: int
     default_max_tokens: int | None
+    embedding_size: int
     files: dict[str, str]
     """The digest of each of the tokenizer's files."""
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.served_names[0], self.fingerprint)
 
     def plan(self, folder: str) -> Plan:
         model = Model(self.settings.model, folder, False, self.config, self.generation_config)
         limits = self.vocab_size, self.max_model_len, self.default_max_tokens
-        return Plan(model, EngineSettings(), [], *limits)
+        return Plan(model, EngineSettings(), [], *limits, embedding_size=self.embedding_size)
 
 
 class ModelFiles:
@@ -59,7 +65,8 @@ class ModelFiles:
         settings = replace(settings, revision=None, tokenizer=None, trust_remote_code=False)
         self.description = ModelDescription(
             *(fingerprint, names, settings, model.config, model.generation_config),
-            *(plan.vocab_size, plan.max_model_len, plan.default_max_tokens, files),
+            *(plan.vocab_size, plan.max_model_len, plan.default_max_tokens, plan.embedding_size),
+            files,
         )
 
     def read(self, call: ReadModelFile) -> bytes:
@@ -70,18 +77,19 @@ class ModelFiles:
             return file.read(_PIECE_BYTES)
 
 
-async def fetch_files(channel: ControlChannel, files: dict[str, str], folder: Path) -> None:
+async def fetch_files(channel: ControlChannel, description: ModelDescription, folder: Path) -> None:
     """Raises `CallError` if the instances can't give them just now."""
-    for name, digest in files.items():
+    pool = description.pool
+    for name, digest in description.files.items():
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or path.suffix not in _SUFFIXES:
             raise CommandError(f"An instance offers {name!r}, which is no file of a tokenizer.")
         content = bytearray()
-        while piece := await channel.call_leader(ReadModelFile(digest, len(content))):
+        while piece := await channel.call_leader(ReadModelFile(pool, digest, len(content))):
             content += piece
         if _digest(content) != digest:
             raise CallError(409, f"{name} has changed on an instance since that started.")
-        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(content)
 
 

@@ -15,7 +15,7 @@ from kvferry.protocol import control
 from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import CallError, counted
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import PdRole, ProcessInfo
+from kvferry.protocol.types import PdRole, Pool, ProcessInfo
 from kvferry.rpc.config import RpcConfig
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.supervisor import controller as c
@@ -44,7 +44,7 @@ class Registry(Supervisor):
         self._linked: dict[str, tuple[Hello, ProcessInfo]] = {}
         self._descriptions: dict[UnitState, tuple[Hello, ProcessInfo]] = {}
         """What a member of each unit said of itself. All of them say the same of their engine."""
-        self._joining: dict[str, tuple[control.JoinUnit, str]] = {}
+        self._joining: dict[str, tuple[control.JoinUnit, Pool]] = {}
         self._stopped_at: dict[str, float] = {}
         self._held_cordons = control.HeldCordons()
 
@@ -109,7 +109,9 @@ class Registry(Supervisor):
     def _adopt(self, id: str, members: tuple[str, ...], pd_role: PdRole | None) -> UnitState:
         _, info = self._linked[id]
         now, is_upstream = time.monotonic(), bool(info.upstream)
-        unit = self.controller.adopt(info.role, members, pd_role, now, is_upstream)
+        unit = self.controller.adopt(
+            info.role, members, pd_role, now, is_upstream, self._pool_of(id)
+        )
         self._descriptions[unit] = self._linked[id]
         for member in members:
             self._joining.pop(member, None)
@@ -134,7 +136,7 @@ class Registry(Supervisor):
         self._joining.pop(id, None)
         if why := self._why_refused(id, join):
             raise CallError(409, why)
-        self._joining[id] = wish = join, self._linked[id][0].fingerprint
+        self._joining[id] = wish = join, self._pool_of(id)
         members = tuple(other for other in self._joining if self._joining[other] == wish)
         if missing := join.size - len(members):
             raise CallError(409, f"Its unit lacks {counted(missing, 'instance')} (--unit-size).")
@@ -147,14 +149,11 @@ class Registry(Supervisor):
             return f"{cordon} is cordoned."
         if join.pd_role and not self._is_disaggregated:
             return f"--pd-role {join.pd_role} needs --disaggregate on the scheduler."
-        ours = self._linked[id][0].fingerprint
-        for hello, info in self._descriptions.values():
-            if info.role == "instance" and hello.fingerprint != ours:
-                return (
-                    f"The cluster serves another model, or {hello.name} has other weights, another "
-                    "engine, dtype or block size. This one joins once those instances have gone."
-                )
         return None
+
+    def _pool_of(self, id: str) -> Pool:
+        hello, info = self._linked[id]
+        return Pool(info.model, hello.fingerprint)
 
     def _cordon_of(self, id: str) -> Location | None:
         process = self.processes.get(id)

@@ -21,6 +21,7 @@ from kvferry.observe.bus import EventBus
 from kvferry.observe.prometheus import Prometheus
 from kvferry.processes import gc_frozen_after
 from kvferry.protocol import events
+from kvferry.protocol.control import ModelLoad
 from kvferry.protocol.errors import counted
 from kvferry.protocol.types import ProcessInfo
 from kvferry.rpc.addresses import WILDCARDS, split_address
@@ -112,7 +113,8 @@ class StandaloneScheduler:
         """It starts nothing itself. Whoever does reads `kvferry_desired_instances`."""
         registry, now = self._registry, time.monotonic()
         wanted, startup_s = registry.wanted_instances, registry.controller.last_startup_s
-        if scale := autoscaler.decide(registry.loads.pd_roles, wanted, startup_s, now):
+        loads = next(iter(registry.loads.models.values()), ModelLoad()).pd_roles
+        if scale := autoscaler.decide(loads, wanted, startup_s, now):
             registry.wanted_instances = scale.instances
             if self._settings.size.max_instances:
                 wanted_now = counted(scale.instances, "instance")

@@ -4,13 +4,13 @@ from typing import Literal
 from kvferry.config.bounds import NonNegativeFloat, Text
 from kvferry.engines.settings import EngineSettings
 from kvferry.gateway.response_store.settings import ResponseStoreSettings
-from kvferry.gateway.settings import GatewaySettings, NameSettings
+from kvferry.gateway.settings import GatewaySettings
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.instance.settings import InstanceSettings
 from kvferry.kv.store.settings import StoreSettings
 from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.launcher.settings import LifetimeSettings, ServeSettings, ShutdownSettings
-from kvferry.models.settings import ModelSettings
+from kvferry.models.settings import ModelSettings, NameSettings
 from kvferry.observe.settings import EventSettings, LogSettings, ObserveSettings, RecordSettings
 from kvferry.rpc.settings import LinkSettings
 from kvferry.scheduler.settings import PolicySettings, SchedulerSettings, SizeSettings, UnitSettings

@@ -36,7 +36,6 @@ class LeaseHolder:
         owners: Owners,
         lease_s: float,
     ) -> None:
-        self.fingerprint = gateway.transport.hello.fingerprint
         self._gateway = gateway
         self._serving = serving
         self._store = store
@@ -92,6 +91,10 @@ class LeaseHolder:
             for id, epoch in leases.items():
                 await self._release(id, epoch)
 
+    @property
+    def _fingerprints(self) -> list[str]:
+        return [pool.fingerprint for pool in self._serving.models.versions]
+
     async def _repeat(self, step: Callable[[], Coroutine[Any, Any, None]]) -> None:
         while True:
             try:
@@ -111,7 +114,7 @@ class LeaseHolder:
         await self._renew()  # After an outage, its own leases have lapsed too.
         await self._store.call(lambda store: store.expire(), "leases")
         while not self._gateway.unready_because:
-            claim = await self._store.call(lambda store: store.claim(self.fingerprint), "leases")
+            claim = await self._store.call(lambda store: store.claim(self._fingerprints), "leases")
             if not claim:
                 return
             await self._take(claim)
@@ -131,7 +134,7 @@ class LeaseHolder:
     def _why_lost(self, claim: Claim) -> str | None:
         if not claim.job:
             return "Its gateway was lost. Only a background response outlives its gateway."
-        if claim.fingerprint != self.fingerprint:
+        if claim.fingerprint not in self._fingerprints:
             return "It was begun with another model, and no gateway serves that one any more."
         if claim.crashes >= _MOST_CRASHES:
             return f"{claim.crashes} gateways in a row were lost while running this response."
@@ -142,7 +145,7 @@ class LeaseHolder:
         async with self._resuming:
             job = await asyncio.to_thread(StoredJob.decode, claim.job)
             progress, stored = await self._store.call(lambda s: read_progress(s, id, claim.owner))
-            caller = Caller(id, await self._owners.key_of(claim.owner))
+            caller = Caller(id, await self._owners.key_of(claim.owner), None, claim.fingerprint)
             prepared = await serving.prepare(ResponsesAdapter, caller, job.parse, len(job.chat))
             # The last holder may still wake and speak to the scheduler, so this needs its own id.
             prepared.requests[0] = job.restore(

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from kvferry.gateway.api.responses.request import ResponsesRequest
 from kvferry.gateway.generation_request import Json
+from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.response_store.backend import ResponseStore
 from kvferry.gateway.state.attempts import Progress, Request
 from kvferry.gateway.state.crashes import CrashBudget
@@ -28,11 +29,13 @@ class StoredJob(Struct):
     """It is stored, since a chat template may print today's date."""
     sampling: Json
     """By name, since the order of the fields is no part of this format."""
+    adapter: str = ""
+    """The digest of the adapter that it began with."""
 
     @staticmethod
     def encode(chat: bytes, request: Request) -> bytes:
         return msgspec.msgpack.encode(
-            StoredJob(chat, list(request.prompt), asdict(request.sampling))
+            StoredJob(chat, list(request.prompt), asdict(request.sampling), _digest(request))
         )
 
     @staticmethod
@@ -43,10 +46,16 @@ class StoredJob(Struct):
         return msgspec.json.decode(self.chat, type=ResponsesRequest)
 
     def restore(self, request: Request, id: str, progress: Progress) -> Request:
+        if _digest(request) != self.adapter:
+            raise ApiError(409, f"It was begun with other weights of {request.model}.")
         fields = msgspec.structs.fields(SamplingParams)
         values = [self.sampling.get(field.name, field.default) for field in fields]
         sampling, prompt = msgspec.convert(values, SamplingParams), array("I", self.prompt)
         return replace(request, id=id, prompt=prompt, sampling=sampling, progress=progress)
+
+
+def _digest(request: Request) -> str:
+    return request.adapter.digest if request.adapter else ""
 
 
 class LogEntry(Struct):

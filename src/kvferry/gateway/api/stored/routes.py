@@ -155,7 +155,7 @@ class ResponseRoutes:
 
         def create(store: ResponseStore) -> bool:
             job = given.chat and StoredJob.encode(given.chat, prepared.requests[0])
-            fingerprint = self.holder.fingerprint
+            fingerprint = prepared.chosen.version.pool.fingerprint
             return store.create(
                 NewResponse(id, owner, fingerprint, parent, given.items, snapshot, job)
             )
