@@ -146,3 +146,13 @@ def test_waits_for_tokens_count_as_steps_unless_a_prompt_is_computed_meanwhile(i
     instance.on_job_events([(only(StartJob, actions).job, JobStarted())], 1)
     instance.on_job_events([(first, Produced([5]))], 1.5)
     assert only(Load, instance.tick(4)).steps == []
+
+
+def test_an_embedding_ends_its_request_and_leaves_nothing_in_the_cache(instance):
+    job = only(StartJob, instance.handle("g", replace(run(1, 14), keeps_prefix=True), 0)).job
+    assert only(Started, instance.on_job_events([(job, JobStarted())], 0)).reused_tokens == 0
+    actions = instance.on_job_events([(job, Produced([], "stop", embedding=b"1234"))], 0)
+    assert told(actions) == [Output([Delta("r1", 1, 0, [], "stop", embedding=b"1234")])]
+    load = only(Load, actions)
+    assert (load.blocks_held, load.blocks_cached) == (0, 0)
+    assert load.prefix_checkpoints == load.idle_prefixes == {}

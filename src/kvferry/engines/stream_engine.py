@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from kvferry.kv.blocks import Blocks
 from kvferry.protocol.block_hashes import BlockHash
-from kvferry.protocol.types import Capacity, FinishReason, Logprobs, SamplingParams
+from kvferry.protocol.types import Capacity, FinishReason, Logprobs, LoraAdapter, SamplingParams
 
 SHORT_BLOCKS = 2
 """Loading blocks into an engine's cache takes it a step, so it is no quicker for this few."""
@@ -27,6 +27,7 @@ class Job(Struct, frozen=True, eq=False):
     """The engine has had this many of them before, under the same root."""
     is_repeat: bool = False
     """Whether an earlier job of its attempt got as far as the engine."""
+    adapter: LoraAdapter | None = None
 
     @property
     def output_tokens(self) -> int:
@@ -55,6 +56,8 @@ class Produced(Struct, frozen=True):
     tokens: list[int]
     finish: FinishReason | None = None
     logprobs: list[Logprobs] | None = None
+    embedding: bytes = b""
+    """From an embedding model, in place of tokens: little-endian float32, with the `finish`."""
 
 
 class JobFailed(Struct, frozen=True):
@@ -77,6 +80,7 @@ class Prefix(Struct, frozen=True):
     """How many of them the engine is thought to have."""
     runs_next: bool = False
     """A job with these very tokens follows at once, so a partly filled block is of use too."""
+    adapter: LoraAdapter | None = None
 
 
 class BlockSource(Protocol):

@@ -132,7 +132,8 @@ class StreamCore(InstanceCore):
     def _fetch_action(self, sequence: Sequence, source: str, wanted: list[Wanted]) -> Action:
         table = sequence.table
         tokens = table.tokens[: wanted[-1].computed + 1]
-        prefix = Prefix(table.root, tokens, table.computed, self._runs_next(sequence, source))
+        runs_next = self._runs_next(sequence, source)
+        prefix = Prefix(table.root, tokens, table.computed, runs_next, sequence.adapter)
         return Preload(sequence.attempt, source, prefix)
 
     def _runs_next(self, sequence: Sequence, source: str) -> bool:

@@ -138,7 +138,9 @@ class StreamHost(InstanceHost):
             return
         if isinstance(event, JobStarted):  # Even a frozen server's kernel takes a request.
             self._token_at[job] = time.monotonic()
-        elif isinstance(event, Computed) or (isinstance(event, Produced) and event.tokens):
+        elif isinstance(event, Computed) or (
+            isinstance(event, Produced) and (event.tokens or event.embedding)
+        ):
             self._progress_at = self._token_at[job] = time.monotonic()
 
     def _flush_events(self) -> None:

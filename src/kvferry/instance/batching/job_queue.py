@@ -6,6 +6,8 @@ as for any engine, and tell the scheduler which prefixes it is likely to hold.
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from kvferry.engines.stream_engine import Job, Produced
 from kvferry.instance.batching.local_queue import LocalQueue
 from kvferry.instance.batching.sequence import Sequence
@@ -55,6 +57,7 @@ class JobQueue(LocalQueue):
             sequence.trace,
             known_tokens=table.computed,
             is_repeat=sequence.started,
+            adapter=sequence.adapter,
         )
         self._job_of[sequence], self.sequence_of[job] = job, sequence
         self._act(StartJob(job))
@@ -63,6 +66,10 @@ class JobQueue(LocalQueue):
         """Accept tokens up to the sequence's end, which the engine may not have noticed."""
         table = sequence.table
         before = len(table.tokens)
+        if produced.embedding:  # It leaves no KV, so its blocks get no hashes.
+            self._note_time(sequence, before, now)
+            delta = sequence.delta([], produced.finish, None, now)
+            return replace(delta, embedding=produced.embedding)
         finish: FinishReason | None = None
         for token in produced.tokens:
             table.tokens.append(token)
