@@ -88,6 +88,7 @@ class Registry(Supervisor):
         self._joining.pop(peer, None)
         if not self.controller.find(peer):
             self.processes.pop(peer, None)
+            self.urls.pop(peer, None)
         super()._on_link(peer, hello)
 
     def _register(self, id: str, hello: Hello) -> None:
@@ -104,6 +105,8 @@ class Registry(Supervisor):
             controller.on_loading(id)
             self.reconcile()
             return
+        if id in self.urls:  # It said so on this link, perhaps while its last unit was ending.
+            controller.on_serving(id, time.monotonic())
         super()._on_link(id, hello)
 
     def _adopt(self, id: str, members: tuple[str, ...], pd_role: PdRole | None) -> UnitState:
@@ -188,8 +191,9 @@ class Registry(Supervisor):
                 self.channel.notify(member.id, control.Exit(restart=not unit.is_retired))
             if member.id in self._linked:
                 self._stopped_at[member.id] = now
+            else:
+                self.urls.pop(member.id, None)
             self.processes.pop(member.id, None)
-            self.urls.pop(member.id, None)
         self.controller.on_stopped(unit, now)
         asyncio.get_running_loop().call_soon(self._forget, unit)
 
