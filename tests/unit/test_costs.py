@@ -67,3 +67,11 @@ def test_a_prefix_is_warm_while_it_is_more_likely_to_be_extended_than_not(return
             gaps.note_idle(IdlePrefix(checkpoint, 60, 64, 64, draw.uniform(0, 30)), now=100)
         gaps.note_turn([(checkpoint, 48)], now=100)
     assert gaps.warm_s == pytest.approx(warm_s, rel=0.15)
+
+
+def test_conversations_that_never_come_back_are_forgotten():
+    gaps = TurnGaps()
+    for second in range(3600):
+        gaps.note_idle(IdlePrefix(b"%d" % second, 90, 100, 100, 0), second)
+    assert gaps.note_turn([(b"2900", 96)], 3600) == 0
+    assert gaps.note_turn([(b"3100", 96)], 3600) == 100

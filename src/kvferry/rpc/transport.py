@@ -178,7 +178,6 @@ class Transport:
         del self._dials[address]
 
     async def _dial_once(self, address: str) -> None:
-        tls = None if is_path(address) else self._tls(route_of(address), is_caller=True)
         try:
             with suppress(OSError):
                 async with asyncio.timeout(self._timeout_s):
@@ -188,6 +187,7 @@ class Transport:
                         else asyncio.open_connection(*split_address(address))
                     )
                 writer.write(preamble(address))
+                tls = None if is_path(address) else self._tls(route_of(address), is_caller=True)
                 await self._run_link(Link(reader, writer, self._timeout_s), tls, dialled=address)
         finally:
             self._dialled.pop(address, None)

@@ -21,7 +21,7 @@ _ALWAYS = datetime(1950, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, t
 """The certificate is valid whatever a node's clock says."""
 
 
-@lru_cache
+@lru_cache(16)  # Each takes 20 kB, and every new instance has a new route.
 def cluster_context(secret: Secret, route: str, *, is_caller: bool) -> ssl.SSLContext:
     """Each route has its own key, since a route's name travels in the clear and may be altered."""
     key = Ed25519PrivateKey.from_private_bytes(secret.sign("tls", route.encode()))

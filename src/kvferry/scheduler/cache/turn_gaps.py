@@ -7,6 +7,8 @@ from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.types import IdlePrefix
 
 _MOST_PREFIXES = 1 << 16
+_REMEMBERED_S = 600.0
+"""A conversation that comes back later than this counts as a new one."""
 _SAMPLES = 256
 _REFIT_SHARE = 1 / 16
 _SLACK = 1.1
@@ -21,9 +23,13 @@ class TurnGaps:
         self._unfitted = 0
 
     def note_idle(self, prefix: IdlePrefix, now: float) -> None:
-        self._ended[prefix.checkpoint] = now - prefix.idle_s, prefix.tokens
-        if len(self._ended) > _MOST_PREFIXES:
-            self._ended.popitem(last=False)
+        ended = self._ended
+        ended[prefix.checkpoint] = now - prefix.idle_s, prefix.tokens
+        ended.move_to_end(prefix.checkpoint)
+        while len(ended) > _MOST_PREFIXES or (
+            ended and next(iter(ended.values()))[0] < now - _REMEMBERED_S
+        ):
+            ended.popitem(last=False)
 
     def note_turn(self, checkpoints: list[tuple[BlockHash, int]], now: float) -> int:
         """Returns the length of the prefix that it extends, which may have been evicted since."""
