@@ -23,6 +23,8 @@ class LoadReporter:
         self._seen_attempts: list[int] = []
         self._reported_held = 0
         self._external = (0, 0)
+        self._adapters = frozenset[str]()
+        self._has_new_adapters = False
 
     def acknowledge(self, attempt: int) -> None:
         """Let the scheduler end its reservation for `attempt`: the next report allows for it."""
@@ -40,11 +42,18 @@ class LoadReporter:
             self._external = blocks, requests
             self.report_soon()
 
+    def note_adapters(self, digests: frozenset[str]) -> None:
+        """Those that the engine has loaded."""
+        if digests != self._adapters:
+            self._adapters, self._has_new_adapters = digests, True
+            self.report_soon()
+
     def start_over(self) -> None:
         """The scheduler is new, or has forgotten this instance."""
         self._pool.checkpoint_changes = dict(self._pool.prefix_checkpoints)
         self._prefixes.start_over()
         self._meter.start_over()
+        self._has_new_adapters |= bool(self._adapters)
         self.report_soon()
 
     def report(self, sequences: Iterable[Sequence], now: float) -> list[Action]:
@@ -66,7 +75,9 @@ class LoadReporter:
             self._prefixes.take_changes(now),
             self._meter.take_changes(),
             self._meter.take_steps(now, is_idle=not residents),
+            self._adapters if self._has_new_adapters else None,
         )
+        self._has_new_adapters = False
         self._seen_attempts, pool.checkpoint_changes = [], {}
         self.steps_left, self._reported_held = _STEPS_PER_REPORT, pool.held
         return [Send(SCHEDULER, load)]

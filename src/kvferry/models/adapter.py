@@ -1,0 +1,243 @@
+"""Finding a LoRA adapter's files, which are in PEFT's format, and checking them without torch."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import safetensors
+from blake3 import blake3
+
+from kvferry.config.files import read_text, user_path
+from kvferry.models.model import Model
+from kvferry.protocol.errors import UsageError, blaming_input
+from kvferry.protocol.types import LoraAdapter
+
+log = logging.getLogger(__name__)
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+_TENSOR = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+)\."
+    r"(?P<part>lora_[AB]\.weight|lora_embedding_[AB]|base_layer\.(?:weight|bias))"
+)
+_ENCODER = re.compile(r"\w*(vision|visual|audio|multi_modal)\w*\.")
+"""In a module's name, this says that no text passes through it."""
+_UNSUPPORTED = re.compile(
+    r"use_(?!rslora).*|(?!eva_).*_config|modules_to_save|lora_bias|layer_replication"
+    r"|target_parameters|trainable_token_indices|alora_invocation_tokens"
+)
+"""Fields of the config. PEFT names each new variant of LoRA `use_x` or `x_config`."""
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+"""The others, such as PiSSA, also change the base model's weights."""
+
+
+@dataclass(frozen=True)
+class LoraModule:
+    """One adapted layer, whose output gains `scale * B(A(input))`."""
+
+    name: str
+    a: str
+    """The name of a tensor in the weights, as are `b` and those in `base_copies`."""
+    b: str
+    rank: int
+    scale: float
+    inputs: int
+    outputs: int
+    base_copies: dict[str, str]
+    """By parameter. PEFT saves the base model's own beside an adapter of its embeddings."""
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    """Read once, so that the bytes which were digested are those which are used."""
+
+    folder: Path
+    digest: str
+    weights: bytes
+    modules: list[LoraModule]
+    trained_on: str | None
+
+    @property
+    def rank(self) -> int:
+        return max(module.rank for module in self.modules)
+
+
+class _LoraConfig(msgspec.Struct):
+    r: Annotated[int, msgspec.Meta(gt=0)] = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, int] = {}
+    alpha_pattern: dict[str, float] = {}
+    base_model_name_or_path: str | None = None
+
+
+def parse_lora_modules(given: Sequence[str]) -> dict[str, str]:
+    """From each adapter's name to its path."""
+    paths: dict[str, str] = {}
+    for one in given:
+        name, _, path = (part.strip() for part in one.partition("="))
+        if not (name and path) or name.startswith("{"):
+            raise UsageError(f"--lora-modules takes NAME=PATH, such as sql=./sql, and not {one!r}.")
+        if name in paths:
+            raise UsageError(f"--lora-modules has two adapters named {name}. Rename one.")
+        paths[name] = path
+    return paths
+
+
+def find_adapter(
+    name: str, path: str, base: Model, served_name: str, *, max_rank: int | None = None
+) -> LoraAdapter:
+    """`path` is a folder, or a name on the hub that may end in `@REVISION`."""
+    folder, lasting_path = _locate(path)
+    files = _read(folder, name)
+    if why := _misfit(files.modules, base):
+        origin = f" It was trained on {files.trained_on}." if files.trained_on else ""
+        raise UsageError(f"The adapter {name} doesn't fit {base.name}: {why}.{origin}")
+    if max_rank and files.rank > max_rank:
+        raise UsageError(f"The adapter {name} has rank {files.rank}. Raise --max-lora-rank.")
+    # Only a warning, as the same weights go by many names: mirrors, folders and quantized copies.
+    if files.trained_on and Path(files.trained_on).name.lower() != Path(base.name).name.lower():
+        log.warning("The adapter %r was trained on %r, not %r", name, files.trained_on, base.name)
+    return LoraAdapter(name, served_name, lasting_path, files.digest)
+
+
+def read_adapter(adapter: LoraAdapter) -> AdapterFiles:
+    """Read on this node what `find_adapter` found, unless it has changed since."""
+    files = _read(_locate(adapter.path)[0], adapter.name)
+    if files.digest != adapter.digest:
+        raise UsageError(
+            f"The files of the adapter {adapter.name} have changed since it was loaded. "
+            "Restore them, or unload it and load it again."
+        )
+    return files
+
+
+def layer_key(module: str) -> str:
+    """A module's name without the wrappers, which vary with a model's class and transformers."""
+    return ".".join(part for part in module.split(".") if part not in ("model", "language_model"))
+
+
+def _locate(path: str) -> tuple[Path, str]:
+    """Returns its folder, and a path by which any node finds the same files."""
+    folder = user_path(path)
+    with blaming_input(f"Can't look for an adapter at {path}."):
+        if folder.is_dir():
+            return folder.resolve(), str(folder.resolve())
+    if folder.exists() or path.startswith((".", "/", "~")):
+        raise UsageError(f"{path} isn't a folder. Give an adapter's folder or Hugging Face name.")
+    import huggingface_hub  # slow to import
+
+    name, _, revision = path.partition("@")
+    with blaming_input(
+        f"Can't get {CONFIG_FILE} and {WEIGHTS_FILE} of {path} from Hugging Face, and no folder "
+        "has that name. Check its spelling, the network, and HF_TOKEN if it is gated."
+    ):
+        config = huggingface_hub.hf_hub_download(name, CONFIG_FILE, revision=revision or None)
+        folder = Path(config).parent
+        huggingface_hub.hf_hub_download(name, WEIGHTS_FILE, revision=folder.name)
+    return folder, f"{name}@{folder.name}"
+
+
+def _read(folder: Path, name: str) -> AdapterFiles:
+    if not (folder / CONFIG_FILE).is_file():
+        raise _refusal(name, f"{folder} has no {CONFIG_FILE}. Give a folder that PEFT saved")
+    text = read_text(folder / CONFIG_FILE)
+    with blaming_input(f"Can't read {folder / CONFIG_FILE}."):
+        fields = {key: value for key, value in json.loads(text).items() if value is not None}
+    _check_fields(fields, name)
+    if not (folder / WEIGHTS_FILE).is_file():
+        raise _refusal(name, f"{folder} has no {WEIGHTS_FILE}. Save it with safe_serialization")
+    with blaming_input(f"Can't read the adapter in {folder}."):
+        config, weights = msgspec.convert(fields, _LoraConfig), (folder / WEIGHTS_FILE).read_bytes()
+        for pattern in (*config.rank_pattern, *config.alpha_pattern):
+            _matches(pattern, "")
+        shapes = {key: tuple(tensor["shape"]) for key, tensor in safetensors.deserialize(weights)}
+    digest = blake3(json.dumps(fields, sort_keys=True).encode()).update(weights).hexdigest()
+    modules = _modules(shapes, config, name)
+    return AdapterFiles(folder, digest, weights, modules, config.base_model_name_or_path)
+
+
+def _check_fields(fields: dict[str, Any], name: str) -> None:
+    if (kind := fields.get("peft_type")) != "LORA":
+        raise _refusal(name, f"its peft_type is {kind}, and only LORA is supported")
+    plain = {"bias": ("none",), "init_lora_weights": _PLAIN_INITS}
+    for field, value in fields.items():
+        if value not in plain[field] if field in plain else value and _UNSUPPORTED.fullmatch(field):
+            raise _refusal(
+                name,
+                f"its config has {field}: {json.dumps(value)}, and only plain LoRA is supported. "
+                "Merge it into its base model, and serve that",
+            )
+
+
+def _modules(
+    shapes: dict[str, tuple[int, ...]], config: _LoraConfig, name: str
+) -> list[LoraModule]:
+    """The weights say which layers the config's targets came to, so those needn't be matched."""
+    parts: dict[str, dict[str, str]] = {}
+    for tensor in sorted(shapes):
+        if not (match := _TENSOR.fullmatch(tensor)):
+            raise _refusal(name, f"its tensor {tensor} is no part of plain LoRA")
+        if not _ENCODER.search(tensor):
+            parts.setdefault(match["module"], {})[match["part"]] = tensor
+    if not parts:
+        raise _refusal(name, "it adapts no layer that text passes through")
+    modules = []
+    for module, tensors in parts.items():
+        a, b = (tensors.get(f"lora_{x}.weight") or tensors.get(f"lora_embedding_{x}") for x in "AB")
+        rank = int(_for_module(config.rank_pattern, module, config.r))
+        if not (a and b and rank > 0 and shapes[a][:-1] == shapes[b][1:] == (rank,)):
+            raise _refusal(name, f"{module} lacks an A and a B of rank {rank}, as its config says")
+        alpha = _for_module(config.alpha_pattern, module, config.lora_alpha)
+        scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
+        copies = {p.split(".")[1]: t for p, t in tensors.items() if p.startswith("base_layer")}
+        modules.append(LoraModule(module, a, b, rank, scale, shapes[a][1], shapes[b][0], copies))
+    return modules
+
+
+def _for_module(patterns: dict[str, Any], module: str, default: float) -> float:
+    return next((value for key, value in patterns.items() if _matches(key, module)), default)
+
+
+def _matches(pattern: str, module: str) -> bool:
+    return bool(re.fullmatch(rf"(.*\.)?({pattern})", module))
+
+
+def _misfit(modules: list[LoraModule], base: Model) -> str | None:
+    """What the base model's files show. The engine, which has its layers, has the last word."""
+    config = base.config | base.config.get("text_config", {})
+    layers, width = config.get("num_hidden_layers"), config.get("hidden_size")
+    # A quantized checkpoint packs its weights into other shapes.
+    checkpoint = (
+        [] if config.get("quantization_config") else Path(base.folder).glob("*.safetensors")
+    )
+    shapes = _layer_shapes(checkpoint)
+    for module in modules:
+        own = [module.outputs, module.inputs]
+        if layers and (index := re.search(r"\.(\d+)\.", module.name)) and int(index[1]) >= layers:
+            return f"it adapts {module.name}, and the model has {layers} layers"
+        if (shape := shapes.get(layer_key(module.name), own)) not in (own, own[::-1]):
+            return f"its {module.name} has the shape {own}, and the model's has {shape}"
+    if width and not any(width in (module.inputs, module.outputs) for module in modules):
+        return f"none of its layers has the model's hidden size, {width}"
+    return None
+
+
+def _layer_shapes(files: Iterable[Path]) -> dict[str, list[int]]:
+    shapes = {}
+    for file in files:
+        with blaming_input(f"Can't read {file}."), safetensors.safe_open(file, "numpy") as opened:
+            for key in opened.offset_keys():
+                shapes[layer_key(key.removesuffix(".weight"))] = opened.get_slice(key).get_shape()
+    return shapes
+
+
+def _refusal(name: str, why: str) -> UsageError:
+    return UsageError(f"Can't use the adapter {name}: {why}.")
