@@ -12,6 +12,7 @@ from kvferry.engines.sim.profile import Profile
 from kvferry.engines.step_engine import Engine, Rank
 from kvferry.engines.stream_engine import StreamEngine
 from kvferry.models.model import Model, Vocabulary, find_model
+from kvferry.models.pooling import Pooling, find_pooling
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.errors import UsageError
 
@@ -59,13 +60,17 @@ class Plan:
     """Where more instances could run."""
     embedding_size: int = 0
     """Above 0 for an embedding model, which generates no tokens."""
+    pooling: Pooling | None = None
+    """Only an embedding model has one."""
 
     @classmethod
     def of(cls, model: Model, settings: EngineSettings, vocabulary: Vocabulary) -> "Plan":
         """A plan with no instances yet, for an engine that knows its limits only once it runs."""
         size = model.vocab_size or vocabulary.size
-        length = settings.max_model_len or model.max_length
-        return cls(model, settings, [], size, length, vocabulary=vocabulary)
+        pooling = find_pooling(model, settings.runner)
+        length = settings.max_model_len or (pooling or model).max_length
+        plan = cls(model, settings, [], size, length, vocabulary=vocabulary, pooling=pooling)
+        return replace(plan, embedding_size=pooling.size if pooling else 0)
 
     def on_devices(
         self, assign: Callable[[int | None], list[DeviceAssignment]], instances: int | None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import msgspec
 from blake3 import blake3
 
 from kvferry.config.files import read_text, user_path
@@ -22,6 +23,14 @@ _WEIGHT_PATTERNS = {
     "pytorch_model.bin": "pytorch_model*.bin",
 }
 """For each format, best first: the name of a whole checkpoint, and of shards without an index."""
+
+
+class ModuleEntry(msgspec.Struct, frozen=True):
+    """A step of a sentence-transformers model, as modules.json lists it."""
+
+    type: str
+    path: str = ""
+    """The subfolder with its config, and its weights if it has any."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +48,20 @@ class Model:
         return self._size("vocab_size")
 
     @property
+    def hidden_size(self) -> int | None:
+        return next(
+            filter(None, map(self._size, ("hidden_size", "dim", "d_model", "n_embd"))), None
+        )
+
+    @property
     def max_length(self) -> int:
         """An upper bound on the context, for engines that learn the real limit when they load."""
         is_scaled = self.config.get("rope_scaling") or self.config.get("rope_parameters")
         own = self._size("max_position_embeddings") or self._size("n_positions")
         return own if own and not is_scaled else _LONGEST_CONTEXT
+
+    def modules(self) -> list[ModuleEntry]:
+        return _read_modules(Path(self.folder))
 
     def on_this_node(self) -> "Model":
         """Find this model on another node: the same commit, or a folder at the same path."""
@@ -58,10 +76,25 @@ class Model:
         if not self._weight_files(download=self.on_hub):
             patterns = " or ".join(_WEIGHT_PATTERNS.values())
             raise UsageError(f"{self.name} has no weights: no {patterns}, and no index of others.")
+        self.module_weights(download=self.on_hub)
+
+    def module_weights(self, *, download: bool = False) -> dict[str, Path]:
+        """The file of each Dense module, by its subfolder."""
+        folder, found = Path(self.folder), {}
+        for path in (one.path for one in self.modules() if one.type.endswith(".Dense")):
+            for name in (f"{path}/{whole}" for whole in _WEIGHT_PATTERNS):
+                if download:
+                    _download(self.name, folder.name, [glob.escape(name)], nested=True)
+                if (folder / name).is_file():
+                    found[path] = folder / name
+                    break
+            else:
+                raise UsageError(f"{self.name} has no weights in {path}. Get the whole model.")
+        return found
 
     def weights_digest(self) -> str:
         digest = blake3(max_threads=blake3.AUTO)
-        for file in self._weight_files():
+        for file in (*self._weight_files(), *self.module_weights().values()):
             if self.on_hub and file.is_symlink():
                 digest.update(file.readlink().name.encode())  # The hub names a file by its hash.
             else:
@@ -121,9 +154,13 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
             raise UsageError(f"{name} isn't a folder. Give a model's folder or Hugging Face name.")
         log.info("Looking up %s", name)
         folder = _download(name, revision, _SMALL_FILES + ["*.py"] * with_code)
+        if paths := [glob.escape(one.path) for one in _read_modules(folder) if one.path]:
+            _download(name, folder.name, [f"{path}/config.json" for path in paths], nested=True)
     elif revision:
         raise UsageError(f"--revision is for models on the hub, and {name} is a local folder.")
-    config, generation = (_read_json(folder / f) for f in ("config.json", "generation_config.json"))
+    config, generation = (
+        read_config(folder / f) for f in ("config.json", "generation_config.json")
+    )
     return Model(name, str(folder.absolute()), on_hub, config, generation, with_code)
 
 
@@ -159,18 +196,31 @@ def _indexed_names(index: Path) -> list[str]:
     """The files that a checkpoint's index names, sorted. Empty if there is no index."""
     if not index.exists():
         return []
-    files = _read_json(index).get("weight_map")
+    files = read_config(index).get("weight_map")
     names = list(files.values()) if isinstance(files, dict) else []
     if not names or not all(isinstance(name, str) and name for name in names):
         raise UsageError(f"{index} needs a weight_map from tensors' names to files' names.")
-    paths = {PurePosixPath(name) for name in set(names)}
-    for path in paths:
-        if path.is_absolute() or ".." in path.parts:
-            raise UsageError(f"{index} names {path}, which is outside the model's folder.")
-    return sorted(map(str, paths))
+    return sorted({_inner_path(name, index) for name in set(names)})
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_modules(folder: Path) -> list[ModuleEntry]:
+    if not (file := folder / "modules.json").exists():
+        return []
+    try:
+        modules = msgspec.json.decode(read_text(file), type=list[ModuleEntry])
+    except msgspec.DecodeError as error:
+        raise UsageError(f"{file} isn't a list of modules: {error}.") from None
+    return [ModuleEntry(one.type, one.path and _inner_path(one.path, file)) for one in modules]
+
+
+def _inner_path(name: str, named_in: Path) -> str:
+    if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
+        raise UsageError(f"{named_in} names {path}, which is outside the model's folder.")
+    return str(path)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A JSON object without its nulls. Empty if there is no such file."""
     if not path.exists():
         return {}
     try:
