@@ -50,8 +50,8 @@ def flags_of(parser):
 @pytest.fixture(scope="module")
 def surface():
     serving = GenerationRoutes(Mock(), Mock(), settings := GatewaySettings())
-    responses = ResponseRoutes(Mock(), serving, Mock(), settings, lease_s=1)
-    routes = make_app(Mock(), Mock(), Mock(), settings, serving, responses).routes
+    responses = ResponseRoutes(Mock(), serving, Mock(), Mock(), settings, lease_s=1)
+    routes = make_app(Mock(), Mock(), Mock(), settings, Mock(), serving, responses).routes
     return dict(flags_of(make_parser())) | {
         "routes": {f"{method}:{r.path}" for r in routes for method in r.methods},
         "metrics": set(re.findall(r"# TYPE kvferry_(\w+)", Prometheus().text().decode())),

@@ -30,12 +30,12 @@ def read_with_sections(
     flat: _Pairs = []
     within = []
     for key, node in _top_level(path):
-        is_section = _name(key) in sections
+        is_section = key_name(key) in sections
         if is_section and isinstance(node, yaml.MappingNode):
             within.append(_values(path, node.value, known_within, (*_NULLS, "none")))
         elif is_section and node.value in ("", *_NULLS):
             within.append({})
-        elif isinstance(node, yaml.MappingNode) and _name(key) not in known:
+        elif isinstance(node, yaml.MappingNode) and key_name(key) not in known:
             names = ", ".join(section.upper() for section in sections)
             raise UsageError(
                 f"{_where(path, key)} isn't a known key, or one of the sections {names}."
@@ -50,7 +50,7 @@ def _values(
 ) -> dict[str, Value]:
     values: dict[str, Value] = {}
     for key, node in pairs:
-        where, name = _where(path, key), _name(key)
+        where, name = _where(path, key), key_name(key)
         if name not in known:
             near = closest(name, known) or ""
             hint = near and f" Did you mean {near.upper() if str(key.value).isupper() else near}?"
@@ -66,7 +66,7 @@ def _values(
     return values
 
 
-def _name(key: yaml.Node) -> str:
+def key_name(key: yaml.Node) -> str:
     return str(key.value).strip().lower().replace("-", "_")
 
 
@@ -74,17 +74,36 @@ def _where(path: Path, key: yaml.Node) -> str:
     return f"{path}, line {key.start_mark.line + 1}: {key.value}"
 
 
-def _top_level(path: Path) -> _Pairs:
-    text = read_text(path)
+def compose(path: Path, text: str, *, is_secret: bool = False) -> yaml.Node | None:
+    """YAML's own words for a mistake may quote the text, so a secret's error goes without them."""
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON allows tabs where YAML doesn't.
     try:
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        root: yaml.Node | None = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line} isn't valid YAML: {error.problem}.") from None
-    except yaml.reader.ReaderError:
-        raise UsageError(f"{path} isn't a text file.") from None
+        problem = _without_quoting(error, text) if is_secret else error.problem
+        raise UsageError(f"{path}{line} isn't valid YAML: {problem}.") from None
+    except yaml.reader.ReaderError as error:
+        number = text.count("\n", 0, error.position) + 1
+        raise UsageError(
+            f"{path} isn't a text file: line {number} has a control character."
+        ) from None
+    except (RecursionError, ValueError, OverflowError):
+        raise UsageError(f"{path} is nested too deeply, or has an invalid escape.") from None
+    return root
+
+
+def _without_quoting(error: yaml.MarkedYAMLError, text: str) -> str:
+    mark, began = error.problem_mark, error.context_mark
+    if mark and text[mark.index : mark.index + 1] == "\t":
+        return "it has a tab, where only spaces can be"
+    since = f" from line {began.line + 1} on" if began and mark and began.line < mark.line else ""
+    return f"check the indentation, colons, brackets and quotes{since}"
+
+
+def _top_level(path: Path) -> _Pairs:
+    root = compose(path, read_text(path))
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path} must hold `key: value` lines.")
     return root.value if root else []

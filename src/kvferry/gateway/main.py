@@ -26,6 +26,8 @@ from kvferry.gateway.request_admin import handle_request_call
 from kvferry.gateway.request_host import SHUTTING_DOWN, Gateway
 from kvferry.gateway.response_store.client import ResponseStoreClient
 from kvferry.gateway.response_store.location import open_store
+from kvferry.gateway.tenants.keys import ApiKeys
+from kvferry.gateway.tenants.watcher import TenantsWatcher
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.buffer import EventBuffer
 from kvferry.processes import gc_frozen_after, raise_open_file_limit
@@ -69,15 +71,23 @@ class GatewayServer:
             self.models, self._load_model, config.server.token_cache_bytes * caches, self._follow
         )
         self._tokenizers = tokenizers
+        keys = ApiKeys(config.server)
+        self._tenants = TenantsWatcher(keys, report)
         store = ResponseStoreClient(partial(open_store, config.responses, config.store_folder))
         serving = GenerationRoutes(self.gateway, self.models, config.server)
         lease_s = config.responses.response_lease_s
         responses = ResponseRoutes(
-            self.gateway, serving, store, config.server, lease_s, shares_store=config.shares_store
+            self.gateway,
+            serving,
+            store,
+            keys,
+            config.server,
+            lease_s,
+            shares_store=config.shares_store,
         )
         self._leases = responses.holder
         app = make_app(
-            self.gateway, self.models, self._call_admin, config.server, serving, responses
+            self.gateway, self.models, self._call_admin, config.server, keys, serving, responses
         )
         self._http = HttpServer(app, config.server, report)
         self._url: str | None = None
@@ -94,6 +104,7 @@ class GatewayServer:
         transport, links = self.gateway.transport, self._config.rpc.links
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(transport.keep_time())
+            tasks.create_task(self._tenants.run())
             if links.output_queue == "rayqueue":
                 from kvferry.rpc.rayqueue import Inbox
 

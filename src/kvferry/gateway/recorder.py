@@ -30,10 +30,13 @@ class Recorder:
     def opened(self, state: RequestState) -> None:
         self._notify(Arrived(state.request.id))
 
-    def ended(self, state: RequestState) -> None:
+    def ended(self, state: RequestState, has_several_models: bool) -> None:
         request = state.request
         sizes = len(request.prompt), len(state.output)
-        arrival = Arrival(0.0, *sizes, request.priority, self._hash_ids(state))
+        model = request.model if has_several_models or request.adapter else None
+        tenant = request.tenant.name if request.tenant else None
+        hash_ids = self._hash_ids(state)
+        arrival = Arrival(0.0, *sizes, request.priority, hash_ids, model=model, tenant=tenant)
         record = Record.of(arrival, self._policy, self._instances, **outcome_of(state))
         self._notify(Recorded(request.id, msgspec.json.encode(record)))
 

@@ -164,7 +164,8 @@ class Gateway:
                 entry = self._open.pop(request)
                 self.notify(entry.on_update)
                 if self._recorder:
-                    self._recorder.ended(entry.state)
+                    models = {status.pool.model for status in self.membership.pools}
+                    self._recorder.ended(entry.state, len(models) > 1)
                 self._finished[request] = self._summarize(entry)
                 if entry.state.request.progress:
                     del self._resumed[response := request.partition(".")[0]]

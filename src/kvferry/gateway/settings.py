@@ -1,9 +1,10 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from msgspec import Meta
 
 from kvferry.config.bounds import Port, PositiveFloat, PositiveInt, Text
+from kvferry.config.files import user_path
 
 Origin = Annotated[str, Meta(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+)$")]
 
@@ -16,11 +17,15 @@ class GatewaySettings:
     port: Port = 8000
     """The port to listen on. 0 takes any free one."""
 
-    api_key: tuple[Text, ...] = ()
+    api_key: tuple[Text, ...] = field(default=(), repr=False)
     """The key that the inference routes require, as a bearer token or in x-api-key. Repeat the
     flag for several keys. Requests with different keys share no cached prefix."""
 
-    admin_key: Text | None = None
+    tenants: Text | None = None
+    """A YAML file of tenants, each with a key, a weight, allowed models and limits. Every gateway
+    reads it again when it changes. With it, the inference routes always require a key."""
+
+    admin_key: Text | None = field(default=None, repr=False)
     """The bearer token that the /admin routes require. Without it, they work only on loopback."""
 
     allowed_origins: tuple[Origin, ...] = ()
@@ -39,7 +44,8 @@ class GatewaySettings:
     """A PEM file with the certificate authorities that sign client certificates."""
 
     min_priority: Annotated[int, Meta(le=0)] | None = None
-    """The most urgent `priority` that a request may ask for. By default, any."""
+    """The most urgent `priority` that a request may ask for. By default, any. A tenant is also
+    held to its own min_priority."""
 
     max_body_bytes: PositiveInt = 16 << 20
     """The maximum size of a request body."""
@@ -66,3 +72,13 @@ class GatewaySettings:
 
     write_timeout_s: PositiveFloat = 60.0
     """How long a client may leave its reply unread before its request is cancelled."""
+
+    def __post_init__(self) -> None:
+        # A gateway may run in another folder. Links stay unresolved, as Kubernetes swaps them.
+        if self.tenants:
+            object.__setattr__(self, "tenants", str(user_path(self.tenants).absolute()))
+
+    @property
+    def requires_key(self) -> bool:
+        """A file that lists no tenant lets nobody in."""
+        return bool(self.api_key or self.tenants)

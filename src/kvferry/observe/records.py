@@ -27,6 +27,9 @@ class Arrival:
     """An id for each block of the prompt. Equal ids mean equal blocks."""
     hash_block_tokens: int = HASH_BLOCK_TOKENS
     session: int | None = None
+    model: str | None = None
+    """A model's name or an adapter's, where there are several."""
+    tenant: str | None = None
 
     def prompt(
         self, number: int, salt: str = "", earlier: "tuple[Arrival, list[int]] | None" = None
@@ -74,6 +77,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     preemptions: int = 0
     error: str | None = None
     session: int | msgspec.UnsetType = msgspec.UNSET
+    model: str | msgspec.UnsetType = msgspec.UNSET
+    tenant: str | msgspec.UnsetType = msgspec.UNSET
     tiers: dict[Tier, int] | msgspec.UnsetType = msgspec.UNSET
     """Where its cached tokens came from. A client, such as `bench serve`, cannot tell."""
     computed_tokens: int | msgspec.UnsetType = msgspec.UNSET
@@ -91,6 +96,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
             "output_tokens": arrival.output_tokens,
             "priority": arrival.priority,
             "hash_ids": arrival.hash_ids or msgspec.UNSET,
+            "model": arrival.model or msgspec.UNSET,
+            "tenant": arrival.tenant or msgspec.UNSET,
         }
         if arrival.session is not None:
             asked["session"] = arrival.session

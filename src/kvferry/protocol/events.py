@@ -33,6 +33,7 @@ class Responded(Event, frozen=True):
 
     routes: Routes
     status: int
+    tenant: str = ""
 
 
 class FirstToken(Event, frozen=True):
@@ -90,10 +91,19 @@ class RequestEnded(Event, frozen=True):
     tracestate: str | None
     reused_tokens: dict[Tier, int] = {}
     """Of its prompt. `FirstToken` lacks these where an upstream tells them only at the end."""
+    model: str = ""
+    """Its adapter's name, or else its model's first."""
+    tenant: str = ""
 
     @property
     def failed(self) -> bool:
         return self.outcome not in ("stop", "length", "cancelled")
+
+
+class TenantsReloaded(Event, frozen=True):
+    """The tenants file has changed. A refusal is repeated for as long as its cause lasts."""
+
+    outcome: Literal["applied", "refused"]
 
 
 # From an instance.

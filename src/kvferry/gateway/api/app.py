@@ -14,11 +14,13 @@ from kvferry.gateway.api.openapi import document
 from kvferry.gateway.api.serving import GenerationRoutes
 from kvferry.gateway.api.status import StatusRoutes
 from kvferry.gateway.api.stored.routes import ResponseRoutes
+from kvferry.gateway.http.access import identity_of
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
 from kvferry.gateway.models.registry import ModelRegistry
 from kvferry.gateway.request_host import Gateway
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.tenants.keys import ApiKeys
 
 
 def make_app(
@@ -26,13 +28,14 @@ def make_app(
     models: ModelRegistry,
     call_supervisor: CallSupervisor,
     settings: GatewaySettings,
+    keys: ApiKeys,
     serving: GenerationRoutes,
     responses: ResponseRoutes,
 ) -> Starlette:
-    describe = lru_cache(1)(lambda names: document(endpoints, settings, names))
+    describe = lru_cache(16)(lambda names: document(endpoints, settings, names))
 
     async def openapi(http: Request) -> Response:
-        return JsonResponse(describe(tuple(models.listed())))
+        return JsonResponse(describe(tuple(models.listed(identity_of(http.scope).models))))
 
     endpoints: list[Endpoint] = [
         *serving.endpoints(),
@@ -48,7 +51,7 @@ def make_app(
         allow_headers=["*"],
     )
     return Starlette(
-        routes=[endpoint.route(settings) for endpoint in endpoints],
+        routes=[endpoint.route(settings, keys) for endpoint in endpoints],
         middleware=[cors] if settings.allowed_origins else [],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _on_error),
     )

@@ -36,7 +36,7 @@ def document(endpoints: list[Endpoint], settings: GatewaySettings, models: Seque
         _allow_nulls(schema)
         if "model" in schema["properties"]:
             schema["properties"]["model"] = {"enum": [*models, "", None]}
-    keys = {"api": bool(settings.api_key), "admin": bool(settings.admin_key)}
+    keys = {"api": settings.requires_key, "admin": bool(settings.admin_key)}
     paths: dict[str, Json] = {}
     for endpoint in public:
         method, path = endpoint.method_and_path.split()
@@ -80,6 +80,7 @@ def _operation(endpoint: Endpoint, schema_of: Callable[[Any], Json]) -> Json:
         "responses": {
             str(endpoint.status): {"description": "Success.", "content": success},
             "4XX": {"description": "The request is at fault.", "content": error},
+            "429": {"description": "The tenant is at a limit. See Retry-After.", "content": error},
             "503": {"description": "Try again after Retry-After.", "content": error},
         },
     }

@@ -31,7 +31,7 @@ from kvferry.gateway.detokenizer import Detokenizer
 from kvferry.gateway.executors import Executors
 from kvferry.gateway.generation import Generation, TokenCounts
 from kvferry.gateway.generation_request import ChatRequest, Json, TextRequest
-from kvferry.gateway.http.access import api_key
+from kvferry.gateway.http.access import identity_of
 from kvferry.gateway.http.body_reader import (
     BodyReader,
     FieldSplitter,
@@ -50,6 +50,7 @@ from kvferry.gateway.request_host import Gateway
 from kvferry.gateway.settings import GatewaySettings
 from kvferry.gateway.state.attempts import Origin, Request
 from kvferry.gateway.state.request_state import RequestState
+from kvferry.gateway.tenants.identity import Identity
 
 A = TypeVar("A", bound=Adapter[Any])
 ADAPTERS: tuple[type[Adapter[Any]], ...] = (
@@ -74,7 +75,7 @@ class Caller:
     """Who asks, and when. A response that is taken over from another gateway has no `http`."""
 
     id: str
-    key: str | None
+    identity: Identity
     http: HttpRequest | None = None
     fingerprint: str | None = None
     """Of the version that a response which is taken over began on."""
@@ -83,7 +84,7 @@ class Caller:
 
     @staticmethod
     def of(adapter: type[Adapter[Any]], http: HttpRequest) -> "Caller":
-        return Caller(f"{adapter.id_prefix}{secrets.token_hex(16)}", api_key(http), http)
+        return Caller(f"{adapter.id_prefix}{secrets.token_hex(16)}", identity_of(http.scope), http)
 
 
 @dataclass(frozen=True)
@@ -131,11 +132,12 @@ class GenerationRoutes:
             return self.reply(adapter, await self.prepare(adapter, caller, parse, len(data)))
 
     async def _answer(self, route: type[TokenizerRoute[B]], http: HttpRequest) -> Response:
-        schema_check, key = SchemaCheck(), self._salting_key(api_key(http))
+        schema_check, identity = SchemaCheck(), identity_of(http.scope)
 
         def answer(body: B) -> Response:
-            inputs = self.models.resolve(body.model).version.inputs
-            return JsonResponse(route.answer(body, inputs.tokens(body, schema_check, key), inputs))
+            inputs = self.models.resolve(body.model, identity.models).version.inputs
+            tokens = inputs.tokens(body, schema_check, identity.salt)
+            return JsonResponse(route.answer(body, tokens, inputs))
 
         async with self.bodies.read(http) as data:
             parse = partial(self.parse, data, route, route.parse)
@@ -147,10 +149,6 @@ class GenerationRoutes:
     async def _charge_unsent(self, connection: HttpConnection) -> None:
         """It is a coroutine so that Starlette runs it on the event loop."""
         self.memory.charge_unsent(connection.writer)
-
-    def _salting_key(self, key: str | None) -> str | None:
-        """The request's API key, if there are other keys whose cached prefixes it mustn't share."""
-        return key if len(self._settings.api_key) > 1 else None
 
     async def prepare(
         self, adapter: type[Adapter[B]], caller: Caller, parse: Callable[[], B], size: int
@@ -179,22 +177,38 @@ class GenerationRoutes:
         self, adapter: type[Adapter[B]], caller: Caller, schema_check: SchemaCheck, body: B
     ) -> Prepared[B]:
         self._check_open()
-        id, began_at, key = caller.id, caller.began_at, self._salting_key(caller.key)
+        id, identity, began_at = caller.id, caller.identity, caller.began_at
+        if caller.http:  # One that is taken over has been accepted already.
+            self._check_priority(body.priority, identity)
         headers = caller.http.headers if caller.http else Headers()
         trace = headers.get("traceparent"), headers.get("tracestate")
         origin = Origin(caller.arrived_at, began_at, time.monotonic() - began_at, 0.0, *trace)
-        chosen = self.models.resolve(body.model, is_embedding=False, fingerprint=caller.fingerprint)
-        version, inputs = chosen.version, chosen.version.inputs
+        chosen = self.models.resolve(
+            body.model, identity.models, is_embedding=False, fingerprint=caller.fingerprint
+        )
+        version, inputs, tenant = chosen.version, chosen.version.inputs, identity.tenant
         if why := version.status.failure:
             raise ApiError(503, f"The model {chosen.name!r} doesn't load. {why}", code="not_ready")
         try:
-            requests, parsers = inputs.requests(id, body, version.pool_tokens, schema_check, key)
+            made, parsers = inputs.requests(
+                id, body, version.pool_tokens, schema_check, identity.salt
+            )
         except ApiError as error:
             nothing = partial(TokenCounts, 0, 0, 0)
             context = ReplyContext(id, chosen.name, inputs.tokenizer, began_at, nothing)
             raise adapter(body, context).own_error(error) from None
-        requests = [replace(one, pool=version.pool, adapter=chosen.adapter) for one in requests]
+        pool = version.pool
+        requests = [replace(one, pool=pool, adapter=chosen.adapter, tenant=tenant) for one in made]
         return Prepared(id, body, requests, parsers, origin, body.drop_input(), chosen)
+
+    def _check_priority(self, priority: int, identity: Identity) -> None:
+        for lowest, setting in (
+            (identity.min_priority, "this tenant's min_priority"),
+            (self._settings.min_priority, "--min-priority"),
+        ):
+            if lowest is not None and priority < lowest:
+                message = f"priority is {priority}, but can't be below {lowest} ({setting})."
+                raise ApiError(400, message, param="priority")
 
     def reply(self, adapter: type[Adapter[B]], prepared: Prepared[B]) -> Response:
         generation, encoder = self.generation(adapter, prepared)
@@ -249,9 +263,6 @@ class GenerationRoutes:
             self._check_sizes(fields, route, input=more)
         if id_lists and isinstance(body, TextRequest):
             body.prompt = list(id_lists)
-        if (lowest := self._settings.min_priority) is not None and body.priority < lowest:
-            message = f"priority is {body.priority}, but can't be below {lowest} (--min-priority)."
-            raise ApiError(400, message, param="priority")
         return body
 
     def _check_sizes(

@@ -1,12 +1,14 @@
 """The routes for the model list, health, readiness and the dashboard."""
 
 import time
+from collections.abc import Container
 from typing import Literal
 
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from kvferry.gateway.http.access import identity_of
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
 from kvferry.gateway.models.registry import ChosenModel, ModelRegistry
@@ -25,7 +27,7 @@ class ModelCard(Struct):
     owned_by: str
     max_model_len: int
     parent: str | None
-    """An adapter's base model."""
+    """An adapter's base model, unless the caller may not use that."""
 
 
 class ModelList(Struct):
@@ -51,12 +53,14 @@ class StatusRoutes:
         ]
 
     async def _models(self, http: Request) -> Response:
-        cards = [self._card(name, chosen) for name, chosen in self._registry.listed().items()]
+        listed = self._registry.listed(identity_of(http.scope).models)
+        cards = [self._card(name, chosen, listed) for name, chosen in listed.items()]
         return JsonResponse(ModelList("list", cards))
 
     async def _model(self, http: Request) -> Response:
-        chosen = self._registry.resolve(name := http.path_params["name"])
-        return JsonResponse(self._card(name or chosen.name, chosen))
+        name, allowed = http.path_params["name"], identity_of(http.scope).models
+        chosen = self._registry.resolve(name, allowed)
+        return JsonResponse(self._card(name or chosen.name, chosen, self._registry.listed(allowed)))
 
     async def _health(self, http: Request) -> Response:
         return JsonResponse(Status("ok"))
@@ -72,7 +76,7 @@ class StatusRoutes:
     async def _dashboard(self, http: Request) -> Response:
         return HTMLResponse(self._page, headers={"Content-Security-Policy": self._page_policy})
 
-    def _card(self, name: str, chosen: ChosenModel) -> ModelCard:
+    def _card(self, name: str, chosen: ChosenModel, visible: Container[str]) -> ModelCard:
         version, adapter = chosen
         return ModelCard(
             id=name,
@@ -80,5 +84,5 @@ class StatusRoutes:
             created=self._created,
             owned_by="kvferry",
             max_model_len=min(version.inputs.max_model_len, version.pool_tokens),
-            parent=adapter.model if adapter else None,
+            parent=adapter.model if adapter and adapter.model in visible else None,
         )

@@ -6,48 +6,66 @@ from collections.abc import Collection
 from typing import Literal
 
 from starlette.requests import Request
+from starlette.types import Scope
 
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.tenants.identity import Identity
+from kvferry.gateway.tenants.keys import ApiKeys
 from kvferry.rpc.addresses import is_loopback
 
 Access = Literal["anyone", "api", "admin"]
 
+_ANYONE = Identity()
+_STRANGER = Identity(models=())
 
-def check_access(request: Request, access: Access, settings: GatewaySettings) -> None:
-    if access == "api" and settings.api_key:
-        key = _checked_key(request, settings.api_key, "--api-key", also_header=True)
-        request.state.api_key = key
-    elif access == "admin" and settings.admin_key:
-        _checked_key(request, [settings.admin_key], "--admin-key")
-    elif access == "admin":
-        if not is_loopback(host := settings.host):
-            raise ApiError(403, f"On {host}, the admin routes are off without --admin-key.")
-        _check_page(request, settings, (), "Set --admin-key to allow it.")
-    elif not settings.api_key:
+
+def check_access(
+    request: Request, access: Access, settings: GatewaySettings, keys: ApiKeys
+) -> None:
+    if access == "admin":
+        _check_admin(request, settings)
+    elif not settings.requires_key:
         way_out = "Set --api-key, or add it to --allowed-origins."
         _check_page(request, settings, settings.allowed_origins, way_out)
+    elif identity := _identify(request, keys):
+        request.scope["identity"] = identity
+    elif access == "api":
+        whose = "a tenant's key" if settings.tenants else "the server's --api-key"
+        raise _unauthorized(f"{whose} as a bearer token or in x-api-key")
+    elif settings.tenants:
+        request.scope["identity"] = _STRANGER
 
 
-def api_key(request: Request) -> str | None:
-    """The key that the request came with, if the server has any."""
-    return getattr(request.state, "api_key", None)
+def identity_of(scope: Scope) -> Identity:
+    identity: Identity = scope.get("identity", _ANYONE)
+    return identity
 
 
-def _checked_key(
-    request: Request, keys: Collection[str], flag: str, *, also_header: bool = False
-) -> str:
+def _identify(request: Request, keys: ApiKeys) -> Identity | None:
     """A client of Anthropic's may send both headers, with a placeholder in one of them."""
+    return keys.identify(_bearer_token(request)) or keys.identify(
+        request.headers.get("x-api-key", "").encode("latin-1")
+    )
+
+
+def _check_admin(request: Request, settings: GatewaySettings) -> None:
+    if settings.admin_key:
+        if not hmac.compare_digest(_bearer_token(request), settings.admin_key.encode()):
+            raise _unauthorized("the server's --admin-key as a bearer token")
+    elif not is_loopback(host := settings.host):
+        raise ApiError(403, f"On {host}, the admin routes are off without --admin-key.")
+    else:
+        _check_page(request, settings, (), "Set --admin-key to allow it.")
+
+
+def _bearer_token(request: Request) -> bytes:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    given = [token] if scheme.lower() == "bearer" else []
-    if also_header:
-        given += request.headers.getlist("x-api-key")[:1]
-    for one in given:
-        for key in keys:
-            if hmac.compare_digest(one.encode("latin-1"), key.encode()):
-                return key
-    ways = "as a bearer token or in x-api-key" if also_header else "as a bearer token"
-    raise ApiError(401, f"This route needs the server's {flag} {ways}.", code="invalid_api_key")
+    return token.encode("latin-1") if scheme.lower() == "bearer" else b""
+
+
+def _unauthorized(what: str) -> ApiError:
+    return ApiError(401, f"This route needs {what}.", code="invalid_api_key")
 
 
 def _check_page(

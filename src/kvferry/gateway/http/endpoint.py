@@ -13,6 +13,7 @@ from kvferry.gateway.http.access import Access, check_access
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.request_host import SHUTTING_DOWN
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.tenants.keys import ApiKeys
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class Endpoint:
     stream: tuple[bytes, Any] | None = None
     """With `"stream": true`: the media type, and the type of each item."""
 
-    def route(self, settings: GatewaySettings) -> Route:
+    def route(self, settings: GatewaySettings, keys: ApiKeys) -> Route:
         async def guarded(http: Request) -> Response:
-            check_access(http, self.access, settings)
+            check_access(http, self.access, settings, keys)
             try:
                 return await self.handler(http)
             except asyncio.CancelledError:  # Uvicorn cancels a handler only when it stops.

@@ -1,5 +1,6 @@
 """Errors, in Anthropic's shape on its routes and in OpenAI's on all others."""
 
+import math
 from typing import Any, Literal
 
 import msgspec
@@ -7,18 +8,18 @@ from starlette.responses import Response
 
 from kvferry.protocol.errors import TOO_LONG, Failure
 
-ErrorType = Literal["invalid_request_error", "server_error"]
+ErrorType = Literal["invalid_request_error", "rate_limit_error", "server_error"]
 
 _STATUS = {"cancelled": 400, "too_long": 400, "engine_refused": 400, "crashes_instances": 422}
-"""Clients' libraries don't retry these. Any other failure is a 503, except the one below."""
-_STATUS["invalid_tool_call"] = 502
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+"""Clients' libraries don't retry these. Any other failure is a 503, except those below."""
+_STATUS |= {"invalid_tool_call": 502, "rate_limited": 429}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",
+    429: "rate_limit_error",
     503: "overloaded_error",
 }
 
@@ -56,19 +57,29 @@ class JsonResponse(Response):
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after_s: float | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
+        self.retry_after_s = retry_after_s
 
     @classmethod
     def of(cls, failure: Failure) -> "ApiError":
-        return cls(_STATUS.get(failure.code, 503), failure.message, code=failure.code)
+        status, wait_s = _STATUS.get(failure.code, 503), failure.retry_after_s
+        return cls(status, failure.message, code=failure.code, retry_after_s=wait_s)
 
     def body(self) -> Error:
         kind: ErrorType = "invalid_request_error" if self.status < 500 else "server_error"
+        if self.status == 429:
+            kind = "rate_limit_error"
         return Error(ErrorDetail(str(self), kind, self.param, self.code))
 
     def anthropic_body(self) -> AnthropicError:
@@ -80,7 +91,12 @@ class ApiError(Exception):
         return self.anthropic_body() if is_anthropic(path) else self.body()
 
     def response(self, path: str) -> Response:
-        return JsonResponse(self.body_at(path), self.status, _HEADERS.get(self.status))
+        return JsonResponse(self.body_at(path), self.status, self._headers())
+
+    def _headers(self) -> dict[str, str] | None:
+        if self.status in (429, 503):
+            return {"Retry-After": str(max(1, math.ceil(self.retry_after_s or 0)))}
+        return {"WWW-Authenticate": "Bearer"} if self.status == 401 else None
 
 
 class PromptTooLongError(ApiError):

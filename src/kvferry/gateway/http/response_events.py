@@ -4,6 +4,7 @@ from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvferry.gateway.http.access import identity_of
 from kvferry.protocol.events import Report, Responded, Routes
 
 
@@ -17,7 +18,8 @@ def reporting_responses(app: ASGIApp, report: Report) -> ASGIApp:
     async def reporting_app(scope: Scope, receive: Receive, send: Send) -> None:
         def report_and_send(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                report(Responded(routes_of(scope["path"]), message["status"]))
+                routes, tenant = routes_of(scope["path"]), identity_of(scope).tenant
+                report(Responded(routes, message["status"], tenant.name if tenant else ""))
             return send(message)
 
         await app(scope, receive, report_and_send)

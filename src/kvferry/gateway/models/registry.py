@@ -1,14 +1,18 @@
 """From the `model` that a request names to a version of a model, and perhaps an adapter."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvferry.gateway.http.errors import ApiError
 from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.request_host import Gateway
-from kvferry.protocol.control import PoolStatus
+from kvferry.protocol.control import Membership, PoolStatus
 from kvferry.protocol.types import LoraAdapter, Pool
+
+Allowed = Sequence[str] | None
+"""The names that a caller may use, or None for all. One name of a model allows its others."""
 
 
 @dataclass(eq=False)
@@ -38,6 +42,43 @@ class ChosenModel(NamedTuple):
         return self.adapter.name if self.adapter else self.version.pool.model
 
 
+class _Names:
+    """Every name that a request may give, for one membership and one set of versions."""
+
+    def __init__(self, membership: Membership, versions: dict[Pool, ModelVersion]) -> None:
+        self.membership = membership
+        self.versions = versions
+        self.of_model: dict[str, list[ModelVersion]] = {}
+        """A model's versions, by each of its names."""
+        for version in versions.values():
+            self.of_model.setdefault(version.pool.model, []).append(version)
+        for version in versions.values():
+            for name in version.names:
+                self.of_model.setdefault(name, self.of_model[version.pool.model])
+        self.adapters = {adapter.name: adapter for adapter in membership.adapters}
+        present = [versions[s.pool] for s in membership.pools if s.pool in versions]
+        models = {n: ChosenModel(one) for one in present or versions.values() for n in one.names}
+        self.listed = models | {
+            name: ChosenModel(models[one.model].version, one)
+            for name, one in self.adapters.items()
+            if one.model in models
+        }
+
+    def allows(self, allowed: Allowed, name: str) -> bool:
+        if allowed is None or name in allowed:
+            return True
+        versions = self.of_model.get(name)
+        return bool(versions) and any(self.of_model.get(one) is versions for one in allowed)
+
+    def default(self, allowed: Allowed, is_embedding: bool | None) -> str:
+        """The first of that kind, or else the first of any."""
+        for name in self.listed if allowed is None else allowed:
+            chosen = self.listed.get(name)
+            if chosen and is_embedding in (None, chosen.version.inputs.is_embedding):
+                return name
+        return next(iter(self.listed if allowed is None else allowed), "")
+
+
 class ModelRegistry:
     """The threads that tokenize read it, so its dicts are replaced and never changed."""
 
@@ -46,46 +87,52 @@ class ModelRegistry:
         self.load_errors: dict[Pool, str] = {}
         """Why this gateway couldn't read a pool's tokenizer."""
         self._gateway = gateway
+        self._last_names = _Names(gateway.membership, self.versions)
 
-    def listed(self) -> dict[str, ChosenModel]:
+    def listed(self, allowed: Allowed = None) -> dict[str, ChosenModel]:
         """Every name, in the cluster's order. Models whose instances have all gone are left out."""
-        membership, versions = self._gateway.membership, self.versions
-        present = [versions[s.pool] for s in membership.pools if s.pool in versions]
-        names = {
-            name: ChosenModel(one) for one in present or versions.values() for name in one.names
-        }
-        adapters = (one for one in membership.adapters if one.model in names)
-        return names | {one.name: ChosenModel(names[one.model].version, one) for one in adapters}
+        names = self._names()
+        return {name: one for name, one in names.listed.items() if names.allows(allowed, name)}
 
     def resolve(
-        self, name: str | None, *, is_embedding: bool | None = None, fingerprint: str | None = None
+        self,
+        name: str | None,
+        allowed: Allowed,
+        *,
+        is_embedding: bool | None = None,
+        fingerprint: str | None = None,
     ) -> ChosenModel:
         """Without a name, it is the first model of that kind. A `fingerprint` fixes the version."""
-        adapter = next((a for a in self._gateway.membership.adapters if a.name == name), None)
-        model = adapter.model if adapter else name or self._default(is_embedding)
-        versions = [one for one in self.versions.values() if model in one.names]
+        names = self._names()
+        name = name or names.default(allowed, is_embedding)
+        if not names.allows(allowed, name):
+            raise self._not_found(name, allowed)
+        adapter = names.adapters.get(name)
+        model = adapter.model if adapter else name
+        versions = names.of_model.get(model, [])
         if fingerprint:
             versions = [one for one in versions if one.pool.fingerprint == fingerprint]
         if not versions:
-            raise self._not_served(model)
+            raise self._not_ready(model) or self._not_found(name, allowed)
         version = self._choose(versions)
         if is_embedding is not None and is_embedding != version.inputs.is_embedding:
             does = "generates text, and has no" if is_embedding else "serves only"
-            raise ApiError(400, f"The model {model!r} {does} /v1/embeddings.", param="model")
+            raise ApiError(400, f"The model {name!r} {does} /v1/embeddings.", param="model")
         return ChosenModel(version, adapter)
 
     def is_superseded(self, version: ModelVersion) -> bool:
-        """Whether new requests should go to another version of its model."""
-        others = (one for one in self.versions.values() if one.pool.model == version.pool.model)
-        rivals = [one for one in others if one is not version]
-        return bool(rivals) and not self._capacity(version) and any(map(self._capacity, rivals))
+        """Whether `resolve` would no longer choose it, for another version of its model."""
+        versions = self._names().of_model.get(version.pool.model, [])
+        if version not in versions:
+            return True
+        is_idle = len(versions) > 1 and not self._capacity(version)
+        return is_idle and any(map(self._capacity, versions))
 
-    def _default(self, is_embedding: bool | None) -> str:
-        listed = self.listed()
-        fitting = (
-            n for n, one in listed.items() if one.version.inputs.is_embedding == is_embedding
-        )
-        return next(fitting, None) or next(iter(listed), "")
+    def _names(self) -> _Names:
+        names, membership, versions = self._last_names, self._gateway.membership, self.versions
+        if names.membership is not membership or names.versions is not versions:
+            self._last_names = names = _Names(membership, versions)
+        return names
 
     def _choose(self, versions: list[ModelVersion]) -> ModelVersion:
         """During a rollout, each version takes new requests by its capacity."""
@@ -93,7 +140,9 @@ class ModelRegistry:
             return versions[0]
         if any(capacities := list(map(self._capacity, versions))):
             return random.choices(versions, capacities)[0]
-        return max(reversed(versions), key=lambda one: bool(one.status.instances))
+        return max(
+            reversed(versions), key=lambda v: (not v.status.failure, bool(v.status.instances))
+        )
 
     def _capacity(self, version: ModelVersion) -> int:
         leaving = self._gateway.membership.leaving
@@ -101,11 +150,15 @@ class ModelRegistry:
         staying = (info.capacity for id, info in linked.items() if id not in leaving)
         return sum(capacity.blocks * capacity.block_size for capacity in staying)
 
-    def _not_served(self, name: str) -> ApiError:
+    def _not_ready(self, model: str) -> ApiError | None:
         for pool in (status.pool for status in self._gateway.membership.pools):
-            if pool.model == name or not self.versions:
-                why = self.load_errors.get(pool, "The model is still loading.")
-                return ApiError(503, why, code="not_ready")
-        served = ", ".join(map(repr, self.listed()))
+            if pool.model == model or not self.versions:
+                why = self.load_errors.get(pool) if pool.model == model else None
+                return ApiError(503, why or "The model is still loading.", code="not_ready")
+        return None
+
+    def _not_found(self, name: str, allowed: Allowed) -> ApiError:
+        """A model that the caller may not use looks like one that doesn't exist."""
+        served = ", ".join(map(repr, self.listed(allowed))) or "none for this key"
         message = f"The model {name!r} isn't served here. This server has {served}."
         return ApiError(404, message, param="model", code="model_not_found")

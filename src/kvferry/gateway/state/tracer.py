@@ -112,6 +112,8 @@ class RequestTracer:
                 origin.traceparent,
                 origin.tracestate,
                 prompt_tiers(state.attempts),
+                state.request.model,
+                state.request.tenant.name if state.request.tenant else "",
             )
         )
 

@@ -17,6 +17,7 @@ from kvferry.gateway.http.tls import tls_context
 from kvferry.gateway.main import GatewayServer
 from kvferry.gateway.response_store.location import checked_store
 from kvferry.gateway.response_store.settings import PRIVATE_FOLDER
+from kvferry.gateway.tenants.keys import ApiKeys
 from kvferry.launcher.preparation import load_model, make_temp_folder
 from kvferry.launcher.standalone.model_files import ModelDescription, fetch_files
 from kvferry.launcher.standalone.role import (
@@ -50,6 +51,7 @@ def run_gateway_alone(settings: GatewayRoleSettings) -> NoReturn:
     process = RoleProcess(settings.links, settings.logging)
     schedulers = checked_schedulers(settings.cluster.scheduler)
     tls_context(settings.server)
+    ApiKeys(settings.server)
     settings = replace(settings, responses=checked_store(settings.responses))
     records = RecordsFile(name) if (name := settings.logging.records) else None
     listener = bind(settings.server)

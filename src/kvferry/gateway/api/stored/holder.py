@@ -145,7 +145,7 @@ class LeaseHolder:
         async with self._resuming:
             job = await asyncio.to_thread(StoredJob.decode, claim.job)
             progress, stored = await self._store.call(lambda s: read_progress(s, id, claim.owner))
-            caller = Caller(id, await self._owners.key_of(claim.owner), None, claim.fingerprint)
+            caller = Caller(id, await self._owners.identity(claim.owner), None, claim.fingerprint)
             prepared = await serving.prepare(ResponsesAdapter, caller, job.parse, len(job.chat))
             # The last holder may still wake and speak to the scheduler, so this needs its own id.
             prepared.requests[0] = job.restore(

@@ -31,19 +31,23 @@ class StoredJob(Struct):
     """By name, since the order of the fields is no part of this format."""
     adapter: str = ""
     """The digest of the adapter that it began with."""
+    model: str = ""
+    """The request may have named none, and the default differs among tenants."""
 
     @staticmethod
     def encode(chat: bytes, request: Request) -> bytes:
-        return msgspec.msgpack.encode(
-            StoredJob(chat, list(request.prompt), asdict(request.sampling), _digest(request))
-        )
+        prompt, sampling = list(request.prompt), asdict(request.sampling)
+        job = StoredJob(chat, prompt, sampling, _digest(request), request.model)
+        return msgspec.msgpack.encode(job)
 
     @staticmethod
     def decode(data: bytes) -> "StoredJob":
         return msgspec.msgpack.decode(data, type=StoredJob)
 
     def parse(self) -> ResponsesRequest:
-        return msgspec.json.decode(self.chat, type=ResponsesRequest)
+        body = msgspec.json.decode(self.chat, type=ResponsesRequest)
+        body.model = self.model or body.model
+        return body
 
     def restore(self, request: Request, id: str, progress: Progress) -> Request:
         if _digest(request) != self.adapter:

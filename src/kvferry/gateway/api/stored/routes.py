@@ -41,13 +41,14 @@ from kvferry.gateway.api.stored.records import (
     with_fields,
 )
 from kvferry.gateway.generation_request import Json
-from kvferry.gateway.http.access import api_key
+from kvferry.gateway.http.access import identity_of
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
 from kvferry.gateway.request_host import Gateway
 from kvferry.gateway.response_store.backend import FIRST_EPOCH, NewResponse, ResponseStore
 from kvferry.gateway.response_store.client import ResponseStoreClient
 from kvferry.gateway.settings import GatewaySettings
+from kvferry.gateway.tenants.keys import ApiKeys
 
 _NEEDS_SHARED_STORE = (
     "{} needs a store that all gateways share, as the next call may reach another. "
@@ -85,6 +86,7 @@ class ResponseRoutes:
         gateway: Gateway,
         serving: GenerationRoutes,
         store: ResponseStoreClient,
+        keys: ApiKeys,
         settings: GatewaySettings,
         lease_s: float,
         *,
@@ -95,7 +97,7 @@ class ResponseRoutes:
         self._store = store
         self._shares_store = shares_store
         self._settings = settings
-        self._owners = Owners(settings.api_key)
+        self._owners = Owners(keys)
         self.holder = LeaseHolder(gateway, serving, store, self._owners, lease_s)
 
     def endpoints(self) -> list[Endpoint]:
@@ -136,14 +138,15 @@ class ResponseRoutes:
             except NeedsHistoryError as needs:
                 room = self._settings.max_body_bytes - len(data)
                 needs.__traceback__ = None  # It refers to this frame, which would keep the history.
-                load = partial(needs.load, await self._owners.of(caller.key), room)
+                load = partial(needs.load, await self._owners.of(caller.identity), room)
                 given.history = await self._store.call(load)
                 with serving.bodies.holding(given.history.size):
                     prepared = await prepare(len(data) + given.history.size)
                 given.history = None
             if not prepared.body.options.store:
                 return serving.reply(ResponsesAdapter, prepared)
-            return await self._create_stored(prepared, given, await self._owners.of(caller.key))
+            owner = await self._owners.of(caller.identity)
+            return await self._create_stored(prepared, given, owner)
 
     async def _create_stored(
         self, prepared: Prepared[ResponsesRequest], given: _Input, owner: str
@@ -230,7 +233,7 @@ class ResponseRoutes:
             return _json(await asyncio.to_thread(page))
 
     async def _target(self, http: HttpRequest) -> tuple[str, str]:
-        return http.path_params["id"], await self._owners.of(api_key(http))
+        return http.path_params["id"], await self._owners.of(identity_of(http.scope))
 
     def _events(self, id: str, owner: str, starting_after: int) -> Response:
         def must_leave() -> bool:
