@@ -24,12 +24,18 @@ def read_mapping(path: Path, known: Collection[str]) -> dict[str, Value]:
 
 
 def read_with_sections(
-    path: Path, known: Collection[str], sections: Collection[str], known_within: Collection[str]
+    path: Path,
+    known: Collection[str],
+    sections: Collection[str],
+    known_within: Collection[str],
+    skipped: Collection[str] = (),
 ) -> tuple[dict[str, Value], list[dict[str, Value]]]:
     """Read the top-level keys, and each section's. In a section, Python's `None` is a `null`."""
     flat: _Pairs = []
     within = []
     for key, node in _top_level(path):
+        if key_name(key) in skipped:
+            continue
         is_section = key_name(key) in sections
         if is_section and isinstance(node, yaml.MappingNode):
             within.append(_values(path, node.value, known_within, (*_NULLS, "none")))
@@ -43,6 +49,27 @@ def read_with_sections(
         else:
             flat.append((key, node))
     return _values(path, flat, known, _NULLS), within
+
+
+def read_entries(
+    path: Path, name: str, known: Collection[str]
+) -> list[tuple[str, dict[str, Value]]]:
+    """The mappings that are listed under a top-level key, each after its file and line."""
+    lists = [(key, node) for key, node in _top_level(path) if key_name(key) == name]
+    if not lists:
+        return []
+    key, node = lists[-1]
+    if lists[1:]:
+        raise UsageError(f"{_where(path, key)} is given twice.")
+    if not (isinstance(node, yaml.SequenceNode) and node.value):
+        raise UsageError(f"{_where(path, key)} takes a list, with `- key: value` for each entry.")
+    entries = []
+    for item in node.value:
+        where = f"{path}, line {item.start_mark.line + 1}"
+        if not isinstance(item, yaml.MappingNode):
+            raise UsageError(f"{where}: an entry of {name} must hold `key: value` pairs.")
+        entries.append((where, _values(path, item.value, known, _NULLS)))
+    return entries
 
 
 def _values(

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _SNAPSHOT_S = 1.0
 _EVENTS_KEPT = 1000
+_WARNINGS = "death", "failover", "wait", "slow", "fail"
 
 
 class EventBus:
@@ -90,7 +91,7 @@ class EventBus:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         self.report(event := ClusterEvent(now, kind, subject, reason, **details))
         self.cluster_events.append(msgspec.convert(msgspec.to_builtins(event), EventEntry))
-        level = logging.WARNING if kind in ("death", "failover", "wait", "slow") else logging.INFO
+        level = logging.WARNING if kind in _WARNINGS else logging.INFO
         log.log(level, "%s %s: %s", subject, kind, reason)
 
     def report(self, event: Event) -> None:

@@ -38,8 +38,11 @@ class Traces(Observer):
                 "gen_ai.usage.input_tokens": event.prompt_tokens,
                 "gen_ai.usage.output_tokens": event.output_tokens,
                 "kvferry.outcome": event.outcome,
+                "gen_ai.response.model": event.model,
             }
         )
+        if event.tenant:
+            request.set_attribute("kvferry.tenant", event.tenant)
         if event.ttft_s is not None:
             request.add_event("first token", timestamp=at(event.ttft_s))
         if event.failed:

@@ -8,24 +8,27 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from kvferry.observe.observer import Observer
+from kvferry.observe.usage import UsageMetrics
 from kvferry.protocol import events as e
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.types import Reason, Tier
 
 _SECONDS = tuple(round(d * 10.0**power, 5) for power in range(-3, 3) for d in (1, 2, 3, 5, 7.5))
 _STATES = "starting", "ready", "slow", "draining", "broken", "down"
-_STATUSES = 200, 202, 400, 401, 403, 404, 405, 408, 409, 413, 422, 431, 500, 503
+_STATUSES = 200, 202, 400, 401, 403, 404, 405, 408, 409, 413, 422, 429, 431, 500, 503
 _MOVES = [reason for reason in Reason if reason is not Reason.DISPATCH]
 _ROLES = {"i": "instance", "g": "gateway", "s": "scheduler"}
 
 
 class Prometheus(Observer):
-    """Every label has a fixed set of values, but `instance_id`, whose series go when it does."""
+    """A label has a fixed set of values, or names an instance, a model or a tenant."""
 
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._snapshot = e.Snapshot(0, 0, [])
+        self._usage = UsageMetrics()
+        self._registry.register(self._usage)
         count, gauge, time = self._counter, self._gauge, self._histogram
 
         self._ttft = time("time_to_first_token", "From HTTP to the first token", "store_hit")
@@ -57,6 +60,7 @@ class Prometheus(Observer):
         self._failovers = count("failovers", "Units that broke")
         self._dropped = count("dropped_events", "Events that an observer missed", "observer")
         self._unwritten = count("dropped_lines", "Of the log or the records", "destination")
+        self._reloads = count("tenants_reloads", "Of the tenants file, by gateways", "outcome")
 
         self._asked = {u: count(f"store_{u}s", f"The {u}s looked up") for u in ("token", "block")}
         self._hit = {u: count(f"store_hit_{u}s", "Those that it supplied") for u in self._asked}
@@ -81,6 +85,7 @@ class Prometheus(Observer):
             (self._restarts, _ROLES.values()),
             (self._deaths, _ROLES.values()),
             (self._unwritten, ("stderr", "log_dir", "records")),
+            (self._reloads, get_args(get_type_hints(e.TenantsReloaded)["outcome"])),
         ):
             for values in product(*labels):
                 metric.labels(*values)
@@ -96,10 +101,12 @@ class Prometheus(Observer):
                 self._step_tokens.inc(event.tokens)
             case e.Responded():
                 self._responses.labels(event.routes, event.status).inc()
+                self._usage.on_responded(event)
             case e.FirstToken():
                 self._on_first_token(event)
             case e.RequestEnded():
                 self._on_ended(event)
+                self._usage.on_ended(event)
             case e.Migration(reason=reason):
                 self._moves.labels(reason, event.outcome).inc()
                 self._bytes.labels(reason).inc(event.fetched_bytes)
@@ -122,6 +129,8 @@ class Prometheus(Observer):
                 self._deaths.labels(_ROLES[event.instance[0]]).inc()
             case e.ClusterEvent(kind="failover"):
                 self._failovers.inc()
+            case e.TenantsReloaded():
+                self._reloads.labels(event.outcome).inc()
             case e.LinesDropped():
                 self._unwritten.labels(event.destination).inc(event.count)
             case e.EventsDropped():

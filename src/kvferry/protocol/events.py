@@ -12,7 +12,7 @@ from kvferry.protocol.types import Reason, Tier
 
 EventKind = Literal[
     "start", "ready", "drain", "stop", "death", "failover", "scale", "wait", "cordon", "uncordon",
-    "lead", "slow", "recover",
+    "lead", "slow", "recover", "fail", "rollout", "load", "unload",
 ]  # fmt: skip
 Routes = Literal["api", "admin", "other"]
 StoreOperation = Literal["query", "load", "reshape", "unload", "update"]

@@ -43,7 +43,7 @@ from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
 from kvferry.gateway.input_processor import check_not_cancelled
 from kvferry.gateway.memory_limiter import MemoryLimiter
-from kvferry.gateway.models.registry import ChosenModel, ModelRegistry
+from kvferry.gateway.models.registry import ChosenModel, ModelRegistry, failed_to_load
 from kvferry.gateway.output_processor import OutputProcessor, OutputRules
 from kvferry.gateway.parsers.event_builder import StrictCall
 from kvferry.gateway.request_host import Gateway
@@ -188,7 +188,7 @@ class GenerationRoutes:
         )
         version, inputs, tenant = chosen.version, chosen.version.inputs, identity.tenant
         if why := version.status.failure:
-            raise ApiError(503, f"The model {chosen.name!r} doesn't load. {why}", code="not_ready")
+            raise failed_to_load(chosen.name, why)
         try:
             made, parsers = inputs.requests(
                 id, body, version.pool_tokens, schema_check, identity.salt

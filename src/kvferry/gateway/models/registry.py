@@ -56,6 +56,8 @@ class _Names:
             for name in version.names:
                 self.of_model.setdefault(name, self.of_model[version.pool.model])
         self.adapters = {adapter.name: adapter for adapter in membership.adapters}
+        self.served = dict.fromkeys(status.pool.model for status in membership.pools)
+        """The cluster's models, including those that are loading."""
         present = [versions[s.pool] for s in membership.pools if s.pool in versions]
         models = {n: ChosenModel(one) for one in present or versions.values() for n in one.names}
         self.listed = models | {
@@ -71,12 +73,14 @@ class _Names:
         return bool(versions) and any(self.of_model.get(one) is versions for one in allowed)
 
     def default(self, allowed: Allowed, is_embedding: bool | None) -> str:
-        """The first of that kind, or else the first of any."""
-        for name in self.listed if allowed is None else allowed:
+        """The first of that kind, or else of any. One that is loading is taken to generate text."""
+        names = (self.served or self.listed) if allowed is None else allowed
+        for name in names:
             chosen = self.listed.get(name)
-            if chosen and is_embedding in (None, chosen.version.inputs.is_embedding):
+            embeds = bool(chosen and chosen.version.inputs.is_embedding)
+            if (chosen or name in self.served) and is_embedding in (None, embeds):
                 return name
-        return next(iter(self.listed if allowed is None else allowed), "")
+        return next(iter(names), "")
 
 
 class ModelRegistry:
@@ -113,7 +117,7 @@ class ModelRegistry:
         if fingerprint:
             versions = [one for one in versions if one.pool.fingerprint == fingerprint]
         if not versions:
-            raise self._not_ready(model) or self._not_found(name, allowed)
+            raise self._not_ready(name, model) or self._not_found(name, allowed)
         version = self._choose(versions)
         if is_embedding is not None and is_embedding != version.inputs.is_embedding:
             does = "generates text, and has no" if is_embedding else "serves only"
@@ -150,15 +154,22 @@ class ModelRegistry:
         staying = (info.capacity for id, info in linked.items() if id not in leaving)
         return sum(capacity.blocks * capacity.block_size for capacity in staying)
 
-    def _not_ready(self, model: str) -> ApiError | None:
-        for pool in (status.pool for status in self._gateway.membership.pools):
-            if pool.model == model or not self.versions:
-                why = self.load_errors.get(pool) if pool.model == model else None
-                return ApiError(503, why or "The model is still loading.", code="not_ready")
-        return None
+    def _not_ready(self, name: str, model: str) -> ApiError | None:
+        statuses = [one for one in self._gateway.membership.pools if one.pool.model == model]
+        for status in statuses:
+            if why := status.failure or self.load_errors.get(status.pool):
+                return failed_to_load(name, why)
+        is_loading = statuses or not self.versions
+        return (
+            ApiError(503, "The model is still loading.", code="not_ready") if is_loading else None
+        )
 
     def _not_found(self, name: str, allowed: Allowed) -> ApiError:
         """A model that the caller may not use looks like one that doesn't exist."""
         served = ", ".join(map(repr, self.listed(allowed))) or "none for this key"
         message = f"The model {name!r} isn't served here. This server has {served}."
         return ApiError(404, message, param="model", code="model_not_found")
+
+
+def failed_to_load(name: str, why: str) -> ApiError:
+    return ApiError(503, f"The model {name!r} doesn't load. {why}", code="not_ready")
