@@ -46,6 +46,11 @@ class Story:
     def _ids(self):
         return count()
 
+    @property
+    def pool_scheduler(self):
+        (only,) = self.scheduler.role.pools.values()
+        return only
+
     def submit(self, prompt_tokens=500, output_tokens=60, *, prompt=None, gateway="g", **fields):
         number = next(self._ids)
         prompt = prompt or random.Random(number).choices(range(VOCAB_SIZE), k=prompt_tokens)

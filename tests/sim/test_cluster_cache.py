@@ -83,7 +83,7 @@ def test_the_superseded_copy_is_evicted_first(make_world):
 def test_a_source_serves_only_so_many_at_once(make_world):
     world, first, long = with_a_busy_holder(make_world, "abcdef")
     requests = [world.submit(prompt=[*first.request.prompt, n], output_tokens=2) for n in range(9)]
-    source, most = world.scheduler.role.state.instances["a"], 0
+    source, most = world.scheduler.role.instances["a"], 0
     while not all(request.end for request in requests):
         world.clock.advance()
         most = max(most, source.serving)
@@ -144,7 +144,7 @@ def test_evicted_prefixes_dont_count_as_idle(make_world):
     for seed in range(1, 30):
         turn(world, system + text(seed, 1000), 1)
     world.run_for(0.1)
-    assert world.scheduler.role.state.instances["a"].spare_tokens(since=-1) > -2000
+    assert world.scheduler.role.instances["a"].spare_tokens(since=-1) > -2000
 
 
 def test_a_drain_hands_on_the_most_recent_prefixes_that_fit(make_world):

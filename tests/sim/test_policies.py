@@ -77,7 +77,7 @@ class TestFerry:
             world.run_for(0.1)
             living = [i for i in world.instances.values() if i.is_alive]
             held = {(key, i.name) for i in living for key in i.role.pool.prefix_checkpoints}
-            holders = world.scheduler.role.state.clusters["mixed"].holders
+            holders = world.pool_scheduler.state.clusters["mixed"].holders
             assert {(key, name) for key in holders for name in holders[key]} == held
             assert 0 < len(holders) <= len(living) * 64
 

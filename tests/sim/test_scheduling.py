@@ -138,7 +138,7 @@ def test_a_running_request_moves_for_balance_only_if_its_blocks_can(make_world, 
     def moves_for_balance(abilities):
         world = make_world(kv_blocks=60, policy=policy)
         states = [world.running(200, length) for length in (500, 20, 500, 20)]
-        for view in world.scheduler.role.state.instances.values():
+        for view in world.scheduler.role.instances.values():
             view.capacity = replace(view.capacity, abilities=abilities)
         world.assert_all_finish_undisturbed(*states)
         return [

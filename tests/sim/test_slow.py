@@ -20,7 +20,7 @@ PREFIX = list(range(100, 612))
 
 
 def slow_ones(world):
-    return world.scheduler.role.ejector.slow_instances
+    return world.pool_scheduler.ejector.slow_instances
 
 
 def changes(world):
@@ -28,7 +28,7 @@ def changes(world):
 
 
 def is_open(world, name):
-    return world.scheduler.role.state.instances[name].is_open
+    return world.scheduler.role.instances[name].is_open
 
 
 def serve(world, for_s, until=lambda: False, prompt_tokens=40, output_tokens=60):
@@ -119,7 +119,7 @@ def test_brief_trials_find_out_when_it_has_recovered(make_cluster, disaggregate,
 
 def test_the_clusters_costs_are_those_of_the_healthy_instances(make_cluster):
     world = make_cluster(3, policy="round-robin")
-    cluster = world.scheduler.role.state.clusters["mixed"]
+    cluster = world.pool_scheduler.state.clusters["mixed"]
     serve(world, 5)
     healthy = pytest.approx(cluster.costs.decode_s(500), rel=0.2)
     world.slow("i0-0")

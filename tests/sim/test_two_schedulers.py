@@ -20,12 +20,12 @@ def cut(world, some, others, for_s=30):
 
 def leading(world):
     living = (node for node in world.schedulers.values() if node.is_alive)
-    return [node.name for node in living if node.role.state.is_leading]
+    return [node.name for node in living if node.role.is_leading]
 
 
 def test_the_standby_knows_every_instance_and_places_at_once_when_the_leader_dies(world):
     running = world.running()
-    standby = world.schedulers["s1"].role.state
+    standby = world.schedulers["s1"].role
     assert (leading(world), standby.reach, standby.instances.keys()) == (["s0"], {}, {*"abc"})
     assert sum(view.requests for view in standby.instances.values()) == 1
 
@@ -46,9 +46,9 @@ def test_a_gateway_that_is_cut_off_from_the_leader_is_served_by_the_standby(worl
     cut(world, "h", ["s0"])
     requests = [world.submit(gateway=gateway) for gateway in "ghgh"]
     world.run_until(lambda: all(request.end for request in requests), within_s=10)
-    assert (leading(world), [*world.schedulers["s1"].role.state.reach]) == (["s0"], ["h"])
+    assert (leading(world), [*world.schedulers["s1"].role.reach]) == (["s0"], ["h"])
     world.run_for(30)
-    assert world.schedulers["s1"].role.state.reach == {}
+    assert world.schedulers["s1"].role.reach == {}
     world.assert_all_finish_undisturbed(*requests)
 
 
@@ -76,7 +76,7 @@ def test_a_leader_that_wakes_forgets_its_queue_and_learns_the_cluster_anew(make_
     requests = [world.submit(400, 200) for _ in range(3)]
     world.run_for(0.1)
     (old := world.schedulers["s0"]).freeze()
-    assert old.role.state.queued == 2
+    assert old.role.queued == 2
     world.run_for(NOTICED_S)
     old.wake()
     world.assert_all_finish_undisturbed(*requests)

@@ -78,6 +78,8 @@ class ModelLoad(Struct, frozen=True):
     queued: int = 0
     pd_roles: dict[PdRole, float] = {}
     """How many instances each role's load would fill."""
+    submitted: int = 0
+    """A count of its requests that only grows, and so shows those between two samples."""
 
 
 class Loads(Struct, frozen=True):

@@ -1,6 +1,6 @@
-"""All instances, as one cluster, or as a prefill and a decode cluster with a queue each."""
+"""A pool's instances, as one cluster, or as a prefill and a decode cluster with a queue each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kvferry.protocol.types import InstanceInfo, PdRole
 from kvferry.scheduler.cache.turn_gaps import TurnGaps
@@ -9,7 +9,8 @@ from kvferry.scheduler.view import Cluster, InstanceView
 
 
 class ClusterState:
-    def __init__(self, is_disaggregated: bool) -> None:
+    def __init__(self, is_disaggregated: bool, is_leading: Callable[[], bool]) -> None:
+        self.is_leading = is_leading
         self.reach: dict[str, frozenset[str]] = {}
         pd_roles: tuple[PdRole, ...] = ("decode", "prefill") if is_disaggregated else ("mixed",)
         self.turn_gaps = TurnGaps()
@@ -17,17 +18,10 @@ class ClusterState:
             pd_role: Cluster(pd_role, self.reach, self.turn_gaps) for pd_role in pd_roles
         }
         self.instances: dict[str, InstanceView] = {}
-        self.follow_another: set[str] = set()
-        """The instances that have a link to an earlier scheduler."""
+        self.has_mixed_units = False
+        """An embedding model's units are mixed even under disaggregation, and count as decode."""
         self._only_pd_role: PdRole | None = None if is_disaggregated else "mixed"
         self._units: dict[str, list[InstanceView]] = {}
-
-    @property
-    def is_leading(self) -> bool:
-        """Any scheduler places its own gateways' requests, but only one that leads does more."""
-        if not self.instances:
-            return bool(self.reach)
-        return 2 * len(self.follow_another) < len(self.instances)
 
     @property
     def queued(self) -> int:
@@ -74,7 +68,9 @@ class ClusterState:
         return self._units[instance.unit.id] if instance.unit.size > 1 else [instance]
 
     def add(self, id: str, info: InstanceInfo) -> InstanceView:
-        instance = self.instances[id] = self.clusters[info.unit.pd_role].add(id, info)
+        self.has_mixed_units = info.unit.pd_role == "mixed"
+        cluster = self.clusters.get(info.unit.pd_role) or self.clusters["decode"]
+        instance = self.instances[id] = cluster.add(id, info)
         ranks = self._units.setdefault(info.unit.id, [])
         ranks.append(instance)
         for rank in ranks if len(ranks) == info.unit.size else [instance]:
@@ -84,7 +80,7 @@ class ClusterState:
     def remove(self, id: str) -> None:
         if not (instance := self.instances.pop(id, None)):
             return
-        self.clusters[instance.unit.pd_role].remove(id)
+        instance.cluster.remove(id)
         ranks = self._units[instance.unit.id]
         ranks.remove(instance)
         for rank in ranks:

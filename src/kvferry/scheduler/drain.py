@@ -1,5 +1,6 @@
 """Emptying instances: for a drain, for a failover, and for a request that has to run alone."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from itertools import islice
@@ -16,6 +17,8 @@ from kvferry.scheduler.view import NOT_ADMITTED, Departure, InstanceView
 
 _CANDIDATES = 16
 _MOVE_TRIES = 2
+_IN_FLIGHT_S = 2.0
+"""A gateway that chose a version just before it was superseded may take this long to submit."""
 
 
 class ReportEmptied(Action, frozen=True):
@@ -33,6 +36,8 @@ class Drainer:
         settings: SchedulerSettings,
     ) -> None:
         self.is_failing_over = False
+        self.is_superseded = False
+        """All of the pool is leaving, and another version of its model takes the new requests."""
         self._state = state
         self._reservations = reservations
         self._fetches = fetches
@@ -41,6 +46,14 @@ class Drainer:
         self._emptied: set[str] = set()
         self._taken = Counter[str]()
         """How many requests each unit has been sent, of the failovers under way."""
+        self._finishing: list[InstanceView] = []
+        """The last unit of a superseded pool. It serves on as if it weren't leaving."""
+        self._needed_at = math.inf
+
+    @property
+    def has_staying_instance(self) -> bool:
+        instances = self._state.instances.values()
+        return any(i.is_whole and i.id not in self._departures for i in instances)
 
     def order(
         self, leaving: Mapping[str, Reason], grace_s: Mapping[str, float], now: float
@@ -59,6 +72,7 @@ class Drainer:
         instance.departure = self._departures.get(instance.id)
 
     def tick(self, now: float) -> None:
+        self._keep_last_unit(now)
         sources = [i for i in self._state.instances.values() if i.departure or i.quarantined_for]
         self.is_failing_over = any(_is_failing_over(i) and not i.is_empty for i in sources)
         if not self.is_failing_over:
@@ -70,18 +84,37 @@ class Drainer:
             for resident in source.movable():
                 self._move(resident, source, now)
         self.move_prefixes(now)
-        for source in sources if self._state.is_leading else ():
+        for source in sources if self._state.is_leading() else ():
             if _may_stop(source, now) and source.id not in self._emptied:
                 self._emptied.add(source.id)
                 self._reservations.actions.append(ReportEmptied(source.id))
 
     def move_prefixes(self, now: float) -> None:
         """Hand on the idle prefixes of drained instances, the most recently used first."""
-        for id in self._departures if self._state.is_leading else ():
+        for id in self._departures if self._state.is_leading() else ():
             source = self._state.instances.get(id)
             # Running requests have the link first.
-            if source and _keeps_cache(source, now) and not source.departing and source.can_serve:
+            if source and _has_time_left(source, now) and not source.departing and source.can_serve:
                 self._move_prefixes(source, now)
+
+    def _keep_last_unit(self, now: float) -> None:
+        """No other pool could finish this one's requests, so the unit with the most time does."""
+        for instance in self._finishing:
+            self.mark(instance)
+        self._finishing, instances = [], self._state.instances.values()
+        if not self.is_superseded or self._state.queued or not all(i.is_empty for i in instances):
+            self._needed_at = now
+        if not self.is_superseded or now > self._needed_at + _IN_FLIGHT_S:
+            return
+        able = [
+            (i.departure.deadline, i.id, i)
+            for i in instances
+            if i.departure and i.is_whole and _has_time_left(i, now)
+        ]
+        if able:
+            self._finishing = list(self._state.ranks_with(max(able)[-1]))
+        for instance in self._finishing:
+            instance.departure = None
 
     def _move_prefixes(self, source: InstanceView, now: float) -> None:
         left = (prefix for prefix in source.cache.idle.values() if prefix.moves_tried < _MOVE_TRIES)
@@ -93,9 +126,9 @@ class Drainer:
 
     def _new_holder(self, prefix: PrefixView, source: InstanceView) -> InstanceView | None:
         """One where it evicts only prefixes that have been idle for longer."""
-        peers = (
-            i for i in self._state.clusters[source.unit.pd_role].open() if i.capacity.moves_blocks
-        )
+        if self.is_superseded:  # No next turn would come for it.
+            return None
+        peers = (i for i in source.cluster.open() if i.capacity.moves_blocks)
         able = (i for i in islice(peers, _CANDIDATES) if i.fits(prefix.tokens + 1, i.requests))
         spare = {instance: instance.spare_tokens(prefix.idle_since) for instance in able}
         to = max(spare, key=spare.__getitem__, default=None)
@@ -129,13 +162,13 @@ class Drainer:
         return _is_failing_over(source) and not any(self._state.healthy(gateway))
 
 
-def _keeps_cache(source: InstanceView, now: float) -> bool:
+def _has_time_left(source: InstanceView, now: float) -> bool:
     departure = source.departure
     return bool(departure and departure.reason is Reason.DRAIN and now < departure.deadline)
 
 
 def _may_stop(source: InstanceView, now: float) -> bool:
-    is_awaited = source.serving and _keeps_cache(source, now)
+    is_awaited = source.serving and _has_time_left(source, now)
     return bool(source.departure) and source.is_empty and not is_awaited
 
 

@@ -10,19 +10,15 @@ from msgspec.structs import replace
 from kvferry.processes import gc_frozen_after
 from kvferry.protocol import control
 from kvferry.protocol.actions import TICK_S, Action
-from kvferry.protocol.admin import InstanceUsage
-from kvferry.protocol.control import Loads, ModelLoad
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import Phase
 from kvferry.rpc.transport import Transport
-from kvferry.scheduler.autoscaler import loads_of
 from kvferry.scheduler.config import SchedulerConfig
 from kvferry.scheduler.drain import ReportEmptied
+from kvferry.scheduler.loads import cluster_loads
 from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.pools import PoolSchedulers
 from kvferry.scheduler.slow.ejector import ReportSpeed
-from kvferry.scheduler.view import InstanceView
 
 
 async def run_scheduler(config: SchedulerConfig) -> None:
@@ -39,8 +35,8 @@ class SchedulerHost:
     """Runs `PoolSchedulers` on real links and the real clock."""
 
     def __init__(self, config: SchedulerConfig, policy: Policy) -> None:
-        rpc, self._settings = config.rpc, config.scheduling
-        self._scheduler = PoolSchedulers(self._settings, type(policy), secrets.randbits(62))
+        rpc = config.rpc
+        self._scheduler = PoolSchedulers(config.scheduling, type(policy), secrets.randbits(62))
         hello = replace(rpc.hello, stamp=time.time())
         self.transport = Transport(hello, self._scheduler, self._on_action, rpc.links, rpc.secret)
         self.channel = rpc.control_channel(self._handle, self._on_link)
@@ -69,22 +65,10 @@ class SchedulerHost:
             case control.Membership():
                 # One that has been told to exit is no longer listed as leaving either.
                 self.transport.keep_only(call.instances.values())
-                actions = self._scheduler.drain(call.leaving, time.monotonic(), call.grace_s)
-                self.transport.perform(actions)
+                self.transport.perform(self._scheduler.follow(call, time.monotonic()))
             case control.GetLoads():
-                return self._loads()
+                return cluster_loads(self._scheduler, time.monotonic())
         return None
-
-    def _loads(self) -> Loads:
-        pools, models = self._scheduler.pools, dict[str, ModelLoad]()
-        for pool, one in pools.items():
-            others = models.get(pool.model, ModelLoad())
-            loads = loads_of(one.state, self._settings, time.monotonic())
-            pd_roles = {role: load + others.pd_roles.get(role, 0) for role, load in loads.items()}
-            models[pool.model] = ModelLoad(others.queued + one.state.queued, pd_roles)
-        usage = {id: _usage(instance) for id, instance in self._scheduler.instances.items()}
-        slow = frozenset(id for one in pools.values() for id in one.ejector.slow_instances)
-        return Loads(models, usage, slow)
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
         self._reachable = None
@@ -95,14 +79,3 @@ class SchedulerHost:
                 self.channel.notify_all(control.Emptied(instance))
             case ReportSpeed(change):
                 self.channel.notify_all(change)
-
-
-def _usage(instance: InstanceView) -> InstanceUsage:
-    load = instance.load
-    return InstanceUsage(
-        running=sum(resident.phase is Phase.RUNNING for resident in load.residents),
-        waiting=instance.waiting,
-        blocks_held=load.blocks_held,
-        blocks_cached=load.blocks_cached,
-        blocks_swapped=load.blocks_swapped,
-    )

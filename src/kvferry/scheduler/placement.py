@@ -53,7 +53,7 @@ class Placement:
                             break
                         if _is_free_to_move(resident, source, to):
                             self._reservations.migrate(resident, source, to, Reason.BALANCE)
-                    case MovePrefix(prefix, source, to) if may_migrate and self._state.is_leading:
+                    case MovePrefix(prefix, source, to) if may_migrate and self._state.is_leading():
                         self._fetches.move(prefix, source, to, now)
                     case Evict(resident, source):
                         self._reservations.requeue(resident, source, Reason.PREEMPT)

@@ -1,9 +1,11 @@
 """The scheduler of a whole cluster. Each pool has a `Scheduler` of its own, with its own queue."""
 
-from collections.abc import Mapping
+from collections import Counter
 from itertools import count
 
 from kvferry.protocol.actions import Action
+from kvferry.protocol.control import Membership
+from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     Closed,
     ConnectedTo,
@@ -13,13 +15,15 @@ from kvferry.protocol.messages import (
     Migrate,
     Submit,
 )
-from kvferry.protocol.types import Pool, Reason
+from kvferry.protocol.types import Pool
 from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.scheduler import Scheduler
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import InstanceView
 
 _ATTEMPTS_PER_POOL = 1 << 36
+_UNUSED_S = 600.0
+"""What was learned of a pool's costs and conversations outlasts its instances by this long."""
 
 
 class PoolSchedulers:
@@ -27,61 +31,98 @@ class PoolSchedulers:
         self, settings: SchedulerSettings, policy: type[Policy], first_attempt: int
     ) -> None:
         """`first_attempt` must be far from the ids that any earlier scheduler gave out."""
+        self.settings = settings
         self.pools: dict[Pool, Scheduler] = {}
         self.reach: dict[str, frozenset[str]] = {}
-        self._settings = settings
+        self.submitted = Counter[str]()
+        """By model."""
         self._policy = policy
         self._first_attempts = count(first_attempt, _ATTEMPTS_PER_POOL)
+        self._membership = Membership()
         self._pool_of: dict[str, Pool] = {}
-        self._leaving: Mapping[str, Reason] = {}
-        self._grace_s: Mapping[str, float] = {}
+        self._follow_another: set[str] = set()
+        """The instances that have a link to an earlier scheduler."""
+        self._used_at: dict[Pool, float] = {}
 
     @property
     def instances(self) -> dict[str, InstanceView]:
         return {id: i for one in self.pools.values() for id, i in one.state.instances.items()}
 
     @property
+    def queued(self) -> int:
+        return sum(one.state.queued for one in self.pools.values())
+
+    @property
     def is_leading(self) -> bool:
-        if not (instances := self.instances):
+        """Any scheduler places its own gateways' requests, but only one that leads does more."""
+        if not (instances := sum(len(one.state.instances) for one in self.pools.values())):
             return bool(self.reach)
-        follow_another = sum(len(one.state.follow_another) for one in self.pools.values())
-        return 2 * follow_another < len(instances)
+        return 2 * len(self._follow_another) < instances
 
     def handle(self, sender: str, message: Message, now: float) -> list[Action]:
+        if isinstance(message, Hello) and message.instance:
+            self._pool_of[sender] = message.instance.pool
+        if (pool := self._pool_of.get(sender)) is None:
+            return self._on_gateway(sender, message, now)
         match message:
-            case Submit():
-                return self._scheduler(message.pool, now).handle(sender, message, now)
-            case Hello(instance=info) if info:
-                self._pool_of[sender] = info.pool
-            case Migrate():
-                pool = self._pool_of.get(message.source, Pool())
-                return self._scheduler(pool, now).handle(sender, message, now)
-            case ConnectedTo(instances):
-                self.reach[sender] = instances
-            case Closed() | FollowsAnother(True):
-                self.reach.pop(sender, None)
-        if sender not in self._pool_of:  # A gateway's request or attempt is known to one of them.
-            return [a for one in self.pools.values() for a in one.handle(sender, message, now)]
-        pool = self._pool_of.pop(sender) if isinstance(message, Closed) else self._pool_of[sender]
+            case FollowsAnother(is_so):
+                (self._follow_another.add if is_so else self._follow_another.discard)(sender)
+            case Closed():
+                self._follow_another.discard(sender)
+                del self._pool_of[sender]
         return self._scheduler(pool, now).handle(sender, message, now)
 
-    def drain(
-        self, leaving: Mapping[str, Reason], now: float, grace_s: Mapping[str, float] | None = None
-    ) -> list[Action]:
-        self._leaving, self._grace_s = leaving, grace_s or {}
-        return [a for one in self.pools.values() for a in one.drain(leaving, now, grace_s)]
+    def follow(self, membership: Membership, now: float) -> list[Action]:
+        """Empty the instances that are leaving, and say `ReportEmptied` of each when it is."""
+        self._membership = membership
+        for one in self.pools.values():
+            one.drainer.order(membership.leaving, membership.grace_s, now)
+        return self.tick(now)
 
     def tick(self, now: float) -> list[Action]:
-        actions = [action for one in self.pools.values() for action in one.tick(now)]
-        for pool in self.pools.keys() - self._pool_of.values():
-            if not self.pools[pool].state.queued:
-                del self.pools[pool]
-        return actions
+        self._forget_unused(now)
+        self._find_superseded()
+        for status in self._membership.pools:
+            if status.failure and (failed := self.pools.get(status.pool)):
+                failed.reject_unstarted(Failure("engine_failed", status.failure))
+        return [action for one in self.pools.values() for action in one.tick(now)]
+
+    def _on_gateway(self, gateway: str, message: Message, now: float) -> list[Action]:
+        match message:
+            case Submit(pool=pool):
+                self.submitted[pool.model] += 1
+                return self._scheduler(pool, now).handle(gateway, message, now)
+            case Migrate(source=source):
+                pool = self._pool_of.get(source, Pool())
+                return self._scheduler(pool, now).handle(gateway, message, now)
+            case ConnectedTo(instances):
+                self.reach[gateway] = instances
+            case Closed() | FollowsAnother(True):  # It submits its queued requests elsewhere.
+                self.reach.pop(gateway, None)
+                message = Closed()
+        # A request or an attempt is known to one of them, and the others ignore it.
+        return [a for one in self.pools.values() for a in one.handle(gateway, message, now)]
 
     def _scheduler(self, pool: Pool, now: float) -> Scheduler:
         if not (scheduler := self.pools.get(pool)):
-            policy, first_attempt = self._policy(self._settings), next(self._first_attempts)
-            scheduler = self.pools[pool] = Scheduler(self._settings, policy, first_attempt)
+            policy, first_attempt = self._policy(self.settings), next(self._first_attempts)
+            scheduler = Scheduler(self.settings, policy, first_attempt, lambda: self.is_leading)
             scheduler.state.reach.update(self.reach)
-            scheduler.drain(self._leaving, now, self._grace_s)
+            scheduler.drainer.order(self._membership.leaving, self._membership.grace_s, now)
+            self.pools[pool], self._used_at[pool] = scheduler, now
         return scheduler
+
+    def _find_superseded(self) -> None:
+        """A pool remains so even if the version that took its place then loses its instances."""
+        staying = {pool for pool, one in self.pools.items() if one.drainer.has_staying_instance}
+        served = {pool.model for pool in staying}
+        for pool, one in self.pools.items():
+            if pool.model in served:
+                one.drainer.is_superseded = pool not in staying
+
+    def _forget_unused(self, now: float) -> None:
+        for pool, one in list(self.pools.items()):
+            if one.state.instances or one.state.queued:
+                self._used_at[pool] = now
+            elif now > self._used_at[pool] + _UNUSED_S and pool not in self._pool_of.values():
+                del self.pools[pool], self._used_at[pool]

@@ -1,9 +1,9 @@
-"""The scheduler's state machine: it tracks the cluster, and has its parts decide.
+"""One pool's state machine: it tracks the pool's instances, and has its parts decide.
 
 All of its state is soft. A new scheduler rebuilds it from what its peers say on connecting.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from kvferry.protocol.actions import Action, Send
@@ -12,7 +12,6 @@ from kvferry.protocol.messages import (
     CannotMigrate,
     Closed,
     ConnectedTo,
-    FollowsAnother,
     Hello,
     Load,
     Message,
@@ -37,13 +36,19 @@ from kvferry.scheduler.view import Demand
 
 
 class Scheduler:
-    def __init__(self, settings: SchedulerSettings, policy: Policy, first_attempt: int) -> None:
+    def __init__(
+        self,
+        settings: SchedulerSettings,
+        policy: Policy,
+        first_attempt: int,
+        is_leading: Callable[[], bool] = lambda: True,
+    ) -> None:
         """`first_attempt` must be far from the ids that any earlier scheduler gave out."""
-        self.state = ClusterState(settings.disaggregate != "off")
+        self.state = ClusterState(settings.disaggregate != "off", is_leading)
         self.reservations = Reservations(self.state, policy, first_attempt)
         self.fetches = PrefixFetches(self.reservations)
         self._placement = Placement(self.state, self.reservations, self.fetches, policy, settings)
-        self._drainer = Drainer(self.state, self.reservations, self.fetches, settings)
+        self.drainer = Drainer(self.state, self.reservations, self.fetches, settings)
         self.ejector = Ejector(self.state, self.reservations, settings.slow_factor)
         self._settings = settings
         self._registered: dict[str, InstanceInfo] = {}
@@ -70,42 +75,38 @@ class Scheduler:
                 self.state.reach[sender] = instances
             case Hello(instance=info) if info:
                 self._registered[sender] = info
-            case FollowsAnother(is_so):
-                self._on_follows_another(sender, is_so, now)
             case Closed():
                 self._on_closed(sender, now)
         self._placement.place(now)
         return self._flush()
 
-    def drain(
-        self, leaving: Mapping[str, Reason], now: float, grace_s: Mapping[str, float] | None = None
-    ) -> list[Action]:
-        """Move everything off these instances, and say `Emptied` of each when that is done."""
-        self._drainer.order(leaving, grace_s or {}, now)
-        return self.tick(now)
+    def reject_unstarted(self, failure: Failure) -> None:
+        for queued in [one for cluster in self.state.clusters.values() for one in cluster.queue]:
+            if not queued.has_output:
+                self._reject(queued, failure)
 
     def tick(self, now: float) -> list[Action]:
         self.reservations.tick(now)
         self.fetches.tick()
-        self._drainer.tick(now)
+        self.drainer.tick(now)
         self._quarantine_suspects(now)
         self._placement.place(now)
         for assign in self.ejector.tick(now):
             self._placement.dispatch(assign, now)
-        self._placement.rebalance(now, may_migrate=not self._drainer.is_failing_over)
+        self._placement.rebalance(now, may_migrate=not self.drainer.is_failing_over)
         return self._flush()
 
     def _on_load(self, sender: str, load: Load, now: float) -> None:
         if not (instance := self.state.instances.get(sender)):
             instance = self.state.add(sender, self._registered[sender])
-            self._drainer.mark(instance)
+            self.drainer.mark(instance)
         instance.take_report(load, now)
         if load.steps:
             self.ejector.on_steps(instance, load.steps, now)
         self.reservations.on_seen(load.seen_attempts)
         if instance.fetching:
             self.fetches.settle(instance)
-            self._drainer.move_prefixes(now)
+            self.drainer.move_prefixes(now)
 
     def _on_submit(self, gateway: str, submit: Submit, now: float) -> None:
         queued, state = Queued.of(submit, gateway, now), self.state
@@ -175,14 +176,7 @@ class Scheduler:
                 gateway, ask.request, demand, to, source, ask.attempt, Reason.MANUAL
             )
 
-    def _on_follows_another(self, peer: str, is_so: bool, now: float) -> None:
-        if peer in self._registered:
-            (self.state.follow_another.add if is_so else self.state.follow_another.discard)(peer)
-        elif is_so:  # The gateway submits its queued requests there.
-            self._on_closed(peer, now)
-
     def _on_closed(self, peer: str, now: float) -> None:
-        self.state.follow_another.discard(peer)
         self._registered.pop(peer, None)
         self.ejector.on_closed(peer)
         self.state.remove(peer)

@@ -282,8 +282,8 @@ class _Trial(SupervisedWorld):
 
     def _disturb_source(self) -> None:
         """Wait until a prefix is being fetched, and then kill, freeze or empty its source."""
-        states = (node.role.state for node in self.schedulers.values())
-        serving = [i.id for state in states for i in state.instances.values() if i.serving]
+        views = (view for node in self.schedulers.values() for view in node.role.instances.values())
+        serving = [view.id for view in views if view.serving]
         if name := next((name for name in serving if self.instances[name].is_alive), None):
             self._random.choice((self.kill, self._freeze, self._evict))(name)
         elif len(self.endings) < len(self._states):

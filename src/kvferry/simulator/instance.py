@@ -24,7 +24,7 @@ from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.messages import VERSION, Hello
-from kvferry.protocol.types import InstanceInfo, Unit
+from kvferry.protocol.types import InstanceInfo, Pool, Unit
 from kvferry.simulator.bandwidth import Copy, DataLink
 from kvferry.simulator.network import Network, Node
 from kvferry.simulator.store import VirtualStore, VirtualStoreWriter
@@ -41,9 +41,12 @@ class VirtualInstance(Node[StepCore]):
         unit: Unit,
         engine: SimEngine,
         peers: Mapping[str, "VirtualInstance"],
-        store: VirtualStore | None = None,
+        store: VirtualStore | None,
+        pool: Pool,
     ) -> None:
-        hello = Hello(VERSION, "", name, InstanceInfo(engine.capacity, name, unit))
+        hello = Hello(
+            VERSION, pool.fingerprint, name, InstanceInfo(engine.capacity, name, unit, pool)
+        )
         super().__init__(network, hello, StepCore(engine.capacity), self._act)
         self.engine = engine
         self.data_link = DataLink(engine.profile.link_gb_per_s)

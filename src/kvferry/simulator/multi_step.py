@@ -14,7 +14,7 @@ from kvferry.instance.actions import Fetch, Step
 from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.messages import Message, Output, Place
-from kvferry.scheduler.scheduler import Scheduler
+from kvferry.scheduler.pools import PoolSchedulers
 from kvferry.simulator.instance import PinnedBlocks, VirtualInstance
 from kvferry.simulator.network import Node
 
@@ -147,7 +147,7 @@ class MultiStepInstance(VirtualInstance):
         """Its only deadlines are the leases' backstop, which only a broken link needs."""
 
 
-class MultiStepScheduler(Node[Scheduler]):
+class MultiStepScheduler(Node[PoolSchedulers]):
     """Warns the source of each migration, which no message would reach in time."""
 
     def perform(self, actions: list[Action]) -> None:

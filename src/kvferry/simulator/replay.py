@@ -162,7 +162,7 @@ class _Replay(SupervisedWorld):
         roles = {index_of(name): i.role for name, i in self.instances.items() if i.is_alive}
         held = {index: role.pool.held / role.pool.total for index, role in roles.items()}
         waiting = {index: len(role.batcher.waiting) for index, role in roles.items()}
-        queued = self.scheduler.role.state.queued
+        queued = self.scheduler.role.queued
         if not queued or any(held.values()) or any(not unit.is_ready for unit in self.units):
             self._last_worked_at = self.clock.now
         elif self.clock.now - self._last_worked_at > _STALL_S + 2 * self._sample_interval_s:

@@ -6,7 +6,8 @@ from itertools import count
 
 from kvferry.protocol.actions import Action
 from kvferry.protocol.events import EventKind
-from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler, loads_of
+from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler
+from kvferry.scheduler.loads import model_load
 from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.slow.ejector import ReportSpeed
 from kvferry.simulator.instance import VirtualInstance
@@ -138,9 +139,8 @@ class SupervisedWorld(World):
                     rank.stall()
                 self.instances[name].kill()
                 self.record_event("death", f"{name}: {cause}")
-            case c.Publish(membership) if membership.leaving != self._leaving:
-                self._leaving = membership.leaving
-                self._announce_leavers()
+            case c.Publish(membership) if membership.leaving != self._membership.leaving:
+                self.publish(membership)
             case c.LogEvent("drain" | "failover" | "scale" as kind, subject, reason):
                 self.record_event(kind, reason if kind == "scale" else f"{subject}: {reason}")
 
@@ -151,7 +151,7 @@ class SupervisedWorld(World):
 
     def _serve(self, unit: UnitState) -> None:
         for member in unit.members:
-            self.add_instance(member.id, unit.info)
+            self.add_instance(member.id, unit.info, unit.pool)
             self.controller.on_link(member.id, self.instances[member.id].hello, self.clock.now)
             self.controller.on_serving(member.id, self.clock.now)
 
@@ -165,7 +165,7 @@ class SupervisedWorld(World):
         self._reconcile()
 
     def _autoscale(self, autoscaler: Autoscaler) -> None:
-        loads = loads_of(self.scheduler.role.state, self.settings.scheduling, self.clock.now)
+        loads = model_load(self.scheduler.role, "", self.clock.now).pd_roles
         if scale := autoscaler.decide(
             loads, self.controller.num_instances, self._startup_s(), self.clock.now
         ):

@@ -16,14 +16,15 @@ from kvferry.gateway.state.request_state import RequestState
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import blocks_for
+from kvferry.protocol.control import Membership
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import SCHEDULER, VERSION, Hello
-from kvferry.protocol.types import PdRole, Reason, Unit
+from kvferry.protocol.types import PdRole, Pool, Reason, Unit
 from kvferry.rpc.settings import LinkSettings
 from kvferry.scheduler.drain import ReportEmptied
 from kvferry.scheduler.policies.registry import make_policy
+from kvferry.scheduler.pools import PoolSchedulers
 from kvferry.scheduler.scaling import next_pd_role
-from kvferry.scheduler.scheduler import Scheduler
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.simulator.clock import Clock
 from kvferry.simulator.instance import VirtualInstance
@@ -31,6 +32,7 @@ from kvferry.simulator.network import Network, Node
 from kvferry.simulator.store import VirtualStore, VirtualStoreSettings
 
 VOCAB_SIZE = 32_000
+ONLY_POOL = Pool()
 
 
 def _steady_delay_s() -> float:
@@ -54,7 +56,7 @@ class WorldSettings:
 
 class World:
     manager_class = RequestManager
-    scheduler_class: type[Node[Scheduler]] = Node
+    scheduler_class: type[Node[PoolSchedulers]] = Node
 
     def __init__(
         self,
@@ -76,9 +78,9 @@ class World:
         self.migrations: dict[str, str | None] = {}
         """The answers to `migrate`, by request: None, or why it didn't move."""
         self._gateway_of: dict[str, Node[RequestManager]] = {}
-        self._leaving: dict[str, Reason] = {}
+        self._membership = Membership()
         self._stamps = count()
-        self.schedulers: dict[str, Node[Scheduler]] = {}
+        self.schedulers: dict[str, Node[PoolSchedulers]] = {}
         for _ in range(settings.schedulers):
             self._start_scheduler()
         for name in gateways:
@@ -90,7 +92,7 @@ class World:
         self.run_for(0.01)
 
     @property
-    def scheduler(self) -> Node[Scheduler]:
+    def scheduler(self) -> Node[PoolSchedulers]:
         """The earliest."""
         return next(iter(self.schedulers.values()))
 
@@ -99,11 +101,11 @@ class World:
             return self.scheduler
         return self.schedulers.get(name) or self.gateways.get(name) or self.instances[name]
 
-    def add_instance(self, name: str, unit: Unit | None = None) -> None:
+    def add_instance(self, name: str, unit: Unit | None = None, pool: Pool = ONLY_POOL) -> None:
         unit = unit or Unit(name)
         engine = SimEngine(self.settings.profile, self.settings.vocab_size, self.settings.engine)
         instance = self.instances[name] = self._kind(
-            self.network, name, unit, engine, self.instances, self.store
+            self.network, name, unit, engine, self.instances, self.store, pool
         )
         for peer in (*self.schedulers, *self.gateways):
             self.network.connect(self.node(peer), instance)
@@ -111,7 +113,7 @@ class World:
     def restart_scheduler(self, name: str | None = None) -> None:
         self.schedulers.pop(name or self.scheduler.name).kill()
         self._start_scheduler()
-        self._announce_leavers()
+        self.publish(self._membership)
 
     def open(self, request: Request, gateway: str = "g") -> RequestState:
         node = self._gateway_of[request.id] = self.gateways[gateway]
@@ -130,8 +132,15 @@ class World:
 
     def drain(self, name: str) -> None:
         """The instance is killed once it is empty."""
-        self._leaving[name] = Reason.DRAIN
-        self._announce_leavers()
+        self.publish(Membership(leaving=self._membership.leaving | {name: Reason.DRAIN}))
+
+    def publish(self, membership: Membership) -> None:
+        def follow(node: Node[PoolSchedulers]) -> None:
+            node.perform(node.role.follow(membership, self.clock.now))
+
+        self._membership = membership
+        for node in self.schedulers.values():
+            node.after(0, follow, node)
 
     def run_until(self, condition: Callable[[], object], within_s: float = 600) -> None:
         deadline = self.clock.now + within_s
@@ -163,7 +172,7 @@ class World:
 
     def leftovers(self) -> list[str]:
         """Whatever is still reserved, held or queued. An idle cluster has nothing."""
-        schedulers = [node.role for node in self.schedulers.values()]
+        schedulers = [one for node in self.schedulers.values() for one in node.role.pools.values()]
         views = [view for one in schedulers for view in one.state.instances.values()]
         living = [instance for instance in self.instances.values() if instance.is_alive]
         amounts = {
@@ -184,23 +193,13 @@ class World:
             pd_roles.append(next_pd_role(pd_roles, self.settings.scheduling))
             self.add_instance(name, Unit(name, 1, pd_roles[-1]))
 
-    def _announce_leavers(self) -> None:
-        def announce(node: Node[Scheduler], leaving: dict[str, Reason]) -> None:
-            node.perform(node.role.drain(leaving, self.clock.now))
-
-        for node in self.schedulers.values():
-            node.after(0, announce, node, dict(self._leaving))
-
     def _on_emptied(self, name: str) -> None:
         self.instances[name].kill()
 
     def _start_scheduler(self) -> None:
         name = f"s{(stamp := next(self._stamps))}"
-        scheduler = Scheduler(
-            self.settings.scheduling,
-            make_policy(self.settings.policy, self.settings.scheduling),
-            stamp * 10**12,
-        )
+        policy = type(make_policy(self.settings.policy, self.settings.scheduling))
+        scheduler = PoolSchedulers(self.settings.scheduling, policy, stamp * 10**15)
         hello = Hello(VERSION, "", name, stamp=stamp)
         node = self.scheduler_class(self.network, hello, scheduler, self._act)
         self.schedulers[name] = node
