@@ -11,8 +11,10 @@ from kvferry.launcher.checks import check_plan
 from kvferry.launcher.roles import ProcessSpec, RoleConfig
 from kvferry.launcher.runtime import Runtime
 from kvferry.launcher.settings import ServeSettings
+from kvferry.models.adapter import find_adapter
 from kvferry.models.model import Model, Vocabulary
-from kvferry.protocol.types import Pool
+from kvferry.protocol.errors import UsageError
+from kvferry.protocol.types import LoraAdapter, Pool
 from kvferry.rpc.config import RpcConfig
 from kvferry.scheduler.config import SchedulerConfig
 from kvferry.supervisor.units import UnitState
@@ -61,6 +63,18 @@ class ClusterConfig:
     def model(self) -> ModelConfig:
         plan = replace(self.plan, settings=EngineSettings(), assignments=[], spare_assignments=[])
         return ModelConfig(self.settings.served_names, self.settings.model, plan)
+
+    def find_adapter(self, name: str, path: str) -> LoraAdapter:
+        """It reads the files, and so blocks."""
+        model, engine = self.pool.model, self.plan.settings
+        if self.plan.embedding_size:
+            raise UsageError(f"{model} is an embedding model, and takes no adapters.")
+        if engine.engine == "remote":
+            raise UsageError(f"{model} is on --engine remote, which takes no adapters.")
+        if not engine.takes_adapters:
+            raise UsageError(f"{model} takes no adapters. Start it with --enable-lora.")
+        max_rank = engine.max_lora_rank if engine.engine == "vllm" else None
+        return find_adapter(name, path, self.plan.model, model, max_rank=max_rank)
 
     def _instance(self, unit: UnitState, rank: int, assignment: DeviceAssignment) -> InstanceConfig:
         settings = self.settings

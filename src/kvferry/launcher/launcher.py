@@ -11,12 +11,14 @@ from typing import Any, NoReturn
 from kvferry.engines.plan import DeviceAssignment
 from kvferry.launcher.cluster_config import ClusterConfig
 from kvferry.launcher.runtime import Runtime
+from kvferry.models.adapter import parse_lora_modules
 from kvferry.observe.bus import EventBus
 from kvferry.observe.records_file import RecordsFile
 from kvferry.protocol import control
 from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import CommandError, UsageError
 from kvferry.protocol.messages import Hello
+from kvferry.protocol.types import LoraAdapter, Pool
 from kvferry.supervisor import controller as c
 from kvferry.supervisor.process import Process
 from kvferry.supervisor.supervisor import AdminHandler, Supervisor
@@ -45,6 +47,8 @@ class Launcher(Supervisor):
         bus = EventBus(settings.observing, records)
         super().__init__(config.rpc, controller, bus, settings.policy.policy)
         controller.pools[config.pool] = control.PoolStatus(config.pool)
+        for name, path in parse_lora_modules(config.plan.settings.lora_modules).items():
+            controller.adapters[name] = config.find_adapter(name, path)
         self.config = config
         self.runtime = runtime
         self.assignments: dict[UnitState, list[DeviceAssignment]] = {}
@@ -53,6 +57,9 @@ class Launcher(Supervisor):
 
     def engine_of(self, unit: UnitState) -> tuple[str, str | None]:
         return self.config.plan.settings.engine, self.assignments[unit][0].upstream
+
+    async def find_adapter(self, pool: Pool, name: str, path: str) -> LoraAdapter:
+        return await asyncio.to_thread(self.config.find_adapter, name, path)
 
     async def on_cordons_changed(self) -> None:
         await self.runtime.lift(self.cordons)

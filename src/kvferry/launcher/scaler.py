@@ -34,7 +34,7 @@ class Scaler:
             await asyncio.sleep(SAMPLE_S)
             if await supervisor.update_loads():
                 loads = supervisor.loads.of(supervisor.config.pool.model).pd_roles
-                startup_s = controller.last_startup_s
+                startup_s = controller.startup_s[supervisor.config.pool.model]
                 if scale := autoscaler.decide(
                     loads, controller.num_instances, startup_s, time.monotonic()
                 ):

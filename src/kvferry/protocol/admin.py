@@ -41,6 +41,23 @@ class InstanceStatus(ProcessStatus, InstanceUsage):
     blocks_total: int
 
 
+class VersionStatus(TypedDict):
+    version: str
+    source: str | None
+    instances: int
+
+
+class ModelStatus(TypedDict):
+    name: str
+    state: Literal["loading", "ready", "idle", "failed"]
+    failure: str | None
+    queued: int
+    ready_instances: int
+    desired_instances: int
+    versions: list[VersionStatus]
+    adapters: list[str]
+
+
 class TenantStatus(TypedDict):
     name: str
     weight: float
@@ -62,6 +79,8 @@ class Cordons(TypedDict):
 class ClusterStatus(TypedDict):
     policy: str
     queued: int
+    models: list[ModelStatus]
+    tenants: list[TenantStatus]
     instances: list[InstanceStatus]
     gateways: list[GatewayStatus]
     scheduler: ProcessStatus
@@ -117,6 +136,14 @@ class ScaleResult(TypedDict):
 
 
 class RestartResult(TypedDict):
+    replaced: list[str]
+
+
+class RolloutResult(TypedDict):
+    name: str
+    model: str
+    version: str
+    previous_version: str | None
     replaced: list[str]
 
 

@@ -51,20 +51,24 @@ class Membership(Call, frozen=True):
 
     @classmethod
     def of_all(cls, each: Sequence["Membership"]) -> "Membership":
-        """A supervisor that has just started knows only of some instances."""
+        """A supervisor that has just started knows only of some instances.
+
+        Each model has the adapters of the first membership that lists it.
+        """
         pools: dict[Pool, PoolStatus] = {}
         for status in (status for one in each for status in one.pools):
             known = pools.setdefault(status.pool, status)
             longest = min(filter(None, (known.longest, status.longest)), default=0)
             instances = known.instances | status.instances
             pools[status.pool] = replace(known, instances=instances, longest=longest)
+        first = {status.pool.model: one for one in reversed(each) for status in one.pools}
         return cls(
             next((one.scheduler for one in each if one.scheduler), None),
             {id: address for one in each for id, address in one.instances.items()},
             {id: reason for one in each for id, reason in one.leaving.items()},
             tuple(pools.values()),
             any(one.has_been_ready for one in each),
-            adapters=tuple({a.name: a for one in each for a in one.adapters}.values()),
+            adapters=tuple(a for one in each for a in one.adapters if first.get(a.model) is one),
         )
 
 
@@ -87,6 +91,8 @@ class Loads(Struct, frozen=True):
     instances: dict[str, InstanceUsage] = {}
     slow: frozenset[str] = frozenset()
     tenants: list[TenantStatus] = []
+    queued_pools: frozenset[Pool] = frozenset()
+    """Those for which a request is queued."""
 
     @property
     def queued(self) -> int:
@@ -193,6 +199,10 @@ class FormedUnit(Struct, frozen=True):
     pd_role: PdRole
 
 
+class ConfirmReady(Call, frozen=True):
+    """From a loaded instance that stands alone. It is refused until all gateways reach it."""
+
+
 class Reachable(Call, frozen=True):
     """From the scheduler: the instances that it could give every gateway's requests, and any's."""
 
@@ -292,6 +302,8 @@ class LoadAdapter(Call, frozen=True):
     path: str
     model: str | None = None
     """The served name of its base model. With one model, it may be left out."""
+    replaces: bool = False
+    """Whether it may take the place of a loaded adapter of that name."""
 
 
 class UnloadAdapter(Call, frozen=True):

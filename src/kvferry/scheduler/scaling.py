@@ -51,9 +51,14 @@ class InstanceCounts:
 
     def check(self, instances: int) -> None:
         """Whether an operator may scale to that many."""
-        if instances < 1 or instances % self.unit:
-            whole = f"a multiple of --unit-size, {self.unit}" if self.unit > 1 else "a whole number"
-            raise UsageError(f"Can't scale to {instances}. Give {whole}, above 0.")
+        if instances < 1 and self.least:
+            raise UsageError(
+                f"Can't scale to {instances}. The count must be >= 1, unless --min-instances is 0."
+            )
+        if instances % self.unit:
+            raise UsageError(
+                f"Can't scale to {instances}. Give a multiple of --unit-size, {self.unit}."
+            )
         if self.autoscales and not self.least <= instances <= self.most:
             raise UsageError(
                 f"Can't scale to {instances}. The autoscaler keeps from {self.least} to "

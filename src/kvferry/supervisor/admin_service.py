@@ -6,6 +6,8 @@ from typing import Any
 
 from kvferry.protocol import admin, control
 from kvferry.protocol.errors import CallError
+from kvferry.supervisor.adapters import load_adapter, unload_adapter
+from kvferry.supervisor.model_status import model_status, version_of
 from kvferry.supervisor.process import Location, Process
 from kvferry.supervisor.supervisor import Supervisor
 from kvferry.supervisor.units import Member, UnitState
@@ -50,6 +52,10 @@ class AdminService:
                 return await self._cordon(Location(node, device))
             case control.Uncordon(node, device):
                 return await self._uncordon(Location(node, device))
+            case control.LoadAdapter():
+                return await load_adapter(self._supervisor, call)
+            case control.UnloadAdapter(name):
+                return await unload_adapter(self._supervisor, name)
             case control.ListRequests():
                 lists = await self._supervisor.call_gateways(call)
                 return admin.RequestList(requests=[one for some in lists for one in some or ()])
@@ -62,9 +68,13 @@ class AdminService:
         """While the scheduler is away, loads are the last that it gave."""
         supervisor, members = self._supervisor, self._controller.members
         await supervisor.update_loads()
+        names = dict.fromkeys(supervisor.served_names().values())
+        models = [model_status(supervisor, name) for name in names]
         return admin.ClusterStatus(
             policy=supervisor.policy,
             queued=supervisor.loads.queued,
+            models=models,
+            tenants=supervisor.loads.tenants,
             instances=[self._instance_status(*found) for found in members("instance")],
             gateways=[
                 {**self._process_status(unit, member), "url": supervisor.urls.get(member.id)}
@@ -72,7 +82,7 @@ class AdminService:
             ],
             scheduler=self._process_status(*members("scheduler")[0]),
             standby_schedulers=[],
-            desired_instances=supervisor.desired_instances,
+            desired_instances=sum(model["desired_instances"] for model in models),
             cordons=self._cordons(),
         )
 
@@ -102,7 +112,7 @@ class AdminService:
         return {
             **self._process_status(unit, member),
             "model": unit.pool.model,
-            "version": unit.pool.fingerprint[:8],
+            "version": version_of(unit.pool),
             "unit": unit.name,
             "role": unit.pd_role,
             "engine": engine,
@@ -154,14 +164,18 @@ class AdminService:
             names = ", ".join(sorted(map(str, known)))
             raise CallError(404, f"There is no {location}. There are: {names}.", "not_found")
         await self._add_cordon(location)
-        units = [unit for unit in self._controller.units if self._must_leave(unit, location)]
+        units = self._drain_at(location)
         drained = [member.id for unit in units for member in unit.members]
-        for unit in units:
-            self._controller.drain(unit, f"{location} is cordoned", time.monotonic())
         # A gateway isn't waited for, as it may itself be waiting to pass this reply on.
         awaited = [unit.members[0].id for unit in units if unit.role == "instance"]
         await supervisor.until(lambda: not any(map(self._controller.find, awaited)))
         return admin.Cordons(drained=drained, cordons=self._cordons())
+
+    def _drain_at(self, location: Location) -> list[UnitState]:
+        units = [unit for unit in self._controller.units if self._must_leave(unit, location)]
+        for unit in units:
+            self._controller.drain(unit, f"{location} is cordoned", time.monotonic())
+        return units
 
     async def _locations(self) -> set[Location]:
         processes = self._supervisor.processes.values()

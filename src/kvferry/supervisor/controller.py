@@ -5,6 +5,7 @@ hosts it over real processes, and the simulator in virtual time.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 
@@ -99,8 +100,8 @@ class Controller:
         self.restart: RollingRestart | None = None
         self.wake_at = math.inf
         """When to call `reconcile` if nothing else happens."""
-        self.last_startup_s = 0.0
-        """How long the latest instance took to load."""
+        self.startup_s = defaultdict[str, float](float)
+        """How long each model's latest instance took to load."""
         self._settings = settings
         self._serials = serials
         self._startup_timeout_s = startup_timeout_s
@@ -118,6 +119,13 @@ class Controller:
 
     def units_of(self, pool: Pool) -> list[UnitState]:
         return [unit for unit in self.active_units if unit.pool == pool]
+
+    def units_for(self, model: str) -> list[UnitState]:
+        """Of all its versions."""
+        return [unit for unit in self.active_units if unit.pool.model == model]
+
+    def instances_for(self, model: str) -> int:
+        return sum(len(unit.members) for unit in self.units_for(model))
 
     def members(self, *roles: RoleName) -> list[tuple[UnitState, Member]]:
         return [(unit, m) for unit in self.units if unit.role in roles for m in unit.members]
@@ -255,7 +263,7 @@ class Controller:
                 member.ready_at, took_s = now, now - (unit.current.started_at or now)
                 unit.current.is_overdue = False
                 if unit.role == "instance" and took_s:
-                    self.last_startup_s = took_s
+                    self.startup_s[unit.pool.model] = took_s
                 if member.state is Lifecycle.STARTING:
                     member.state = Lifecycle.READY
                 is_timed = unit.current.started_at is not None

@@ -20,7 +20,7 @@ from kvferry.protocol import control
 from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import CallError
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import RoleName
+from kvferry.protocol.types import LoraAdapter, Pool, RoleName
 from kvferry.rpc.addresses import LOOPBACK
 from kvferry.rpc.config import RpcConfig
 from kvferry.supervisor import controller as c
@@ -53,9 +53,38 @@ class Supervisor(ABC):
         self._timer: asyncio.TimerHandle | None = None
         self._is_running = False
 
-    @property
-    def desired_instances(self) -> int:
-        return self.controller.num_instances
+    def desired_instances(self, model: str) -> int:
+        return self.controller.instances_for(model)
+
+    def served_names(self) -> dict[str, str]:
+        """From each of every model's names to its first."""
+        return {s.pool.model: s.pool.model for s in self.controller.membership.pools}
+
+    def named_model(self, name: str | None) -> str:
+        """The first name of the model that an operator means. With one model, none is needed."""
+        names = self.served_names()
+        models = list(dict.fromkeys(names.values()))
+        if name in names or (name is None and len(models) == 1):
+            return names[name] if name else models[0]
+        known = ", ".join(models) or "none"
+        if name is None:
+            raise CallError(400, f"Name a model. There are: {known}.", param="model")
+        raise CallError(404, f"There is no model {name!r}. There are: {known}.", "not_found")
+
+    def pools_of(self, model: str) -> list[Pool]:
+        return [s.pool for s in self.controller.membership.pools if s.pool.model == model]
+
+    def source_of(self, pool: Pool) -> str | None:
+        """The folder or Hugging Face name of its weights, if that is known."""
+        return None
+
+    async def find_adapter(self, pool: Pool, name: str, path: str) -> LoraAdapter:
+        """Raises `UsageError` unless the pool's instances can use it."""
+        raise CallError(409, "This server can't load adapters.", "not_supported")
+
+    def on_adapter_changed(self, name: str) -> None:
+        """An operator has loaded or unloaded it."""
+        self.reconcile()
 
     @abstractmethod
     def engine_of(self, unit: UnitState) -> tuple[str, str | None]:
@@ -124,6 +153,11 @@ class Supervisor(ABC):
     async def call_gateways(self, call: control.Call) -> list[Any]:
         """A gateway that dies meanwhile gives None."""
         return await asyncio.gather(*(self._try_call(id, call) for id in self.connected("gateway")))
+
+    async def sync_gateways(self) -> None:
+        """Returns once they have heard of every change so far."""
+        self.reconcile()
+        await self.call_gateways(control.Flush())
 
     def _perform(self, action: Action) -> None:
         match action:

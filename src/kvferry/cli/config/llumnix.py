@@ -19,6 +19,7 @@ from kvferry.cli.config.llumnix_keys import (
     Unsupported,
     Unused,
 )
+from kvferry.cli.config.model_entries import MODELS_KEY
 from kvferry.config.bounds import PositiveInt
 from kvferry.config.mapping import read_with_sections
 from kvferry.config.values import Value
@@ -40,7 +41,7 @@ def read_serve_config(
 
     Our keys override the sections. `types` has the settings that the command uses.
     """
-    ours, sections = read_with_sections(path, keys, SECTIONS, RULES)
+    ours, sections = read_with_sections(path, keys, SECTIONS, RULES, skipped=[MODELS_KEY])
     if not sections:
         return ours
     translation = Translation(sections, ours | given)

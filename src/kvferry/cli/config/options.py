@@ -14,6 +14,13 @@ from functools import cache, partial, wraps
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from kvferry.cli.commands import CommandParser, Commands, add_command
+from kvferry.cli.config.model_entries import (
+    MODELS_KEY,
+    ModelEntry,
+    check_entries,
+    chosen_entry,
+    served_names,
+)
 from kvferry.config.files import user_path
 from kvferry.config.values import Value, closest
 from kvferry.launcher.settings import ServeSettings
@@ -92,7 +99,8 @@ def add_flags(parser: CommandParser, shape: type, defaults: Mapping[str, str] = 
     for setting in settings_of(shape):
         add = groups[setting.group].add_argument
         if setting.name == _POSITIONAL:
-            flag = add(setting.name, nargs="?", metavar=setting.flag)
+            nargs = "*" if get_origin(setting.type) is tuple else "?"
+            flag = add(setting.name, nargs=nargs, metavar=setting.flag)
         elif setting.type is bool:
             flag = add(setting.flag, action=argparse.BooleanOptionalAction)
         elif get_origin(setting.type) is Literal:
@@ -115,29 +123,80 @@ def load(
     """Build `shape` from flags, then variables, then the config file, then defaults.
 
     `defaults` replace the declared ones. The command can share its config with the command whose
-    settings are `beside`, and ignores that one's keys.
+    settings are `beside`, and ignores that one's keys. If it needs a MODEL and the config has
+    `models:`, then MODEL chooses an entry, which comes between the variables and the top level.
     """
+    given, top, entries = _read(shape, args, environment, beside)
+    needs_model = any(s.name == _POSITIONAL and s.default is MISSING for s in settings_of(shape))
+    if not (entries and needs_model):
+        return _build(shape, top, defaults)
+    entry = chosen_entry(entries, top.get(_POSITIONAL))
+    given.pop(_POSITIONAL, None)
+    return _build(shape, ModelEntry(entry.where, {**entry.values} | given).over(top), defaults)
+
+
+def load_each(
+    shape: type[T],
+    args: argparse.Namespace,
+    environment: Mapping[str, str],
+    defaults: Mapping[str, str] = _NONE,
+    beside: type | None = None,
+    check: Callable[[T], object] = lambda _: None,
+) -> dict[str, T]:
+    """As `load`, for each entry of `models:`, by its served name.
+
+    An entry overrides all else. If `check` refuses one, the error names its line. Without entries
+    there is one item, whose name is empty if no model was given.
+    """
+    _, top, entries = _read(shape, args, environment, beside)
+    if not entries:
+        settings = _build(shape, top, defaults)
+        return {served_names(top)[0]: settings}
+    if model := top.get(_POSITIONAL):
+        raise UsageError(
+            f"{model.where} can't go with `models:`. Make {model.text} one of its entries."
+        )
+    each = {}
+    for entry in entries:
+        with entry.blamed():
+            each[entry.names[0]] = settings = _build(shape, entry.over(top), defaults)
+            check(settings)
+    return each
+
+
+def _read(
+    shape: type, args: argparse.Namespace, environment: Mapping[str, str], beside: type | None
+) -> tuple[dict[str, Value], dict[str, Value], list[ModelEntry]]:
+    """Returns the flags and variables, those over the config's top level, and its `models:`."""
     known = {setting.name: setting for setting in settings_of(shape)}
     tolerated = {*known, *(setting.name for setting in settings_of(beside or shape))}
-    config = args.config or environment.get(f"{_PREFIX}CONFIG")
-    values = _from_environment(environment, tolerated)
+    given = _from_environment(environment, tolerated)
     for name, setting in known.items():
-        if (given := getattr(args, name)) is not None:
-            values[name] = _from_flag(setting, given)
-    if config:
+        if (flag := getattr(args, name)) not in (None, []):
+            given[name] = _from_flag(setting, flag)
+    keys: dict[str, Value] = {}
+    entries = []
+    if config := args.config or environment.get(f"{_PREFIX}CONFIG"):
         # YAML is slow to import, and many commands run without a file.
         from kvferry.cli.config.llumnix import read_serve_config
-        from kvferry.config.mapping import read_mapping
+        from kvferry.config.mapping import read_entries, read_mapping
 
-        if ServeSettings in (shape, beside) or (beside and issubclass(beside, ServeSettings)):
+        path = user_path(config)
+        if issubclass(beside or shape, ServeSettings):
             types = {name: setting.type for name, setting in known.items()}
-            values = read_serve_config(user_path(config), values, tolerated, types) | values
+            keys = read_serve_config(path, given, {*tolerated, MODELS_KEY}, types)
+            entries = [ModelEntry(*one) for one in read_entries(path, MODELS_KEY, tolerated)]
         else:
-            values = read_mapping(user_path(config), tolerated) | values
-    if _POSITIONAL in known and _POSITIONAL not in values:
-        values |= _positional_after_list(known, args)
-    values = {name: Value(text, known[name].flag) for name, text in defaults.items()} | values
+            keys = read_mapping(path, tolerated)
+    if _POSITIONAL in known and _POSITIONAL not in keys | given:
+        given |= _positional_after_list(known, args)
+    check_entries(entries)
+    return given, keys | given, entries
 
+
+def _build(shape: type[T], values: Mapping[str, Value], defaults: Mapping[str, str]) -> T:
+    known = {setting.name: setting for setting in settings_of(shape)}
+    values = {name: Value(text, known[name].flag) for name, text in defaults.items()} | {**values}
     groups: dict[str, dict[str, Any]] = {}
     for name, setting in known.items():
         members = groups.setdefault(setting.group, {})

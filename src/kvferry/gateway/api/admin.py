@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
+from kvferry.config.bounds import Text
 from kvferry.gateway.http.body_reader import BodyReader, decode, parse
 from kvferry.gateway.http.endpoint import Endpoint
 from kvferry.gateway.http.errors import ApiError, JsonResponse
@@ -23,6 +24,7 @@ class MigrateBody(Struct, forbid_unknown_fields=True):
 
 class AddBody(Struct, forbid_unknown_fields=True):
     upstream: str
+    model: str | None = None
 
 
 class DrainBody(Struct, forbid_unknown_fields=True):
@@ -31,7 +33,26 @@ class DrainBody(Struct, forbid_unknown_fields=True):
 
 
 class ScaleBody(Struct, forbid_unknown_fields=True):
-    instances: Annotated[int, Meta(gt=0, le=10_000)]
+    instances: Annotated[int, Meta(ge=0, le=10_000)]
+    model: str | None = None
+
+
+class RolloutBody(Struct, forbid_unknown_fields=True):
+    model: Text
+    revision: Text | None = None
+
+
+class LoadAdapterBody(Struct):
+    """vLLM's, and the served name of the base model where there are several."""
+
+    lora_name: Text
+    lora_path: Text
+    model: str | None = None
+    load_inplace: bool = False
+
+
+class UnloadAdapterBody(Struct):
+    lora_name: Text
 
 
 class NodeBody(Struct, forbid_unknown_fields=True):
@@ -65,7 +86,7 @@ class AdminRoutes:
             add(
                 "POST /scale",
                 control.ScaleTo,
-                "Set the cluster's size.",
+                "Set a model's number of instances.",
                 admin.ScaleResult,
                 ScaleBody,
                 202,
@@ -75,6 +96,27 @@ class AdminRoutes:
                 control.Restart,
                 "Replace every unit in turn.",
                 admin.RestartResult,
+            ),
+            add(
+                "POST /models/{name:path}/rollout",
+                control.RollOut,
+                "Replace a model's weights, one unit at a time.",
+                admin.RolloutResult,
+                RolloutBody,
+            ),
+            add(
+                "POST /v1/load_lora_adapter",
+                control.LoadAdapter,
+                "Load a LoRA adapter.",
+                "text/plain",
+                LoadAdapterBody,
+            ),
+            add(
+                "POST /v1/unload_lora_adapter",
+                control.UnloadAdapter,
+                "Unload a LoRA adapter.",
+                "text/plain",
+                UnloadAdapterBody,
             ),
             add("POST /nodes/{id}/cordon", control.Cordon, "Take it out.", admin.Cordons, NodeBody),
             add(
@@ -123,9 +165,11 @@ class AdminRoutes:
             if body:
                 async with self._bodies.read(http) as data:
                     fields += astuple(parse(decode(data), body))
-            return JsonResponse(await self._call(call(*fields)), status)
+            response = PlainTextResponse if reply == "text/plain" else JsonResponse
+            return response(await self._call(call(*fields)), status)
 
-        route = route.replace(" /", " /admin/")
+        if " /v1/" not in route:  # vLLM's routes keep their paths.
+            route = route.replace(" /", " /admin/")
         return Endpoint(route, handle, "admin", summary, reply, body=body, status=status)
 
     async def _metrics(self, http: Request) -> Response:

@@ -48,8 +48,7 @@ class Registry(Supervisor):
         self._stopped_at: dict[str, float] = {}
         self._held_cordons = control.HeldCordons()
 
-    @property
-    def desired_instances(self) -> int:
+    def desired_instances(self, model: str) -> int:
         return self.wanted_instances
 
     def engine_of(self, unit: UnitState) -> tuple[str, str | None]:

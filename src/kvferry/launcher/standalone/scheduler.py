@@ -112,7 +112,8 @@ class StandaloneScheduler:
     def _advise(self, autoscaler: Autoscaler) -> None:
         """It starts nothing itself. Whoever does reads `kvferry_desired_instances`."""
         registry, now = self._registry, time.monotonic()
-        wanted, startup_s = registry.wanted_instances, registry.controller.last_startup_s
+        wanted = registry.wanted_instances
+        startup_s = max(registry.controller.startup_s.values(), default=0.0)
         loads = next(iter(registry.loads.models.values()), ModelLoad()).pd_roles
         if scale := autoscaler.decide(loads, wanted, startup_s, now):
             registry.wanted_instances = scale.instances
