@@ -237,7 +237,7 @@ BAD = [
     (("completions", "[" * 100000), 400, "nested over 128"),
     (("completions", "[]"), 400, "JSON object"),
     (("completions", "{}"), 400, "prompt"),
-    (("embeddings", "{}"), 400, "Embeddings"),
+    (("embeddings", '{"input": "a"}'), 400, "generates text"),
     (("nowhere", "{}"), 404, "/v1/nowhere"),
     (text(model="gpt-4"), 404, "gpt-4"),
     (text(prompt="a" * 600000), 413, "--max-body-bytes"),

@@ -1,10 +1,11 @@
 """An engine is planned once, in the server's process, and loaded in each instance's."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 from urllib.parse import urlsplit
 
 from kvferry.engines.settings import EngineSettings
@@ -14,10 +15,13 @@ from kvferry.engines.stream_engine import StreamEngine
 from kvferry.models.model import Model, Vocabulary, find_model
 from kvferry.models.pooling import Pooling, find_pooling
 from kvferry.models.settings import ModelSettings
+from kvferry.models.without_torch import IMPORT_LOCK
 from kvferry.protocol.errors import UsageError
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
+
+log = logging.getLogger(__name__)
 
 CPU = ("cpu",)
 _CPU_INSTANCES = 2
@@ -58,19 +62,22 @@ class Plan:
     has_weights: bool = False
     spare_assignments: list[DeviceAssignment] = field(default_factory=list)
     """Where more instances could run."""
-    embedding_size: int = 0
-    """Above 0 for an embedding model, which generates no tokens."""
     pooling: Pooling | None = None
     """Only an embedding model has one."""
+
+    @property
+    def embedding_size(self) -> int:
+        return self.pooling.size if self.pooling else 0
 
     @classmethod
     def of(cls, model: Model, settings: EngineSettings, vocabulary: Vocabulary) -> "Plan":
         """A plan with no instances yet, for an engine that knows its limits only once it runs."""
         size = model.vocab_size or vocabulary.size
         pooling = find_pooling(model, settings.runner)
+        if pooling:
+            settings = _for_embeddings(model, settings)
         length = settings.max_model_len or (pooling or model).max_length
-        plan = cls(model, settings, [], size, length, vocabulary=vocabulary, pooling=pooling)
-        return replace(plan, embedding_size=pooling.size if pooling else 0)
+        return cls(model, settings, [], size, length, vocabulary=vocabulary, pooling=pooling)
 
     def on_devices(
         self, assign: Callable[[int | None], list[DeviceAssignment]], instances: int | None
@@ -138,7 +145,41 @@ class EngineKind(Protocol):
 def engine_kind(settings: EngineSettings) -> EngineKind:
     """A server has settled `auto` by now. Elsewhere it is torch, whose steps can be called."""
     name = "torch" if settings.engine == "auto" else settings.engine
-    return cast(EngineKind, import_module(f"kvferry.engines.{name}.kind"))
+    return _TorchKinds() if name == "torch" else _kind(name)
+
+
+class _TorchKinds:
+    """On torch, an embedding model runs on other code than one that generates."""
+
+    def __init__(self) -> None:
+        self._generating = _kind("torch")
+
+    def plan(self, model: Model, settings: EngineSettings, *args: Any, **kwargs: Any) -> Plan:
+        kind = self._for(find_pooling(model, settings.runner))
+        return kind.plan(model, settings, *args, **kwargs)
+
+    def fingerprint(self, plan: Plan) -> str:
+        return self._for(plan.pooling).fingerprint(plan)
+
+    def load(
+        self, plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None
+    ) -> Engine | StreamEngine:
+        return self._for(plan.pooling).load(plan, assignment, rank)
+
+    def _for(self, pooling: Pooling | None) -> EngineKind:
+        return _kind("embedding") if pooling else self._generating
+
+
+def _kind(package: str) -> EngineKind:
+    with IMPORT_LOCK:
+        return cast(EngineKind, import_module(f"kvferry.engines.{package}.kind"))
+
+
+def _for_embeddings(model: Model, settings: EngineSettings) -> EngineSettings:
+    """Drop what it may have inherited from the settings for all models, and can't use."""
+    if settings.lora_modules:
+        log.warning("%s is an embedding model, so it doesn't take --lora-modules.", model.name)
+    return replace(settings, lora_modules=(), enable_lora=False, enable_expert_parallel=False)
 
 
 def plan_for_timing(chosen: ModelSettings, settings: EngineSettings, instances: int | None) -> Plan:
@@ -146,6 +187,8 @@ def plan_for_timing(chosen: ModelSettings, settings: EngineSettings, instances: 
     if settings.engine == "auto":
         settings = settings.with_engine("torch")
     model = find_model(chosen.model, chosen.revision)
+    if find_pooling(model, settings.runner):
+        raise UsageError(f"{model.name} is an embedding model. Only generation can be timed.")
     vocabulary = Vocabulary(model.vocab_size or 1, model.folder)
     return engine_kind(settings).plan(model, settings, instances, vocabulary)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
+from kvferry.gateway.generation_request import GenerationRequest
 from kvferry.gateway.output_processor import OutputDelta, OutputProcessor
 from kvferry.gateway.request_host import Gateway, Listener
 from kvferry.gateway.state.attempts import Origin, Request
@@ -12,9 +13,13 @@ from kvferry.protocol.errors import Failure
 
 _MOST_WAITING = 16
 """This keeps one generation from filling the queue, or timing out behind its own choices."""
+_MOST_EMBEDDINGS = 64
+"""An embedding counts as waiting until it is done, so this also bounds their batches."""
 _MOST_WAITING_TOKENS = 1 << 16
 """Opening a choice hashes its prompt, on the event loop."""
 _CHOICE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 8 << 10, 100, 400
+_EMBEDDING_COPIES = 11
+"""An embedding's bytes, and five times as many of JSON, which the whole reply then copies."""
 
 
 class TokenCounts(NamedTuple):
@@ -30,7 +35,7 @@ class Generation:
         self,
         gateway: Gateway,
         requests: list[Request],
-        per_prompt: int,
+        body: GenerationRequest,
         make_processor: Callable[[int, RequestState], OutputProcessor],
         origin: Origin,
         other_bytes: int,
@@ -40,16 +45,17 @@ class Generation:
         self.failure: Failure | None = None
         self._gateway = gateway
         self._requests = requests
-        self._per_prompt = per_prompt
+        self._per_prompt = body.n
         self._make_processor = make_processor
         self._origin = origin
         self.processors: dict[int, OutputProcessor] = {}
         self._unfinished: list[OutputProcessor] = []
         self._unopened = list(range(len(requests)))
         longest = max(len(request.prompt) for request in requests)
-        self._most_waiting = max(1, min(_MOST_WAITING, _MOST_WAITING_TOKENS // longest))
+        most = _MOST_EMBEDDINGS if body.is_embedding else _MOST_WAITING
+        self._most_waiting = max(1, min(most, _MOST_WAITING_TOKENS // longest))
         sampling = requests[0].sampling
-        prompt_tokens = sum(len(request.prompt) for request in requests[::per_prompt])
+        prompt_tokens = sum(len(request.prompt) for request in requests[:: body.n])
         self._fixed_bytes = other_bytes + len(sampling.grammar or "") + 4 * prompt_tokens
         self._fixed_bytes += _CHOICE_BYTES * len(requests)
         logprobs = 0 if sampling.logprobs is None else sampling.logprobs + 1
@@ -62,7 +68,10 @@ class Generation:
 
     @property
     def output_bytes(self) -> int:
-        return self._token_bytes * sum(len(one.state.output) for one in self.processors.values())
+        return sum(
+            self._token_bytes * len(one.state.output) + _EMBEDDING_COPIES * len(one.state.embedding)
+            for one in self.processors.values()
+        )
 
     @property
     def early_failure(self) -> Failure | None:
@@ -142,7 +151,7 @@ class Generation:
             self._gateway.close(processor.state.request.id, why)
 
     def _open_more(self) -> None:
-        waiting = sum(not _has_begun(processor) for processor in self.processors.values())
+        waiting = sum(not _has_begun(processor) for processor in self._unfinished)
         ready = (i for i in self._unopened if not i % self._per_prompt or self._leader_of(i))
         for index in list(islice(ready, self._most_waiting - waiting)):
             self._unopened.remove(index)

@@ -4,7 +4,7 @@ The fields are those of OpenAI's API and vLLM's extensions to it, so their adapt
 into these types. An adapter for another protocol converts.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -23,6 +23,8 @@ TopCount = Annotated[int, Meta(ge=0, le=20)]
 Json = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolName = Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
+EncodingFormat = Literal["float", "base64"]
+Truncation = Annotated[int, Meta(ge=-1, le=2**53)]
 
 _BYTES_AS_OBJECTS = 10
 """The memory that one byte of JSON takes once it is decoded."""
@@ -64,6 +66,8 @@ class GenerationRequest(SamplingFields, kw_only=True):
     ignore_eos: bool = False
     priority: Priority = 0
     cache_salt: ShortText | None = None
+
+    is_embedding: ClassVar[bool] = False
 
     @property
     def stop_strings(self) -> list[str]:
@@ -109,6 +113,17 @@ class TextRequest(GenerationRequest, kw_only=True):
     @property
     def top_count(self) -> int | None:
         return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+
+
+class EmbeddingRequest(TextRequest, kw_only=True):
+    """Each prompt is embedded, and nothing is sampled."""
+
+    encoding_format: EncodingFormat = "float"
+    dimensions: PositiveInt | None = None
+    truncate_prompt_tokens: Truncation | None = None
+    """How many tokens to keep of a longer prompt. -1 keeps as many as the model takes."""
+
+    is_embedding: ClassVar[bool] = True
 
 
 class Part(Struct):

@@ -23,12 +23,14 @@ from kvferry.gateway.chat.processor import (
 from kvferry.gateway.chat.schema_check import SchemaCheck
 from kvferry.gateway.generation_request import (
     ChatRequest,
+    EmbeddingRequest,
     GenerationRequest,
     SamplingFields,
     TextRequest,
     fields_of,
 )
 from kvferry.gateway.http.errors import ApiError, PromptTooLongError
+from kvferry.gateway.models.embedding_inputs import EmbeddingInputs
 from kvferry.gateway.state.attempts import Request
 from kvferry.models.mid_text import cut_between_words
 from kvferry.models.settings import ModelSettings
@@ -47,6 +49,7 @@ _MOST_UNRUN_TOKENS = 1 << 21
 _RENDER_S = 10
 _TEXT_MAX_TOKENS = 16
 """OpenAI's default for a text completion."""
+_ONE_STEP = SamplingParams(max_tokens=1)
 
 
 class _GenerationConfig(SamplingFields, kw_only=True):
@@ -63,7 +66,8 @@ class InputProcessor:
         settings: ModelSettings,
         token_cache_bytes: int = 0,
     ) -> None:
-        self.is_embedding = plan.embedding_size > 0
+        self.is_embedding = bool(plan.pooling)
+        self._embedding_inputs = plan.pooling and EmbeddingInputs(plan, tokenizer, settings)
         self.max_model_len = plan.max_model_len
         self.tokenizer = tokenizer
         self._token_cache = TokenCache(tokenizer, token_cache_bytes)
@@ -96,6 +100,8 @@ class InputProcessor:
         `pool_tokens` is how many tokens the smallest instance holds.
         """
         salt = _salt(request, api_key)
+        if isinstance(request, EmbeddingRequest):
+            return self._embeddings(id, request, pool_tokens, schema_check, salt), ParserFactory()
         if isinstance(request, ChatRequest):
             chat = self._render(request, schema_check)
             prompts = [self._encode(chat.prompt.pieces, request, "messages", schema_check, salt)]
@@ -129,6 +135,23 @@ class InputProcessor:
             return given
         salt = _salt(request, api_key)
         return self._encode(pieces, request, param, schema_check, salt, _MOST_UNRUN_TOKENS)
+
+    def _embeddings(
+        self,
+        id: str,
+        request: EmbeddingRequest,
+        pool_tokens: int,
+        schema_check: SchemaCheck,
+        salt: str | None,
+    ) -> list[Request]:
+        assert self._embedding_inputs
+        requests: list[Request] = []
+        for tokens in self._embedding_inputs.prompts(request, min(self.max_model_len, pool_tokens)):
+            check_not_cancelled(schema_check)
+            own_id = f"{id}.{len(requests)}" if requests else id
+            prompt = self._compact(tokens, "input")
+            requests.append(Request(own_id, prompt, _ONE_STEP, request.priority, salt))
+        return requests
 
     def _render(self, request: ChatRequest, schema_check: SchemaCheck) -> ProcessedChat:
         try:

@@ -32,6 +32,7 @@ class OutputDelta(Struct, gc=False):
     logprobs: list[Logprobs]
     offsets: list[int]
     """Where each token's text begins."""
+    embedding: bytes = b""
 
     @property
     def end(self) -> End | None:
@@ -170,6 +171,7 @@ class OutputProcessor:
             matched = self._stops.matched if self._stops else None
             events.append(End(self.finish, matched, out.has_whole_call))
         delta = OutputDelta(self.index, events, tokens, state.logprobs[start:end], offsets)
+        delta.embedding = state.embedding
         if is_hidden:  # Its id and its log-probabilities would spell it.
             delta = OutputDelta(self.index, events, [], [], [])
         if self.finish and out.strict_calls:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _LONGEST_CONTEXT = 1 << 21
+_POSITIONS_FROM_2 = ("camembert", "mpnet", "roberta", "xlm-roberta")
 _WEIGHT_PATTERNS = {
     "model.safetensors": "model*.safetensors",
     "pytorch_model.bin": "pytorch_model*.bin",
@@ -54,11 +55,16 @@ class Model:
         )
 
     @property
+    def positions(self) -> int | None:
+        count = self._size("max_position_embeddings") or self._size("n_positions")
+        is_offset = self.config.get("model_type") in _POSITIONS_FROM_2
+        return count - 2 * is_offset if count and count > 0 else None
+
+    @property
     def max_length(self) -> int:
         """An upper bound on the context, for engines that learn the real limit when they load."""
         is_scaled = self.config.get("rope_scaling") or self.config.get("rope_parameters")
-        own = self._size("max_position_embeddings") or self._size("n_positions")
-        return own if own and not is_scaled else _LONGEST_CONTEXT
+        return _LONGEST_CONTEXT if is_scaled else self.positions or _LONGEST_CONTEXT
 
     def modules(self) -> list[ModuleEntry]:
         return _read_modules(Path(self.folder))

@@ -141,7 +141,8 @@ def _default_prompt(model: Model, settings: dict[str, Any]) -> Any:
 
 def _max_length(model: Model) -> int:
     own = read_config(Path(model.folder, "tokenizer_config.json")).get("model_max_length")
-    return min(own, model.max_length) if isinstance(own, int) and own > 0 else model.max_length
+    limit = model.positions or model.max_length
+    return min(own, limit) if isinstance(own, int) and own > 0 else limit
 
 
 def _settings(model: Model, name: str) -> dict[str, Any]:

@@ -35,6 +35,10 @@ class ModelSettings:
     """The model's reasoning format. Reasoning is split from a chat's content, unless this is
     none."""
 
+    matryoshka: bool = False
+    """Let requests ask for shorter embeddings with `dimensions`. It is for a model that was trained
+    for that, but whose config.json doesn't say so."""
+
     trust_remote_code: bool = False
     """Run the code that comes with the model: its tokenizer, and on vLLM its network."""
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from tokenizers import normalizers
 from tokenizers.decoders import Decoder
 
 from kvferry.config.files import read_text, user_path
@@ -93,6 +94,13 @@ class Tokenizer:
         if settings.chat_template:
             self._use_template(settings.chat_template)
             self.settings = replace(settings, chat_template=self._tokenizer.chat_template)
+
+    def use_lower_case(self) -> None:
+        """Unlike `str.lower`, this leaves the spellings of special tokens as they are."""
+        if not self._is_plain:
+            raise UsageError("The model sets do_lower_case, which its tokenizer can't follow.")
+        own = [self._backend.normalizer] if self._backend.normalizer else []
+        self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
         if self._is_plain:  # Only a batch lets go of the GIL.

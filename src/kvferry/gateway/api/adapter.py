@@ -40,6 +40,8 @@ class Route(ABC, Generic[B]):
     summary: str
     body_type: type[Struct]
     """The body as clients send it. `parse` converts it, unless it is a `B` itself."""
+    prompt_field = "prompt"
+    """The field that becomes `TextRequest.prompt`."""
     input_fields: tuple[str, ...] = ("prompt", "messages")
     """The fields that may be as large as a body."""
     schema_fields: tuple[str, ...] = ("tools", "tool_choice", "response_format")

@@ -19,6 +19,7 @@ from starlette.responses import Response
 from kvferry.gateway.api.adapter import Adapter, B, ReplyContext, Route, TokenizerRoute
 from kvferry.gateway.api.chat import ChatAdapter
 from kvferry.gateway.api.completions import CompletionsAdapter
+from kvferry.gateway.api.embeddings import EmbeddingsAdapter
 from kvferry.gateway.api.llumnix import GenerateAdapter, GenerateBenchmarkAdapter
 from kvferry.gateway.api.messages.adapter import MessagesAdapter
 from kvferry.gateway.api.messages.count_tokens import CountTokensRoute
@@ -56,6 +57,7 @@ A = TypeVar("A", bound=Adapter[Any])
 ADAPTERS: tuple[type[Adapter[Any]], ...] = (
     ChatAdapter,
     CompletionsAdapter,
+    EmbeddingsAdapter,
     MessagesAdapter,
     GenerateAdapter,
     GenerateBenchmarkAdapter,
@@ -115,15 +117,10 @@ class GenerationRoutes:
         self.memory = MemoryLimiter(settings.max_held_bytes)
 
     def endpoints(self) -> list[Endpoint]:
-        embeddings = Endpoint("POST /v1/embeddings", self._embeddings, "api")
         return [
             *(endpoint_of(one, partial(self._serve, one)) for one in ADAPTERS),
             *(endpoint_of(one, partial(self._answer, one)) for one in _TOKENIZER_ROUTES),
-            embeddings,
         ]
-
-    async def _embeddings(self, http: HttpRequest) -> Response:
-        raise ApiError(400, "This server generates text. Embeddings aren't supported.")
 
     async def _serve(self, adapter: type[Adapter[B]], http: HttpRequest) -> Response:
         caller = Caller.of(adapter, http)
@@ -184,7 +181,10 @@ class GenerationRoutes:
         trace = headers.get("traceparent"), headers.get("tracestate")
         origin = Origin(caller.arrived_at, began_at, time.monotonic() - began_at, 0.0, *trace)
         chosen = self.models.resolve(
-            body.model, identity.models, is_embedding=False, fingerprint=caller.fingerprint
+            body.model,
+            identity.models,
+            is_embedding=body.is_embedding,
+            fingerprint=caller.fingerprint,
         )
         version, inputs, tenant = chosen.version, chosen.version.inputs, identity.tenant
         if why := version.status.failure:
@@ -227,7 +227,7 @@ class GenerationRoutes:
             return OutputProcessor(index, state, detokenizer, rules)
 
         generation = Generation(
-            self._gateway, requests, body.n, make_processor, origin, prepared.body_bytes
+            self._gateway, requests, body, make_processor, origin, prepared.body_bytes
         )
         context = ReplyContext(
             prepared.id,
@@ -255,9 +255,10 @@ class GenerationRoutes:
     def parse(self, data: bytearray, route: type[Route[B]], convert: Callable[[Json], B]) -> B:
         fields = _splitter(route.body_type).split(data)
         self._check_sizes(fields, route)
-        id_lists = decode_id_lists(fields["prompt"]) if "prompt" in fields else None
+        prompt = fields.get(route.prompt_field)
+        id_lists = None if prompt is None else decode_id_lists(prompt)
         if id_lists:
-            fields["prompt"] = msgspec.Raw(b"[]")
+            fields[route.prompt_field] = msgspec.Raw(b"[]")
         body = convert({name: decode_field(raw) for name, raw in fields.items()})
         if more := route.schema_bytes_in_input(body):
             self._check_sizes(fields, route, input=more)

@@ -10,6 +10,7 @@ from blake3 import blake3
 from kvferry.engines.plan import Plan
 from kvferry.engines.settings import EngineSettings
 from kvferry.models.model import Model
+from kvferry.models.pooling import Pooling
 from kvferry.models.settings import ModelSettings
 from kvferry.protocol.control import ReadModelFile
 from kvferry.protocol.errors import CallError, CommandError
@@ -34,7 +35,7 @@ class ModelDescription(msgspec.Struct, frozen=True):
     vocab_size: int
     max_model_len: int
     default_max_tokens: int | None
-    embedding_size: int
+    pooling: Pooling | None
     files: dict[str, str]
     """The digest of each of the tokenizer's files."""
 
@@ -45,7 +46,7 @@ class ModelDescription(msgspec.Struct, frozen=True):
     def plan(self, folder: str) -> Plan:
         model = Model(self.settings.model, folder, False, self.config, self.generation_config)
         limits = self.vocab_size, self.max_model_len, self.default_max_tokens
-        return Plan(model, EngineSettings(), [], *limits, embedding_size=self.embedding_size)
+        return Plan(model, EngineSettings(), [], *limits, pooling=self.pooling)
 
 
 class ModelFiles:
@@ -65,7 +66,7 @@ class ModelFiles:
         settings = replace(settings, revision=None, tokenizer=None, trust_remote_code=False)
         self.description = ModelDescription(
             *(fingerprint, names, settings, model.config, model.generation_config),
-            *(plan.vocab_size, plan.max_model_len, plan.default_max_tokens, plan.embedding_size),
+            *(plan.vocab_size, plan.max_model_len, plan.default_max_tokens, plan.pooling),
             files,
         )
 
