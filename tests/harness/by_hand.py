@@ -35,9 +35,9 @@ class ScatteredPool:
 
 
 class Text:
-    def __init__(self, pool, length, seed=0, sampling=GREEDY):
+    def __init__(self, pool, length, seed=0, sampling=GREEDY, adapter=None):
         self.tokens = random.Random(seed).choices(range(3, 200), k=length)
-        self._pool, self._sampling = pool, sampling
+        self._pool, self._sampling, self._adapter = pool, sampling, adapter
         self.blocks = pool.take(blocks_for(length, pool.capacity.block_size))
         self.entries = [{} for _ in pool.capacity.groups]
 
@@ -49,16 +49,19 @@ class Text:
             entries |= {key: self._pool.take(group.width) for key in written if key not in entries}
             needed = [group.key(one, size) for one in group.needed(start, size)]
             groups.append({key: entries[key] for key in needed + written})
-        parts = {"groups": tuple(groups), "filled": filled}
+        parts = {"groups": tuple(groups), "filled": filled, "adapter": self._adapter}
         return Chunk(self.tokens[:end], start, end, self.blocks, 1, self._sampling, **parts)
 
 
-def assert_mixed_batches_match(engine, stock, **tolerance):
-    """Prefills, first tokens and single tokens share steps, well past any window."""
-    pool = ScatteredPool(engine)
-    texts = [Text(pool, length, seed) for seed, length in enumerate((141, 32, 7))]
+def assert_mixed_batches_match(engine, stock, adapters=(None,) * 3, **tolerance):
+    """Prefills, first tokens and single tokens share steps, well past any window.
+
+    There are three texts. With an adapter for each, `stock` is a list of a model for each.
+    """
+    pool, models = ScatteredPool(engine), stock if isinstance(stock, list) else [stock] * 3
+    texts = [Text(pool, length, n, adapter=adapters[n]) for n, length in enumerate((141, 32, 7))]
     with torch.no_grad():
-        theirs = [stock(torch.tensor([text.tokens])).logits[0].float() for text in texts]
+        theirs = [models[n](torch.tensor([texts[n].tokens])).logits[0].float() for n in range(3)]
     for step in (
         [(0, 0, 90), (1, 0, 13)],
         [(0, 90, 139), (2, 0, 1)],

@@ -37,6 +37,10 @@ class _StoringInstance(VirtualInstance):
             case _:
                 super()._act(action)
 
+    def _load_adapter(self, adapter):
+        weights = self.engine.load_adapter(adapter)
+        self.perform(self.role.adapter_loaded(adapter.digest, weights, self._clock.now))
+
     def _load(self, fetch):
         found = 0
         while found < len(fetch.hashes) and (data := self._store.get(fetch.hashes[found])):
@@ -63,11 +67,11 @@ class TorchWorld(World):
         for peer in (*self.schedulers, *self.gateways):
             self.network.connect(self.node(peer), instance)
 
-    def submit(self, prompt_tokens=70, output_tokens=30, *, prompt=None):
+    def submit(self, prompt_tokens=70, output_tokens=30, *, prompt=None, adapter=None):
         number = next(self._ids)
         prompt = prompt or random.Random(number).choices(range(3, 200), k=prompt_tokens)
         sampling = SamplingParams(output_tokens, temperature=0)
-        return self.open(Request(f"r{number}", prompt, sampling))
+        return self.open(Request(f"r{number}", prompt, sampling, adapter=adapter))
 
     def running(self, *args, **kwargs):
         state = self.submit(*args, **kwargs)

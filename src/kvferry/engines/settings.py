@@ -157,7 +157,7 @@ class EngineSettings:
             raise UsageError("--swap-blocks needs --preemption-mode swap.")
 
     def with_batching(self, capacity: Capacity, block_bytes: int) -> Capacity:
-        """Add the swap, watermark and lookahead settings to an engine's capacity."""
+        """Add the swap, watermark, lookahead and LoRA settings to an engine's capacity."""
         swaps = self.preemption_mode == "swap"
         host_blocks = min(_SWAP_BYTES // max(1, block_bytes), _SWAP_POOLS * capacity.blocks)
         share = _SWAP_WATERMARK * swaps if self.watermark is None else self.watermark
@@ -166,6 +166,7 @@ class EngineSettings:
             host_blocks=(self.swap_blocks or host_blocks) if swaps else 0,
             watermark=int(share * capacity.blocks),
             lookahead_tokens=self.lookahead_tokens,
+            max_loras=self.max_loras,
         )
 
     def slow_enough_to_watch(self) -> "EngineSettings":

@@ -8,13 +8,16 @@ from msgspec import Struct
 
 from kvferry.protocol.block_hashes import blocks_for
 from kvferry.protocol.cache_groups import Entries
-from kvferry.protocol.types import Capacity, Logprobs, SamplingParams
+from kvferry.protocol.types import Capacity, Logprobs, LoraAdapter, SamplingParams
 
 GrammarState = object
 """An engine's own form of one sequence's grammar. It is only a cache of the output so far."""
 
 CompileGrammar = Callable[[str, list[int]], GrammarState]
 """Takes a grammar and the output so far. It is slow, and may be called during a step."""
+
+AdapterWeights = object
+"""An engine's own form of a LoRA adapter. It is unloaded when nothing refers to it."""
 
 
 class SamplerInput(Struct, frozen=True, gc=False):
@@ -60,6 +63,7 @@ class Chunk(Struct, frozen=True, gc=False):
 
     It is past `start` where only the other groups have to be computed again.
     """
+    adapter: AdapterWeights | None = None
 
     @property
     def samples(self) -> bool:
@@ -186,6 +190,9 @@ class Engine(Protocol):
 
         In lockstep it may raise `StrandedError`.
         """
+
+    def load_adapter(self, adapter: LoraAdapter) -> AdapterWeights:
+        """It is slow, may be called during a step, and raises `UsageError` at a bad adapter."""
 
     def swap(self, swaps: list[Swap]) -> None:
         """Make the copies, in order. A step may be running, on other blocks."""

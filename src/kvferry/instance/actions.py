@@ -4,6 +4,7 @@ from kvferry.engines.step_engine import Chunk, Swap
 from kvferry.engines.stream_engine import Job, Prefix
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
+from kvferry.protocol.types import LoraAdapter
 
 STORE = "store"
 """The source that isn't a peer."""
@@ -36,6 +37,12 @@ class Compile(Action, frozen=True):
     attempt: int
     grammar: str
     output: list[int]
+
+
+class LoadLora(Action, frozen=True):
+    """Load it while steps go on, then call `StepCore.adapter_loaded` or `adapter_failed`."""
+
+    adapter: LoraAdapter
 
 
 class Fetch(Action, frozen=True):

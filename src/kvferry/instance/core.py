@@ -176,7 +176,8 @@ class InstanceCore(ABC):
             self._refuse(sequence)
 
     def _on_imported(self, sequence: Sequence, prefix: PrefixTokens) -> None:
-        self._prefixes.add(sequence.table, prefix.prompt_tokens, self._now - prefix.idle_s)
+        ended_at = self._now - prefix.idle_s
+        self._prefixes.add(sequence.table, prefix.prompt_tokens, ended_at, prefix.adapter)
         self._drop(sequence)
         self._prefixes.restore_order()
 
@@ -288,7 +289,9 @@ class InstanceCore(ABC):
             self._actions += self.store_policy.on_end(sequence)
         name = None
         if sequence.keeps_prefix and sequence.phase in (Phase.RUNNING, Phase.STOPPED):
-            name = self._prefixes.add(sequence.table, sequence.prompt_tokens, self._now)
+            name = self._prefixes.add(
+                sequence.table, sequence.prompt_tokens, self._now, sequence.adapter
+            )
         has_migrated = sequence.phase is Phase.STOPPED and not sequence.handoff_lease_s
         self._queue.remove(sequence)
         self._leases.end(sequence)

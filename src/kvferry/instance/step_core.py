@@ -1,7 +1,11 @@
 """The core for an engine that computes the batches that it is given, in blocks that we assign."""
 
-from kvferry.engines.step_engine import GrammarState, StepOutput
-from kvferry.instance.actions import STORE, BackgroundSwaps, Compile, Fetch, Step, Swaps
+from collections.abc import Callable
+from functools import partial
+
+from kvferry.engines.step_engine import AdapterWeights, GrammarState, StepOutput
+from kvferry.instance.actions import STORE, BackgroundSwaps, Compile, Fetch, LoadLora, Step, Swaps
+from kvferry.instance.batching.adapter_slots import AdapterSlots
 from kvferry.instance.batching.batcher import Batcher
 from kvferry.instance.batching.sequence import Sequence
 from kvferry.instance.blocks.block_table import Wanted
@@ -20,6 +24,9 @@ class StepCore(InstanceCore):
         self._swapping_in: list[Sequence] = []
         self._swaps_ordered = 0
         self._preempts_after: int | None = None
+        self._adapters = AdapterSlots(capacity.max_loras)
+        self._awaiting_adapter: dict[Sequence, Callable[[], None]] = {}
+        """With what each does once it has its adapter's weights."""
 
     def stepped(self, outputs: list[StepOutput], now: float) -> list[Action]:
         self._now = now
@@ -63,7 +70,48 @@ class StepCore(InstanceCore):
             self._enqueue(self.sequences[attempt])
         return self._advance_and_flush(now)
 
+    def adapter_loaded(self, digest: str, weights: AdapterWeights, now: float) -> list[Action]:
+        self._adapters.fill(digest, weights)
+        self.reporter.note_adapters(self._adapters.loaded)
+        return self._advance_and_flush(now)
+
+    def adapter_failed(self, digest: str, why: str, now: float) -> list[Action]:
+        for sequence in self._adapters.abandon(digest):
+            del self._awaiting_adapter[sequence]
+            if sequence in self._leases:  # It is running elsewhere, and can stay there.
+                self._refuse(sequence)
+            else:
+                self._fail(sequence, Failure("engine_failed", why))
+        return self._advance_and_flush(now)
+
+    def _awaits_adapter(self, sequence: Sequence, then: Callable[[], None]) -> bool:
+        if not sequence.adapter or sequence.adapter_weights or sequence.importing:
+            return False
+        self._adapters.claim(sequence, sequence.adapter)
+        self._awaiting_adapter[sequence] = then
+        return True
+
+    def _serve_adapters(self) -> bool:
+        """Returns whether any sequence has gone on."""
+        if to_load := self._adapters.assign():
+            self._actions += map(LoadLora, to_load)
+            self.reporter.note_adapters(self._adapters.loaded)
+        awaiting = {s: go for s, go in self._awaiting_adapter.items() if s.phase is Phase.ARRIVING}
+        self._awaiting_adapter = {s: go for s, go in awaiting.items() if not s.adapter_weights}
+        ready = [go for sequence, go in awaiting.items() if sequence.adapter_weights]
+        for go in ready:
+            go()
+        return bool(ready)
+
+    def _fetch(self, sequence: Sequence, source: str | None, computed: int | None = None) -> None:
+        """The adapter comes first, so that a migration stops its source only once it is here."""
+        fetch = partial(super()._fetch, sequence, source, computed)
+        if not self._awaits_adapter(sequence, fetch):
+            fetch()
+
     def _enqueue(self, sequence: Sequence) -> None:
+        if self._awaits_adapter(sequence, partial(self._enqueue, sequence)):
+            return  # It gave its slot up when it was preempted.
         if (grammar := sequence.sampling.grammar) and sequence.grammar_state is None:
             output = sequence.table.tokens[sequence.prompt_tokens :]
             self._actions.append(Compile(sequence.attempt, grammar, output))
@@ -83,7 +131,8 @@ class StepCore(InstanceCore):
 
     def _advance(self) -> None:
         pool = self.pool
-        if not self.batcher.is_stepping and pool.swaps_done >= pool.steps_await:
+        self._begin_step()
+        while self._adapters.is_claimed and self._serve_adapters():
             self._begin_step()
         if new := pool.swaps_begun - self._swaps_ordered:
             self._actions[:0] = map(BackgroundSwaps, list(pool.background)[-new:])
@@ -101,6 +150,8 @@ class StepCore(InstanceCore):
             super()._preempt()
 
     def _begin_step(self) -> None:
+        if self.batcher.is_stepping or self.pool.swaps_done < self.pool.steps_await:
+            return
         self._preempt()
         step = self.batcher.schedule()
         for sequence, chunk in step.items():

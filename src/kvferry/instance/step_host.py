@@ -11,14 +11,15 @@ from typing import NoReturn, TypeVar
 
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.step_engine import BlockMemory, Engine, Swap
-from kvferry.instance.actions import STORE, BackgroundSwaps, Compile, Fetch, Step, Swaps
+from kvferry.instance.actions import STORE, BackgroundSwaps, Compile, Fetch, LoadLora, Step, Swaps
 from kvferry.instance.config import InstanceConfig
 from kvferry.instance.host import InstanceHost
 from kvferry.instance.step_core import StepCore
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
-from kvferry.protocol.errors import StrandedError
+from kvferry.protocol.errors import StrandedError, UsageError
 from kvferry.protocol.events import Report, StepTaken
+from kvferry.protocol.types import LoraAdapter
 from kvferry.rpc.port import Port
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class StepHost(InstanceHost):
         self._last_background: asyncio.Task[None] | None = None
         self._compiler = ThreadPoolExecutor(_COMPILES_AT_ONCE, "compiler")
         self._compile_turns = asyncio.Semaphore(_COMPILES_AT_ONCE)
+        self._adapter_loader = ThreadPoolExecutor(1, "adapter loader")
         super().__init__(config, self._core, report, port)
 
     def _perform(self, action: Action) -> None:
@@ -60,6 +62,8 @@ class StepHost(InstanceHost):
                 self._last_background = self._tasks.create_task(work)
             case Compile():
                 self._tasks.create_task(self._compile(action))
+            case LoadLora(adapter):
+                self._tasks.create_task(self._load_adapter(adapter))
             case Fetch():
                 self._tasks.create_task(self._fetch(action))
 
@@ -124,6 +128,19 @@ class StepHost(InstanceHost):
                 self.transport.perform(
                     self._core.compiled(ask.attempt, grammar_state, time.monotonic())
                 )
+
+    async def _load_adapter(self, adapter: LoraAdapter) -> None:
+        work = self._adapter_loader.submit(self._engine.load_adapter, adapter)
+        try:
+            weights = await asyncio.wrap_future(work)
+        except Exception as error:  # A device that is full, say. That fails only its requests.
+            is_known = isinstance(error, UsageError)
+            why = str(error) if is_known else f"Can't load the adapter {adapter.name}: {error}"
+            log.warning("%s", why, exc_info=not is_known)
+            actions = self._core.adapter_failed(adapter.digest, why, time.monotonic())
+        else:
+            actions = self._core.adapter_loaded(adapter.digest, weights, time.monotonic())
+        self.transport.perform(actions)
 
     async def _fetch(self, fetch: Fetch) -> None:
         count = 0

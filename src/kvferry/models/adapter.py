@@ -6,10 +6,12 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 import safetensors
 from blake3 import blake3
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 
+_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+)\."
     r"(?P<part>lora_[AB]\.weight|lora_embedding_[AB]|base_layer\.(?:weight|bias))"
@@ -39,34 +42,42 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
+class StoredTensor:
+    dtype: str
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+@dataclass(frozen=True)
 class LoraModule:
     """One adapted layer, whose output gains `scale * B(A(input))`."""
 
     name: str
-    a: str
-    """The name of a tensor in the weights, as are `b` and those in `base_copies`."""
-    b: str
-    rank: int
+    a: StoredTensor
+    b: StoredTensor
     scale: float
-    inputs: int
-    outputs: int
-    base_copies: dict[str, str]
+    base_copies: dict[str, StoredTensor]
     """By parameter. PEFT saves the base model's own beside an adapter of its embeddings."""
+
+    @property
+    def shape(self) -> list[int]:
+        """The layer's outputs and inputs."""
+        return [self.b.shape[0], self.a.shape[1]]
 
 
 @dataclass(frozen=True)
 class AdapterFiles:
     """Read once, so that the bytes which were digested are those which are used."""
 
-    folder: Path
+    config: str
+    weights: memoryview
     digest: str
-    weights: bytes
     modules: list[LoraModule]
     trained_on: str | None
 
     @property
     def rank(self) -> int:
-        return max(module.rank for module in self.modules)
+        return max(module.a.shape[0] for module in self.modules)
 
 
 class _LoraConfig(msgspec.Struct):
@@ -155,13 +166,32 @@ def _read(folder: Path, name: str) -> AdapterFiles:
     if not (folder / WEIGHTS_FILE).is_file():
         raise _refusal(name, f"{folder} has no {WEIGHTS_FILE}. Save it with safe_serialization")
     with blaming_input(f"Can't read the adapter in {folder}."):
-        config, weights = msgspec.convert(fields, _LoraConfig), (folder / WEIGHTS_FILE).read_bytes()
+        config = msgspec.convert(fields, _LoraConfig)
         for pattern in (*config.rank_pattern, *config.alpha_pattern):
             _matches(pattern, "")
-        shapes = {key: tuple(tensor["shape"]) for key, tensor in safetensors.deserialize(weights)}
-    digest = blake3(json.dumps(fields, sort_keys=True).encode()).update(weights).hexdigest()
-    modules = _modules(shapes, config, name)
-    return AdapterFiles(folder, digest, weights, modules, config.base_model_name_or_path)
+        weights = np.fromfile(folder / WEIGHTS_FILE, np.uint8).data
+        tensors = _tensors(weights)
+    text = json.dumps(fields, sort_keys=True)  # however its file was encoded and laid out
+    digest = blake3(text.encode()).update(weights).hexdigest()
+    modules = _modules(tensors, config, name)
+    return AdapterFiles(text, weights, digest, modules, config.base_model_name_or_path)
+
+
+def _tensors(file: memoryview) -> dict[str, StoredTensor]:
+    """safetensors would copy them with the GIL held, or map a file that may be overwritten."""
+    start = 8 + int.from_bytes(file[:8], "little")
+    if start > len(file):
+        raise ValueError(f"{WEIGHTS_FILE} has no whole header. Is it a Git LFS pointer?")
+    header, tensors = msgspec.json.decode(file[8:start]), {}
+    for name in sorted(header.keys() - {"__metadata__"}):
+        dtype, shape, (first, end) = itemgetter("dtype", "shape", "data_offsets")(header[name])
+        if dtype not in _ITEM_BYTES:
+            raise ValueError(f"{name} is {dtype}, and none of {', '.join(_ITEM_BYTES)}")
+        data = file[start + first : start + end]
+        if len(data) != math.prod(shape) * _ITEM_BYTES[dtype]:
+            raise ValueError(f"{WEIGHTS_FILE} is cut short")
+        tensors[name] = StoredTensor(dtype, tuple(shape), data)
+    return tensors
 
 
 def _check_fields(fields: dict[str, Any], name: str) -> None:
@@ -177,15 +207,13 @@ def _check_fields(fields: dict[str, Any], name: str) -> None:
             )
 
 
-def _modules(
-    shapes: dict[str, tuple[int, ...]], config: _LoraConfig, name: str
-) -> list[LoraModule]:
+def _modules(stored: dict[str, StoredTensor], config: _LoraConfig, name: str) -> list[LoraModule]:
     """The weights say which layers the config's targets came to, so those needn't be matched."""
-    parts: dict[str, dict[str, str]] = {}
-    for tensor in sorted(shapes):
-        if not (match := _TENSOR.fullmatch(tensor)):
-            raise _refusal(name, f"its tensor {tensor} is no part of plain LoRA")
-        if not _ENCODER.search(tensor):
+    parts: dict[str, dict[str, StoredTensor]] = {}
+    for key, tensor in stored.items():
+        if not (match := _TENSOR.fullmatch(key)):
+            raise _refusal(name, f"its tensor {key} is no part of plain LoRA")
+        if not _ENCODER.search(key):
             parts.setdefault(match["module"], {})[match["part"]] = tensor
     if not parts:
         raise _refusal(name, "it adapts no layer that text passes through")
@@ -193,12 +221,12 @@ def _modules(
     for module, tensors in parts.items():
         a, b = (tensors.get(f"lora_{x}.weight") or tensors.get(f"lora_embedding_{x}") for x in "AB")
         rank = int(_for_module(config.rank_pattern, module, config.r))
-        if not (a and b and rank > 0 and shapes[a][:-1] == shapes[b][1:] == (rank,)):
+        if not (a and b and rank > 0 and a.shape[:-1] == b.shape[1:] == (rank,)):
             raise _refusal(name, f"{module} lacks an A and a B of rank {rank}, as its config says")
         alpha = _for_module(config.alpha_pattern, module, config.lora_alpha)
         scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
         copies = {p.split(".")[1]: t for p, t in tensors.items() if p.startswith("base_layer")}
-        modules.append(LoraModule(module, a, b, rank, scale, shapes[a][1], shapes[b][0], copies))
+        modules.append(LoraModule(module, a, b, scale, copies))
     return modules
 
 
@@ -220,12 +248,12 @@ def _misfit(modules: list[LoraModule], base: Model) -> str | None:
     )
     shapes = _layer_shapes(checkpoint)
     for module in modules:
-        own = [module.outputs, module.inputs]
+        own = module.shape
         if layers and (index := re.search(r"\.(\d+)\.", module.name)) and int(index[1]) >= layers:
             return f"it adapts {module.name}, and the model has {layers} layers"
         if (shape := shapes.get(layer_key(module.name), own)) not in (own, own[::-1]):
             return f"its {module.name} has the shape {own}, and the model's has {shape}"
-    if width and not any(width in (module.inputs, module.outputs) for module in modules):
+    if width and not any(width in module.shape for module in modules):
         return f"none of its layers has the model's hidden size, {width}"
     return None
 

@@ -173,6 +173,8 @@ class Capacity(MessagePart, frozen=True):
     """Why an engine whose KV should move recomputes it instead, as a clause."""
     hides_groups: bool = False
     """The model is hybrid, but the engine manages its groups by itself, so `groups` is empty."""
+    max_loras: int = 1
+    """How many adapters may be loaded at once, where the instance decides which."""
 
     @property
     def moves_blocks(self) -> bool:
@@ -255,6 +257,11 @@ class ProcessInfo(MessagePart, frozen=True):
     """The ids of its unit by rank, once that has been formed."""
     pd_role: PdRole = "mixed"
     model: str = ""
+    aliases: tuple[str, ...] = ()
+    """The model's other served names."""
+    adapters: tuple[LoraAdapter, ...] = ()
+    """Those of its --lora-modules."""
+    is_embedding: bool = False
 
 
 class Context(MessagePart, frozen=True):

@@ -9,8 +9,9 @@ from zlib import crc32
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.profile import Profile
 from kvferry.engines.step_engine import Chunk, SamplerInput, StepOutput, Swap
+from kvferry.models.adapter import read_adapter
 from kvferry.protocol.cache_groups import SlidingWindow
-from kvferry.protocol.types import EVERY_ABILITY, Capacity
+from kvferry.protocol.types import EVERY_ABILITY, Capacity, LoraAdapter
 
 _SLOT = struct.Struct("<I")
 
@@ -65,6 +66,10 @@ class SimEngine:
             self._write_kv(chunk)
         return [StepOutput(chunk.accepted(self._sample_all(chunk))) for chunk in batch]
 
+    def load_adapter(self, adapter: LoraAdapter) -> str:
+        """Its digest stands for its weights."""
+        return read_adapter(adapter).digest
+
     def swap(self, swaps: list[Swap]) -> None:
         self.copy(swaps)
         time.sleep(self.profile.swap_s(len(swaps)))
@@ -88,9 +93,9 @@ class SimEngine:
             (expected,) = _SLOT.unpack_from(*self._slot(chunk, position))
             if _SLOT.unpack_from(*slot) != (expected ^ salt,):
                 value = crc32(b"wrong", value)
-        values = {}
+        values, adapter = {}, str(chunk.adapter or "").encode()
         for position, token in enumerate(chunk.inputs, chunk.start):
-            values[position] = value = crc32(_SLOT.pack(token), value)
+            values[position] = value = crc32(adapter + _SLOT.pack(token), value)
             if position >= chunk.filled:
                 _SLOT.pack_into(*self._slot(chunk, position), value)
         for position, slot, salt in self._group_slots(chunk, written=True):

@@ -1,5 +1,6 @@
 """The torch engine: each step is one forward pass over a mixed batch."""
 
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -13,10 +14,11 @@ from kvferry.engines.torch.experts import step_along
 from kvferry.engines.torch.grammars import GrammarMatcher, constrain
 from kvferry.engines.torch.layers.batch import PagedBatch
 from kvferry.engines.torch.layers.layout import CacheLayout
+from kvferry.engines.torch.lora import LoraLayers, LoraWeights
 from kvferry.engines.torch.memory import KvMemory
 from kvferry.engines.torch.sampling import logprobs, scores
 from kvferry.protocol.errors import RefusalError
-from kvferry.protocol.types import Capacity, Logprobs
+from kvferry.protocol.types import Capacity, Logprobs, LoraAdapter
 
 
 class TorchEngine:
@@ -33,6 +35,7 @@ class TorchEngine:
         self.lockstep = lockstep
         self._network = network
         self._layout = layout
+        self.lora_layers = LoraLayers(network)
         self.for_gpu = not memory.is_on_host
         """Whether it attends as is best on a GPU, which works on a CPU too."""
         self.compile_grammar = compile_grammar
@@ -58,15 +61,20 @@ class TorchEngine:
     def logits(self, batch: list[Chunk]) -> Tensor:
         """Compute the batch's KV, and a row of logits for each sample."""
         paged = PagedBatch(batch, self.memory.kv, self._layout, self.for_gpu)
-        output = self._network(
-            input_ids=paged.tokens[None],
-            position_ids=paged.positions[None],
-            logits_to_keep=paged.sampling_rows,
-            use_cache=False,
-            paged_batch=paged,
-        )
+        has_adapters = any(chunk.adapter for chunk in batch)
+        with self.lora_layers.applying(paged.chunks, batch) if has_adapters else nullcontext():
+            output = self._network(
+                input_ids=paged.tokens[None],
+                position_ids=paged.positions[None],
+                logits_to_keep=paged.sampling_rows,
+                use_cache=False,
+                paged_batch=paged,
+            )
         logits: Tensor = output.logits[0]
         return logits
+
+    def load_adapter(self, adapter: LoraAdapter) -> LoraWeights:
+        return self.lora_layers.load(adapter)
 
     def swap(self, swaps: list[Swap]) -> None:
         self.memory.swap(self.host_memory, swaps)

@@ -111,7 +111,8 @@ def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> 
         host = KvMemory(capacity.host_blocks, shape, dtype, torch.device("cpu"), pinned=not on_cpu)
     engine = TorchEngine(network, layout, memory, host, compile_grammar, capacity, exchange)
     # The first step pages the weights in. Let no request wait for that.
-    engine.step([scratch_chunk(capacity, [0], 0, 1, SamplingParams(max_tokens=1), count())])
+    with engine.lora_layers.finding():
+        engine.step([scratch_chunk(capacity, [0], 0, 1, SamplingParams(max_tokens=1), count())])
     return engine
 
 

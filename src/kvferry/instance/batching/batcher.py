@@ -113,4 +113,5 @@ def _chunk(sequence: Sequence, count: int) -> Chunk:
         sequence.grammar_state,
         groups=groups,
         filled=table.filled,
+        adapter=sequence.adapter_weights,
     )

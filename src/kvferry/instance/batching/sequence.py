@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from kvferry.engines.step_engine import GrammarState
+from kvferry.engines.step_engine import AdapterWeights, GrammarState
 from kvferry.instance.batching.lookahead import NgramProposer
 from kvferry.instance.blocks.block_table import BlockTable
 from kvferry.protocol.block_hashes import HashChain
@@ -50,6 +50,8 @@ class Sequence:
     stored_blocks: int = 0
     proposer: NgramProposer | None = None
     grammar_state: GrammarState | None = None
+    adapter_weights: AdapterWeights | None = None
+    """It has them while it holds a slot for its adapter."""
     next_prefetch: Prefetch | None = None
     """It has only the prompt's tokens so far, and this follows once their blocks have come."""
     importing: PrefixTokens | None = None

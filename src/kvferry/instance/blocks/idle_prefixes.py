@@ -12,7 +12,7 @@ from kvferry.instance.blocks.block_table import BlockTable
 from kvferry.instance.blocks.device_pool import DevicePool
 from kvferry.protocol.block_hashes import BlockHash, checkpoint_lengths
 from kvferry.protocol.cache_groups import GENERATION_PROMPT_TOKENS
-from kvferry.protocol.types import IdlePrefix, PrefixTokens
+from kvferry.protocol.types import IdlePrefix, LoraAdapter, PrefixTokens
 
 _MOST = 256
 
@@ -28,6 +28,7 @@ class _Prefix:
     checkpoints: list[int]
     """In blocks."""
     ended_at: float
+    adapter: LoraAdapter | None
     shared: int = 0
     """How many of its blocks another prefix had too, when it came."""
     probe: BlockHash = b""
@@ -46,7 +47,9 @@ class IdlePrefixes:
         self._sharers = Counter[BlockHash]()  # of each checkpoint
         self._changed: dict[BlockHash, None] = {}
 
-    def add(self, table: BlockTable, prompt_tokens: int, ended_at: float) -> BlockHash | None:
+    def add(
+        self, table: BlockTable, prompt_tokens: int, ended_at: float, adapter: LoraAdapter | None
+    ) -> BlockHash | None:
         """Returns its name, unless it has no full block."""
         if not (hashes := table.full_hashes(table.filled)):
             return None
@@ -55,7 +58,9 @@ class IdlePrefixes:
         lasting = min(len(hashes), max(1, (prompt_tokens - GENERATION_PROMPT_TOKENS) // size))
         checkpoints = [tokens // size for tokens in checkpoint_lengths(length, size)]
         tokens = array("I", table.tokens[:length])
-        prefix = _Prefix(table.root, tokens, prompt_tokens, hashes, lasting, checkpoints, ended_at)
+        prefix = _Prefix(
+            table.root, tokens, prompt_tokens, hashes, lasting, checkpoints, ended_at, adapter
+        )
         prefix.shared = self._shared(prefix)
         prefix.probe = hashes[max(prefix.first_own(prefix.shared), len(hashes) // 2)]
         self._sharers.update(hashes[blocks - 1] for blocks in checkpoints)
@@ -90,8 +95,8 @@ class IdlePrefixes:
     def export(self, name: BlockHash, now: float) -> PrefixTokens | None:
         if not (prefix := self._prefixes.get(name)):
             return None
-        idle_s = now - prefix.ended_at
-        return PrefixTokens(prefix.root, prefix.tokens.tobytes(), prefix.prompt_tokens, idle_s)
+        tokens, idle_s = prefix.tokens.tobytes(), now - prefix.ended_at
+        return PrefixTokens(prefix.root, tokens, prefix.prompt_tokens, idle_s, prefix.adapter)
 
     def demote(self, name: BlockHash) -> None:
         if prefix := self._remove(name):

@@ -35,6 +35,7 @@ class PagedBatch:
         order = sorted(range(len(batch)), key=lambda index: not is_single[index])
         chunks, singles = [batch[index] for index in order], sum(is_single)
         ends = dict(zip(order, accumulate(len(inputs[index]) for index in order), strict=True))
+        self.chunks = chunks
         self.tokens = tensor([token for index in order for token in inputs[index]])
         self.positions = tensor([p for c in chunks for p in range(c.start, c.end + len(c.draft))])
         self.sampling_rows = tensor(
