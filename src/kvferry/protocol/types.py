@@ -261,6 +261,8 @@ class ProcessInfo(MessagePart, frozen=True):
     """The model's other served names."""
     adapters: tuple[LoraAdapter, ...] = ()
     """Those of its --lora-modules."""
+    started_at: float = 0.0
+    """On its own clock. Where instances of a model differ, the newest has the last word."""
     is_embedding: bool = False
 
 
