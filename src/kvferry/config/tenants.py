@@ -19,7 +19,7 @@ from kvferry.protocol.types import Tenant
 _SCALARS: dict[str, tuple[Any, str]] = {
     "name": (
         Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}\Z")],
-        "up to 63 letters, digits, dots, dashes and underscores, the first a letter or a digit",
+        "up to 63 of a-z, A-Z, 0-9, dot, dash and underscore, starting with a letter or a digit",
     ),
     "key": (Annotated[str, Meta(pattern=r"^[!-~]+\Z")], "printable ASCII, without spaces"),
     "key_sha256": (Annotated[str, Meta(pattern=r"^[0-9A-Fa-f]{64}\Z")], "64 hexadecimal digits"),
