@@ -29,6 +29,7 @@ from kvferry.protocol.events import (
     InstanceLoad,
     LinesDropped,
     Snapshot,
+    TenantRequests,
 )
 
 log = logging.getLogger(__name__)
@@ -79,8 +80,10 @@ class EventBus:
 
     def note_status(self, status: ClusterStatus) -> None:
         instances = msgspec.convert(status["instances"], list[InstanceLoad])
-        desired = status["desired_instances"]
-        self.report(Snapshot(time.monotonic(), status["queued"], instances, desired))
+        tenants = msgspec.convert(status["tenants"], list[TenantRequests])
+        desired = {model["name"]: model["desired_instances"] for model in status["models"]}
+        now, total = time.monotonic(), status["desired_instances"]
+        self.report(Snapshot(now, status["queued"], instances, total, desired, tenants))
         for destination, writer in self._writers.items():
             if count := writer.dropped - self._dropped_lines[destination]:
                 self._dropped_lines[destination] += count

@@ -50,7 +50,8 @@ class Prometheus(Observer):
         self._step_tokens = count("step_tokens", "Tokens computed in them")
 
         self._queued = gauge("queued_requests", "In the central queue")
-        self._desired = gauge("desired_instances", "How many there should be")
+        self._desired = gauge("desired_instances", "How many there should be", "model")
+        self._tenants = gauge("tenant_requests", "Queued or running", "tenant", "state")
         self._states = gauge("instances", "Instances by state", "state")
         self._load = gauge("instance_requests", "Running or waiting", "instance_id", "state")
         self._blocks = gauge("instance_blocks", "Held, cached or swapped", "instance_id", "state")
@@ -177,11 +178,15 @@ class Prometheus(Observer):
 
     def _set_gauges(self, snapshot: e.Snapshot) -> None:
         self._queued.set(snapshot.queued)
-        self._desired.set(snapshot.desired_instances)
         for state in _STATES:
             self._states.labels(state).set(sum(i.state == state for i in snapshot.instances))
-        for gauge in self._load, self._blocks, self._capacity:
+        for gauge in self._load, self._blocks, self._capacity, self._desired, self._tenants:
             gauge.clear()
+        for model, count in snapshot.desired_by_model.items():
+            self._desired.labels(model).set(count)
+        for tenant in snapshot.tenants:
+            self._tenants.labels(tenant.name, "queued").set(tenant.queued)
+            self._tenants.labels(tenant.name, "running").set(tenant.running)
         for instance in snapshot.instances:
             self._load.labels(instance.id, "running").set(instance.running)
             self._load.labels(instance.id, "waiting").set(instance.waiting)

@@ -165,6 +165,12 @@ class InstanceLoad(Struct, frozen=True):
     blocks_swapped: int
 
 
+class TenantRequests(Struct, frozen=True):
+    name: str
+    queued: int
+    running: int
+
+
 class Snapshot(Event, frozen=True):
     """The whole cluster: once a second, and before each scrape."""
 
@@ -173,6 +179,8 @@ class Snapshot(Event, frozen=True):
     queued: int
     instances: list[InstanceLoad]
     desired_instances: int = 0
+    desired_by_model: dict[str, int] = {}
+    tenants: list[TenantRequests] = []
 
 
 class LinesDropped(Event, frozen=True):

@@ -47,7 +47,9 @@ class ResponsesAdapter(ResponseEncoder):
         is_overflow = error.code in OVERFLOW_CODES
         param = _OWN_PARAMS.get(error.param or "", error.param)
         code = "context_length_exceeded" if is_overflow else error.code
-        own = ApiError(error.status, str(error), param=param, code=code)
+        own = ApiError(
+            error.status, str(error), param=param, code=code, retry_after_s=error.retry_after_s
+        )
         if is_overflow and self.is_stream:
             return _StreamedError(own, self.stream_start() + self.stream_error(own))
         return own

@@ -116,6 +116,8 @@ class ResponseEncoder(Adapter[ResponsesRequest]):
         if error.code in OVERFLOW_CODES:
             detail.code = "context_length_exceeded"
             self._error = ResponseError("context_length_exceeded", detail.message)
+        elif error.status == 429:
+            self._error = ResponseError("rate_limit_exceeded", detail.message)
         else:  # Codex retries any code but `invalid_prompt`.
             is_retried = error.status >= 500
             self._error = ResponseError(

@@ -82,7 +82,9 @@ class ResponseUsage(Struct):
 
 
 class ResponseError(Struct):
-    code: Literal["server_error", "invalid_prompt", "context_length_exceeded"]
+    code: Literal[
+        "server_error", "rate_limit_exceeded", "invalid_prompt", "context_length_exceeded"
+    ]
     message: str
 
 
