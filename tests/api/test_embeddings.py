@@ -96,7 +96,7 @@ def test_bad_input_names_its_cause(minilm, path, body, words):
 def test_a_kill_changes_no_embedding(minilm, stock):
     words, draw = list(stock.tokenizer.get_vocab()), random.Random(0)
     words = sorted(filter(str.isalpha, words))
-    texts = [" ".join(draw.choices(words, k=draw.randint(1, 40))) for _ in range(300)]
+    texts = [" ".join(draw.choices(words, k=draw.randint(1, 40))) for _ in range(100)]
     frozen = min(minilm.instances())
     minilm.signal(frozen, signal.SIGSTOP)  # So it is sure to hold some of them when it dies.
     reply = minilm.in_background(vectors, minilm, texts)

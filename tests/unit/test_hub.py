@@ -79,6 +79,18 @@ def test_a_repository_needs_no_config(tmp_path):
     assert found(url, tmp_path, offline=True) == (HELD, {"tokenizer.json"})
 
 
+def test_an_embedding_models_modules_are_fetched_but_not_its_exports(tmp_path):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Norm": "Normalize"}
+    modules = [{"path": path, "type": f"models.{kind}"} for path, kind in kinds.items()]
+    wanted = {"config.json", "modules.json", "model.safetensors", "1_Pooling/config.json"}
+    wanted |= {"2_Dense/config.json", "2_Dense/model.safetensors"}
+    others = {"onnx/model.onnx", "onnx/config.json", "openvino/openvino_model.bin"}
+    others |= {"pytorch_model.bin", "2_Dense/pytorch_model.bin"}
+    with mirror(wanted | others, HELD, {"modules.json": modules}) as url:
+        assert found(url, tmp_path, weights=True) == (HELD, wanted)
+    assert found(url, tmp_path, offline=True, weights=True) == (HELD, wanted)
+
+
 def index_of(*files):
     return {"metadata": {}, "weight_map": {f"t{n}": file for n, file in enumerate(files)}}
 

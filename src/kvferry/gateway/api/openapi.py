@@ -34,7 +34,8 @@ def document(endpoints: list[Endpoint], settings: GatewaySettings, models: Seque
     for body in set(bodies):
         schema = components[schema_of(body)["$ref"].rpartition("/")[2]]
         _allow_nulls(schema)
-        if "model" in schema["properties"]:
+        # A required `model` names one to load, and not one that is served.
+        if "model" in schema["properties"] and "model" not in schema["required"]:
             schema["properties"]["model"] = {"enum": [*models, "", None]}
     keys = {"api": settings.requires_key, "admin": bool(settings.admin_key)}
     paths: dict[str, Json] = {}
