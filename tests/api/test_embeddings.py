@@ -103,7 +103,7 @@ def test_a_kill_changes_no_embedding(minilm, stock):
     wait_for(lambda: frozen in str(minilm.get("requests")))
     minilm.signal(frozen, signal.SIGKILL)
     assert_close(reply.result(), stock.encode(texts))
-    assert "crash" in str(minilm.metrics())
+    assert minilm.metrics()["migrations_total completed crash"] > 0
 
 
 def test_fewer_dimensions_are_the_first_ones_at_unit_length(sim):

@@ -161,4 +161,7 @@ def _convert(model: Model, fields: dict[str, Any], shape: type[T], where: str) -
 
 
 def _refusal(model: Model, why: str) -> UsageError:
-    return UsageError(f"Can't serve {model.name} as an embedding model: {why}.")
+    return UsageError(
+        f"Can't serve {model.name} as an embedding model: {why}. "
+        "If it is meant to generate text, give --runner generate."
+    )
