@@ -9,7 +9,7 @@ from tests.models import SMOL
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
-_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_SIZES = {"num_hidden_layers": 2, "num_attention_heads": 4}
 _COMMON = _SIZES | {"intermediate_size": 48, "max_position_embeddings": 66}
 _FAMILIES = {
     "qwen3": _COMMON | {"num_key_value_heads": 2, "head_dim": 8},
@@ -23,7 +23,13 @@ def write_json(path, content):
 
 
 def save_embedding_model(
-    folder, family="bert", modes=("mean_tokens",), dense=(), normalize=True, **encoder
+    folder,
+    family="bert",
+    modes=("mean_tokens",),
+    dense=(),
+    normalize=True,
+    hidden_size=32,
+    **encoder,
 ):
     """`modes` end the names of the `pooling_mode_` flags. `dense` has each layer's config."""
     import torch
@@ -33,13 +39,13 @@ def save_embedding_model(
     torch.manual_seed(0)
     source = find_model(SMOL if family == "qwen3" else MINILM)
     fields = _FAMILIES.get(family, _COMMON) | {"vocab_size": source.vocab_size}
-    config = AutoConfig.for_model(family, initializer_range=0.3, **fields)
+    config = AutoConfig.for_model(family, hidden_size=hidden_size, initializer_range=0.3, **fields)
     AutoModel.from_config(config).save_pretrained(folder)
     for file in Path(source.folder).glob("tokenizer*.json"):
         shutil.copyfile(file, folder / file.name)
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 64} | encoder)
     flags = {f"pooling_mode_{mode}": True for mode in modes}
-    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": 32} | flags)
+    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": hidden_size} | flags)
     for index, layer in enumerate(dense, 2):
         write_json(folder / f"{index}_Dense/config.json", layer)
         linear = torch.nn.Linear(layer["in_features"], layer["out_features"], layer["bias"])
