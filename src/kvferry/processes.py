@@ -6,6 +6,7 @@ other command runs under a watchdog, which is this file run as a script.
 """
 
 import asyncio
+import ctypes
 import errno
 import gc
 import os
@@ -31,6 +32,8 @@ _LINE_BYTES = 64 << 10
 _LAST_LINES_WAIT_S = 1.0
 _GRACE_S = 5.0
 _POLL_S = 0.05
+_M_MMAP_THRESHOLD, _MMAP_BYTES = -3, 128 << 10
+"""That is glibc's own first value, which it raises unless it is set."""
 _OBJECTS_PER_COLLECTION = 20_000
 """Python's own 700 is less than one step's messages, which would then all be searched and kept."""
 
@@ -217,6 +220,15 @@ def raise_open_file_limit() -> None:
         if wanted > soft:
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def map_link_buffers_apart() -> None:
+    """Have glibc give each TLS link's buffer pages of its own, and return them when it closes.
+
+    It otherwise carves them from the heap, which then grows with every round of reconnections.
+    """
+    with suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
 
 
 @contextmanager

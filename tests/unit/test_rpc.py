@@ -6,12 +6,14 @@ import weakref
 
 import msgspec
 import pytest
+import uvloop
 
 from kvferry.protocol.actions import Send
 from kvferry.protocol.control import Call, ShowRequest
 from kvferry.protocol.errors import CallError, PeerError
 from kvferry.protocol.messages import VERSION, Closed, Hello, Message, Release
 from kvferry.protocol.types import MessagePart
+from kvferry.rpc.addresses import split_address
 from kvferry.rpc.auth import Secret
 from kvferry.rpc.control_channel import ControlChannel
 from kvferry.rpc.link import Link
@@ -88,6 +90,28 @@ def test_a_link_that_broke_is_freed_without_a_garbage_collection():
     gc.disable()
     try:
         asyncio.run(story())
+    finally:
+        gc.enable()
+
+
+def test_a_tls_handshake_that_is_cut_off_is_freed_without_a_garbage_collection():
+    async def story():
+        async with Listener(FAR).transport.listen("127.0.0.1") as address:
+            reader, writer = await asyncio.open_connection(*split_address(address))
+            link = Link(reader, writer, 5)
+            await SECRET.challenge(link._write_raw, reader.readexactly, is_caller=True)
+            writer.write(b"\x16")  # The handshake begins, and goes no further.
+            await asyncio.sleep(0.05)
+            writer.write_eof()
+            assert await reader.read() == b""
+            link.close()
+            await asyncio.sleep(0)
+        return [one for one in gc.get_objects() if type(one) is Link and one is not link]
+
+    gc.collect()
+    gc.disable()
+    try:
+        assert uvloop.run(story()) == []
     finally:
         gc.enable()
 

@@ -120,10 +120,14 @@ class Link:
                 self._writer.transport, protocol, context, server_side=not is_caller
             )
         except ssl.SSLError as error:
+            error.__traceback__ = None  # As in `close`.
             raise PeerError(
                 f"The TLS handshake failed ({error.reason}). The peer runs a kvferry that doesn't "
                 "encrypt, or something on the way alters the traffic."
             ) from None
+        except OSError as error:
+            error.__traceback__ = None
+            raise ConnectionResetError from None
         if transport is None or self.is_closed:
             raise ConnectionResetError
         protocol.connection_made(transport)

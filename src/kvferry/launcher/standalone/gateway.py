@@ -36,6 +36,7 @@ from kvferry.models.settings import ModelSettings
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.prometheus import Prometheus
 from kvferry.observe.records_file import RecordsFile
+from kvferry.processes import map_link_buffers_apart
 from kvferry.protocol import admin, control
 from kvferry.protocol.errors import CallError, UsageError
 from kvferry.protocol.events import Event
@@ -53,6 +54,7 @@ _LAST_REQUESTS_S = 0.5
 
 def run_gateway_alone(settings: GatewayRoleSettings) -> NoReturn:
     process = RoleProcess(settings.links, settings.logging)
+    map_link_buffers_apart()
     schedulers = checked_schedulers(settings.cluster.scheduler)
     tls_context(settings.server)
     settings = replace(settings, responses=checked_store(settings.responses))

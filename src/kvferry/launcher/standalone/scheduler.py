@@ -19,7 +19,7 @@ from kvferry.launcher.standalone.role import RoleProcess, checked_address, new_i
 from kvferry.launcher.standalone.settings import SchedulerRoleSettings
 from kvferry.observe.bus import EventBus
 from kvferry.observe.prometheus import Prometheus
-from kvferry.processes import gc_frozen_after
+from kvferry.processes import gc_frozen_after, map_link_buffers_apart
 from kvferry.protocol import events
 from kvferry.protocol.errors import counted
 from kvferry.protocol.types import ProcessInfo
@@ -41,6 +41,7 @@ _MOST_UNITS = 1024
 
 def run_scheduler_alone(settings: SchedulerRoleSettings) -> NoReturn:
     process = RoleProcess(settings.links, settings.logging)
+    map_link_buffers_apart()
     process.run(StandaloneScheduler(settings, process).run())
 
 
