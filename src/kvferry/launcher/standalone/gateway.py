@@ -33,6 +33,7 @@ from kvferry.launcher.standalone.settings import GatewayRoleSettings
 from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.prometheus import Prometheus
 from kvferry.observe.records_file import RecordsFile
+from kvferry.processes import map_link_buffers_apart
 from kvferry.protocol import admin, control
 from kvferry.protocol.block_hashes import fingerprint
 from kvferry.protocol.errors import UsageError
@@ -49,6 +50,7 @@ _LAST_REQUESTS_S = 0.5
 
 def run_gateway_alone(settings: GatewayRoleSettings) -> NoReturn:
     process = RoleProcess(settings.links, settings.logging)
+    map_link_buffers_apart()
     schedulers = checked_schedulers(settings.cluster.scheduler)
     tls_context(settings.server)
     ApiKeys(settings.server)
