@@ -12,6 +12,7 @@ from kvferry.gateway.state.settings import RequestSettings
 from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+from kvferry.simulator.instance import VirtualInstance
 from kvferry.simulator.store import VirtualStoreSettings
 from kvferry.simulator.supervised import SupervisedWorld
 from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
@@ -78,8 +79,8 @@ class Story:
 
 
 class StoryWorld(Story, World):
-    def __init__(self, instances="ab", gateways="g", **settings):
-        super().__init__(settings_of(**settings), instances, gateways)
+    def __init__(self, instances="ab", gateways="g", kind=VirtualInstance, **settings):
+        super().__init__(settings_of(**settings), instances, gateways, kind)
 
 
 class SupervisedStory(Story, SupervisedWorld):

@@ -29,6 +29,7 @@ from kvferry.protocol.types import (
     Tenant,
     Tier,
 )
+from kvferry.protocol.usage import TokensByAge, Used
 
 VERSION = 7
 """Fields that are added at the end, with defaults, need no new version: older peers skip them."""
@@ -122,6 +123,19 @@ class Submit(Message, frozen=True):
 
 class Withdraw(Message, frozen=True):
     request: str
+
+
+class Usage(Message, frozen=True):
+    """Of tenants' requests: a few times a second, and at once when one ends."""
+
+    requests: list[Used]
+
+
+class EarlierUsage(Message, frozen=True):
+    """What a new scheduler has to know of tenants. Requests that never ran are submitted again."""
+
+    requests: list[tuple[str, Pool, Tenant]]
+    recent_tokens: list[tuple[Tenant, TokensByAge]]
 
 
 class Migrate(Message, frozen=True):

@@ -17,6 +17,7 @@ def cluster_loads(scheduler: PoolSchedulers, now: float) -> Loads:
         {model: model_load(scheduler, model, now) for model in models},
         {id: _usage(instance) for id, instance in scheduler.instances.items()},
         frozenset(id for one in pools.values() for id in one.ejector.slow_instances),
+        scheduler.tenants.statuses(now),
     )
 
 

@@ -11,6 +11,8 @@ from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Pol
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.tenants.fair_placement import FairPlacement
+from kvferry.scheduler.tenants.shares import Shares
 from kvferry.scheduler.view import NOT_ADMITTED, Cluster, Demand, InstanceView
 
 
@@ -31,12 +33,27 @@ class Placement:
             cluster: policy if pd_role != "prefill" else type(policy)(settings)
             for pd_role, cluster in state.clusters.items()
         }
+        self.shares: Shares | None = None
+        self._fair: dict[Cluster, FairPlacement] = {}
+
+    def share_among_tenants(self) -> Shares:
+        """From its first tenant on, a pool's requests wait only where they can take turns."""
+        if not (shares := self.shares):
+            shares = self.shares = Shares()
+            self._reservations.stays = False
+            self._fair = {
+                cluster: FairPlacement(cluster, policy, shares, self._reservations, self.dispatch)
+                for cluster, policy in self._policies.items()
+            }
+        return shares
 
     def place(self, now: float) -> None:
         if is_disaggregated := len(self._policies) > 1:
             self._state.regroup()
         for cluster, policy in self._policies.items():
-            if cluster.queue:
+            if self._fair:
+                self._fair[cluster].place(now)
+            elif cluster.queue:
                 for assign in policy.place(cluster, now):
                     self.dispatch(assign, now)
         if is_disaggregated:
@@ -45,6 +62,10 @@ class Placement:
             self._overflow(prefill, decode, now)
 
     def rebalance(self, now: float, *, may_migrate: bool) -> None:
+        if self.shares:
+            self.shares.forget_idle()
+            for fair in self._fair.values():
+                fair.tick(now)
         for cluster, policy in self._policies.items():
             for decision in policy.rebalance(cluster, now):
                 match decision:
@@ -68,6 +89,8 @@ class Placement:
         demand = Demand(
             to.unshared_tokens(queued), 1 if queued.is_prefilled else queued.tokens - cached
         )
+        if self.shares:
+            self.shares.on_placed(queued, demand.uncomputed_tokens)
         attempt = self._reservations.reserve(
             queued.gateway,
             queued.request,
@@ -97,7 +120,7 @@ class Placement:
             )
 
     def _overflow(self, full: Cluster, other: Cluster, now: float) -> None:
-        for queued in full.queue:
+        for queued in self._fair[full].in_turn() if self._fair else full.queue:
             if self._must_wait_for(full, queued) or not (to := self._offer(queued, other, now)):
                 return
             self.assign(Assign(queued, to), now)

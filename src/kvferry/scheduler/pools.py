@@ -3,22 +3,27 @@
 from collections import Counter
 from itertools import count
 
-from kvferry.protocol.actions import Action
+from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.control import Membership
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
     Closed,
     ConnectedTo,
+    EarlierUsage,
     FollowsAnother,
     Hello,
     Message,
     Migrate,
+    Reject,
     Submit,
+    Usage,
 )
 from kvferry.protocol.types import Pool
 from kvferry.scheduler.policies.base import Policy
 from kvferry.scheduler.scheduler import Scheduler
 from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.tenants.shares import Shares
+from kvferry.scheduler.tenants.tracker import TenantTracker
 from kvferry.scheduler.view import InstanceView
 
 _ATTEMPTS_PER_POOL = 1 << 36
@@ -36,6 +41,7 @@ class PoolSchedulers:
         self.reach: dict[str, frozenset[str]] = {}
         self.submitted = Counter[str]()
         """By model."""
+        self.tenants = TenantTracker(self._shares_in)
         self._policy = policy
         self._first_attempts = count(first_attempt, _ATTEMPTS_PER_POOL)
         self._membership = Membership()
@@ -82,6 +88,7 @@ class PoolSchedulers:
     def tick(self, now: float) -> list[Action]:
         self._forget_unused(now)
         self._find_superseded()
+        self.tenants.tick(now)
         for status in self._membership.pools:
             if status.failure and (failed := self.pools.get(status.pool)):
                 failed.reject_unstarted(Failure("engine_failed", status.failure))
@@ -89,9 +96,16 @@ class PoolSchedulers:
 
     def _on_gateway(self, gateway: str, message: Message, now: float) -> list[Action]:
         match message:
-            case Submit(pool=pool):
+            case Submit(request, pool=pool, tenant=tenant):
+                if tenant and (refusal := self.tenants.admit(gateway, message, tenant, now)):
+                    return [Send(gateway, Reject(request, refusal))]
                 self.submitted[pool.model] += 1
                 return self._scheduler(pool, now).handle(gateway, message, now)
+            case Usage():
+                self.tenants.on_usage(gateway, message, now)
+                return []
+            case EarlierUsage():
+                self.tenants.on_earlier_usage(gateway, message, now)
             case Migrate(source=source):
                 pool = self._pool_of.get(source, Pool())
                 return self._scheduler(pool, now).handle(gateway, message, now)
@@ -99,6 +113,7 @@ class PoolSchedulers:
                 self.reach[gateway] = instances
             case Closed() | FollowsAnother(True):  # It submits its queued requests elsewhere.
                 self.reach.pop(gateway, None)
+                self.tenants.on_closed(gateway, now)
                 message = Closed()
         # A request or an attempt is known to one of them, and the others ignore it.
         return [a for one in self.pools.values() for a in one.handle(gateway, message, now)]
@@ -111,6 +126,9 @@ class PoolSchedulers:
             scheduler.drainer.order(self._membership.leaving, self._membership.grace_s, now)
             self.pools[pool], self._used_at[pool] = scheduler, now
         return scheduler
+
+    def _shares_in(self, pool: Pool, now: float) -> Shares:
+        return self._scheduler(pool, now).placement.share_among_tenants()
 
     def _find_superseded(self) -> None:
         """A pool remains so even if the version that took its place then loses its instances."""

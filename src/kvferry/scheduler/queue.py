@@ -27,6 +27,7 @@ class Queued:
     """How many of them an earlier turn had computed, wherever that KV is now."""
     adapter: str = ""
     """Its adapter's digest."""
+    tenant: str = ""
 
     @classmethod
     def of(cls, submit: Submit, gateway: str, now: float) -> "Queued":
@@ -44,6 +45,7 @@ class Queued:
             submit.prefix_checkpoints,
             submit.timeout_s,
             adapter=submit.adapter,
+            tenant=submit.tenant.name if submit.tenant else "",
         )
 
     @property
@@ -89,6 +91,11 @@ class Queue:
 
     def last_unstarted(self) -> Queued | None:
         return next((entry for entry in reversed(self._in_order) if not entry.has_output), None)
+
+    def to_shed(self, newcomer: Queued) -> Queued:
+        """Who is refused, now that the newcomer has overfilled the queue."""
+        last = self.last_unstarted()
+        return last if last and last.priority > newcomer.priority else newcomer
 
     def of_gateway(self, gateway: str) -> list[str]:
         return [entry.request for entry in self._by_request.values() if entry.gateway == gateway]

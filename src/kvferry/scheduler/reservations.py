@@ -28,6 +28,7 @@ class _Reservation:
 class Reservations:
     def __init__(self, state: ClusterState, policy: Policy, first_attempt: int) -> None:
         self.actions: list[Action] = []
+        self.stays = policy.stays
         self._state = state
         self._policy = policy
         self._attempts = count(first_attempt)
@@ -61,7 +62,7 @@ class Reservations:
             request,
             attempt,
             to.id,
-            self._policy.stays,
+            self.stays,
             replaces,
             reason,
             is_handoff,

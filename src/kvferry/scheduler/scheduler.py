@@ -47,7 +47,7 @@ class Scheduler:
         self.state = ClusterState(settings.disaggregate != "off", is_leading)
         self.reservations = Reservations(self.state, policy, first_attempt)
         self.fetches = PrefixFetches(self.reservations)
-        self._placement = Placement(self.state, self.reservations, self.fetches, policy, settings)
+        self.placement = Placement(self.state, self.reservations, self.fetches, policy, settings)
         self.drainer = Drainer(self.state, self.reservations, self.fetches, settings)
         self.ejector = Ejector(self.state, self.reservations, settings.slow_factor)
         self._settings = settings
@@ -77,7 +77,7 @@ class Scheduler:
                 self._registered[sender] = info
             case Closed():
                 self._on_closed(sender, now)
-        self._placement.place(now)
+        self.placement.place(now)
         return self._flush()
 
     def reject_unstarted(self, failure: Failure) -> None:
@@ -90,10 +90,10 @@ class Scheduler:
         self.fetches.tick()
         self.drainer.tick(now)
         self._quarantine_suspects(now)
-        self._placement.place(now)
+        self.placement.place(now)
         for assign in self.ejector.tick(now):
-            self._placement.dispatch(assign, now)
-        self._placement.rebalance(now, may_migrate=not self.drainer.is_failing_over)
+            self.placement.dispatch(assign, now)
+        self.placement.rebalance(now, may_migrate=not self.drainer.is_failing_over)
         return self._flush()
 
     def _on_load(self, sender: str, load: Load, now: float) -> None:
@@ -127,15 +127,16 @@ class Scheduler:
             self._reject(queued, full)
             return
         self._dequeue(queued.request)
+        if shares := self.placement.shares:
+            shares.lift(queued.tenant)
         (queue := state.cluster_for(queued).queue).add(queued)
         if queued.alone:
             self._suspects[queued.request] = queued
         elif trial := self.ejector.trial_for(queued, now):
-            self._placement.dispatch(trial, now)
-        self._placement.place(now)
+            self.placement.dispatch(trial, now)
+        self.placement.place(now)
         if queued.request in queue and state.queued > limit and not submit.already_accepted:
-            last = queue.last_unstarted()
-            self._reject(last if last and last.priority > queued.priority else queued, full)
+            self._reject(queue.to_shed(queued), full)
 
     def _shed_from_instance(self, newcomer: Queued, failure: Failure) -> bool:
         """The least urgent and youngest that waits, if the newcomer is more urgent."""
@@ -200,7 +201,7 @@ class Scheduler:
                 continue
             if request in self._suspects and instance.is_healthy:
                 if instance.is_empty:
-                    self._placement.assign(Assign(self._suspects.pop(request), instance), now)
+                    self.placement.assign(Assign(self._suspects.pop(request), instance), now)
             elif not instance.reserved and not any(r.alone for r in instance.load.residents):
                 instance.quarantined_for = None
         served = {instance.quarantined_for for instance in instances} - {None}

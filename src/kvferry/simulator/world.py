@@ -115,9 +115,9 @@ class World:
         self._start_scheduler()
         self.publish(self._membership)
 
-    def open(self, request: Request, gateway: str = "g") -> RequestState:
+    def open(self, request: Request, gateway: str = "g", is_accepted: bool = False) -> RequestState:
         node = self._gateway_of[request.id] = self.gateways[gateway]
-        state, actions = node.role.open(request, self.clock.now)
+        state, actions = node.role.open(request, self.clock.now, is_accepted=is_accepted)
         node.perform(actions)
         return state
 
@@ -178,6 +178,7 @@ class World:
         amounts = {
             "requests queued": sum(one.state.queued for one in schedulers),
             "reservations": sum(len(one.reservations) for one in schedulers),
+            "tenants' requests": sum(len(node.role.tenants) for node in self.schedulers.values()),
             "prefix fetches": sum(len(one.fetches) for one in schedulers),
             "blocks counted as taken": sum(abs(v.capacity.blocks - v.room) for v in views),
             "instances set aside for suspects": sum(bool(v.quarantined_for) for v in views),

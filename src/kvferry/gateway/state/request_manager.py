@@ -7,6 +7,7 @@ from kvferry.gateway.state.attempts import MigrationResult, Request
 from kvferry.gateway.state.checkpoint_cache import CheckpointCache
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.gateway.state.settings import RequestSettings
+from kvferry.gateway.state.usage_reporter import UsageReporter
 from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.block_hashes import root_hash
 from kvferry.protocol.errors import Failure
@@ -46,6 +47,7 @@ class RequestManager:
         """The pools in which a request starts an instance, if there is none."""
         self._settings = settings
         self._checkpoints = CheckpointCache()
+        self._usage = UsageReporter()
         self._has_scheduler = False
 
     def open(
@@ -55,7 +57,7 @@ class RequestManager:
         leader: RequestState | None = None,
         is_accepted: bool = False,
     ) -> tuple[RequestState, list[Action]]:
-        """`leader` has computed the same prompt. A full queue refuses none that `is_accepted`."""
+        """`leader` has computed the same prompt. No limit refuses one that `is_accepted`."""
         # Without prefix caching a request still needs hashes to migrate, so it gets its own.
         own_salt = None if self._settings.enable_prefix_caching else request.id
         adapter = [request.adapter.digest] if request.adapter else []
@@ -67,12 +69,14 @@ class RequestManager:
         if request.progress and (end := state.implied_end):
             return state, state.close(end)
         self.live[request.id] = state
-        is_accepted = is_accepted or request.progress is not None
-        return state, state.submit(now, already_accepted=is_accepted)
+        if request.tenant:
+            self._usage.track(state, request.tenant, has_own_prompt=not (leader or state.output))
+        state.is_accepted = is_accepted or request.progress is not None
+        return state, state.submit(now, already_accepted=state.is_accepted)
 
     def close(self, request: str, end: FinishReason | Failure) -> list[Action]:
-        state = self.live.pop(request, None)
-        return state.close(end) if state else []
+        state = self.live.get(request)
+        return state.close(end) + self._forget_ended([state]) if state else []
 
     def migrate(self, request: str, to: str | None) -> list[Action]:
         if not self._has_scheduler:
@@ -87,21 +91,19 @@ class RequestManager:
                     if state := self.live.get(delta.request):
                         actions += state.on_delta(delta, now)
                         if state.end:
-                            del self.live[delta.request]
+                            actions += self._forget_ended([state])
                 return actions
             case Hello():
                 return self._on_hello(sender, message, now)
             case Closed():
                 return self._on_closed(sender, now)
             case Reject(request, failure) if state := self.live.get(request):
-                actions = state.on_rejected(failure)
-                self._forget_ended([state])
-                return actions
+                return state.on_rejected(failure) + self._forget_ended([state])
             case Failed(request, attempt, failure) if state := self.live.get(request):
-                actions = state.on_failed(attempt, failure)
-                self._forget_ended([state])
-                return actions
-            case Place(request, attempt) if request not in self.live:
+                return state.on_failed(attempt, failure) + self._forget_ended([state])
+            case Place(request) if state := self.live.get(request):
+                return state.on_place(message, now) + self._forget_ended([state])
+            case Place(attempt=attempt):
                 return [Send(SCHEDULER, PlaceAck(attempt, started=False))]
         return self._route(message, now)
 
@@ -115,14 +117,11 @@ class RequestManager:
         actions = [
             a for state in unsettled for a in state.tick(now, state.request.pool in starting)
         ]
-        self._forget_ended(unsettled)
-        return actions
+        return actions + self._forget_ended(unsettled) + self._usage.tick(now)
 
     def _route(self, message: Message, now: float) -> list[Action]:
         live = self.live
         match message:
-            case Place(request):
-                return live[request].on_place(message, now)
             case Requeue(request) if request in live:
                 return live[request].on_requeue(message, now)
             case DropLease(request, attempt) if request in live:
@@ -151,8 +150,10 @@ class RequestManager:
         self._has_scheduler = True
         queued = [state for state in self.live.values() if not state.current]
         # It decides afresh on those that never ran, since some came while it was away.
-        submits = (state.submit(now, already_accepted=bool(state.attempts)) for state in queued)
-        return self._reach() + [action for submit in submits for action in submit]
+        actions = self._reach() + self._usage.start_over(now)
+        for state in queued:
+            actions += state.submit(now, already_accepted=state.is_accepted or bool(state.attempts))
+        return actions
 
     def _on_closed(self, peer: str, now: float) -> list[Action]:
         states = list(self.live.values())
@@ -161,13 +162,15 @@ class RequestManager:
             return [a for state in states for a in state.on_cannot_migrate(_NO_SCHEDULER)]
         del self.pools[self.instances.pop(peer).pool][peer]
         actions = self._reach() + [a for led in states for a in led.on_instance_lost(peer, now)]
-        self._forget_ended(states)
-        return actions
+        return actions + self._forget_ended(states)
 
     def _reach(self) -> list[Action]:
         return [Send(SCHEDULER, ConnectedTo(frozenset(self.instances)))]
 
-    def _forget_ended(self, states: list[RequestState]) -> None:
+    def _forget_ended(self, states: list[RequestState]) -> list[Action]:
+        actions: list[Action] = []
         for state in states:
             if state.end:
                 del self.live[state.request.id]
+                actions += self._usage.on_ended(state)
+        return actions

@@ -87,6 +87,8 @@ class RequestState:
         self.migration: ActiveMigration | None = None
         self.preemptions = 0
         self.swaps = 0
+        self.is_accepted = False
+        """It continues what a client has been promised, so no limit refuses it."""
         self.arrival = now
         self.queued_s = 0.0
         self.first_token_at: float | None = None
@@ -117,6 +119,20 @@ class RequestState:
         if self.request.progress and self.request.progress.tokens:
             return self.request.progress.cached_tokens
         return next((attempt.reused_tokens for attempt in self.attempts if attempt.started), 0)
+
+    @property
+    def computed_prompt_tokens(self) -> int:
+        """By the first attempt that started, unless the request came here with some output."""
+        return next(
+            (a.computed_tokens for a in self.attempts if a.started and not a.first_index), 0
+        )
+
+    @property
+    def is_non_migratable(self) -> bool:
+        attempt = self.current
+        if not attempt or not attempt.started:
+            return False
+        return is_non_migratable(self.request.sampling, self._instances[attempt.instance])
 
     @property
     def has_exact_tokens(self) -> bool:
@@ -161,7 +177,7 @@ class RequestState:
             return [MigrationResult(self.request.id, "it is queued, and runs nowhere yet")]
         if self.migration or self._operator_waits:
             return [MigrationResult(self.request.id, "it is already migrating")]
-        if self._is_non_migratable:
+        if self.is_non_migratable:
             why = "no other upstream could take up its JSON or its presence_penalty halfway"
             return [MigrationResult(self.request.id, why)]
         self._operator_waits = True
@@ -365,13 +381,6 @@ class RequestState:
         return self.crashes.alone_until > 0
 
     @property
-    def _is_non_migratable(self) -> bool:
-        attempt = self.current
-        if not attempt or not attempt.started:
-            return False
-        return is_non_migratable(self.request.sampling, self._instances[attempt.instance])
-
-    @property
     def _lease_s(self) -> float:
         """Longer than any migration lasts."""
         return 2 * (self._settings.migration_timeout_s + _STOP_WAIT_S)
@@ -403,7 +412,7 @@ class RequestState:
 
     def _may_migrate(self, place: Place) -> bool:
         """One migration at a time. But a hand-off waits for a token, which may never come."""
-        if self._is_non_migratable:
+        if self.is_non_migratable:
             return False
         if self.migration:
             return self.migration.stage is Stage.HANDOFF_PREFETCHING and place.reason in _FORCED

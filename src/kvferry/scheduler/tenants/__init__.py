@@ -1,0 +1,1 @@
+"""Tenants: their limits across the cluster, and their shares of each pool."""

@@ -1,0 +1,178 @@
+import random
+from collections import Counter
+from itertools import cycle
+
+import numpy as np
+import pytest
+
+from kvferry.gateway.state.attempts import Request
+from kvferry.protocol.errors import Failure
+from kvferry.protocol.types import Pool, SamplingParams, Tenant
+from kvferry.scheduler.loads import cluster_loads
+from kvferry.simulator.multi_step import MultiStepInstance
+
+LIGHT, FLOOD = Tenant("light"), Tenant("flood")
+POLICIES = ["ferry", "round-robin"]
+
+
+def send(world, tenant, rate, shape, for_s):
+    """Poisson arrivals, through the two gateways in turn."""
+    rng, gateways, states = random.Random(tenant.name), cycle("gh"), []
+    end = world.clock.now + for_s
+
+    def arrive():
+        sizes = (round(tokens * rng.uniform(0.5, 1.5)) for tokens in shape)
+        states.append(world.submit(*sizes, gateway=next(gateways), tenant=tenant))
+        if world.clock.now < end:
+            world.clock.after(rng.expovariate(rate), arrive)
+
+    arrive()
+    return states
+
+
+def p99_first_token_s(world, states):
+    world.run_until(lambda: all(state.end for state in states), within_s=60)
+    assert {state.end for state in states} == {"length"}
+    return np.percentile([state.first_token_at - state.arrival for state in states], 99)
+
+
+def tokens_of(states):
+    return sum(state.length for state in states if state.output)
+
+
+def statuses(world):
+    loads = cluster_loads(world.scheduler.role, world.clock.now)
+    return {status["name"]: status for status in loads.tenants}
+
+
+FLOODS = {
+    "short requests": (20, (200, 100), {"kv_blocks": 100}),
+    "long prompts": (20, (1500, 4), {}),
+    "all memory": (3, (300, 3000), {}),
+    "all memory, with swap": (3, (300, 3000), {"engine": {"preemption_mode": "swap"}}),
+    "all batch slots": (3, (30, 1500), {"max_num_seqs": 4}),
+    "disaggregated": (3, (300, 3000), {"scheduling": {"disaggregate": "static"}}),
+}
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("flood", FLOODS)
+def test_a_flood_barely_delays_a_light_tenant(make_world, policy, flood):
+    rate, shape, settings = FLOODS[flood]
+    settings = {"kv_blocks": 300, "scheduling": {"max_queued": 30}} | settings
+
+    def light_p99_s(is_flooded):
+        world = make_world("ab", "gh", kind=MultiStepInstance, policy=policy, **settings)
+        flooding = send(world, FLOOD, rate, shape, 28) if is_flooded else []
+        world.run_for(8)
+        light = send(world, LIGHT, 1, (200, 30), 20)
+        world.run_for(20)
+        waiting = sum(not state.output for state in flooding)
+        assert not is_flooded or waiting > len(flooding) / 2
+        return p99_first_token_s(world, light)
+
+    assert light_p99_s(is_flooded=True) <= 1 + 2 * light_p99_s(is_flooded=False)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(
+    ("heavy_shape", "other_shape"),
+    [((60, 30), (60, 30)), ((300, 30), (20, 40)), ((20, 40), (150, 30))],
+)
+def test_saturating_tenants_get_tokens_by_weight(make_world, policy, heavy_shape, other_shape):
+    settings = {"kv_blocks": 200, "max_num_seqs": 4, "scheduling": {"max_queued": 30}}
+    world = make_world("ab", "gh", kind=MultiStepInstance, policy=policy, **settings)
+    other = send(world, Tenant("other", 1), 8, other_shape, 40)
+    world.run_for(5)
+    assert statuses(world)["other"]["running"] >= 6, "alone, it has more than its share"
+    heavy = send(world, Tenant("heavy", 3), 8, heavy_shape, 35)
+    world.run_for(5)
+    before = tokens_of(heavy), tokens_of(other)
+    world.run_for(30)
+    gains = tokens_of(heavy) - before[0], tokens_of(other) - before[1]
+    assert gains[0] / gains[1] == pytest.approx(3, rel=0.1)
+
+
+def test_a_preempted_stream_only_pauses(make_world):
+    world = make_world("a", max_num_seqs=2)
+    flooding = [world.submit(50, 150, tenant=FLOOD) for _ in range(4)]
+    world.run_for(1)
+    light = [world.running(50, 10, tenant=LIGHT) for _ in range(3)]
+    assert not any(state.end for state in flooding)
+    world.assert_all_finish_undisturbed(*flooding, *light)
+    assert 1 <= sum(state.preemptions for state in flooding) <= 3
+
+
+def test_priority_comes_before_shares(make_world):
+    world = make_world("a", max_num_seqs=1)
+    urgent = [world.submit(50, 40, tenant=FLOOD, priority=-1) for _ in range(3)]
+    light = world.submit(50, 5, tenant=LIGHT)
+    world.assert_all_finish_undisturbed(*urgent, light)
+    assert light.first_token_at > max(state.last_token_at for state in urgent)
+
+
+def test_max_concurrent_counts_across_gateways_pools_and_a_restart(make_world):
+    world, tenant, other = make_world("a", "gh"), Tenant("t", max_concurrent=2), Pool("other")
+    world.add_instance("x", pool=other)
+    first = world.running(50, 400, tenant=tenant)
+    second = world.running(50, 400, tenant=tenant, gateway="h", pool=other)
+
+    def is_refused():
+        state = world.submit(10, 1, tenant=tenant)
+        world.run_until(lambda: state.end)
+        return isinstance(state.end, Failure) and state.end.code == "rate_limited"
+
+    assert is_refused()
+    world.restart_scheduler()
+    world.run_for(0.1)
+    assert is_refused()
+    assert statuses(world)["t"]["running"] == 2
+
+    world.node("a").kill()
+    world.add_instance("b")
+    choice = Request(f"{first.request.id}.1", [1], SamplingParams(max_tokens=2), tenant=tenant)
+    later_choice = world.open(choice, is_accepted=True)
+    world.run_until(
+        lambda: later_choice.end and first.attempts[-1].delivered and first.attempts[1:]
+    )
+    assert later_choice.end == "length"
+
+    world.node("h").kill()
+    assert not second.end
+    world.run_for(0.1)
+    assert [is_refused(), is_refused()] == [False, False]
+    world.assert_all_finish_undisturbed(first)
+
+
+@pytest.mark.parametrize("fault", ["none", "restart", "new leader", "reconnect"])
+def test_tokens_per_minute_is_refused_for_just_as_long_as_it_says(make_world, fault):
+    world, tenant = make_world("a", "gh", schedulers=2), Tenant("t", tokens_per_minute=1200)
+    burst = [world.submit(700, 50, tenant=tenant, gateway=gateway) for gateway in "ghg"]
+    world.run_until(lambda: all(state.end for state in burst))
+    assert Counter(getattr(state.end, "code", "ok") for state in burst) == {
+        "ok": 2,
+        "rate_limited": 1,
+    }
+    if fault == "restart":
+        world.restart_scheduler("s1")
+    if fault in ("restart", "new leader"):
+        world.restart_scheduler("s0")
+    if fault == "reconnect":
+        world.node("g").hang_up(*world.node("g").links["s0"])
+    world.run_for(1)
+    assert statuses(world)["t"]["tokens_last_minute"] == 1500
+
+    def ask():
+        state = world.submit(10, 1, tenant=tenant)
+        world.run_until(lambda: state.end)
+        return state.end
+
+    wait_s = ask().retry_after_s
+    assert 10 < wait_s < 15
+    world.run_for(wait_s - 0.1)
+    assert ask().code == "rate_limited"
+    world.run_for(0.1)
+    assert ask() == "length"
+    world.run_for(130)
+    assert not statuses(world)
+    assert not world.pool_scheduler.placement.shares.by_tenant
