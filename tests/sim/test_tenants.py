@@ -21,8 +21,9 @@ def send(world, tenant, rate, shape, for_s):
     end = world.clock.now + for_s
 
     def arrive():
-        sizes = (round(tokens * rng.uniform(0.5, 1.5)) for tokens in shape)
-        states.append(world.submit(*sizes, gateway=next(gateways), tenant=tenant))
+        length, output = (round(tokens * rng.uniform(0.5, 1.5)) for tokens in shape)
+        prompt = [rng.getrandbits(30)] * length
+        states.append(world.submit(0, output, prompt=prompt, gateway=next(gateways), tenant=tenant))
         if world.clock.now < end:
             world.clock.after(rng.expovariate(rate), arrive)
 
@@ -46,8 +47,8 @@ def statuses(world):
 
 
 FLOODS = {
-    "short requests": (20, (200, 100), {"kv_blocks": 100}),
-    "long prompts": (20, (1500, 4), {}),
+    "short requests": (30, (200, 100), {"kv_blocks": 100}),
+    "long prompts": (25, (3000, 4), {"kv_blocks": 850}),
     "all memory": (3, (300, 3000), {}),
     "all memory, with swap": (3, (300, 3000), {"engine": {"preemption_mode": "swap"}}),
     "all batch slots": (3, (30, 1500), {"max_num_seqs": 4}),
@@ -67,8 +68,7 @@ def test_a_flood_barely_delays_a_light_tenant(make_world, policy, flood):
         world.run_for(8)
         light = send(world, LIGHT, 1, (200, 30), 20)
         world.run_for(20)
-        waiting = sum(not state.output for state in flooding)
-        assert not is_flooded or waiting > len(flooding) / 2
+        assert sum(state.end == "length" for state in flooding) <= len(flooding) / 10
         return p99_first_token_s(world, light)
 
     assert light_p99_s(is_flooded=True) <= 1 + 2 * light_p99_s(is_flooded=False)

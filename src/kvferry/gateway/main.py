@@ -35,7 +35,7 @@ from kvferry.protocol import control
 from kvferry.protocol.errors import UsageError, counted
 from kvferry.protocol.events import Event
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import Pool
+from kvferry.protocol.types import Pool, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,7 @@ class GatewayServer:
         )
         self._tokenizers = tokenizers
         keys = ApiKeys(config.server)
+        self.gateway.manager.default_tenant = Tenant("") if keys.path else None
         self._tenants = TenantsWatcher(keys, report)
         store = ResponseStoreClient(partial(open_store, config.responses, config.store_folder))
         serving = GenerationRoutes(self.gateway, self.models, config.server)

@@ -18,6 +18,7 @@ def cluster_loads(scheduler: PoolSchedulers, now: float) -> Loads:
         {id: _usage(instance) for id, instance in scheduler.instances.items()},
         frozenset(id for one in pools.values() for id in one.ejector.slow_instances),
         scheduler.tenants.statuses(now),
+        frozenset(pool for pool, one in pools.items() if one.state.queued),
     )
 
 

@@ -12,6 +12,7 @@ from kvferry.instance.actions import (
     AbortFetch,
     BackgroundSwaps,
     Fetch,
+    LoadLora,
     SaveToStore,
     Step,
     Swaps,
@@ -24,13 +25,14 @@ from kvferry.kv.transfer.settings import TransferSettings
 from kvferry.protocol.actions import Action
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.messages import VERSION, Hello
-from kvferry.protocol.types import InstanceInfo, Pool, Unit
+from kvferry.protocol.types import InstanceInfo, LoraAdapter, Pool, Unit
 from kvferry.simulator.bandwidth import Copy, DataLink
 from kvferry.simulator.network import Network, Node
 from kvferry.simulator.store import VirtualStore, VirtualStoreWriter
 
 PinnedBlocks = tuple[list[int], list[int]]
 """Blocks on the device, and then on the host."""
+_ADAPTER_LOAD_S = 0.1
 
 
 class VirtualInstance(Node[StepCore]):
@@ -115,6 +117,8 @@ class VirtualInstance(Node[StepCore]):
             case Fetch(attempt):
                 self._fetches[attempt] = action
                 self.after(self._settled_at - self._clock.now, self._begin_fetch, action)
+            case LoadLora(adapter):
+                self.after(_ADAPTER_LOAD_S, self._load_adapter, adapter)
             case SaveToStore(hashes):
                 self._store_writer.keep(hashes)
             case AbortFetch(attempt):
@@ -129,6 +133,9 @@ class VirtualInstance(Node[StepCore]):
     def _settled_at(self) -> float:
         """When a fetch or a read of blocks could begin."""
         return max(self._free_at, self._background_at)
+
+    def _load_adapter(self, adapter: LoraAdapter) -> None:
+        self.perform(self.role.adapter_loaded(adapter.digest, adapter.digest, self._clock.now))
 
     def _end_background_swaps(self) -> None:
         self._swap(self._uncopied.popleft())

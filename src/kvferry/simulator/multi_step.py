@@ -14,6 +14,7 @@ from kvferry.instance.actions import Fetch, Step
 from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.block_hashes import BlockHash
 from kvferry.protocol.messages import Message, Output, Place
+from kvferry.protocol.types import LoraAdapter
 from kvferry.scheduler.pools import PoolSchedulers
 from kvferry.simulator.instance import PinnedBlocks, VirtualInstance
 from kvferry.simulator.network import Node
@@ -64,6 +65,10 @@ class MultiStepInstance(VirtualInstance):
     def _end_background_swaps(self) -> None:
         self._catch_up()
         super()._end_background_swaps()
+
+    def _load_adapter(self, adapter: LoraAdapter) -> None:
+        self._catch_up()
+        super()._load_adapter(adapter)
 
     def _begin_step(self, step: Step) -> None:
         profile, count, start = self.engine.profile, 1, self._resumed_at

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from msgspec.structs import replace
+
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.sim.engine import SimEngine
 from kvferry.engines.sim.profile import Profile
@@ -164,6 +166,7 @@ class World:
         )
         for _ in range(sampling.max_tokens):
             chunk = Chunk(tokens, computed, len(tokens), blocks, len(request.prompt), sampling)
+            chunk = replace(chunk, adapter=request.adapter and request.adapter.digest)
             computed = len(tokens)
             tokens += engine.compute([chunk])[0].tokens
             if tokens[-1] in sampling.stop_token_ids:

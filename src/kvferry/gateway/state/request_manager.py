@@ -32,7 +32,7 @@ from kvferry.protocol.messages import (
     Started,
     Stopped,
 )
-from kvferry.protocol.types import FinishReason, InstanceInfo, Pool
+from kvferry.protocol.types import FinishReason, InstanceInfo, Pool, Tenant
 
 _NO_SCHEDULER = "the scheduler can't be reached"
 
@@ -45,6 +45,8 @@ class RequestManager:
         """The same instances, by their pools."""
         self.on_demand: Set[Pool] = frozenset()
         """The pools in which a request starts an instance, if there is none."""
+        self.default_tenant: Tenant | None = None
+        """Where there are tenants, the requests that have none share as this one."""
         self._settings = settings
         self._checkpoints = CheckpointCache()
         self._usage = UsageReporter()
@@ -69,8 +71,9 @@ class RequestManager:
         if request.progress and (end := state.implied_end):
             return state, state.close(end)
         self.live[request.id] = state
-        if request.tenant:
-            self._usage.track(state, request.tenant, has_own_prompt=not (leader or state.output))
+        if tenant := request.tenant or self.default_tenant:
+            state.tenant = tenant
+            self._usage.track(state, tenant, has_own_prompt=not (leader or state.output))
         state.is_accepted = is_accepted or request.progress is not None
         return state, state.submit(now, already_accepted=state.is_accepted)
 

@@ -74,6 +74,7 @@ class RequestState:
         checkpoints: CheckpointCache | None = None,
     ) -> None:
         self.request = request
+        self.tenant = request.tenant
         self.output: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.embedding = b""
@@ -168,7 +169,7 @@ class RequestState:
             timeout_s=self._settings.queue_timeout_s,
             pool=self.request.pool,
             adapter=self.request.adapter.digest if self.request.adapter else "",
-            tenant=self.request.tenant,
+            tenant=self.tenant,
         )
         return [Send(SCHEDULER, submit)]
 
@@ -289,8 +290,9 @@ class RequestState:
             delta = whole
         if delta.index != len(self.output):
             return []
-        if delta.finish and not delta.tokens:
+        if delta.embedding:
             self.embedding = delta.embedding
+        elif delta.finish and not delta.tokens:
             return self.close(delta.finish)
         self.output += delta.tokens
         if delta.logprobs:
