@@ -9,7 +9,10 @@ import torch
 
 from kvferry.engines.step_engine import SamplerInput
 from kvferry.engines.torch.sampling import scores
+from kvferry.models.adapter import find_adapter
+from kvferry.models.model import find_model
 from kvferry.protocol.types import SamplingParams
+from tests.harness.adapters import save_adapter
 from tests.harness.by_hand import ScatteredPool, Text, assert_mixed_batches_match, load_torch_engine
 from tests.harness.torch_world import TorchWorld
 from tests.models import HYBRID, assert_greedy, save_tiny
@@ -32,6 +35,19 @@ def load(folder, device, **fields):
 def test_float32_gives_the_logits_of_transformers(model, device):
     folder, stock = model
     assert_mixed_batches_match(load(folder, device, kv_blocks=512), stock, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [("float32", 1e-3), ("float16", 0.1)])
+def test_an_adapter_gives_the_logits_of_peft(dtype, atol, device, tmp_path):
+    stock = save_tiny(tmp_path)
+    own = save_adapter(stock, tmp_path / "a")
+    engine = load(tmp_path, device, kv_blocks=512, dtype=dtype)
+    weights = engine.load_adapter(
+        find_adapter("a", str(tmp_path / "a"), find_model(str(tmp_path)), "")
+    )
+    assert_mixed_batches_match(
+        engine, [own, stock, own], [weights, None, weights], atol=atol, rtol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

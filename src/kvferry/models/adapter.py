@@ -30,7 +30,7 @@ _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+)\."
     r"(?P<part>lora_[AB]\.weight|lora_embedding_[AB]|base_layer\.(?:weight|bias))"
 )
-_ENCODER = re.compile(r"\w*(vision|visual|audio|multi_modal)\w*\.")
+_ENCODER = re.compile("vision|visual|audio|multi_modal")
 """In a module's name, this says that no text passes through it."""
 _UNSUPPORTED = re.compile(
     r"use_(?!rslora).*|(?!eva_).*_config|modules_to_save|lora_bias|layer_replication"
