@@ -9,7 +9,7 @@ from kvferry.instance.actions import STORE, Fetch, SaveToStore
 from kvferry.instance.store_policy import StorePolicy
 from kvferry.protocol.types import SamplingParams, Unit
 from kvferry.simulator.instance import VirtualInstance
-from kvferry.simulator.world import World, WorldSettings
+from kvferry.simulator.world import ONLY_POOL, World, WorldSettings
 from tests.harness.by_hand import load_torch_engine
 
 _PROFILE = BUILT_IN["a10-7b"]
@@ -60,7 +60,9 @@ class TorchWorld(World):
         engine = load_torch_engine(self._folder, **{"kv_blocks": 256} | self._fields)
         engine.profile, engine.compute, engine.copy = _PROFILE, engine.step, engine.swap
         engine.memory.kv.fill_(float("nan"))
-        instance = _StoringInstance(self.network, name, unit or Unit(name), engine, self.instances)
+        instance = _StoringInstance(
+            self.network, name, unit or Unit(name), engine, self.instances, None, ONLY_POOL
+        )
         if self._store is not None:
             instance.use_store(self._store)
         self.instances[name] = instance

@@ -11,11 +11,14 @@ from kvferry.protocol.errors import UsageError
 from tests.harness.adapters import save_adapter
 from tests.harness.by_hand import Operators, ScatteredPool, Text, assert_mixed_batches_match
 from tests.harness.torch_world import TorchWorld
-from tests.models import TINY, assert_greedy, save_tiny
+from tests.models import assert_greedy, save_tiny
 
 CLOSE = {"atol": 3e-4, "rtol": 1e-4}
 ENDS = {"target_modules": ["embed_tokens", "o_proj", "lm_head"]}
-FAMILIES = [name for name in TINY if "rope" not in name]
+FAMILIES = [
+    *("llama", "gpt2", "gemma3", "lfm2", "qwen3.5", "gpt-oss", "qwen3_next"),
+    *("gemma3 with images", "qwen3.5 with images"),
+]
 
 
 @pytest.fixture
