@@ -19,6 +19,7 @@ EMPTY_OBJECT = [107, 109]
 """`{` and `}`, as SmolLM2's tokens."""
 state = {"running": 0, "external_requests": 0, "served": 0, "snaps": 8, "status": 200}
 state |= {"model": "theirs", "mute": 0, "json": EMPTY_OBJECT, "token_s": 0.02}
+state |= {"vector_rest": [0] * 575}
 
 
 def failure(status, message):
@@ -136,6 +137,18 @@ async def generate(request):
     return await stream(request, events())
 
 
+async def embeddings(request):
+    """Its first number is a checksum of the input."""
+    given = (await request.json())["input"]
+    if isinstance(given, str) == (kind == "sglang"):
+        return failure(400, "This stand-in takes its input in the other form.")
+    state["served"] += 1
+    if state["mute"]:
+        await asyncio.Event().wait()
+    vector = [crc32(str(given).encode()) % 10**6, *state["vector_rest"]]
+    return web.json_response({"data": [{"embedding": vector}]})
+
+
 async def models(request):
     return web.json_response(
         {"data": [{"id": state["model"], "owned_by": kind, "max_model_len": 2048}]}
@@ -181,6 +194,8 @@ routes = {
     ],
 }
 app = web.Application(middlewares=[check_key])
-app.add_routes([*routes[kind], web.post("/control", control)])
+app.add_routes(
+    [*routes[kind], web.post("/v1/embeddings", embeddings), web.post("/control", control)]
+)
 host, _, port = port.rpartition(":")
 web.run_app(app, host=host or "127.0.0.1", port=int(port), print=None)

@@ -1,18 +1,33 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import pytest
 
 from kvferry.models.model import find_model
-from tests.models import SMOL
+from tests.models import SMOL, save_tiny
 
 
 @pytest.fixture(scope="session")
 def smol_gguf(stock, tmp_path_factory):
     """SmolLM2 in float32, in llama.cpp's format."""
-    config, path = stock.config, tmp_path_factory.mktemp("gguf") / "smol.gguf"
-    writer = gguf.GGUFWriter(path, "llama")
+    return save_gguf(stock, tmp_path_factory.mktemp("gguf") / "smol.gguf")
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """A tiny model with SmolLM2's tokenizer, whose embedding is its last token's output."""
+    folder = tmp_path_factory.mktemp("embedder")
+    network = save_tiny(folder, vocab_size=49152, hidden_size=256)
+    file = save_gguf(network, folder / "embedder.gguf", gguf.PoolingType.LAST)
+    return SimpleNamespace(folder=folder, network=network, gguf=file)
+
+
+def save_gguf(network, path, pooling=None):
+    config, writer = network.config, gguf.GGUFWriter(path, "llama")
+    if pooling:
+        writer.add_pooling_type(pooling)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -38,7 +53,7 @@ def smol_gguf(stock, tmp_path_factory):
     writer.add_chat_template(settings["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in stock.named_parameters():
+    for name, weight in network.named_parameters():
         array = weight.detach().numpy()
         if "q_proj" in name or "k_proj" in name:
             # transformers rotates a head's two halves, and llama.cpp its neighbouring pairs.

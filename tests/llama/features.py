@@ -11,7 +11,10 @@ import openai
 import pydantic
 import pytest
 
+from tests.models import SMOL
+
 STORY = "The ferry left at dawn and came back at dusk. " * 12
+POOLING = "--runner", "pooling", "--tokenizer", SMOL
 QUESTION = [{"role": "user", "content": "Which city is the capital of France? Is it big?"}]
 
 
@@ -88,3 +91,15 @@ class RealFeatures:
         # A salt that has the start of another's prompt gets no more than that.
         self.reused(server, prompt + STORY, "a")
         assert self.reused(server, prompt + STORY, "b") < 200
+
+
+def assert_embeds(server, network, tokenizer):
+    """These servers normalize every embedding."""
+    import torch
+
+    texts = ["A ferry", "Zürich, 渡し船", STORY[:300]]
+    reply = server.http.post("/v1/embeddings", json={"input": texts}).raise_for_status().json()
+    for text, item in zip(texts, reply["data"], strict=True):
+        tokens = torch.tensor([tokenizer.encode(text, special_tokens=True)])
+        last = network.model(tokens).last_hidden_state[0, -1]
+        assert item["embedding"] == pytest.approx((last / last.norm()).tolist(), abs=5e-3)

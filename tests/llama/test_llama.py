@@ -10,7 +10,7 @@ import pytest
 from tests.conformance import RealConformance
 from tests.harness.server import kvferry
 from tests.harness.upstream import KillsTheUpstream, Upstream, remote
-from tests.llama.features import QUESTION, STORY, RealFeatures, ask_upstream
+from tests.llama.features import POOLING, QUESTION, STORY, RealFeatures, ask_upstream, assert_embeds
 from tests.models import assert_equal_but_for_a_near_tie, generate
 
 PROGRAM = shutil.which("llama-server") or Path(__file__).parents[2] / ".venv-llama/bin/llama-server"
@@ -128,3 +128,10 @@ def test_bench_engine_races_llama_cpp(smol_gguf):
     assert result.returncode == 0, result.stderr
     for race in json.loads(result.stdout)["races"]:
         assert race["tokens_per_s"].keys() == {"kvferry", "generate", "llama.cpp"}
+
+
+def test_embeddings_are_the_models_own(embedder, tokenizer):
+    upstream = llama_server(embedder.gguf, "--embeddings")
+    flags = "--upstream-api-key", "secret", *POOLING
+    with remote([upstream], *flags, model=embedder.folder) as server:
+        assert_embeds(server, embedder.network, tokenizer)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.harness.server import Server
 from tests.harness.upstream import Upstream
-from tests.llama.features import RealFeatures, chat
+from tests.llama.features import POOLING, RealFeatures, assert_embeds, chat
 
 PROGRAM = shutil.which("ollama") or Path(__file__).parents[2] / ".venv-llama/ollama/bin/ollama"
 MODELFILE = '''FROM {}
@@ -28,7 +28,7 @@ TEMPLATE """<|im_start|>system
 
 
 @contextmanager
-def behind_kvferry(home, gguf, parallel):
+def behind_kvferry(home, gguf, parallel, *flags, **options):
     own = {"HOME": home, "OLLAMA_NO_CLOUD": 1, "OLLAMA_DEBUG": 1, "OLLAMA_NUM_PARALLEL": parallel}
     clean = ["env", "-i", f"PATH={os.environ['PATH']}", *(f"{k}={v}" for k, v in own.items())]
     (home / "Modelfile").write_text(MODELFILE.format(gguf))
@@ -42,8 +42,8 @@ def behind_kvferry(home, gguf, parallel):
     ):
         create = [*clean, f"OLLAMA_HOST={upstream.url}", PROGRAM, "create", "smol"]
         subprocess.run(create, cwd=home, check=True, capture_output=True)
-        flags = ["--max-num-seqs", parallel] * (parallel > 1)
-        with Server("--engine", "remote", "--upstream", upstream.url, *flags) as server:
+        flags += ("--max-num-seqs", parallel) * (parallel > 1)
+        with Server("--engine", "remote", "--upstream", upstream.url, *flags, **options) as server:
             server.upstreams, server.upstream_log = {upstream.url: upstream}, log
             yield server
 
@@ -85,3 +85,8 @@ def test_with_several_slots_none_keeps_another_salts_prompt(smol_gguf, tmp_path)
                 stream.leave()
             server.complete(prompt=prompt, max_tokens=1, cache_salt="b")
             assert last_prompt(server)[1] == 0
+
+
+def test_embeddings_are_the_models_own(tmp_path, embedder, tokenizer):
+    with behind_kvferry(tmp_path, embedder.gguf, 1, *POOLING, model=embedder.folder) as server:
+        assert_embeds(server, embedder.network, tokenizer)

@@ -108,6 +108,10 @@ class EngineStats(Struct, frozen=True):
     """The share of its blocks that can't be evicted."""
     requests: int = 0
     steps: int = 0
+    adapters: frozenset[str] = frozenset()
+    """The digests of those that it has loaded."""
+    is_fetching: bool = False
+    """A job waits for an adapter's files, so a lack of progress isn't the engine's fault."""
 
 
 @runtime_checkable
@@ -137,3 +141,19 @@ class StreamEngine(Protocol):
 
     async def preload(self, prefix: Prefix, source: BlockSource) -> Preloaded:
         """Put the KV of `prefix` in its cache, as far as `source` supplies it."""
+
+
+class WithoutKv:
+    """That part of a `StreamEngine`, for one that neither gives nor takes blocks."""
+
+    async def pin_blocks(self, hashes: list[BlockHash]) -> list[memoryview]:
+        return []
+
+    def seal_tail(self, job: Job, tokens: int) -> None:
+        pass
+
+    def runs_to_store(self, hashes: list[BlockHash]) -> list[list[BlockHash]]:
+        return []
+
+    async def preload(self, prefix: Prefix, source: BlockSource) -> Preloaded:
+        return Preloaded(0, 0)

@@ -169,3 +169,16 @@ def test_a_vllms_pool_is_read_from_its_metrics():
 
     limits = asyncio.run(Vllm.limits(SimpleNamespace(optional=optional), {}))
     assert limits.pool_tokens == 160
+
+
+@pytest.mark.parametrize("template", ["$A", "<s> $A", "$A </s>", "<s> $A </s>"])
+def test_a_text_to_embed_is_tokenized_by_the_upstream_as_it_was_by_us(tmp_path, template):
+    words = {word: n for n, word in enumerate(["<s>", "</s>", "?", "a", "ferry"])}
+    tokenizer = Tokenizer(models.WordLevel(words, "?"))
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = [("<s>", 0), ("</s>", 1)]
+    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=special)
+    tokenizer.save(str(file := tmp_path / "tokenizer.json"))
+    for text in "a ferry", "<s> ferry </s>":
+        assert TextCodec(file).embedding_input(tokenizer.encode(text).ids) == text

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from kvferry.engines.plan import DeviceAssignment, Plan, assign_upstream
+from kvferry.engines.remote.embeddings import RemoteEmbeddingEngine
 from kvferry.engines.remote.engine import RemoteEngine
+from kvferry.engines.remote.generation import RemoteGenerationEngine
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.step_engine import Rank
 from kvferry.models.model import Model, Vocabulary
@@ -43,8 +45,11 @@ def plan(
 
 
 def fingerprint(plan: Plan) -> str:
-    return block_hashes.fingerprint("remote", plan.model.name)
+    return block_hashes.fingerprint("remote", plan.model.name, *filter(None, [plan.pooling]))
 
 
 def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> RemoteEngine:
-    return RemoteEngine(plan, assignment, block_hashes.root_hash(fingerprint(plan), None, None))
+    if plan.pooling:
+        return RemoteEmbeddingEngine(plan, assignment)
+    unsalted = block_hashes.root_hash(fingerprint(plan), None, None)
+    return RemoteGenerationEngine(plan, assignment, unsalted)

@@ -47,6 +47,18 @@ class TextCodec:
             parts.append(part)
         return "".join(parts) + whole[length:]
 
+    def embedding_input(self, tokens: list[int]) -> str:
+        """Leaves out the tokens at both ends that the server's tokenizer will add again."""
+        sample = self._tokenizer.encode("a")
+        is_added = sample.special_tokens_mask
+        opening = sample.ids[: is_added.index(0)]
+        closing = sample.ids[len(sample) - is_added[::-1].index(0) :]
+        if tokens[: len(opening)] == opening:
+            tokens = tokens[len(opening) :]
+        if closing and tokens[-len(closing) :] == closing:
+            tokens = tokens[: -len(closing)]
+        return self.text(tokens)
+
     def text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
