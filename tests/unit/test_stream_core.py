@@ -9,17 +9,20 @@ from kvferry.instance.batching.job_queue import AbortJob, StartJob
 from kvferry.instance.stream_core import StreamCore
 from kvferry.protocol.actions import Send
 from kvferry.protocol.messages import (
+    ExportPrefix,
+    ImportPrefix,
     Load,
     Output,
     Preempted,
     Prefetch,
     Prefetched,
+    PrefixExported,
     Release,
     Started,
     Stop,
     Stopped,
 )
-from kvferry.protocol.types import Capacity, Delta
+from kvferry.protocol.types import Capacity, Delta, LoraAdapter
 from tests.unit.test_instance_core import context, run, told
 
 CAPACITY = Capacity(8, block_size=4, block_bytes=10, max_sequences=3, max_step_tokens=8)
@@ -156,3 +159,16 @@ def test_an_embedding_ends_its_request_and_leaves_nothing_in_the_cache(instance)
     load = only(Load, actions)
     assert (load.blocks_held, load.blocks_cached) == (0, 0)
     assert load.prefix_checkpoints == load.idle_prefixes == {}
+
+
+def test_an_adapter_reaches_the_engine_with_a_job_and_with_a_moved_prefix(instance):
+    adapter, message = LoraAdapter("sql", "m", "/sql", "digest"), run(1, 14)
+    own = replace(message.context, adapter=adapter)
+    job = begin(instance, replace(message, context=own, keeps_prefix=True))
+    assert job.adapter == adapter
+    (name,) = only(Load, instance.on_job_events([(job, Produced([5], "stop"))], 0)).idle_prefixes
+    prefix = only(PrefixExported, instance.handle("s", ExportPrefix(2, name), 0)).prefix
+    actions = StreamCore(CAPACITY).handle("s", ImportPrefix(2, prefix, "peer"), 0)
+    assert only(Preload, actions).prefix.adapter == adapter
+    stats = EngineStats(adapters=frozenset({"digest"}))
+    assert only(Load, instance.on_stats(stats, 0)).adapters == {"digest"}

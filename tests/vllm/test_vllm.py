@@ -16,6 +16,8 @@ import pytest
 
 from tests import features
 from tests.conformance import RealConformance
+from tests.harness.adapters import save_adapter
+from tests.harness.embeddings import reference, save_embedding_model
 from tests.harness.load import lose_a_rank
 from tests.harness.server import Server, is_gone, wait_for
 from tests.harness.upstream import Upstream, remote
@@ -267,14 +269,30 @@ class TestNewest:
         assert (len(stream.tokens), stream.tokens.index(9), stream.finish) == (25, 24, "stop")
 
 
+_ADAPTERS = {
+    "plain": {},
+    "narrow": {"r": 2, "target_modules": ["k_proj", "v_proj"], "lora_alpha": 16},
+    "scaled": {"r": 8, "use_rslora": True, "alpha_pattern": {"up_proj": 2}},
+}
+
+
 class TestTensorParallel:
-    """Moves go from worker to worker by NIXL. Tails and the store go through the instance."""
+    """Moves go from worker to worker by NIXL. Tails and the store go through the instance.
+
+    It also has adapters, one more than fit in a batch.
+    """
 
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tmp_path_factory):
         network = tiny(folder := tmp_path_factory.mktemp("vllm"))
         flags = ["--tokenizer", SMOL, "--tensor-parallel-size", 2, "--kv-blocks", 20, *NIXL]
+        adapted = {
+            name: save_adapter(network, folder / name, seed, **config)
+            for seed, (name, config) in enumerate(_ADAPTERS.items())
+        }
+        flags += ["--lora-modules", *(f"{name}={folder / name}" for name in adapted)]
+        flags += ["--max-loras", 2, "--max-lora-rank", 8]
         give_vllm_nixl(folder)
         with (
             Vineyard(folder).start() as store,
@@ -282,7 +300,7 @@ class TestTensorParallel:
                 folder, *flags, "--kv-store", store.url, model=folder / "model", step_s=0.02
             ) as server,
         ):
-            server.network = network
+            server.network, server.networks = network, {server.model: network, **adapted}
             yield server
 
     def test_every_ranks_share_of_a_prefix_comes_back_from_the_store(self, server):
@@ -317,6 +335,51 @@ class TestTensorParallel:
             "preempt",
         }
         server.wait_until_idle()
+
+    def assert_as_peft(self, server, stream):
+        body = stream.finished().body
+        assert len(stream.tokens) == body["max_tokens"], stream.error
+        assert_greedy(stream.tokens, body["prompt"], server.networks[body["model"]])
+
+    def test_adapters_in_one_batch_give_pefts_output_and_share_no_kv(self, server):
+        body = {"prompt": list(range(2000, 2035)), "max_tokens": 28, "ignore_eos": True}
+        for model in server.networks:
+            self.assert_as_peft(server, first := server.stream(**body, model=model))
+            assert first.summary["attempts"][0]["reused_tokens"] == 0
+        streams = [server.stream(**body, model=model) for model in [*server.networks] * 4]
+        for stream in streams:
+            self.assert_as_peft(server, stream)
+        assert len({tuple(stream.tokens) for stream in streams}) == len(server.networks)
+        assert all(
+            any(s.summary["attempts"][0]["reused_tokens"] for s in streams[n::4]) for n in range(4)
+        )
+        assert (server.sticky_folder / "mixed_adapters").exists()
+
+    def test_an_adapter_whose_files_have_changed_fails_only_its_request(self, server):
+        before, folder = server.instances().keys(), server.sticky_folder / "late"
+        save_adapter(server.network, folder, seed=7)
+        body = {"lora_name": "late", "lora_path": str(folder)}
+        server.http.post("/v1/load_lora_adapter", json=body).raise_for_status()
+        save_adapter(server.network, folder, seed=8)
+        body = {"prompt": list(range(2100, 2110)), "max_tokens": 4, "ignore_eos": True}
+        assert (
+            "have changed"
+            in server.http.post("/v1/completions", json=body | {"model": "late"}).text
+        )
+        self.assert_as_peft(server, server.stream(**body, model="plain"))
+        assert server.instances().keys() == before
+
+    def test_a_request_with_an_adapter_survives_a_migration_and_a_kill(self, server):
+        body = {"prompt": list(range(2200, 2500)), "max_tokens": 100, "ignore_eos": True}
+        stream, moved = migrated(server, body | {"model": "scaled"})
+        assert (moved["backend"], moved["computed_tokens"]) == ("kvtransfer-direct", 1)
+        self.assert_as_peft(server, stream)
+        stream = server.stream(**body, model="plain").until(30)
+        processes_of(server, stream.summary["instance"])[0].kill()
+        self.assert_as_peft(server, stream)
+        first, resumed = stream.summary["attempts"]
+        assert (resumed["reason"], resumed["backend"]) == ("crash", "store")
+        assert first["reused_tokens"] == 0 < resumed["reused_tokens"]
 
     def test_no_process_or_shared_memory_outlives_a_killed_server(self, server):
         processes = psutil.Process(server.process.pid).children(recursive=True)
@@ -503,3 +566,14 @@ def test_a_vllm_that_someone_else_runs_is_an_upstream(tmp_path, tokenizer):
         prompt = list(range(100, 200))
         tokens = server.tokens(prompt=prompt, max_tokens=30, ignore_eos=True)
         assert tokens == generate(network, prompt, 30, eos_token_id=None)
+
+
+def test_embeddings_are_those_of_sentence_transformers(tmp_path):
+    dense = {"in_features": 128, "out_features": 24, "bias": True}
+    dense["activation_function"] = "torch.nn.modules.activation.Tanh"
+    model = save_embedding_model(tmp_path / "model", dense=[dense], hidden_size=128)
+    texts = ["A ferry", "Zürich, 渡し船", "sea " * 62, *(f"Ferry {n} " * n for n in range(1, 20))]
+    with vllm(tmp_path, "--instances", 1, model=model) as server:
+        reply = server.http.post("/v1/embeddings", json={"input": texts}).raise_for_status().json()
+    for item, expected in zip(reply["data"], reference(model).encode(texts), strict=True):
+        assert item["embedding"] == pytest.approx(expected, abs=1e-4)

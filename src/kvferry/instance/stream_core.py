@@ -88,6 +88,7 @@ class StreamCore(InstanceCore):
     def on_stats(self, stats: EngineStats, now: float) -> list[Action]:
         """What the engine has beyond our own count belongs to its other clients."""
         (blocks, requests), self._peak = self._peak, (0, 0)
+        self.reporter.note_adapters(stats.adapters)
         # Some servers refresh their figures rarely. Our count is only of use beside a fresh one.
         if stats != self._stats:
             self._stats = stats

@@ -100,7 +100,7 @@ class StreamHost(InstanceHost):
             stats, now = await self._probe(), time.monotonic()
             if stats:
                 self.transport.perform(self._core.on_stats(stats, now))
-            if not (self._jobs or self._aborts) or (stats and stats != last):
+            if not (self._jobs or self._aborts) or (stats and (stats != last or stats.is_fetching)):
                 self._progress_at, last = now, stats
             elif now - self._progress_at > limit_s:
                 raise self._stuck()

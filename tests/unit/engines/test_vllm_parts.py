@@ -6,9 +6,10 @@ import pytest
 
 from kvferry.engines.plan import Plan, engine_kind
 from kvferry.engines.settings import EngineSettings
-from kvferry.engines.vllm.command import checked_args, make_command
+from kvferry.engines.vllm.command import check_plan, checked_args, make_command
 from kvferry.engines.vllm.devices import assign_devices, visible_gpus
 from kvferry.models.model import Model, Vocabulary
+from kvferry.models.pooling import Pooling
 from kvferry.protocol.errors import UsageError
 
 MODEL = Model("m", "m", False, {}, {})
@@ -120,3 +121,28 @@ def test_a_flag_of_vllms_that_kvferry_sets_is_refused(flag):
 def test_a_flag_and_its_value_may_be_one_item():
     given = ("--seed 1", '--hf-overrides={"a": 1}', "two words")
     assert checked_args(given) == ("--seed", "1", '--hf-overrides={"a": 1}', "two words")
+
+
+@pytest.mark.parametrize(
+    ("fields", "flags", "has_route"),
+    [
+        ({}, [], "0"),
+        (
+            {"enable_lora": True, "max_lora_rank": 20},
+            ["--enable-lora", "--max-loras=8", "--max-lora-rank=32"],
+            "1",
+        ),
+    ],
+)
+def test_vllm_takes_adapters_only_if_kvferry_does(tmp_path, monkeypatch, fields, flags, has_route):
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+    plan = Plan(MODEL, EngineSettings(**fields), assignments("0"), 9, 9)
+    command = make_command(plan, plan.assignments[0], tmp_path)
+    assert [arg for arg in command.argv if arg.startswith("--") and "-lora" in arg] == flags
+    assert command.environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == has_route
+
+
+@pytest.mark.parametrize("modes", [("max",), ("cls", "mean")])
+def test_a_pooling_that_vllm_lacks_is_refused(modes):
+    with pytest.raises(UsageError, match="Use --engine torch"):
+        check_plan(Plan(MODEL, EngineSettings(), [], 9, 9, pooling=Pooling(modes, 8, 9)))

@@ -1,6 +1,7 @@
 """A scheduler for vLLM whose steps can be slowed, or stuck halfway.
 
-It also writes down the prompt chunks that share a step with another request.
+It also writes down the prompt chunks that share a step with another request, and whether a step
+has mixed three adapters, or two and the base model.
 """
 
 import os
@@ -16,6 +17,9 @@ class Sticky(Scheduler):
         if len(chunks) > 1 and max(chunks) > 1:
             with Path(os.environ["STICKY_FOLDER"], "shared_chunks").open("a") as file:
                 print(max(chunks), file=file)
+        requests = filter(None, map(self.requests.get, step.num_scheduled_tokens))
+        if len({one.lora_request and one.lora_request.lora_name for one in requests}) > 2:
+            Path(os.environ["STICKY_FOLDER"], "mixed_adapters").touch()
         flag = Path(os.environ["STICKY_FOLDER"], str(os.getpgrp()))
         time.sleep(float(os.environ["STICKY_STEP_S"]))
         while flag.exists():

@@ -23,11 +23,14 @@ _GPU_PREFILL_CHUNK, _CPU_PREFILL_CHUNK = 2048, 256
 _STEP_FLAGS = {"long-prefill-token-threshold", "no-enable-chunked-prefill"}
 _GPU_SHARE = 0.9
 _LONGEST_SOCKET_FOLDER = 60
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+"""The only values that its --max-lora-rank takes."""
+_POOLING_TYPES = {"cls": "CLS", "mean": "MEAN", "lasttoken": "LAST"}
 
 _OURS = (
     "api-key block-size dtype host max-model-len max-num-batched-tokens max-num-seqs port revision "
     "served-model-name tensor-parallel-size tokenizer trust-remote-code no-enable-prefix-caching "
-    "reasoning-parser tool-call-parser"
+    "reasoning-parser tool-call-parser runner enable-lora lora-modules max-loras max-lora-rank"
 )
 _RESERVED = {
     **{name: f"Give kvferry its own --{name}, before `--`." for name in _OURS.split()},
@@ -91,6 +94,14 @@ def checked_args(given: tuple[str, ...]) -> tuple[str, ...]:
     return args
 
 
+def check_plan(plan: Plan) -> None:
+    """Refuse what vLLM can't do, or would silently do otherwise."""
+    if plan.settings.max_lora_rank > _LORA_RANKS[-1]:
+        raise UsageError(f"vLLM takes a --max-lora-rank of at most {_LORA_RANKS[-1]}.")
+    if plan.pooling and (mode := " and ".join(plan.pooling.modes)) not in _POOLING_TYPES:
+        raise UsageError(f"{plan.model.name} pools by {mode}, and vLLM can't. Use --engine torch.")
+
+
 def make_command(
     plan: Plan,
     assignment: DeviceAssignment,
@@ -124,6 +135,14 @@ def make_command(
         # vLLM keeps one block for itself.
         "num-gpu-blocks-override": settings.kv_blocks and settings.kv_blocks + 1,
     }
+    if pooling := plan.pooling:
+        (mode,) = pooling.modes
+        pooler = {"pooling_type": _POOLING_TYPES[mode], "use_activation": pooling.is_normalized}
+        flags |= {"runner": "pooling", "pooler-config": json.dumps(pooler)}
+    if settings.takes_adapters:
+        # On a CPU, the base model takes the place of one more: see `Adapters`.
+        flags["max-loras"] = settings.max_loras + (not assignment.gpus)
+        flags["max-lora-rank"] = next(n for n in _LORA_RANKS if n >= settings.max_lora_rank)
     if ranks:
         flags |= {
             "data-parallel-size": ranks.size,
@@ -133,6 +152,8 @@ def make_command(
         }
     is_speculative = any(flag.startswith(("spec-", "specu")) or flag == "sc" for flag in given)
     environment = _environment(folder, ranks.host if ranks else LOOPBACK, downloads=is_speculative)
+    # This opens a route that reads any path. Only our user can reach the socket that serves it.
+    environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = str(int(settings.takes_adapters))
     is_0_32 = str(plan.version).startswith("0.32.")
     if not assignment.gpus:
         flags["dtype"] = "float32" if settings.dtype == "auto" else settings.dtype
@@ -145,7 +166,7 @@ def make_command(
         flags["gpu-memory-utilization"] = round(_GPU_SHARE / assignment.sharers, 3)
     # The V1 runner samples from a generator, which can't be continued; V2 needs no help.
     has_our_sampler = environment.get("VLLM_USE_V2_MODEL_RUNNER") == "0" and not (
-        is_speculative or any(flag.startswith("logits-processors") for flag in given)
+        pooling or is_speculative or any(flag.startswith("logits-processors") for flag in given)
     )
     if has_our_sampler:
         flags["logits-processors"] = "kvferry.engines.vllm.sampler:Sampler"
@@ -159,12 +180,13 @@ def make_command(
         optional.append(f"--max-num-inflight-kv-loads={_MOST_LOADS}")
     chunk = _GPU_PREFILL_CHUNK if assignment.gpus else _CPU_PREFILL_CHUNK
     has_own_steps = settings.max_num_batched_tokens or _STEP_FLAGS.intersection(given)
-    if not has_own_steps and plan.max_model_len > chunk:  # vLLM refuses a longer one.
+    if not (has_own_steps or pooling) and plan.max_model_len > chunk:  # vLLM refuses a longer one.
         # So that a long prompt doesn't stall the streams beside it.
         optional.append(f"--long-prefill-token-threshold={chunk}")
     argv = [
         *(settings.vllm_command, "serve", plan.model.folder, *optional),
         *["--trust-remote-code"] * plan.model.has_code,
+        *["--enable-lora"] * settings.takes_adapters,
         *["--enable-expert-parallel"] * settings.enable_expert_parallel,
         *(f"--{flag}={value}" for flag, value in flags.items() if value and flag not in given),
         *settings.engine_args,

@@ -23,9 +23,10 @@ from kvferry.engines.stream_engine import (
     Produced,
 )
 from kvferry.engines.vllm import wire
+from kvferry.engines.vllm.adapters import Adapters
+from kvferry.engines.vllm.cache.direct import DirectBackend
 from kvferry.engines.vllm.command import DataParallel, make_command
 from kvferry.engines.vllm.devices import starting_in_turn
-from kvferry.engines.vllm.direct import DirectBackend
 from kvferry.engines.vllm.jobs import ONE_TOKEN, Jobs
 from kvferry.engines.vllm.loader import Loader
 from kvferry.engines.vllm.process import VllmProcess
@@ -39,7 +40,6 @@ from kvferry.protocol.types import EVERY_ABILITY, Ability, Capacity
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.1
 _READ_AHEAD_BYTES = 16 << 20
 _SELF_TEST_S = 300.0
 """It may have to compile kernels."""
@@ -95,15 +95,10 @@ class VllmEngine:
         return None if why else transfer
 
     async def probe(self) -> EngineStats:
-        await self._process.check()
-        try:
-            await self._http.text("/health")
-            if self._jobs.hello:
-                return await self._jobs.connectors.stats()
-        except EngineError as error:
-            raise EngineError(f"{error} {self._process.last_error}") from None
-        usage = metric_samples(await self._http.optional("/metrics"), *Vllm.usage_metrics)
-        return EngineStats(max((sample.value for sample in usage), default=0.0))
+        async with self._process.probing(self._http):
+            stats = await self._jobs.connectors.stats() if self._jobs.hello else await self._stats()
+        adapters = self._adapters
+        return replace(stats, adapters=adapters.loaded, is_fetching=adapters.is_fetching)
 
     async def generate(self, job: Job, on_event: OnJobEvent) -> None:
         def listen(event: wire.ConnectorEvent) -> None:
@@ -135,23 +130,32 @@ class VllmEngine:
         return self._loader.layout.runs_to_store(hashes) if self._loader else []
 
     async def preload(self, prefix: Prefix, source: BlockSource) -> Preloaded:
-        return await self._loader.preload(prefix, source) if self._loader else Preloaded(0, 0)
+        if not self._loader:
+            return Preloaded(0, 0)
+        # First, so that a moving request doesn't pause for it, and a fetched tail doesn't expire.
+        async with self._adapters.using(prefix.adapter):
+            return await self._loader.preload(prefix, source)
+
+    async def _stats(self) -> EngineStats:
+        usage = metric_samples(await self._http.optional("/metrics"), *Vllm.usage_metrics)
+        return EngineStats(max((sample.value for sample in usage), default=0.0))
 
     async def _start(self, home: Path, *, with_connector: bool) -> None:
         command = make_command(
             self._plan, self._assignment, home, self._ranks, with_connector=with_connector
         )
         self._has_our_sampler = command.has_our_sampler
-        self._jobs = Jobs(self._http, has_our_sampler=command.has_our_sampler)
+        self._adapters = Adapters(
+            self._http, home / "adapters", self._plan.settings, on_gpu=bool(self._assignment.gpus)
+        )
+        self._jobs = Jobs(self._http, self._adapters, has_our_sampler=command.has_our_sampler)
         if with_connector:
             self._server = await asyncio.start_unix_server(
                 self._jobs.connectors.accept, command.socket, limit=_READ_AHEAD_BYTES
             )
         self._process = VllmProcess(command)
         self._cleanup.push_async_callback(self._process.stop)
-        while not await self._is_serving():
-            await self._process.check()
-            await asyncio.sleep(_POLL_S)
+        await self._process.wait_until_serving(self._http)
 
     async def _open_with_connector(self, home: Path) -> Capacity:
         await self._start(home, with_connector=True)
@@ -209,13 +213,6 @@ class VllmEngine:
         abilities = capacity.abilities - {"kv"}
         capacity = replace(capacity, block_bytes=0, abilities=abilities, hides_groups=False)
         return replace(capacity, recompute_reason=reason)
-
-    async def _is_serving(self) -> bool:
-        with suppress(EngineError, TimeoutError):
-            async with asyncio.timeout(10 * _POLL_S):
-                await self._http.text("/health")
-                return True
-        return False
 
     def _abilities(self, *, samples_by_position: bool) -> frozenset[Ability]:
         if samples_by_position or self._has_our_sampler:

@@ -11,6 +11,7 @@ from kvferry.engines.remote.dialects import Json, StreamEvent, Vllm
 from kvferry.engines.remote.stream import read_events
 from kvferry.engines.stream_engine import Job
 from kvferry.engines.vllm import wire
+from kvferry.engines.vllm.adapters import Adapters
 from kvferry.engines.vllm.connectors import Connectors
 from kvferry.protocol.block_hashes import BlockHash, engine_root
 from kvferry.protocol.errors import RefusalError
@@ -30,11 +31,12 @@ _LEFT_TO_OUR_SAMPLER: Json = {
 
 
 class Jobs:
-    def __init__(self, http: Http, *, has_our_sampler: bool) -> None:
+    def __init__(self, http: Http, adapters: Adapters, *, has_our_sampler: bool) -> None:
         self.connectors = Connectors(self._on_event)
         self.hello: wire.SchedulerHello | None = None
         """It stays None if vLLM runs without our connector."""
         self._http = http
+        self._adapters = adapters
         self._has_our_sampler = has_our_sampler
         self._listeners: dict[int, Listener] = {}
         self._tags = count()
@@ -90,7 +92,10 @@ class Jobs:
             own["kv_transfer_params"] = msgspec.to_builtins(info)
         dialect = Vllm(Job(job.root, job.tokens[:cut], job.prompt_tokens, sampling, job.trace))
         body = dialect.body(dialect.job.tokens) | own
-        async with aclosing(read_events(self._http, dialect, body)) as events:
+        async with (
+            self._adapters.using(job.adapter) as model,
+            aclosing(read_events(self._http, dialect, body | {"model": model})) as events,
+        ):
             async for event in events:
                 on_output(event)
 

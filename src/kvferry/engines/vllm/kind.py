@@ -13,8 +13,9 @@ from kvferry.config.files import user_program
 from kvferry.engines.plan import DeviceAssignment, Plan
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.step_engine import Rank
-from kvferry.engines.vllm.command import OFFLINE, DataParallel, checked_args
+from kvferry.engines.vllm.command import OFFLINE, DataParallel, check_plan, checked_args
 from kvferry.engines.vllm.devices import assign_devices, visible_gpus
+from kvferry.engines.vllm.embeddings import VllmEmbeddingEngine
 from kvferry.engines.vllm.engine import VllmEngine
 from kvferry.models.model import Model, Vocabulary
 from kvferry.protocol import block_hashes
@@ -48,6 +49,7 @@ def plan(
     settings = replace(settings, vllm_command=program, engine_args=engine_args)
     assign = partial(assign_devices, settings, gpus=gpus, has_cpu_build=version.endswith("cpu"))
     plan = Plan.of(model, settings, vocabulary).on_devices(assign, instances)
+    check_plan(plan)
     return replace(plan, version=version)
 
 
@@ -62,10 +64,15 @@ def fingerprint(plan: Plan) -> str:
         settings.dtype,
         settings.block_size,
         settings.engine_args,
+        *filter(None, [plan.pooling]),
     )
 
 
-def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> VllmEngine:
+def load(
+    plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None
+) -> VllmEngine | VllmEmbeddingEngine:
+    if plan.pooling:
+        return VllmEmbeddingEngine(plan, assignment)
     return VllmEngine(plan, assignment, _data_parallel(rank) if rank else None)
 
 

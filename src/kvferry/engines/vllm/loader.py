@@ -92,7 +92,8 @@ class Loader:
     ) -> Preloaded:
         """Sends a request for one token, and supplies its prompt's KV, which stays cached."""
         inbox = asyncio.Queue[wire.ConnectorEvent | None]()
-        job, copied = Job(prefix.root, prefix.tokens[: end + 1], end + 1, ONE_TOKEN), 0
+        tokens, copied = prefix.tokens[: end + 1], 0
+        job = Job(prefix.root, tokens, len(tokens), ONE_TOKEN, adapter=prefix.adapter)
         with self._jobs.listening(inbox.put_nowait) as tag:
             request = asyncio.create_task(self._jobs.run(job, tag, lambda _: None, preloads=True))
             request.add_done_callback(lambda _: inbox.put_nowait(None))

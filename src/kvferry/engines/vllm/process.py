@@ -1,15 +1,20 @@
 """The `vllm serve` process."""
 
+import asyncio
 import logging
 import re
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
+from kvferry.engines.http import Http
 from kvferry.engines.vllm.command import Command
 from kvferry.processes import start_command
 from kvferry.protocol.errors import EngineError, UsageError
 
 log = logging.getLogger(__name__)
 
+_POLL_S = 0.1
 _ERROR = re.compile(r"\b(?:\w+Error|error): .*")
 _ECHO = re.compile("root cause above|EngineDeadError")
 
@@ -38,6 +43,25 @@ class VllmProcess:
             raise kind(f"vLLM exited with code {code}. {self.last_error}")
         if not self._socket.exists():  # Open connections would pass the probes, and new ones fail.
             raise EngineError(f"vLLM's sockets in {self._socket.parent} were deleted.")
+
+    async def wait_until_serving(self, http: Http) -> None:
+        while True:
+            with suppress(EngineError, TimeoutError):
+                async with asyncio.timeout(10 * _POLL_S):
+                    await http.text("/health")
+                    return
+            await self.check()
+            await asyncio.sleep(_POLL_S)
+
+    @asynccontextmanager
+    async def probing(self, http: Http) -> AsyncIterator[None]:
+        """Checks its health. An error, also in the block, gains the last one that vLLM logged."""
+        await self.check()
+        try:
+            await http.text("/health")
+            yield
+        except EngineError as error:
+            raise EngineError(f"{error} {self.last_error}") from None
 
     async def stop(self) -> None:
         await self._child.stop()
