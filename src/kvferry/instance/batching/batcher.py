@@ -1,5 +1,6 @@
 """The batcher. A step is `preempt`, `schedule`, the engine's work, and `complete`."""
 
+from collections import Counter
 from functools import partial
 from itertools import chain
 
@@ -61,8 +62,11 @@ class Batcher(LocalQueue):
     def _schedule_prefill(self, prefilling: list[Sequence], budget: int) -> int:
         """Returns the tokens that are left of the budget."""
         step, costs = self._in_step, self.meter.costs
-        budget_s = prefill_budget_s(costs, is_decoding=bool(step))
-        for sequence in sorted(prefilling, key=partial(prefill_turn, costs)):
+        # Another tenant's request may come at any moment, and would wait for the whole step.
+        is_shared = any(sequence.tenant for sequence in prefilling)
+        budget_s = prefill_budget_s(costs, is_decoding=bool(step) or is_shared)
+        prefilling.sort(key=partial(prefill_turn, costs))
+        for sequence in _lightest_tenant_first(prefilling) if is_shared else prefilling:
             if budget <= 0 or budget_s <= 0:
                 break
             table = sequence.table
@@ -98,6 +102,14 @@ class Batcher(LocalQueue):
             if table.missing_blocks:
                 self._outgrown.append(sequence)
         return results
+
+
+def _lightest_tenant_first(prefilling: list[Sequence]) -> list[Sequence]:
+    """The scheduler has kept each to its share. Here, one tenant's backlog holds no other up."""
+    left = Counter[str]()
+    for sequence in prefilling:
+        left[sequence.tenant] += len(sequence.table.tokens) - sequence.table.computed
+    return sorted(prefilling, key=lambda sequence: (sequence.priority, left[sequence.tenant]))
 
 
 def _chunk(sequence: Sequence, count: int) -> Chunk:
