@@ -4,14 +4,13 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 import safetensors
 from blake3 import blake3
 
@@ -37,8 +36,11 @@ _UNSUPPORTED = re.compile(
     r"|target_parameters|trainable_token_indices|alora_invocation_tokens"
 )
 """Fields of the config. PEFT names each new variant of LoRA `use_x` or `x_config`."""
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
-"""The others, such as PiSSA, also change the base model's weights."""
+_PLAIN_VALUES: dict[str, tuple[object, ...]] = {
+    "bias": ("none",),
+    # The others, such as PiSSA, also change the base model's weights.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+}
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,8 @@ def _locate(path: str) -> tuple[Path, str]:
 
 
 def _read(folder: Path, name: str) -> AdapterFiles:
+    import numpy as np  # slow to import, and most instances of sim and remote don't need it
+
     if not (folder / CONFIG_FILE).is_file():
         raise _refusal(name, f"{folder} has no {CONFIG_FILE}. Give a folder that PEFT saved")
     text = read_text(folder / CONFIG_FILE)
@@ -197,9 +201,9 @@ def _tensors(file: memoryview) -> dict[str, StoredTensor]:
 def _check_fields(fields: dict[str, Any], name: str) -> None:
     if (kind := fields.get("peft_type")) != "LORA":
         raise _refusal(name, f"its peft_type is {kind}, and only LORA is supported")
-    plain = {"bias": ("none",), "init_lora_weights": _PLAIN_INITS}
     for field, value in fields.items():
-        if value not in plain[field] if field in plain else value and _UNSUPPORTED.fullmatch(field):
+        is_variant = value and _UNSUPPORTED.fullmatch(field)
+        if is_variant or (field in _PLAIN_VALUES and value not in _PLAIN_VALUES[field]):
             raise _refusal(
                 name,
                 f"its config has {field}: {json.dumps(value)}, and only plain LoRA is supported. "
@@ -243,10 +247,7 @@ def _misfit(modules: list[LoraModule], base: Model) -> str | None:
     config = base.config | base.config.get("text_config", {})
     layers, width = config.get("num_hidden_layers"), config.get("hidden_size")
     # A quantized checkpoint packs its weights into other shapes.
-    checkpoint = (
-        [] if config.get("quantization_config") else Path(base.folder).glob("*.safetensors")
-    )
-    shapes = _layer_shapes(checkpoint)
+    shapes = {} if config.get("quantization_config") else _layer_shapes(Path(base.folder))
     for module in modules:
         own = module.shape
         if layers and (index := re.search(r"\.(\d+)\.", module.name)) and int(index[1]) >= layers:
@@ -258,9 +259,9 @@ def _misfit(modules: list[LoraModule], base: Model) -> str | None:
     return None
 
 
-def _layer_shapes(files: Iterable[Path]) -> dict[str, list[int]]:
+def _layer_shapes(checkpoint: Path) -> dict[str, list[int]]:
     shapes = {}
-    for file in files:
+    for file in checkpoint.glob("*.safetensors"):
         with blaming_input(f"Can't read {file}."), safetensors.safe_open(file, "numpy") as opened:
             for key in opened.offset_keys():
                 shapes[layer_key(key.removesuffix(".weight"))] = opened.get_slice(key).get_shape()
