@@ -29,7 +29,7 @@ from kvferry.protocol.types import (
     Tenant,
     Tier,
 )
-from kvferry.protocol.usage import TokensByAge, Used
+from kvferry.protocol.usage import Begun, TokensByAge, Used
 
 VERSION = 7
 """Fields that are added at the end, with defaults, need no new version: older peers skip them."""
@@ -134,7 +134,7 @@ class Usage(Message, frozen=True):
 class EarlierUsage(Message, frozen=True):
     """What a new scheduler has to know of tenants. Requests that never ran are submitted again."""
 
-    requests: list[tuple[str, Pool, Tenant]]
+    requests: list[Begun]
     recent_tokens: list[tuple[Tenant, TokensByAge]]
 
 

@@ -2,12 +2,21 @@
 
 from collections import Counter
 
-from kvferry.protocol.types import MessagePart
+from kvferry.protocol.types import MessagePart, Pool, Tenant
 
 MINUTE_S = 60.0
 
 TokensByAge = list[tuple[float, int]]
 """How many seconds ago, and how many tokens."""
+
+
+class Begun(MessagePart, frozen=True):
+    """A request that some scheduler has placed."""
+
+    request: str
+    pool: Pool
+    tenant: Tenant
+    tokens: int
 
 
 class Used(MessagePart, frozen=True):
@@ -20,6 +29,7 @@ class Used(MessagePart, frozen=True):
     """Those of the prompt that no cache had. Computing them again is not the tenant's doing."""
     output_tokens: int
     can_pause: bool
+    """Its current attempt has delivered a token, and another could go on from there."""
     is_over: bool
 
 

@@ -40,7 +40,7 @@ class Placement:
         """From its first tenant on, a pool's requests wait only where they can take turns."""
         if not (shares := self.shares):
             shares = self.shares = Shares()
-            self._reservations.stays = False
+            self._reservations.stays, self._reservations.is_paced = False, True
             self._fair = {
                 cluster: FairPlacement(cluster, policy, shares, self._reservations, self.dispatch)
                 for cluster, policy in self._policies.items()
@@ -99,6 +99,7 @@ class Placement:
             is_handoff=is_handoff,
             queued_s=now - queued.submitted_at,
             fetch_from=source,
+            waits=bool(self.shares) and not to.fits(demand.tokens),  # for a preemption under way
         )
         if source:
             self._fetches.follow(attempt, source, to, source.cache.extended_by(queued))

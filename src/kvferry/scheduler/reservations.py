@@ -28,9 +28,8 @@ class _Reservation:
 class Reservations:
     def __init__(self, state: ClusterState, policy: Policy, first_attempt: int) -> None:
         self.actions: list[Action] = []
-        self.stays = policy.stays
+        self.stays, self.is_paced = policy.stays, policy.paces_prefill
         self._state = state
-        self._policy = policy
         self._attempts = count(first_attempt)
         self._open: dict[int, _Reservation] = {}
 
@@ -49,6 +48,7 @@ class Reservations:
         is_handoff: bool = False,
         queued_s: float = 0.0,
         fetch_from: InstanceView | None = None,
+        waits: bool = False,
     ) -> int:
         """Returns the attempt. Given a `source`, the one that it `replaces` counts as leaving."""
         attempt = next(self._attempts)
@@ -62,13 +62,13 @@ class Reservations:
             request,
             attempt,
             to.id,
-            self.stays,
+            self.stays or waits,
             replaces,
             reason,
             is_handoff,
             queued_s,
             fetch_from.id if fetch_from else None,
-            self._policy.paces_prefill,
+            self.is_paced,
         )
         self.actions.append(Send(gateway, place))
         return attempt

@@ -7,7 +7,7 @@ from kvferry.gateway.state.request_state import RequestState
 from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.messages import SCHEDULER, EarlierUsage, Usage
 from kvferry.protocol.types import Tenant
-from kvferry.protocol.usage import RecentTokens, Used
+from kvferry.protocol.usage import Begun, RecentTokens, Used
 
 _REPORT_S = 0.25
 
@@ -48,7 +48,7 @@ class UsageReporter:
     def start_over(self, now: float) -> list[Action]:
         """The scheduler is new, or has forgotten this gateway."""
         begun = [
-            (state.request.id, state.request.pool, reported.tenant)
+            Begun(state.request.id, state.request.pool, reported.tenant, state.length)
             for state, reported in self._open.items()
             if state.attempts
         ]
@@ -71,5 +71,5 @@ class UsageReporter:
         reported.output_tokens += output
         recent = self._recent.setdefault(reported.tenant, RecentTokens())
         recent.add(prompt + output, self._reported_at)
-        can_pause = not state.is_non_migratable
+        can_pause = bool(state.current and state.current.delivered) and not state.is_non_migratable
         return Used(state.request.id, prompt, computed, output, can_pause, bool(state.end))

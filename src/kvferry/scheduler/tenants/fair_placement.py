@@ -9,9 +9,10 @@ from kvferry.scheduler.reservations import Reservations
 from kvferry.scheduler.tenants.fair_queue import FairQueue, Turn
 from kvferry.scheduler.tenants.preemption import Preemptor
 from kvferry.scheduler.tenants.room import ADMIT_STEPS, AMPLE_STEPS, with_room
-from kvferry.scheduler.tenants.shares import Shares, Standing
+from kvferry.scheduler.tenants.shares import PoolSize, Shares, Standing
 from kvferry.scheduler.view import Cluster, InstanceView
 
+_PREFILL_WAITING_S = 0.4
 _PROMPT = 1024
 """A pool's speed of prefill is that for prompts of this many tokens."""
 
@@ -32,7 +33,7 @@ class FairPlacement:
         self._dispatch = dispatch
         self._preemptor = Preemptor(cluster, self._queue, shares, reservations)
         self._placed_at = 0.0
-        self._pool_tokens = 0
+        self._size = PoolSize()
 
     def place(self, now: float) -> None:
         while self._queue and self._place_next(now):
@@ -44,8 +45,9 @@ class FairPlacement:
             yield turns[0].first
 
     def tick(self, now: float) -> None:
-        capacities = (instance.capacity for instance in self._cluster.instances.values())
-        self._pool_tokens = sum(one.blocks * one.block_size for one in capacities)
+        capacities = [instance.capacity for instance in self._cluster.instances.values()]
+        tokens = sum(one.blocks * one.block_size for one in capacities)
+        self._size = PoolSize(tokens, sum(one.max_sequences for one in capacities))
         if self._cluster.pd_role != "decode":
             prompts = (
                 len(self._cluster.instances) * TICK_S / self._cluster.costs.prefill_s(0, _PROMPT)
@@ -56,7 +58,7 @@ class FairPlacement:
             self._placed_at = now
 
     def _standings(self) -> dict[str, Standing]:
-        return self._shares.standings(self._pool_tokens)
+        return self._shares.standings(self._size)
 
     def _turns(self) -> list[Turn]:
         return self._queue.turns(self._cluster, self._standings())
@@ -98,4 +100,6 @@ class FairPlacement:
 
 def _has_prefill_waiting(instance: InstanceView) -> bool:
     """More would only queue inside the engine, where no tenant has a share."""
-    return instance.prefill_tokens >= instance.capacity.max_step_tokens > 0
+    if not (step_tokens := instance.capacity.max_step_tokens):  # Its prefill can't be told.
+        return False
+    return instance.prefill_tokens >= step_tokens or instance.prefill_s() >= _PREFILL_WAITING_S

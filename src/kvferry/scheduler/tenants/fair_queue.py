@@ -37,11 +37,15 @@ class FairQueue(Queue):
     def add(self, entry: Queued) -> None:
         super().add(entry)
         self.by_tenant[entry.tenant].add(entry)
-        self._shares.by_tenant[entry.tenant].queued += 1
+        share = self._shares.by_tenant[entry.tenant]
+        share.queued += 1
+        share.queued_tokens += entry.tokens
 
     def remove(self, request: str) -> None:
         if entry := self._by_request.get(request):
-            self._shares.by_tenant[entry.tenant].queued -= 1
+            share = self._shares.by_tenant[entry.tenant]
+            share.queued -= 1
+            share.queued_tokens -= entry.tokens
             (own := self.by_tenant[entry.tenant]).remove(request)
             if not own:
                 del self.by_tenant[entry.tenant]

@@ -21,7 +21,7 @@ def headroom(instance: InstanceView, steps: int) -> float:
     return max(instance.margin, (instance.requests + 1) * steps / instance.capacity.block_size)
 
 
-def fits(queued: Queued, instance: InstanceView, steps: int) -> bool:
+def _fits(queued: Queued, instance: InstanceView, steps: int) -> bool:
     if not instance.can_ever_fit(queued.tokens):
         return False
     return instance.fits(instance.unshared_tokens(queued), headroom(instance, steps))
@@ -33,4 +33,4 @@ def with_room(cluster: Cluster, queued: Queued, steps: int) -> Iterator[Instance
         cluster.by_room(queued.gateway),
     )
     candidates = chain(roomy, cluster.holding_prefix(queued, _PREFIX_HOLDERS))
-    return (instance for instance in candidates if fits(queued, instance, steps))
+    return (instance for instance in candidates if _fits(queued, instance, steps))

@@ -10,17 +10,15 @@ from kvferry.scheduler.queue import Queued
 
 _OUTPUT_WEIGHT = 0.05
 _FIRST_OUTPUT_GUESS = 64.0
-_LEAST_PROGRESS = 4
-"""A request is preempted only after this many tokens in one place, so every one comes to an end."""
 
 
 @dataclass(slots=True)
 class _Charged:
+    first_tokens: int = 0
+    output_tokens: int = 0
     estimate: int = 0
     """Of its prefill. It stands in for the gateway's report, so that a burst is charged at once."""
-    output_tokens: int = 0
-    placed_at_token: int = 0
-    can_pause: bool = False
+    may_preempt: bool = False
 
 
 @dataclass(eq=False)
@@ -28,18 +26,29 @@ class Share:
     weight: float = 1.0
     charged: float = 0.0
     """Computed prompt tokens and output tokens, divided by the weight."""
-    queued: int = 0
     requests: dict[str, _Charged] = field(default_factory=dict)
+    tokens: int = 0
+    """The length of all its requests, running and queued."""
+    queued: int = 0
+    queued_tokens: int = 0
 
     @property
     def running(self) -> int:
         return max(0, len(self.requests) - self.queued)
 
     def may_preempt(self, request: str) -> bool:
+        """Only once it has had a token since it was placed, so that every one comes to an end."""
         one = self.requests.get(request)
-        return bool(
-            one and one.can_pause and one.output_tokens - one.placed_at_token >= _LEAST_PROGRESS
-        )
+        return bool(one and one.may_preempt)
+
+
+class PoolSize(NamedTuple):
+    tokens: int = 0
+    slots: int = 0
+
+    def fraction(self, tokens: int, requests: int) -> float:
+        """Of its memory or of its batch slots, whichever is more."""
+        return max(tokens / (self.tokens or 1), requests / (self.slots or 1))
 
 
 class Standing(NamedTuple):
@@ -47,7 +56,7 @@ class Standing(NamedTuple):
 
     charged: float
     is_light: bool
-    """It has no more requests, running and queued, than its share of those that are running."""
+    """It has one request, or all of its requests would fit in its share of what is in use."""
 
 
 class Shares:
@@ -56,50 +65,56 @@ class Shares:
         self._most_charged = 0.0
         self._typical_output = _FIRST_OUTPUT_GUESS
 
-    def open(self, tenant: str, weight: float, request: str) -> None:
+    def open(self, tenant: str, weight: float, request: str, tokens: int) -> None:
+        self.close(tenant, request)  # A stored response may move to another gateway.
         share = self.by_tenant[tenant]
-        share.weight, share.requests[request] = weight, _Charged()
+        share.weight, share.requests[request] = weight, _Charged(tokens)
+        share.tokens += tokens
 
     def close(self, tenant: str, request: str) -> None:
-        one = self.by_tenant[tenant].requests.pop(request, None)
+        share = self.by_tenant[tenant]
+        if one := share.requests.pop(request, None):
+            share.tokens -= one.first_tokens + one.output_tokens
         if one and one.output_tokens:
             self._typical_output += (one.output_tokens - self._typical_output) * _OUTPUT_WEIGHT
 
     def lift(self, tenant: str) -> None:
         """It is about to queue. Whatever it left to the others until now is not owed to it."""
         if not (share := self.by_tenant[tenant]).queued:
-            waiting = (one.charged for one in self.by_tenant.values() if one.queued)
-            share.charged = max(share.charged, min(waiting, default=self._most_charged))
+            share.charged = max(share.charged, min(self._least_waiting, self._most_charged))
 
     def on_placed(self, queued: Queued, uncomputed_tokens: int) -> None:
         share = self.by_tenant[queued.tenant]
         one = share.requests.get(queued.request) or _Charged()
-        one.placed_at_token = one.output_tokens
+        one.may_preempt = False
         if not queued.has_output:
             self._charge(share, uncomputed_tokens - one.estimate)
             one.estimate = uncomputed_tokens
 
     def on_used(self, tenant: str, used: Used) -> None:
         share = self.by_tenant[tenant]
-        one = share.requests.get(used.request) or _Charged()
-        self._charge(share, used.computed_tokens + used.output_tokens - one.estimate)
-        one.estimate, one.can_pause = 0, used.can_pause
-        one.output_tokens += used.output_tokens
+        if one := share.requests.get(used.request):
+            self._charge(share, used.computed_tokens + used.output_tokens - one.estimate)
+            one.estimate, one.may_preempt = 0, used.can_pause
+            one.output_tokens += used.output_tokens
+            share.tokens += used.output_tokens
 
-    def standings(self, pool_tokens: int) -> dict[str, Standing]:
-        """Two allowances decide the order, but they are never charged, so they don't add up.
+    def standings(self, pool: PoolSize) -> dict[str, Standing]:
+        """Two allowances also decide the order. They are never charged, so they don't add up.
 
         A running request will produce more, or one tenant would take all blocks that free up at
         once. A light tenant may run ahead by its share of the pool's memory, so its bursts don't
         wait for the others to catch up.
         """
-        shares = self.by_tenant.values()
-        weights, running = self._active_weight, sum(share.running for share in shares)
+        shares, weights = self.by_tenant, self._active_weight
+        in_use = sum(pool.fraction(s.tokens - s.queued_tokens, s.running) for s in shares.values())
         standings = {}
-        for tenant, share in self.by_tenant.items():
-            is_light = share.running + share.queued <= max(1, running * share.weight / weights)
+        for tenant, share in shares.items():
+            requests = share.running + share.queued
+            wanted = pool.fraction(share.tokens, requests)
+            is_light = requests <= 1 or wanted <= in_use * share.weight / weights
             coming = share.running * self._typical_output / 2 / share.weight
-            ahead = pool_tokens / weights if is_light else 0
+            ahead = pool.tokens / weights if is_light else 0
             standings[tenant] = Standing(share.charged + coming - ahead, is_light)
         return standings
 
@@ -109,19 +124,21 @@ class Shares:
         Long answers can fill a pool while they produce few tokens. A light tenant's prompts would
         outrun those, although they take little from anyone.
         """
-        shares, tokens = self.by_tenant, prefill_tokens / self._active_weight
-        lowest = min((one.charged for one in shares.values() if one.queued), default=math.inf)
-        for tenant, share in shares.items():
-            if standings[tenant].is_light and share.charged > lowest:
-                share.charged = max(lowest, share.charged - tokens)
+        least, tokens = self._least_waiting, prefill_tokens / self._active_weight
+        for tenant, share in self.by_tenant.items():
+            if standings[tenant].is_light and share.charged > least:
+                share.charged = max(least, share.charged - tokens)
 
     def forget_idle(self) -> None:
-        """One that is ahead of a waiting tenant is kept, or pausing would cancel its lead."""
-        shares = self.by_tenant
-        lowest = min((one.charged for one in shares.values() if one.queued), default=None)
-        for tenant, share in list(shares.items()):
-            if not (share.requests or share.queued) and (lowest is None or share.charged <= lowest):
-                del shares[tenant]
+        """One that is ahead of a waiting tenant is kept, or a pause would cancel its lead."""
+        least = self._least_waiting
+        for tenant, share in list(self.by_tenant.items()):
+            if not (share.requests or share.queued) and share.charged <= least:
+                del self.by_tenant[tenant]
+
+    @property
+    def _least_waiting(self) -> float:
+        return min((one.charged for one in self.by_tenant.values() if one.queued), default=math.inf)
 
     @property
     def _active_weight(self) -> float:

@@ -12,7 +12,7 @@ from kvferry.protocol.admin import TenantStatus
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import EarlierUsage, Submit, Usage
 from kvferry.protocol.types import Pool, Tenant
-from kvferry.protocol.usage import TokensByAge
+from kvferry.protocol.usage import Begun, TokensByAge
 from kvferry.scheduler.tenants.account import Account
 from kvferry.scheduler.tenants.shares import Shares
 
@@ -47,7 +47,7 @@ class TenantTracker:
             account.update(tenant, now)
             if refusal := account.refusal(submit.request, now):
                 return refusal
-        tracked = self._track(gateway, submit.request, submit.pool, account, now)
+        tracked = self._track(gateway, submit, account, now)
         if not submit.already_accepted:
             tracked.pending_tokens = submit.tokens
             account.pending_tokens += submit.tokens
@@ -70,9 +70,8 @@ class TenantTracker:
             spent[self._account(tenant)] += tokens
         for account, tokens in spent.items():
             account.restore(gateway, tokens, now)
-        for request, pool, tenant in earlier.requests:
-            if request not in self._open[gateway]:
-                self._track(gateway, request, pool, self._account(tenant), now)
+        for begun in earlier.requests:
+            self._track(gateway, begun, self._account(begun.tenant), now)
 
     def on_closed(self, gateway: str, now: float) -> None:
         for request in list(self._open[gateway]):
@@ -106,12 +105,11 @@ class TenantTracker:
             self.accounts[tenant.name] = Account(tenant)
         return self.accounts[tenant.name]
 
-    def _track(
-        self, gateway: str, request: str, pool: Pool, account: Account, now: float
-    ) -> _Tracked:
-        tracked = self._open[gateway][request] = _Tracked(account, self._shares_in(pool, now), now)
-        account.open(request)
-        tracked.shares.open(account.tenant.name, account.tenant.weight, request)
+    def _track(self, gateway: str, one: Submit | Begun, account: Account, now: float) -> _Tracked:
+        shares = self._shares_in(one.pool, now)
+        tracked = self._open[gateway][one.request] = _Tracked(account, shares, now)
+        account.open(one.request)
+        shares.open(account.tenant.name, account.tenant.weight, one.request, one.tokens)
         return tracked
 
     def _close(self, gateway: str, request: str, now: float) -> None:
