@@ -76,21 +76,32 @@ def test_a_flood_barely_delays_a_light_tenant(make_world, policy, flood):
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize(
-    ("heavy_shape", "other_shape"),
-    [((60, 30), (60, 30)), ((300, 30), (20, 40)), ((20, 40), (150, 30))],
+    ("heavy_shape", "other_shape", "slots"),
+    [((300, 30), (20, 40), 4), ((20, 40), (150, 30), 4), ((1500, 5), (400, 5), 64)],
 )
-def test_saturating_tenants_get_tokens_by_weight(make_world, policy, heavy_shape, other_shape):
-    settings = {"kv_blocks": 200, "max_num_seqs": 4, "scheduling": {"max_queued": 30}}
+def test_saturating_tenants_get_tokens_by_weight(
+    make_world, policy, heavy_shape, other_shape, slots
+):
+    settings = {"max_num_seqs": slots, "scheduling": {"max_queued": 30}}
     world = make_world("ab", "gh", kind=MultiStepInstance, policy=policy, **settings)
     other = send(world, Tenant("other", 1), 8, other_shape, 40)
     world.run_for(5)
-    assert statuses(world)["other"]["running"] >= 6, "alone, it has more than its share"
     heavy = send(world, Tenant("heavy", 3), 8, heavy_shape, 35)
     world.run_for(5)
     before = tokens_of(heavy), tokens_of(other)
     world.run_for(30)
     gains = tokens_of(heavy) - before[0], tokens_of(other) - before[1]
     assert gains[0] / gains[1] == pytest.approx(3, rel=0.1)
+
+
+def test_a_tenant_that_is_alone_gets_everything_and_owes_nothing_for_it(make_world):
+    world = make_world("a", max_num_seqs=4)
+    first = [world.submit(50, 30, tenant=FLOOD) for _ in range(40)]
+    world.run_for(5)
+    assert statuses(world)["flood"]["running"] == 4
+    before, later = tokens_of(first), [world.submit(50, 30, tenant=LIGHT) for _ in range(40)]
+    world.run_for(8)
+    assert tokens_of(later) == pytest.approx(tokens_of(first) - before, rel=0.3)
 
 
 def test_a_preempted_stream_only_pauses(make_world):

@@ -13,11 +13,10 @@ from kvferry.scheduler.tenants.room import ADMIT_STEPS, AMPLE_STEPS, headroom, w
 from kvferry.scheduler.tenants.shares import Shares, Standing
 from kvferry.scheduler.view import NOT_ADMITTED, Cluster, InstanceView
 
-WAIT_S = 0.1
-"""After this, a request preempts a tenant that holds `FAR_OVER` times as much for its weight."""
-FAR_OVER = 2.0
-STALL_S = 1.0
-"""Once nothing has been placed for this long, holding any more is enough."""
+LIGHT_WAIT_S = 0.1
+"""How long a light tenant's request waits for room to free up by itself."""
+STALL_S = 0.5
+"""Another tenant's request preempts only once nothing has been placed for this long."""
 
 _ROOM_WAIT_S = 1.0
 """A victim's blocks are free when its step ends. The request waits for them on the instance."""
@@ -68,36 +67,38 @@ class Preemptor:
         if len(standings) < 2:
             return
         self._requeue_light_waiters(standings)
-        if not (waiting := list(islice(self._waiting(standings, now), _MOST_PER_TICK))):
+        if not (waiting := list(islice(self._waiting(standings, stalled_s, now), _MOST_PER_TICK))):
             return
         holdings = _Holdings(self._cluster, self._shares, standings)
         for queued in waiting:
-            has_stalled = queued is waiting[0] and min(stalled_s, now - queued.arrival) > STALL_S
-            if not (to := self._make_room(queued, holdings, 1 if has_stalled else FAR_OVER, now)):
+            if not (to := self._make_room(queued, holdings, now)):
                 return
             holdings.held[queued.tenant] += holdings.size(queued, to)
             yield Assign(queued, to)
             to.cooling_until[next(reversed(to.reserved))] = now + _ROOM_WAIT_S
 
-    def _waiting(self, standings: dict[str, Standing], now: float) -> Iterator[Queued]:
-        """Those of the light tenants that are next, or else of the one tenant that is."""
+    def _waiting(
+        self, standings: dict[str, Standing], stalled_s: float, now: float
+    ) -> Iterator[Queued]:
+        """The requests of the light tenants whose turn is next, or else the next one."""
         turns = self._queue.turns(self._cluster, standings)
-        light = list(takewhile(lambda turn: turn.standing.is_light, turns))
-        for turn in light or turns[:1]:
-            if light or not any(with_room(self._cluster, turn.first, AMPLE_STEPS)):
-                first = islice(self._queue.by_tenant[turn.tenant], _MOST_PER_TICK)
-                yield from (queued for queued in first if now - queued.submitted_at >= WAIT_S)
+        for turn in takewhile(lambda turn: turn.standing.is_light, turns):
+            own = self._queue.by_tenant[turn.tenant]
+            yield from (queued for queued in own if now - queued.submitted_at >= LIGHT_WAIT_S)
+        if turns and not turns[0].standing.is_light:
+            first = turns[0].first
+            has_stalled = min(stalled_s, now - first.submitted_at) >= STALL_S
+            if has_stalled and not any(with_room(self._cluster, first, AMPLE_STEPS)):
+                yield first
 
-    def _make_room(
-        self, queued: Queued, holdings: _Holdings, margin: float, now: float
-    ) -> InstanceView | None:
+    def _make_room(self, queued: Queued, holdings: _Holdings, now: float) -> InstanceView | None:
         cluster = self._cluster
         plans = (
             (instance, victims)
             for instance in chain(
                 cluster.holding_prefix(queued, 1), cluster.by_room(queued.gateway)
             )
-            if (victims := self._victims(queued, instance, holdings, margin)) is not None
+            if (victims := self._victims(queued, instance, holdings)) is not None
         )
         plan = min(islice(plans, _CANDIDATES), key=lambda one: _cost(queued, *one), default=None)
         if not plan:
@@ -113,11 +114,11 @@ class Preemptor:
         return instance
 
     def _victims(
-        self, queued: Queued, instance: InstanceView, holdings: _Holdings, margin: float
+        self, queued: Queued, instance: InstanceView, holdings: _Holdings
     ) -> list[Resident] | None:
         """The least urgent and youngest of those that hold the most. None if they are too few."""
         held = holdings.held.copy()
-        wanted = margin * (held[queued.tenant] + holdings.size(queued, instance))
+        wanted = held[queued.tenant] + holdings.size(queued, instance)
 
         def must_yield(resident: Resident) -> bool:
             return holdings.must_yield(resident, held[resident.tenant], queued, wanted)

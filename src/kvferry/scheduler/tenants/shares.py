@@ -10,6 +10,7 @@ from kvferry.scheduler.queue import Queued
 
 _OUTPUT_WEIGHT = 0.05
 _FIRST_OUTPUT_GUESS = 64.0
+_FORGIVEN_DEMAND = 0.5
 
 
 @dataclass(slots=True)
@@ -55,8 +56,12 @@ class Standing(NamedTuple):
     """Lower goes first."""
 
     charged: float
-    is_light: bool
-    """It has one request, or all of its requests would fit in its share of what is in use."""
+    demand: float
+    """How much of its share of what is in use all its requests would take. One counts as none."""
+
+    @property
+    def is_light(self) -> bool:
+        return self.demand <= 1
 
 
 class Shares:
@@ -103,30 +108,30 @@ class Shares:
         """Two allowances also decide the order. They are never charged, so they don't add up.
 
         A running request will produce more, or one tenant would take all blocks that free up at
-        once. A light tenant may run ahead by its share of the pool's memory, so its bursts don't
-        wait for the others to catch up.
+        once. A light tenant may run ahead by the unused part of its share of the pool's memory,
+        so its bursts don't wait for the others to catch up.
         """
         shares, weights = self.by_tenant, self._active_weight
         in_use = sum(pool.fraction(s.tokens - s.queued_tokens, s.running) for s in shares.values())
         standings = {}
         for tenant, share in shares.items():
             requests = share.running + share.queued
-            wanted = pool.fraction(share.tokens, requests)
-            is_light = requests <= 1 or wanted <= in_use * share.weight / weights
+            wanted = pool.fraction(share.tokens, requests) if requests > 1 else 0
+            demand = wanted * weights / share.weight / (in_use or 1e-9)
             coming = share.running * self._typical_output / 2 / share.weight
-            ahead = pool.tokens / weights if is_light else 0
-            standings[tenant] = Standing(share.charged + coming - ahead, is_light)
+            ahead = max(0, 1 - demand) * pool.tokens / weights
+            standings[tenant] = Standing(share.charged + coming - ahead, demand)
         return standings
 
     def forgive(self, standings: dict[str, Standing], prefill_tokens: float) -> None:
-        """A light tenant's lead shrinks by its share of what the pool could have prefilled.
+        """A very light tenant's lead shrinks by its share of what the pool could have prefilled.
 
         Long answers can fill a pool while they produce few tokens. A light tenant's prompts would
         outrun those, although they take little from anyone.
         """
         least, tokens = self._least_waiting, prefill_tokens / self._active_weight
         for tenant, share in self.by_tenant.items():
-            if standings[tenant].is_light and share.charged > least:
+            if standings[tenant].demand <= _FORGIVEN_DEMAND and share.charged > least:
                 share.charged = max(least, share.charged - tokens)
 
     def forget_idle(self) -> None:
