@@ -16,8 +16,8 @@ _COMMANDS = {
     "kvferry.cli.roles": "scheduler gateway instance",
     "kvferry.cli.demo": "demo",
     "kvferry.cli.check.command": "check",
-    "kvferry.cli.admin": "status events migrate cancel trace add drain scale restart cordon "
-    "uncordon",
+    "kvferry.cli.admin": "status events migrate cancel trace add drain scale rollout restart "
+    "cordon uncordon",
     "kvferry.cli.simulate": "simulate",
     "kvferry.cli.profile": "profile",
     "kvferry.cli.fuzz": "fuzz",

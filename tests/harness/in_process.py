@@ -14,9 +14,7 @@ from contextlib import ExitStack
 import uvloop
 
 from kvferry.__main__ import make_parser
-from kvferry.cli.config import options
-from kvferry.cli.serve import make_server
-from kvferry.launcher.settings import ServeSettings
+from kvferry.cli.serve import load_models, make_server
 from tests.harness.server import Client, wait_for
 from tests.models import SMOL
 
@@ -35,7 +33,7 @@ class InProcessServer(Client):
             self._capture_log(stack)
             _restore_process_afterwards(stack)
             args = make_parser("serve").parse_args(self._arguments)
-            self._server = make_server(options.load(ServeSettings, args, os.environ))
+            self._server = make_server(*load_models(args, os.environ))
             self._loop = uvloop.new_event_loop()
             threading.Thread(target=self._run, daemon=True).start()
             stack.callback(self._stop_at_once)
@@ -51,6 +49,10 @@ class InProcessServer(Client):
     @property
     def log(self):
         return self._log.getvalue()
+
+    @property
+    def supervisor(self):
+        return self._server.supervisor
 
     def stop(self):
         """Do what SIGTERM does."""

@@ -87,8 +87,8 @@ class Client:
     """The calls that tests make to a running server. A subclass starts the server."""
 
     def __init__(self, flags, model, key, verify):
-        self.model = str(model)
-        self._arguments = ["serve", self.model, "--port", "0", *map(str, flags)]
+        self.model = model and str(model)  # With None, a config lists the models.
+        self._arguments = ["serve", *filter(None, [self.model]), "--port", "0", *map(str, flags)]
         self._key, self._verify = key, verify
         self._threads = ThreadPoolExecutor(64)
 

@@ -7,6 +7,7 @@ import os
 import ssl
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -61,14 +62,24 @@ def register(commands: Commands) -> None:
     migrating.add_argument("--to", metavar="INSTANCE", help="By default, the scheduler chooses.")
     for parser in (migrating, add("cancel", cancel), add("trace", trace)):
         parser.add_argument("request", metavar="REQUEST", help="The id of its completion.")
-    add("add", add_upstream).add_argument("upstream", metavar="UPSTREAM", help="Its URL.")
+    adding = add("add", add_upstream)
+    adding.add_argument("upstream", metavar="UPSTREAM", help="Its URL.")
     parser = add("drain", drain)
     parser.add_argument("instance", metavar="INSTANCE")
     parser.add_argument("--restart", action="store_true", help="Start a new instance in its place.")
     parser.add_argument(
         "--cordon", choices=("device", "node"), help="Keep new instances off where it ran."
     )
-    add("scale", scale).add_argument("instances", metavar="N", type=int, help="How many in all.")
+    scaling = add("scale", scale)
+    scaling.add_argument("instances", metavar="N", type=int, help="How many the model is to have.")
+    for parser in (adding, scaling):
+        parser.add_argument("--model", metavar="NAME", help="Its served name, among several.")
+    parser = add("rollout", rollout)
+    parser.add_argument("name", metavar="NAME", help="The model's served name.")
+    parser.add_argument(
+        "--to", metavar="MODEL", required=True, help="A Hugging Face name, or a server's folder."
+    )
+    parser.add_argument("--revision", help="A branch, tag or commit of MODEL.")
     add("restart", restart)
     for parser in (add("cordon", cordon), add("uncordon", uncordon)):
         parser.add_argument("node", metavar="NODE", help="Its address, as `status` shows it.")
@@ -76,7 +87,7 @@ def register(commands: Commands) -> None:
 
 
 def status(args: argparse.Namespace) -> None:
-    """Show the instances and the live requests."""
+    """Show the models, the instances, the tenants and the live requests."""
     if not args.watch:
         _show(args, _call(args, "/instances"), lambda cluster: _status(args, cluster))
         return
@@ -116,7 +127,7 @@ def trace(args: argparse.Namespace) -> None:
 
 def add_upstream(args: argparse.Namespace) -> None:
     """Add an upstream server to a cluster of them."""
-    added = _call(args, "/instances", {"upstream": args.upstream})
+    added = _call(args, "/instances", {"upstream": args.upstream, "model": args.model})
     _show(args, added, lambda _: f"{added['upstream']} is {added['id']}, and {added['state']}.")
 
 
@@ -130,9 +141,22 @@ def drain(args: argparse.Namespace) -> None:
 
 def scale(args: argparse.Namespace) -> None:
     """Start or drain units until there are N instances."""
-    reply = _call(args, "/scale", {"instances": args.instances})
+    reply = _call(args, "/scale", {"instances": args.instances, "model": args.model})
     changes = (f" {k.title()} {', '.join(reply[k])}." for k in ("starting", "draining") if reply[k])
     _show(args, reply, lambda _: f"Scaling to {args.instances}." + "".join(changes))
+
+
+def rollout(args: argparse.Namespace) -> None:
+    """Replace a model's weights, one unit at a time, without failing a request."""
+    # The server has a working directory of its own.
+    is_here = is_loopback(urlsplit(base_url(args.url)).hostname or "") and Path(args.to).is_dir()
+    body = {"model": str(Path(args.to).absolute()) if is_here else args.to}
+    path = f"/models/{quote(args.name, safe='')}/rollout"
+    reply = _call(args, path, body | {"revision": args.revision})
+    outcome = f"Replaced {', '.join(reply['replaced']) or 'nothing'}."
+    if reply["version"] == reply["previous_version"]:
+        outcome = f"The weights are unchanged. {outcome}"
+    _show(args, reply, lambda _: f"{reply['name']} is at version {reply['version']}. {outcome}")
 
 
 def restart(args: argparse.Namespace) -> None:

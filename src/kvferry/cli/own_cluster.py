@@ -18,6 +18,8 @@ def with_own_cluster(settings: ServeSettings, use: Callable[[ApiClient], Awaitab
         raise UsageError("A migration needs at least 2 --instances.")
     if settings.server.ssl_cert_reqs:
         raise UsageError("This command has no client certificate. Leave --ssl-cert-reqs out.")
+    if settings.server.tenants and not settings.server.api_key:
+        raise UsageError("This command has no tenant's key. Leave --tenants out, or add --api-key.")
     server = make_server(replace(settings, engine=settings.engine.slow_enough_to_watch()))
     keys = next(iter(settings.server.api_key), None), settings.server.admin_key
 

@@ -1,12 +1,14 @@
 """`kvferry serve`."""
 
+import argparse
 import asyncio
+import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
-from kvferry.cli.commands import Commands
-from kvferry.cli.config.options import add_with_settings
+from kvferry.cli.commands import Commands, add_command
+from kvferry.cli.config.options import add_flags, load_each
 from kvferry.launcher.settings import ServeSettings
 from kvferry.observe.logs import set_up_logging
 
@@ -15,22 +17,28 @@ if TYPE_CHECKING:
 
 
 def register(commands: Commands) -> None:
-    parser = add_with_settings(commands, "serve", serve, ServeSettings)
+    add_flags(parser := add_command(commands, "serve", serve), ServeSettings)
     parser.usage = "kvferry serve MODEL [flags] [-- flags of the engine]"
     parser.set_defaults(interrupted_exit_code=0)
 
 
-def serve(settings: ServeSettings) -> None:
-    """Serve a model on several instances."""
-    run_server(make_server(settings))
+def serve(args: argparse.Namespace) -> None:
+    """Serve a model, or the models of a config, on several instances."""
+    run_server(make_server(*load_models(args, os.environ)))
 
 
-def make_server(settings: ServeSettings) -> "Server":
+def load_models(args: argparse.Namespace, environment: Mapping[str, str]) -> list[ServeSettings]:
+    from kvferry.launcher.checks import check_model  # The clients start faster without it.
+
+    return list(load_each(ServeSettings, args, environment, check=check_model).values())
+
+
+def make_server(*models: ServeSettings) -> "Server":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     from kvferry.launcher.server import prepare_server  # The clients start faster without it.
 
-    set_up_logging(settings.logging)
-    return prepare_server(settings)
+    set_up_logging(models[0].logging)
+    return prepare_server(*models)
 
 
 def run_server(server: "Server", when_ready: Callable[[], Awaitable[None]] | None = None) -> None:
@@ -42,3 +50,5 @@ def run_server(server: "Server", when_ready: Callable[[], Awaitable[None]] | Non
         await server.run(when_ready)
 
     uvloop.run(run())
+    if server.deployer.is_planning:
+        raise KeyboardInterrupt  # A normal exit would wait for its download.

@@ -38,31 +38,11 @@ def attempts_table(request: dict[str, Any]) -> Table:
 
 
 def status_tables(cluster: Any, live: list[Any]) -> RenderableType:
-    instances = table(
-        (
-            "instance",
-            "unit",
-            "role",
-            "state",
-            "node",
-            "device",
-            "pid",
-            "running",
-            "waiting",
-            "held",
-            "cached",
-            "blocks",
-        ),
-        (
-            (
-                *(i["id"], i["unit"], i["role"], i["state"]),
-                *(i["node"], ",".join(i["devices"]), i["pid"], i["running"]),
-                *(i["waiting"], i["blocks_held"], i["blocks_cached"], i["blocks_total"]),
-            )
-            for i in cluster["instances"]
-        ),
-    )
-    parts: list[RenderableType] = [instances]
+    """An older server has no models or tenants."""
+    models, tenants = cluster.get("models", []), cluster.get("tenants", [])
+    parts: list[RenderableType] = [_models_table(models), ""] if models else []
+    parts.append(_instances_table(cluster["instances"], models))
+    parts += [f"\n{m['name']} doesn't load: {m['failure']}" for m in models if m["failure"]]
     if len(cluster["gateways"]) > 1 or cluster["standby_schedulers"]:
         rows = (
             (one["id"], one["state"], one["node"], one["pid"], one.get("url"))
@@ -79,15 +59,69 @@ def status_tables(cluster: Any, live: list[Any]) -> RenderableType:
     ]
     if cluster["cordons"]:
         parts.append(f"\n{cordons_line(cluster)}")
-    requests = table(
-        ("request", "instance", "prompt", "output", "attempts"),
+    if tenants:
+        parts += ["", _tenants_table(tenants)]
+    parts.append(f"\n{len(live)} live requests, {cluster['queued']} of them queued")
+    return Group(*parts, *([_requests_table(live)] if live else []))
+
+
+def _models_table(models: list[Any]) -> Table:
+    return table(
+        ("model", "state", "ready", "queued", "version", "source", "adapters"),
         (
-            (r["id"], r["instance"], r["prompt_tokens"], r["output_tokens"], len(r["attempts"]))
+            (
+                *(m["name"], m["state"], f"{m['ready_instances']}/{m['desired_instances']}"),
+                m["queued"],
+                "\n".join(version["version"] for version in m["versions"]) or None,
+                "\n".join(version["source"] or "-" for version in m["versions"]) or None,
+                ", ".join(m["adapters"]) or None,
+            )
+            for m in models
+        ),
+    )
+
+
+def _instances_table(instances: list[Any], models: list[Any]) -> Table:
+    """It names models and versions only where they differ."""
+    differing = ["model"] * (len(models) > 1)
+    differing += ["version"] * any(len(model["versions"]) > 1 for model in models)
+    return table(
+        (
+            *("instance", *differing, "unit", "role", "state", "node", "device", "pid"),
+            *("running", "waiting", "held", "cached", "blocks"),
+        ),
+        (
+            (
+                *(i["id"], *(i[key] for key in differing), i["unit"], i["role"], i["state"]),
+                *(i["node"], ",".join(i["devices"]), i["pid"], i["running"]),
+                *(i["waiting"], i["blocks_held"], i["blocks_cached"], i["blocks_total"]),
+            )
+            for i in instances
+        ),
+    )
+
+
+def _tenants_table(tenants: list[Any]) -> Table:
+    return table(
+        ("tenant", "weight", "queued", "running", "tokens, last minute"),
+        (
+            (t["name"], f"{t['weight']:g}", t["queued"], t["running"], t["tokens_last_minute"])
+            for t in tenants
+        ),
+    )
+
+
+def _requests_table(live: list[Any]) -> Table:
+    return table(
+        ("request", "model", "tenant", "instance", "prompt", "output", "attempts"),
+        (
+            (
+                *(r["id"], r.get("model"), r.get("tenant"), r["instance"]),
+                *(r["prompt_tokens"], r["output_tokens"], len(r["attempts"])),
+            )
             for r in live
         ),
     )
-    parts.append(f"\n{len(live)} live requests, {cluster['queued']} of them queued")
-    return Group(*parts, *([requests] if live else []))
 
 
 def trace_tables(request: Any) -> RenderableType:

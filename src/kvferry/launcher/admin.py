@@ -3,7 +3,9 @@
 from typing import Any
 
 from kvferry.launcher.launcher import Launcher
-from kvferry.launcher.scaler import Scaler
+from kvferry.launcher.models.deployment import Deployment
+from kvferry.launcher.models.rollouts import Rollouts
+from kvferry.launcher.scaler import Scaler, rolling_out
 from kvferry.protocol import admin, control
 from kvferry.protocol.errors import CallError, UsageError
 from kvferry.supervisor.admin_service import AdminService, already_restarting, restart_failed
@@ -16,28 +18,37 @@ _FLUSH_WAIT_S = 0.5
 class LauncherAdmin(AdminService):
     _supervisor: Launcher
 
-    def __init__(self, launcher: Launcher, scaler: Scaler) -> None:
+    def __init__(self, launcher: Launcher, scaler: Scaler, rollouts: Rollouts) -> None:
         super().__init__(launcher)
         self._scaler = scaler
+        self._rollouts = rollouts
 
     async def handle(self, call: control.Call) -> Any:
+        deployments = self._supervisor.deployments
         match call:
             case control.ShowMetrics():
                 await self._supervisor.flush(_FLUSH_WAIT_S)
                 return await self.metrics()
-            case control.AddUpstream(url):
-                return await self._add(url)
-            case control.ScaleTo(instances):
-                return await self._scaler.scale_by_hand(instances)
+            case control.AddUpstream(url, model):
+                return await self._add(self._supervisor.deployment(model), url)
+            case control.ScaleTo(instances, model):
+                deployment = self._supervisor.deployment(model)
+                return await self._scaler.scale_by_hand(deployment, instances)
+            case control.RollOut():
+                return await self._rollouts.roll_out(call)
+            case control.DrainInstance(id, restart=False) if found := self._controller.find(id):
+                # It might take the last unit of a version from under that version's requests.
+                if (owner := deployments.get(found[0].pool.model)) and owner.rollout:
+                    raise rolling_out(owner)
             case control.Restart():
                 return await self._restart()
         return await super().handle(call)
 
-    async def _add(self, upstream: str) -> admin.InstanceStatus:
+    async def _add(self, deployment: Deployment, upstream: str) -> admin.InstanceStatus:
         """Returns once the upstream is ready or overdue."""
         supervisor = self._supervisor
         try:
-            unit = self._scaler.add_upstream(upstream, "an operator added it")
+            unit = self._scaler.add_upstream(deployment, upstream, "an operator added it")
         except UsageError as error:
             raise CallError(400, str(error), param="upstream") from None
         unit.restart_policy = RestartPolicy.ONCE_READY
@@ -55,6 +66,9 @@ class LauncherAdmin(AdminService):
     async def _restart(self) -> admin.RestartResult:
         if self._controller.restart:
             raise already_restarting()
+        for deployment in self._supervisor.deployments.values():
+            if deployment.rollout:
+                raise rolling_out(deployment)
         restart = self._controller.restart_all()
         await self._supervisor.until(lambda: restart.is_done)
         if restart.failed_at:

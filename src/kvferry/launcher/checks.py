@@ -2,14 +2,16 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from kvferry.config.plugins import require_extra
 from kvferry.engines.plan import Plan
 from kvferry.engines.settings import EngineSettings
 from kvferry.gateway.http.tls import tls_context
 from kvferry.gateway.response_store.location import NEEDS_REDIS, is_on_one_machine
+from kvferry.gateway.tenants.keys import ApiKeys
 from kvferry.kv.transfer.registry import backend_names, check_backend
+from kvferry.launcher.preparation import lora_paths
 from kvferry.launcher.settings import ServeSettings
 from kvferry.observe.settings import ObserveSettings
 from kvferry.protocol.errors import UsageError
@@ -18,37 +20,58 @@ from kvferry.rpc.addresses import is_loopback
 log = logging.getLogger(__name__)
 
 
-def check_settings(settings: ServeSettings) -> None:
+def check_settings(first: ServeSettings, *others: ServeSettings) -> None:
+    """Each is for one model. They differ only in what an entry of `models:` may give."""
+    for settings in first, *others:
+        check_model(settings)
+    _check_adapter_names((first, *others))
+    check_observers(first.observing)
+    tls_context(first.server)
+    ApiKeys(first.server)
+    cluster, transfer = first.cluster, first.transfer
+    if not others:
+        first.sizes(2 * first.size.unit_size)
+    for_ray = {
+        "--ray-address": cluster.ray_address,
+        "--gpus-per-instance": cluster.gpus_per_instance and not others,
+        "--output-queue rayqueue": first.links.output_queue == "rayqueue",
+        "--migration-backend rayrpc": transfer.migration_backend == "rayrpc",
+    }
+    if cluster.runtime == "ray":
+        require_extra("--runtime ray", "ray", "ray")
+    elif flag := next((flag for flag, is_given in for_ray.items() if is_given), None):
+        raise UsageError(f"{flag} needs --runtime ray.")
+    if transfer.kvtransfer_protocol == "rdma" and "kvtransfer" not in backend_names(transfer):
+        raise UsageError("--kvtransfer-protocol rdma needs --migration-backend kvtransfer or auto.")
+
+
+def check_model(settings: ServeSettings) -> None:
+    """What one entry of `models:` can get wrong. Only its files tell whether it disaggregates."""
     settings.engine.check()
-    check_observers(settings.observing)
-    tls_context(settings.server)
-    cluster, transfer = settings.cluster, settings.transfer
+    cluster = settings.cluster
     for_own_engines = {
         "--unit-size": settings.size.unit_size > 1,
-        "--min-instances": settings.size.min_instances,
+        "--min-instances": settings.size.min_instances is not None,
         "--max-instances": settings.size.max_instances,
         "--kv-store": settings.store.kv_store,
         "--disaggregate": settings.scheduling.disaggregate != "off",
     }
     check_own_engine_flags(settings.engine, for_own_engines)
-    settings.sizes(2 * settings.size.unit_size)
-    for_ray = {
-        "--ray-address": cluster.ray_address,
-        "--cpus-per-instance": cluster.cpus_per_instance,
-        "--gpus-per-instance": cluster.gpus_per_instance,
-        "--output-queue rayqueue": settings.links.output_queue == "rayqueue",
-        "--migration-backend rayrpc": transfer.migration_backend == "rayrpc",
-    }
-    if cluster.runtime == "ray":
-        require_extra("--runtime ray", "ray", "ray")
-        if settings.engine.device.startswith("cuda:"):
-            raise UsageError("On Ray, --device can't name a GPU. Use cuda, and cordon the others.")
-    elif flag := next((flag for flag, is_given in for_ray.items() if is_given), None):
-        raise UsageError(f"{flag} needs --runtime ray.")
+    settings.without_disaggregation().sizes(2 * settings.size.unit_size)
+    _check_adapter_names([settings])
+    if cluster.runtime == "ray" and settings.engine.device.startswith("cuda:"):
+        raise UsageError("On Ray, --device can't name a GPU. Use cuda, and cordon the others.")
+    if cluster.runtime != "ray" and cluster.cpus_per_instance:
+        raise UsageError("--cpus-per-instance needs --runtime ray.")
     if (gpus := cluster.gpus_per_instance or 0) > 1 and gpus % 1:
         raise UsageError(f"--gpus-per-instance is {gpus:g}. Above 1 it must be a whole number.")
-    if transfer.kvtransfer_protocol == "rdma" and "kvtransfer" not in backend_names(transfer):
-        raise UsageError("--kvtransfer-protocol rdma needs --migration-backend kvtransfer or auto.")
+
+
+def _check_adapter_names(models: Sequence[ServeSettings]) -> None:
+    model_names = {name for one in models for name in one.served_names}
+    names = [name for one in models for name in lora_paths(one.engine.lora_modules, model_names)]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UsageError(f"--lora-modules has {twice!r}, which is another adapter's name.")
 
 
 def check_own_engine_flags(engine: EngineSettings, flags: Mapping[str, object]) -> None:

@@ -4,21 +4,26 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NoReturn
 
 from kvferry.engines.plan import DeviceAssignment
 from kvferry.launcher.cluster_config import ClusterConfig
+from kvferry.launcher.models.deployment import Deployment
+from kvferry.launcher.models.gpus import fitting, packed
+from kvferry.launcher.models.planning import PlannedModel
 from kvferry.launcher.runtime import Runtime
-from kvferry.models.adapter import parse_lora_modules
+from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.bus import EventBus
 from kvferry.observe.records_file import RecordsFile
 from kvferry.protocol import control
 from kvferry.protocol.actions import Action
-from kvferry.protocol.errors import CommandError, UsageError
+from kvferry.protocol.errors import CallError, CommandError, UsageError
 from kvferry.protocol.messages import Hello
 from kvferry.protocol.types import LoraAdapter, Pool
+from kvferry.rpc.addresses import LOOPBACK
 from kvferry.supervisor import controller as c
 from kvferry.supervisor.process import Process
 from kvferry.supervisor.supervisor import AdminHandler, Supervisor
@@ -35,60 +40,131 @@ class _Running:
 
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     deaths: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
+    """The first cause of its end, in a sentence."""
 
 
 class Launcher(Supervisor):
     def __init__(
-        self, config: ClusterConfig, runtime: Runtime, records: RecordsFile | None
+        self,
+        config: ClusterConfig,
+        deployments: Iterable[Deployment],
+        runtime: Runtime,
+        records: RecordsFile | None,
     ) -> None:
         settings = config.settings
         serials = (f"{serial:04x}" for serial in count(secrets.randbelow(0xF000)))
         controller = c.Controller(settings.scheduling, serials, settings.cluster.startup_timeout_s)
         bus = EventBus(settings.observing, records)
         super().__init__(config.rpc, controller, bus, settings.policy.policy)
-        controller.pools[config.pool] = control.PoolStatus(config.pool)
-        for name, path in parse_lora_modules(config.plan.settings.lora_modules).items():
-            controller.adapters[name] = config.find_adapter(name, path)
         self.config = config
+        self.deployments = {deployment.name: deployment for deployment in deployments}
         self.runtime = runtime
         self.assignments: dict[UnitState, list[DeviceAssignment]] = {}
+        self.tokenizers: dict[Pool, Tokenizer] = {}
+        """Those of the versions that it has, for a gateway in this process."""
         self._records = records
         self._running: dict[UnitState, _Running] = {}
 
+    @property
+    def has_been_ready(self) -> bool:
+        return self.controller.membership.has_been_ready
+
+    @property
+    def blocks_held(self) -> dict[str, int]:
+        return {id: usage["blocks_held"] for id, usage in self.loads.instances.items()}
+
+    def deployment(self, name: str | None) -> Deployment:
+        """The one that an operator means."""
+        return self.deployments[self.named_model(name)]
+
+    def served_names(self) -> dict[str, str]:
+        each = self.deployments.values()
+        return {name: one.name for one in each for name in one.settings.served_names}
+
+    def pools_of(self, model: str) -> list[Pool]:
+        return list(self.deployments[model].versions)
+
+    def source_of(self, pool: Pool) -> str | None:
+        return version.source if (version := self._version(pool)) else None
+
     def engine_of(self, unit: UnitState) -> tuple[str, str | None]:
-        return self.config.plan.settings.engine, self.assignments[unit][0].upstream
+        engine = self.deployments[unit.pool.model].settings.engine.engine
+        return engine, self.assignments[unit][0].upstream
 
     async def find_adapter(self, pool: Pool, name: str, path: str) -> LoraAdapter:
-        return await asyncio.to_thread(self.config.find_adapter, name, path)
+        return await asyncio.to_thread(self._loaded(pool).find_adapter, name, path)
 
     async def on_cordons_changed(self) -> None:
         await self.runtime.lift(self.cordons)
 
     async def run(self, admin: AdminHandler) -> NoReturn:
-        """Until cancelled. Raises if a process fails before the cluster has first been ready."""
+        """Until cancelled. Raises if a process fails that the cluster can't open without."""
         settings, rpc = self.config.settings, self.config.rpc
         async with self.channel.transport.listen(rpc.listen_address()) as address:
             self.config = replace(self.config, rpc=replace(rpc, supervisor=address))
             reason, now = "the server is starting", time.monotonic()
-            if not self.controller.units:
+            if not self.controller.members("scheduler"):
                 self.controller.add("scheduler", 1, reason, now)
                 for _ in range(settings.cluster.gateways):
                     self.controller.add("gateway", 1, reason, now)
-            assignments, size = self.config.plan.assignments, settings.size.unit_size
-            for first in range(0, len(assignments), size):
-                self.add_unit(assignments[first : first + size], reason)
             await super().run(admin)
 
-    def add_unit(self, assignments: list[DeviceAssignment], reason: str) -> UnitState:
+    def reconcile(self) -> None:
+        controller, deployments = self.controller, self.deployments.values()
+        failures = {pool.model: status.failure for pool, status in controller.pools.items()}
+        for deployment in deployments:
+            deployment.follow(self.all_units(deployment))
+            if deployment.failure and deployment.failure != failures.get(deployment.name):
+                self.bus.record("fail", deployment.name, deployment.failure)
+        controller.pools = {one.status.pool: one.status for one in deployments}
+        versions = {pool: v for one in deployments for pool, v in one.versions.items()}
+        controller.mixed_models = {pool.model for pool, v in versions.items() if v.plan.pooling}
+        self.tokenizers.clear()
+        self.tokenizers |= {pool: version.tokenizer for pool, version in versions.items()}
+        super().reconcile()
+
+    def add_adapters(self, adapters: Sequence[LoraAdapter]) -> None:
+        """Those of a model's --lora-modules."""
+        loaded = self.controller.adapters
+        for one in adapters:
+            if (other := loaded.get(one.name, one).model) != one.model:
+                raise UsageError(f"{other} has an adapter named {one.name}. Unload that.")
+        loaded |= {one.name: one for one in adapters}
+
+    def add_unit(
+        self, version: PlannedModel, assignments: list[DeviceAssignment], reason: str
+    ) -> UnitState:
         is_upstream = bool(assignments[0].upstream)
         unit = self.controller.add(
-            "instance", len(assignments), reason, time.monotonic(), is_upstream, self.config.pool
+            "instance", len(assignments), reason, time.monotonic(), is_upstream, version.pool
         )
         self.assignments[unit] = assignments
         return unit
 
-    def taken_assignments(self) -> list[DeviceAssignment]:
-        return [a for unit in self.controller.units for a in self.assignments.get(unit, ())]
+    def all_units(self, deployment: Deployment) -> list[UnitState]:
+        """Including those that are being removed."""
+        return [unit for unit in self.controller.units if unit.pool.model == deployment.name]
+
+    def taken_assignments(self, deployment: Deployment) -> list[DeviceAssignment]:
+        return [a for unit in self.all_units(deployment) for a in self.assignments.get(unit, ())]
+
+    def free_assignments(self, version: PlannedModel, count: int) -> list[DeviceAssignment]:
+        """That many, or as many as there are. Only upstreams and this machine's GPUs run out."""
+        own, like = self.deployments[version.pool.model], version.assignments[0]
+        if like.gpus and self.config.settings.cluster.runtime == "local":
+            taken = [a for one in self.deployments.values() for a in self.taken_assignments(one)]
+            taken += [
+                a for one in self.deployments.values() if one is not own for a in one.reserved
+            ]
+            candidates = [
+                one
+                for one in version.assignments
+                if not any(cordon.covers(LOOPBACK, one.devices) for cordon in self.cordons)
+            ]
+            return (packed if own.share else fitting)(candidates, taken)[:count]
+        free = version.plan.free_assignments(self.taken_assignments(own))
+        return (free + [like] * count * (not like.upstream))[:count]
 
     async def close_gateways(self, limit_s: float | None) -> None:
         for unit, _ in self.controller.members("gateway"):
@@ -124,7 +200,7 @@ class Launcher(Supervisor):
         for member in unit.members:
             if cause := running.deaths.get(member.id):
                 self._record_death(unit, member, cause)
-        self.controller.on_stopped(unit, time.monotonic())
+        self.controller.on_stopped(unit, time.monotonic(), running.error)
         await self.until_replaced(unit)
         for id in ids:
             self.processes.pop(id, None)
@@ -132,6 +208,7 @@ class Launcher(Supervisor):
         if unit not in self.controller.units:
             self._running.pop(unit, None)
             self.assignments.pop(unit, None)
+            self.reconcile()  # Its version may have no unit left.
 
     async def _end_processes(self, watching: asyncio.Task[None], ids: list[str]) -> None:
         if not watching.cancelling():  # A second cancellation would cut its clean-up short.
@@ -144,13 +221,14 @@ class Launcher(Supervisor):
             self.controller.on_waiting(unit, lack)
             self.reconcile()
 
-        specs = self.config.specs(unit, self.assignments.get(unit, []))
+        specs = self.config.specs(unit, self._version(unit.pool), self.assignments.get(unit, []))
         try:
             processes = await self.runtime.place(specs, self.cordons, on_waiting)
         except OSError as error:  # out of files, memory or processes, which may pass
-            if not self.controller.membership.has_been_ready:
+            if self._is_essential(unit):
                 raise CommandError(f"Can't start {specs[0].id}: {error}.") from None
             log.warning("Can't start %s, and will try again: %s", specs[0].id, error)
+            self._running[unit].error = f"Its process can't be started: {error}."
             self._running[unit].stop.set()
             return
         self.processes |= {process.id: process for process in processes}
@@ -163,23 +241,39 @@ class Launcher(Supervisor):
         self.reconcile()
 
     def _record_death(self, unit: UnitState, member: Member, cause: str) -> None:
-        """Until the cluster has first been ready, a death ends the server."""
         process, where = self.processes[member.id], self._where(member.id)
         code, lines = process.exit_code, tuple(process.last_lines)
-        was_added = (
-            unit.is_upstream and self.assignments[unit][0] not in self.config.plan.assignments
-        )
-        if not (
-            self.controller.membership.has_been_ready
-            or was_added
-            or (unit.is_upstream and member.ready_at)
-        ):
+        if self._is_essential(unit):
             if code == 2 and lines:
                 raise UsageError(f"{member.id}{where}: {lines[-1]}" if where else lines[-1])
             raise CommandError(
                 "\n".join((f"{member.id} didn't start{where}: {cause}.", *lines[-3:]))
             )
         self.bus.record("death", member.id, cause, exit_code=code, last_lines=lines)
+        last_line = lines[-1:] if code and code > 0 else ()
+        said = (
+            last_line if code == 2 and lines else (f"An instance failed, as {cause}.", *last_line)
+        )
+        self._running[unit].error = self._running[unit].error or " ".join(said)
+
+    def _is_essential(self, unit: UnitState) -> bool:
+        """Whether its failure ends the server. One of several models' never does."""
+        if self.has_been_ready or unit.role != "instance":
+            return not self.has_been_ready
+        if unit.is_upstream:
+            was_added = self.assignments[unit][0] not in self._loaded(unit.pool).assignments
+            if was_added or unit.current.has_been_ready:
+                return False
+        return len(self.deployments) == 1
+
+    def _version(self, pool: Pool) -> PlannedModel | None:
+        deployment = self.deployments.get(pool.model)
+        return deployment.versions.get(pool) if deployment else None
+
+    def _loaded(self, pool: Pool) -> PlannedModel:
+        if not (version := self._version(pool)):
+            raise CallError(503, f"That version of {pool.model} isn't served.", "not_ready")
+        return version
 
     async def _close_gateway(self, id: str) -> None:
         limit_s = self.config.settings.cluster.shutdown_timeout_s
@@ -196,7 +290,7 @@ class Launcher(Supervisor):
         if isinstance(call, control.Arrived | control.Recorded) and self._records:
             return self._records.take(peer, call)
         if isinstance(call, control.DescribeModel):
-            return self.config.model()
+            return self._loaded(call.pool).for_gateway()
         return await super()._handle(peer, call)
 
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from kvferry.engines.plan import DeviceAssignment
 from kvferry.gateway.config import GatewayConfig
 from kvferry.instance.config import InstanceConfig
+from kvferry.launcher.settings import RuntimeSettings
 from kvferry.protocol.errors import EngineError, PeerError, UsageError, first_of
 from kvferry.scheduler.config import SchedulerConfig
 from kvferry.supervisor.process import PREFIXES
@@ -23,6 +24,8 @@ class ProcessSpec(Struct, frozen=True):
     config: RoleConfig
     index: int
     is_debug: bool
+    cluster: RuntimeSettings
+    """Its model's own."""
 
     @property
     def id(self) -> str:

@@ -1,50 +1,98 @@
-"""Changes the number of instances, for an operator or for the autoscaler."""
+"""Changes each model's number of instances, for an operator, the autoscaler or a request."""
 
 import asyncio
 import time
 from contextlib import suppress
 
-from kvferry.engines.plan import DeviceAssignment, assign_added_upstream
-from kvferry.engines.upstream_names import GONE_FROM_DNS, UpstreamNames
+from kvferry.engines.plan import assign_added_upstream
+from kvferry.engines.upstream_names import GONE_FROM_DNS
 from kvferry.launcher.launcher import Launcher
+from kvferry.launcher.models.deployment import Deployment
+from kvferry.launcher.models.planning import PlannedModel
 from kvferry.protocol.admin import ScaleResult
 from kvferry.protocol.errors import CallError, UsageError
-from kvferry.rpc.addresses import LOOPBACK
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler
-from kvferry.supervisor.units import UnitState
+from kvferry.supervisor.units import RestartPolicy, UnitState
 
 _MOST_ON_ONE_CPU = 64
 """A typing mistake mustn't start thousands of processes."""
 _MOST_ON_RAY = 4096
+_WAKE_POLL_S = 0.1
+
+
+def rolling_out(deployment: Deployment) -> CallError:
+    return CallError(409, f"A rollout of {deployment.name} is under way.", "rolling_out")
 
 
 class Scaler:
     def __init__(self, supervisor: Launcher) -> None:
         self._supervisor, self._controller = supervisor, supervisor.controller
-        self._settings, self._plan = supervisor.config.settings, supervisor.config.plan
-        self._sizes = self._settings.sizes(len(self._plan.assignments))
+        self._deployments = supervisor.deployments.values()
+        self._lacking_gpus: set[Deployment] = set()
+        """Those at zero for which a request waits, and whose GPUs another model has."""
 
-    async def autoscale(self) -> None:
-        if not self._sizes.autoscales:
-            return
-        supervisor, controller = self._supervisor, self._controller
-        autoscaler = Autoscaler(self._sizes, self._settings.size, self._settings.scheduling)
-        await supervisor.until(lambda: controller.membership.has_been_ready)
-        while True:
+    async def autoscale(self, deployment: Deployment) -> None:
+        supervisor, name = self._supervisor, deployment.name
+        await supervisor.until(lambda: supervisor.has_been_ready and deployment.has_served)
+        sizes, settings = deployment.planned.sizes, deployment.planned.settings
+        autoscaler, submitted = Autoscaler(sizes, settings.size, settings.scheduling), 0
+        while sizes.autoscales:
             await asyncio.sleep(SAMPLE_S)
-            if await supervisor.update_loads():
-                loads = supervisor.loads.of(supervisor.config.pool.model).pd_roles
-                startup_s = controller.startup_s[supervisor.config.pool.model]
-                if scale := autoscaler.decide(
-                    loads, controller.num_instances, startup_s, time.monotonic()
-                ):
-                    with suppress(UsageError):  # A unit that is draining still has the devices.
-                        self._scale(*scale)
+            if not await supervisor.update_loads() or deployment.rollout or deployment.failure:
+                continue
+            load, instances = supervisor.loads.of(name), self._controller.instances_for(name)
+            is_in_use = load.submitted != submitted or not self._is_idle(deployment)
+            submitted, startup_s = load.submitted, self._controller.startup_s[name]
+            scale = autoscaler.decide(
+                load.pd_roles, instances, startup_s, time.monotonic(), is_in_use
+            )
+            if scale and instances:  # From zero, `wake` is quicker.
+                self._scale(
+                    deployment, self._within_room(deployment, scale.instances), scale.reason
+                )
 
-    async def follow_upstreams(self, upstreams: UpstreamNames) -> None:
-        """Adds and removes upstreams as these DNS names' addresses come and go."""
+    async def start_on_demand(self) -> None:
+        """Watches the queues of the models that have no unit ready."""
         supervisor = self._supervisor
-        await supervisor.until(lambda: self._controller.membership.has_been_ready)
+
+        def unready() -> list[Deployment]:
+            on_demand = (one for one in self._deployments if one.is_on_demand and one.current)
+            units_of = self._controller.units_of
+            return [d for d in on_demand if not any(u.is_ready for u in units_of(d.status.pool))]
+
+        while True:
+            self._lacking_gpus.intersection_update(unready())
+            await supervisor.until(unready)
+            await asyncio.sleep(_WAKE_POLL_S)
+            if await supervisor.update_loads():
+                for deployment in unready():
+                    self.wake(deployment)
+
+    def wake(self, deployment: Deployment) -> None:
+        """Start a unit of a model that is at zero, if a request waits for one."""
+        supervisor, version = self._supervisor, deployment.current
+        self._lacking_gpus.discard(deployment)
+        if not (version and deployment.is_on_demand) or deployment.failure:
+            return
+        if version.pool not in supervisor.loads.queued_pools:
+            return
+        own = (unit for unit in supervisor.all_units(deployment) if unit.pool == version.pool)
+        units = [unit for unit in own if unit.restart_policy is not RestartPolicy.NEVER]
+        if not units:
+            with suppress(UsageError):
+                instances = self._controller.instances_for(deployment.name) + version.sizes.unit
+                self._scale(deployment, instances, "a request is waiting")
+                return
+        if version.uses_gpus and all(unit.current.waits_for for unit in units):
+            self._lacking_gpus.add(deployment)
+            if deployment.rollout and not deployment.rollout.failure:
+                deployment.rollout.give_up("A request needs its GPU for the old version.")
+            self._free_gpus_for(version)
+
+    async def follow_upstreams(self, deployment: Deployment) -> None:
+        """Adds and removes upstreams as its DNS names' addresses come and go."""
+        supervisor, upstreams = self._supervisor, deployment.upstreams
+        await supervisor.until(lambda: supervisor.has_been_ready and deployment.current)
         wanted = set(upstreams.found)
 
         def upstream_of(unit: UnitState) -> str | None:
@@ -52,18 +100,17 @@ class Scaler:
 
         async def add(url: str) -> None:
             """An address may come back while its last unit is still draining."""
-            units = self._controller.units
-            retired = [u for u in units if u.role == "instance" and u.is_retired]
+            retired = [unit for unit in supervisor.all_units(deployment) if unit.is_retired]
             for unit in [unit for unit in retired if upstream_of(unit) == url]:
                 await supervisor.until_replaced(unit)
             if url in wanted:
                 with suppress(UsageError):  # An operator has added it.
-                    self.add_upstream(url, "its DNS name has a new address")
+                    self.add_upstream(deployment, url, "its DNS name has a new address")
                 supervisor.reconcile()
 
         async with asyncio.TaskGroup() as tasks:
             async for urls in upstreams.watch():
-                for unit in self._controller.active_units:
+                for unit in self._controller.units_for(deployment.name):
                     if upstream_of(unit) in wanted - urls:
                         self._controller.drain(unit, GONE_FROM_DNS, time.monotonic(), restart=False)
                 for url in sorted(urls - wanted):
@@ -71,24 +118,35 @@ class Scaler:
                 wanted = urls
                 supervisor.reconcile()
 
-    def add_upstream(self, url: str, reason: str) -> UnitState:
-        assignment = assign_added_upstream(self._plan, self._supervisor.taken_assignments(), url)
-        return self._supervisor.add_unit([assignment], reason)
+    def add_upstream(self, deployment: Deployment, url: str, reason: str) -> UnitState:
+        version, taken = deployment.planned, self._supervisor.taken_assignments(deployment)
+        assignment = assign_added_upstream(version.plan, taken, url)
+        return self._supervisor.add_unit(version, [assignment], reason)
 
-    async def scale_by_hand(self, instances: int) -> ScaleResult:
+    async def scale_by_hand(self, deployment: Deployment, instances: int) -> ScaleResult:
         await self._supervisor.update_loads()
+        if deployment.rollout:
+            raise rolling_out(deployment)
+        if deployment.failure:
+            raise CallError(409, f"{deployment.name} doesn't load. {deployment.failure}")
         try:
-            self._sizes.check(instances)
-            return self._scale(instances, "an operator asked")
+            deployment.planned.sizes.check(instances)
+            return self._scale(deployment, instances, "an operator asked")
         except UsageError as error:
             raise CallError(400, str(error), param="instances") from None
 
-    def _scale(self, instances: int, reason: str) -> ScaleResult:
-        supervisor, size = self._supervisor, self._sizes.unit
-        free = self._assign(max(0, instances - self._controller.num_instances), instances)
-        held = {id: usage["blocks_held"] for id, usage in supervisor.loads.instances.items()}
+    def _scale(self, deployment: Deployment, instances: int, reason: str) -> ScaleResult:
+        supervisor, version = self._supervisor, deployment.planned
+        size, before = version.sizes.unit, self._controller.instances_for(deployment.name)
+        _check_growth(version, before, instances)
+        free = supervisor.free_assignments(version, more := max(0, instances - before))
+        if len(free) < more:
+            why = f"This machine's GPUs have room for {len(free)} more just now."
+            if version.plan.assignments[0].upstream:
+                why = "kvferry doesn't start upstreams. Start one, and give it to `kvferry add`."
+            raise UsageError(f"Can't scale to {instances}. {why}")
         added, removed = self._controller.scale(
-            instances, size, held, reason, time.monotonic(), supervisor.config.pool
+            instances, size, supervisor.blocks_held, reason, time.monotonic(), version.pool
         )
         for number, unit in enumerate(added):
             supervisor.assignments[unit] = free[number * size : (number + 1) * size]
@@ -96,24 +154,62 @@ class Scaler:
         supervisor.reconcile()
         return ScaleResult(instances=instances, starting=_ids(added), draining=_ids(removed))
 
-    def _assign(self, count: int, instances: int) -> list[DeviceAssignment]:
-        free = self._plan.free_assignments(self._supervisor.taken_assignments())
-        like = self._plan.assignments[0]
-        if not (is_on_ray := self._settings.cluster.runtime == "ray"):
-            cordons = self._supervisor.cordons
-            free = [s for s in free if not any(c.covers(LOOPBACK, s.devices) for c in cordons)]
-        if count <= len(free):
-            return free[:count]
-        most = max(self._sizes.most, _MOST_ON_RAY if is_on_ray else _MOST_ON_ONE_CPU)
-        if like.upstream:
-            why = "kvferry doesn't start upstreams. Start one, and give it to `kvferry add`."
-        elif like.gpus and not is_on_ray:
-            why = f"This machine's GPUs have room for {len(free)} more just now."
-        elif instances > most:
-            why = f"Past {most}, the server has to be started with --max-instances."
-        else:
-            return free + [like] * (count - len(free))
-        raise UsageError(f"Can't scale to {instances}. {why}")
+    def _within_room(self, deployment: Deployment, instances: int) -> int:
+        """A GPU that comes free goes first to a model that has none."""
+        version, before = deployment.planned, self._controller.instances_for(deployment.name)
+        more = 0 if version.uses_gpus and self._lacking_gpus else max(0, instances - before)
+        room = len(self._supervisor.free_assignments(version, more))
+        return min(instances, before + room - room % version.sizes.unit)
+
+    def _free_gpus_for(self, version: PlannedModel) -> None:
+        """Scale in the least loaded model that can spare a unit, unless a unit is leaving."""
+        supervisor, controller = self._supervisor, self._controller
+        usable = {device for one in version.assignments for device in one.devices}
+
+        def is_in_the_way(unit: UnitState) -> bool:
+            return any(usable.intersection(a.devices) for a in supervisor.assignments.get(unit, ()))
+
+        def load_each(one: Deployment) -> float:
+            load = sum(supervisor.loads.of(one.name).pd_roles.values())
+            return load / controller.instances_for(one.name)
+
+        if any(
+            u.restart_policy is RestartPolicy.NEVER for u in filter(is_in_the_way, controller.units)
+        ):
+            return
+        rivals = (
+            d for d in self._deployments if any(map(is_in_the_way, controller.units_for(d.name)))
+        )
+        if rival := min(filter(self._can_spare, rivals), key=load_each, default=None):
+            fewer = controller.instances_for(rival.name) - rival.planned.sizes.unit
+            self._scale(rival, fewer, f"{version.pool.model} needs a GPU")
+
+    def _can_spare(self, deployment: Deployment) -> bool:
+        """Only a model that is idle gives up its last unit."""
+        if deployment.rollout or deployment.failure:
+            return False
+        sizes = deployment.planned.sizes
+        fewest = sizes.least or (0 if self._is_idle(deployment) else sizes.unit)
+        return sizes.autoscales and self._controller.instances_for(deployment.name) > fewest
+
+    def _is_idle(self, deployment: Deployment) -> bool:
+        loads, units = self._supervisor.loads, self._controller.units_for(deployment.name)
+        usages = filter(None, map(loads.instances.get, _ids(units)))
+        has_requests = any(usage["running"] or usage["waiting"] for usage in usages)
+        is_starting = not all(unit.is_ready for unit in units)
+        return not (loads.of(deployment.name).queued or has_requests or is_starting)
+
+
+def _check_growth(version: PlannedModel, before: int, instances: int) -> None:
+    """Devices limit it only where they are this machine's GPUs, or upstreams."""
+    is_on_ray = version.settings.cluster.runtime == "ray"
+    most = max(before, version.sizes.most, _MOST_ON_RAY if is_on_ray else _MOST_ON_ONE_CPU)
+    is_limited = version.plan.assignments[0].upstream or (version.uses_gpus and not is_on_ray)
+    if instances > most and not is_limited:
+        raise UsageError(
+            f"Can't scale to {instances}. "
+            f"Past {most}, the server has to be started with --max-instances."
+        )
 
 
 def _ids(units: list[UnitState]) -> list[str]:

@@ -17,26 +17,27 @@ from kvferry.gateway.main import GatewayServer
 from kvferry.gateway.response_store.location import checked_store
 from kvferry.launcher.admin import LauncherAdmin
 from kvferry.launcher.checks import check_settings
-from kvferry.launcher.cluster_config import ClusterConfig, plan_engine
+from kvferry.launcher.cluster_config import ClusterConfig
 from kvferry.launcher.launcher import Launcher
 from kvferry.launcher.local import LocalRuntime
+from kvferry.launcher.models.deployer import Deployer
+from kvferry.launcher.models.deployment import Deployment
+from kvferry.launcher.models.rollouts import Rollouts
+from kvferry.launcher.models.shares import divide_machine
 from kvferry.launcher.preparation import (
     checked_kv_store,
     checked_links,
     hide_secrets,
-    load_model,
     make_temp_folder,
 )
 from kvferry.launcher.ray.cluster import ray_cluster
 from kvferry.launcher.runtime import Runtime
 from kvferry.launcher.scaler import Scaler
 from kvferry.launcher.settings import ServeSettings
-from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.records_file import RecordsFile
 from kvferry.processes import raise_open_file_limit
-from kvferry.protocol.control import ListRequests
 from kvferry.protocol.errors import counted, first_of
-from kvferry.protocol.types import Pool
+from kvferry.protocol.types import LoraAdapter
 from kvferry.rpc.auth import Secret
 from kvferry.rpc.config import RpcConfig
 from kvferry.scheduler.main import SchedulerHost
@@ -50,18 +51,16 @@ WhenReady = Callable[[], Awaitable[None]]
 _LAST_WRITES_S = 3.0
 
 
-def prepare_server(settings: ServeSettings) -> "Server":
-    """The slow, blocking part of starting. Mistakes are found before anything is downloaded."""
-    check_settings(settings)
+def prepare_server(*models: ServeSettings) -> "Server":
+    """The slow, blocking part of starting. Mistakes are found before anything is downloaded.
+
+    A lone model is planned here. Several are planned later, so that none holds up another.
+    """
+    check_settings(*models)
     hide_secrets()
-    upstreams = UpstreamNames(settings.engine.upstream)
-    settings = replace(
-        settings,
-        engine=replace(settings.engine, upstream=upstreams.resolve()),
-        links=checked_links(settings.links),
-        store=checked_kv_store(settings.store),
-        responses=checked_store(settings.responses),
-    )
+    settings = models[0]
+    links, responses = checked_links(settings.links), checked_store(settings.responses)
+    stores = [checked_kv_store(one.store) for one in models]
     policy = make_policy(settings.policy.policy, settings.scheduling)
     raise_open_file_limit()
     with ExitStack() as cleanup:
@@ -69,19 +68,44 @@ def prepare_server(settings: ServeSettings) -> "Server":
         # Ray is slow to start, so it waits until the model is found, unless its GPUs matter.
         get_runtime = cache(partial(_make_runtime, settings, cleanup))
         nccl = "--migration-backend nccl" if settings.transfer.migration_backend == "nccl" else None
-        engine = choose_engine(settings.engine, lambda: get_runtime().gpus, nccl)
-        kind = engine_kind(engine)  # First, or transformers would be imported twice.
-        model, tokenizer = load_model(settings.model)
-        settings = replace(settings, server=port.settings, model=tokenizer.settings, engine=engine)
-        runtime = get_runtime()
-        plan = plan_engine(kind, settings, model, tokenizer.vocabulary, runtime)
-        secret = None if settings.links.cluster_secret_file else Secret()
-        pool = Pool(settings.served_names[0], kind.fingerprint(plan))
-        folder = make_temp_folder(cleanup)
-        rpc = RpcConfig("supervisor", "", settings.links, secret, runtime.host, folder)
+        deployments = []
+        for one, store in zip(models, stores, strict=True):
+            engine = choose_engine(one.engine, lambda: get_runtime().gpus, nccl)
+            engine_kind(engine)  # Before any tokenizer, or transformers would be imported twice.
+            checked = replace(
+                one,
+                server=port.settings,
+                engine=engine,
+                links=links,
+                store=store,
+                responses=responses,
+            )
+            deployments.append(Deployment(checked, UpstreamNames(engine.upstream)))
+        adapters, instances = _prepare_models(deployments, get_runtime)
+        secret = None if links.cluster_secret_file else Secret()
+        runtime, folder = get_runtime(), make_temp_folder(cleanup)
+        rpc = RpcConfig("supervisor", "", links, secret, runtime.host, folder)
         records = RecordsFile(name) if (name := settings.logging.records) else None
-        supervisor = Launcher(ClusterConfig(settings, plan, pool, rpc), runtime, records)
-        return Server(supervisor, port, tokenizer, policy, upstreams, cleanup.pop_all())
+        config = ClusterConfig(deployments[0].settings, rpc, instances)
+        supervisor = Launcher(config, deployments, runtime, records)
+        supervisor.add_adapters(adapters)
+        supervisor.reconcile()
+        return Server(supervisor, port, policy, cleanup.pop_all())
+
+
+def _prepare_models(
+    deployments: list[Deployment], get_runtime: Callable[[], Runtime]
+) -> tuple[tuple[LoraAdapter, ...], int]:
+    """Returns the adapters that are known by now, and how many instances will start."""
+    if len(deployments) == 1:
+        (only,) = deployments
+        only.current = version = only.plan(only.settings, get_runtime)
+        return version.find_lora_modules(), version.sizes.first
+    shares = divide_machine({one.name: one.settings for one in deployments}, get_runtime().gpus)
+    for one in deployments:
+        one.share = share = shares[one.name]
+        one.reserved = share.gpus.first if share.gpus else []
+    return (), sum(share.instances for share in shares.values())
 
 
 class _Port:
@@ -106,17 +130,14 @@ class Server:
         self,
         supervisor: Launcher,
         port: _Port,
-        tokenizer: Tokenizer,
         policy: Policy,
-        upstreams: UpstreamNames,
         cleanup: ExitStack,
     ) -> None:
         self.url = port.url
         self.supervisor = supervisor
         self._port = port
-        self._tokenizer = tokenizer
         self._policy = policy
-        self._upstreams = upstreams
+        self.deployer = Deployer(supervisor)
         self._cleanup = cleanup
         self._stopping = asyncio.Event()
         self._stopping_now = asyncio.Event()
@@ -146,21 +167,30 @@ class Server:
 
     async def _serve(self, when_ready: WhenReady | None) -> None:
         supervisor, cluster = self.supervisor, self.supervisor.config.settings.cluster
-        admin = LauncherAdmin(supervisor, scaler := Scaler(supervisor))
+        scaler, deployments = Scaler(supervisor), supervisor.deployments.values()
+        rollouts = Rollouts(supervisor, self.deployer, scaler)
+        admin = LauncherAdmin(supervisor, scaler, rollouts)
         roles = self._embed_roles() if cluster.gateways == 1 else []
         async with asyncio.TaskGroup() as group:
-            works = *roles, supervisor.run(admin.handle), self._cut_streams_if_asked()
+            works = (
+                *roles,
+                self.deployer.run(),
+                supervisor.run(admin.handle),
+                scaler.start_on_demand(),  # Requests that were accepted are still answered.
+                self._cut_streams_if_asked(),
+            )
             tasks = [group.create_task(work) for work in works]
             extras = (
                 self._announce(when_ready),
-                scaler.autoscale(),
-                scaler.follow_upstreams(self._upstreams),
+                *map(scaler.autoscale, deployments),
+                *map(scaler.follow_upstreams, deployments),
                 supervisor.bus.watch(admin.status),
             )
             while_open = [group.create_task(work) for work in extras]
             await self._stopping.wait()
             for task in while_open:
                 task.cancel()
+            rollouts.close()
             await supervisor.close_gateways(cluster.shutdown_timeout_s)
             if not self._stopping_now.is_set():
                 await supervisor.flush(_LAST_WRITES_S, writes=True)
@@ -170,9 +200,7 @@ class Server:
     def _embed_roles(self) -> list[Coroutine[Any, Any, None]]:
         """A lone gateway and the scheduler run in this process, where a link is a call."""
         supervisor, config = self.supervisor, self.supervisor.config
-        gateway = GatewayServer(
-            config.gateway(supervisor.embed("gateway")), {config.pool: self._tokenizer}
-        )
+        gateway = GatewayServer(config.gateway(supervisor.embed("gateway")), supervisor.tokenizers)
         scheduler = SchedulerHost(config.scheduler(supervisor.embed("scheduler")), self._policy)
         for channel in (gateway.channel, scheduler.channel):
             supervisor.channel.transport.join(channel.transport)
@@ -184,10 +212,11 @@ class Server:
         await supervisor.until(lambda: supervisor.urls)
         self._port.startup.close()
         await supervisor.until(lambda: controller.membership.has_been_ready)
-        await supervisor.call_gateways(ListRequests())  # So they have heard that they are open.
+        await supervisor.sync_gateways()  # So they have heard that they are open.
         count = sum(u.shown_state(m) == "ready" for u, m in controller.members("instance"))
-        name = supervisor.config.settings.served_names[0]
-        log.info("Serving %s on %s at %s", name, counted(count, "instance"), self.url)
+        serving = (d for d in supervisor.deployments.values() if d.has_served or d.is_on_demand)
+        names = ", ".join(one.name for one in serving if not one.failure)
+        log.info("Serving %s on %s at %s", names, counted(count, "instance"), self.url)
         if when_ready:
             await when_ready()
 
@@ -202,4 +231,4 @@ def _make_runtime(settings: ServeSettings, cleanup: ExitStack) -> Runtime:
     cleanup.enter_context(ray_cluster(settings.cluster.ray_address))
     from kvferry.launcher.ray.runtime import RayRuntime
 
-    return RayRuntime(settings.cluster)
+    return RayRuntime()

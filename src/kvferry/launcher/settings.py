@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -36,7 +36,7 @@ class LifetimeSettings(ShutdownSettings):
 class RuntimeSettings(LifetimeSettings):
     instances: PositiveInt | None = None
     """How many instances to run. By default as many as the GPUs hold, one for each upstream, or 2
-    on a CPU; with autoscaling, the fewest."""
+    on a CPU. With autoscaling it is the fewest, and on GPUs that models share, one unit."""
 
     gateways: Annotated[int, Meta(gt=0, le=1024)] = 1
     """How many processes serve HTTP. They share the port, and on Ray are spread over the nodes."""
@@ -53,7 +53,8 @@ class RuntimeSettings(LifetimeSettings):
     kvferry started Ray."""
 
     gpus_per_instance: Annotated[float, Meta(ge=0.01, le=1e6)] | None = None
-    """[ray] The GPUs that an instance reserves. By default, what its engine uses."""
+    """[ray, models] The GPUs that an instance reserves, such as 0.25 for a quarter of one's memory.
+    By default, what its engine uses."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ class ServeSettings:
     @property
     def served_names(self) -> tuple[str, ...]:
         return self.names.names_or((self.model.model,))
+
+    def without_disaggregation(self) -> "ServeSettings":
+        return replace(self, scheduling=replace(self.scheduling, disaggregate="off"))
 
     def sizes(self, default: int) -> InstanceCounts:
         return InstanceCounts.of(self.cluster.instances, default, self.size, self.scheduling)

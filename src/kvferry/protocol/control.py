@@ -44,7 +44,7 @@ class Membership(Call, frozen=True):
     """The instances that are to be emptied."""
     pools: tuple[PoolStatus, ...] = ()
     has_been_ready: bool = False
-    """Whether all processes have been ready at once, at any time since the start."""
+    """Whether the cluster has opened. It does so once its processes, or one model's, are ready."""
     grace_s: dict[str, float] = {}
     """How long those that are leaving have, where that isn't the scheduler's own limit."""
     adapters: tuple[LoraAdapter, ...] = ()

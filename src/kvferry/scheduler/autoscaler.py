@@ -100,12 +100,22 @@ class Autoscaler:
         self._scheduling = scheduling
         self._forecasts = defaultdict[PdRole, _Forecast](_Forecast)
         self._instances = 0
-        self._grew_at = -math.inf
+        self._grew_at = self._used_at = -math.inf
 
     def decide(
-        self, loads: dict[PdRole, float], instances: int, startup_s: float, now: float
+        self,
+        loads: dict[PdRole, float],
+        instances: int,
+        startup_s: float,
+        now: float,
+        is_in_use: bool = True,
     ) -> Scale | None:
-        """`instances` counts those that are starting, so a unit isn't asked for twice."""
+        """`instances` counts those that are starting, so a unit isn't asked for twice.
+
+        It `is_in_use` if it has had any request since the last sample.
+        """
+        if is_in_use:
+            self._used_at = now
         if instances > self._instances:  # An operator's unit gets the same grace as one of ours.
             self._grew_at = now
         self._instances, forecasts = instances, self._forecasts
@@ -113,6 +123,11 @@ class Autoscaler:
         for pd_role, load in loads.items():
             forecasts[pd_role].add(load, startup_s, delay_s, now)
 
+        if not instances and not self._sizes.least:
+            return Scale(self._sizes.unit, "a request is waiting") if is_in_use else None
+        if not self._sizes.least and now - max(self._used_at, self._grew_at + startup_s) >= delay_s:
+            forecasts.clear()
+            return Scale(0, f"it has had no request for {delay_s:.0f} s")
         coming = {pd_role: forecast.latest for pd_role, forecast in forecasts.items()}
         if (wanted := self._instances_for(coming)) > instances:
             level, later = sum(f.level for f in forecasts.values()), sum(coming.values())
@@ -129,7 +144,7 @@ class Autoscaler:
     def _instances_for(self, loads: dict[PdRole, float]) -> int:
         """The fewest that keep each P/D role within the target, split as they would be."""
         size, target = self._sizes.unit, self._settings.target_load
-        for units in range(self._sizes.least // size, self._sizes.most // size):
+        for units in range(max(1, self._sizes.least // size), self._sizes.most // size):
             prefill = prefill_units(units, self._scheduling)
             have = {"mixed": units, "prefill": prefill, "decode": units - prefill}
             if all(load <= have[pd_role] * size * target for pd_role, load in loads.items()):

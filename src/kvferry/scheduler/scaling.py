@@ -24,8 +24,9 @@ class InstanceCounts:
     ) -> "InstanceCounts":
         """`default` is for when none of the three is given."""
         unit, least, most = size.unit_size, size.min_instances, size.max_instances
-        first = instances or least or (unit if most else default)
-        sizes = cls(unit, least or first, first, most or max(first, least or 0))
+        first = instances or (least if least is not None else unit if most else default)
+        least_kept = first if least is None else least
+        sizes = cls(unit, least_kept, first, most or max(first, least_kept, unit))
         given = {"--min-instances": least, "--max-instances": most, "--instances": first}
         for flag, count in given.items():
             if count and count % unit:
@@ -44,6 +45,11 @@ class InstanceCounts:
                 f"--disaggregate needs a unit for each side, so at least {2 * unit} --instances."
             )
         return sizes
+
+    @property
+    def first_started(self) -> int:
+        """Where it begins at zero, that is the unit which its first request starts."""
+        return self.first or self.unit
 
     @property
     def autoscales(self) -> bool:

@@ -84,8 +84,9 @@ class UnitSettings:
 
 @dataclass(frozen=True)
 class SizeSettings(UnitSettings):
-    min_instances: PositiveInt | None = None
-    """The fewest instances to scale in to. By default --instances, or one unit."""
+    min_instances: NonNegativeInt | None = None
+    """The fewest instances to scale in to. By default --instances, or one unit. With 0, an idle
+    model has no instance, and its next request waits for one to start."""
 
     max_instances: PositiveInt | None = None
     """The most instances to scale out to. Above --min-instances, it turns autoscaling on."""

@@ -14,9 +14,9 @@ from kvferry.protocol.control import Membership, PoolStatus
 from kvferry.protocol.events import EventKind
 from kvferry.protocol.messages import Hello
 from kvferry.protocol.types import LoraAdapter, PdRole, Pool, Reason, RoleName
-from kvferry.scheduler.scaling import UnitLoad, next_pd_role, next_to_go
+from kvferry.scheduler.scaling import next_pd_role, next_to_go
 from kvferry.scheduler.settings import SchedulerSettings
-from kvferry.supervisor.membership import membership_of
+from kvferry.supervisor.membership import StartProgress, membership_of, start_progress
 from kvferry.supervisor.rolling_restart import RollingRestart
 from kvferry.supervisor.units import (
     Incarnation,
@@ -36,7 +36,8 @@ _PAUSE_S = 0.5
 _PEERS_LOST_WAIT_S = 0.1
 """A rank usually loses its peers to a death, which is the better cause to report."""
 _OVERDUE_S = 10.0
-"""kvferry can't make resources or upstreams appear, so it waits no longer than this for them."""
+"""kvferry can't make resources or upstreams appear, so it waits no longer than this for them.
+Nor does a model that is ready wait longer for the others."""
 _STABLE_S = 15.0
 _NO_POOL = Pool()
 _REGISTER_S = 10.0
@@ -96,6 +97,8 @@ class Controller:
         self.pools: dict[Pool, PoolStatus] = {}
         """Those that are served even while they have no instance."""
         self.adapters: dict[str, LoraAdapter] = {}
+        self.mixed_models: set[str] = set()
+        """Those whose units get no P/D role, as they have no KV to hand off."""
         self.membership = Membership()
         self.restart: RollingRestart | None = None
         self.wake_at = math.inf
@@ -107,6 +110,7 @@ class Controller:
         self._startup_timeout_s = startup_timeout_s
         self._by_id: dict[str, tuple[UnitState, Member]] = {}
         self._actions: list[Action] = []
+        self._opens_at = math.inf
 
     @property
     def active_units(self) -> list[UnitState]:
@@ -204,6 +208,10 @@ class Controller:
             limit_s = self._settings.drain_timeout_s if grace_s is None else grace_s
             current.stop_at = now + limit_s + GRACE_S
 
+    def let_finish(self, unit: UnitState) -> None:
+        """Remove the last unit of a version, with no deadline, as its requests can't move."""
+        unit.restart_policy = RestartPolicy.ON_FAILURE
+
     def scale(
         self,
         instances: int,
@@ -213,20 +221,20 @@ class Controller:
         now: float,
         pool: Pool = _NO_POOL,
     ) -> tuple[list[UnitState], list[UnitState]]:
-        """`held` counts each instance's blocks. Returns the units added, and those removed."""
-        if instances != (before := len(self.units_of(pool)) * unit_size):
+        """`held` counts each instance's blocks. Returns the units added, and those removed.
+
+        `instances` is for all versions of the pool's model together.
+        """
+        if instances != (before := self.instances_for(pool.model)):
+            subject = pool.model if len(self.pools) > 1 else "cluster"
             self._actions.append(
-                LogEvent("scale", "cluster", f"{before} to {instances}, as {reason}")
+                LogEvent("scale", subject, f"{before} to {instances}, as {reason}")
             )
         added, removed = [], []
         for _ in range(before, instances, unit_size):
             added.append(self.add("instance", unit_size, "the cluster is growing", now, pool=pool))
-        while len(kept := self.units_of(pool)) * unit_size > instances:
-            loads = [
-                UnitLoad(u.pd_role, u.is_ready, sum(held.get(m.id, 0) for m in u.members))
-                for u in kept
-            ]
-            removed.append(kept[next_to_go(loads, self._settings)])
+        while len(kept := self.units_for(pool.model)) * unit_size > instances:
+            removed.append(kept[next_to_go([unit.load(held) for unit in kept], self._settings)])
             self.drain(removed[-1], "the cluster is shrinking", now, restart=False)
         return added, removed
 
@@ -262,6 +270,8 @@ class Controller:
             if member.ready_at is None:
                 member.ready_at, took_s = now, now - (unit.current.started_at or now)
                 unit.current.is_overdue = False
+                if unit.current.has_been_ready:
+                    unit.start_error = None
                 if unit.role == "instance" and took_s:
                     self.startup_s[unit.pool.model] = took_s
                 if member.state is Lifecycle.STARTING:
@@ -293,8 +303,8 @@ class Controller:
             self._actions.append(Died(id, cause))
             self._fail_over(unit, f"it lost {id}, as {cause}", now)
 
-    def on_stopped(self, unit: UnitState, now: float) -> None:
-        """The unit has no processes any more, or none could be started."""
+    def on_stopped(self, unit: UnitState, now: float, error: str | None = None) -> None:
+        """It has no processes any more, or none could be started. `error` is for a failed start."""
         current = unit.current
         if current.dead:
             reason = f"its unit lost {current.dead[0].id}"
@@ -308,6 +318,7 @@ class Controller:
             ready_at = current.members[0].ready_at
             was_stable = ready_at is not None and now - ready_at > _STABLE_S
             unit.failures = 1 if was_stable else unit.failures + 1
+            unit.start_error = None if current.has_been_ready else error or "It didn't start."
         current.restart_at = now + back_off_s(unit.failures)
 
     def reconcile(self, now: float) -> list[Action]:
@@ -322,18 +333,31 @@ class Controller:
             ):
                 self._replace(unit, now)
         if self.restart:
-            if next_unit := self.restart.next_to_drain(self.active_units):
+            failed = {pool for pool, status in self.pools.items() if status.failure}
+            units = [unit for unit in self.active_units if unit.pool not in failed]
+            if next_unit := self.restart.next_to_drain(units):
                 self.drain(next_unit, "an operator is restarting every unit", now)
                 self._stop_if_empty(next_unit, now)
             if self.restart.is_done:
                 self.restart = None
         actions, self._actions = self._actions, []
         declared, adapters = self.pools.values(), self.adapters.values()
-        membership = membership_of(self.units, declared, adapters, self.membership)
+        membership = membership_of(
+            self.units, declared, adapters, self.membership, self._is_open(now)
+        )
         if membership != self.membership:
             self.membership = membership
             actions.insert(0, Publish(membership))
         return actions
+
+    def _is_open(self, now: float) -> bool:
+        if self.membership.has_been_ready:
+            return True
+        progress = start_progress(self.units, self.pools)
+        if progress is StartProgress.SOME:
+            self._opens_at = min(self._opens_at, now + _OVERDUE_S)
+            return self._is_due(self._opens_at, now)
+        return progress is StartProgress.ALL
 
     def _check_health(self, unit: UnitState, now: float) -> None:
         current = unit.current
@@ -350,10 +374,11 @@ class Controller:
                 self._fail_over(unit, why, now)
         if starting := next((m for m in current.members if m.state is Lifecycle.STARTING), None):
             self._check_start(unit, starting, now)
-        if unit.restart_policy is RestartPolicy.ONCE_READY and (
-            unit.is_ready or current.is_overdue
-        ):
+        policy = unit.restart_policy
+        if policy is RestartPolicy.ONCE_READY and (unit.is_ready or current.is_overdue):
             unit.restart_policy = RestartPolicy.ALWAYS
+        elif policy is RestartPolicy.ON_FAILURE and (unit.is_ready or current.is_overdue):
+            self.drain(unit, "it is the last of its version", now, grace_s=math.inf)
 
     def _check_start(self, unit: UnitState, member: Member, now: float) -> None:
         current, limit_s = unit.current, self._startup_timeout_s
@@ -397,7 +422,7 @@ class Controller:
         old = unit.current
         for member in old.members:
             del self._by_id[member.id]
-        if unit.restart_policy is not RestartPolicy.ALWAYS:
+        if not unit.is_replaced:
             self.units.remove(unit)
             return
         unit.current = self._incarnation(unit.role, [m.index for m in old.members], now)
@@ -413,7 +438,7 @@ class Controller:
         return next(index for index in count() if index not in taken)
 
     def _pd_role(self, role: RoleName, pool: Pool) -> PdRole:
-        if role != "instance":
+        if role != "instance" or pool.model in self.mixed_models:
             return "mixed"
         return next_pd_role([unit.pd_role for unit in self.units_of(pool)], self._settings)
 

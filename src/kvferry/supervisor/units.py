@@ -1,12 +1,14 @@
 """What the controller knows of each unit, and of each of its processes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
 from kvferry.protocol.admin import ShownState
 from kvferry.protocol.messages import Hello
 from kvferry.protocol.types import PdRole, Pool, Reason, RoleName, Unit
+from kvferry.scheduler.scaling import UnitLoad
 
 
 class Lifecycle(StrEnum):
@@ -24,6 +26,8 @@ class RestartPolicy(Enum):
     ALWAYS = auto()
     ONCE_READY = auto()
     """For an upstream that an operator added, perhaps by mistake."""
+    ON_FAILURE = auto()
+    """For the last unit of a version, which has to finish that version's requests."""
     NEVER = auto()
     BY_ITSELF = auto()
     """For a unit that stands alone. What takes its place registers as a new unit."""
@@ -78,6 +82,10 @@ class Incarnation:
         return any(member.state in states for member in self.members)
 
     @property
+    def has_been_ready(self) -> bool:
+        return all(member.ready_at is not None for member in self.members)
+
+    @property
     def is_gone(self) -> bool:
         return all(member.state is Lifecycle.GONE for member in self.members)
 
@@ -105,6 +113,8 @@ class UnitState:
     pool: Pool = Pool()  # noqa: RUF009  It is frozen.
     failures: int = 0
     """How many incarnations in a row have failed early."""
+    start_error: str | None = None
+    """Why its last start failed, until it is ready."""
     unreachable: frozenset[str] = frozenset()
     """The members that the scheduler, or every gateway, has no link to."""
 
@@ -122,11 +132,22 @@ class UnitState:
 
     @property
     def is_retired(self) -> bool:
-        return self.restart_policy is RestartPolicy.NEVER
+        return self.restart_policy in (RestartPolicy.NEVER, RestartPolicy.ON_FAILURE)
+
+    @property
+    def is_replaced(self) -> bool:
+        """Once its current incarnation has stopped."""
+        if self.restart_policy is RestartPolicy.ON_FAILURE:
+            return bool(self.current.dead or self.current.peers_lost) and not self.start_error
+        return self.restart_policy is RestartPolicy.ALWAYS
 
     @property
     def is_ready(self) -> bool:
         return all(self.shown_state(member) == "ready" for member in self.members)
+
+    def load(self, held: Mapping[str, int]) -> UnitLoad:
+        """`held` counts each instance's blocks."""
+        return UnitLoad(self.pd_role, self.is_ready, sum(held.get(m.id, 0) for m in self.members))
 
     def shown_state(self, member: Member) -> ShownState:
         """What operators see, which also allows for links that are down."""

@@ -106,7 +106,7 @@ class _Checks:
         context: int,
         settings: TrialSettings,
     ) -> None:
-        plan = supervisor.config.plan
+        plan = supervisor.deployment(None).planned.plan
         if len(instances) < 2:
             raise UsageError("A move needs two upstreams that answer. Give another --upstream.")
         abilities = set.intersection(*(set(one["abilities"]) for one in instances))

@@ -144,7 +144,7 @@ class Trials:
 
     def _prompt(self) -> list[int]:
         """Random tokens that end by repeating their start, so the answer depends on distant KV."""
-        size = self._supervisor.config.plan.vocab_size
+        size = self._supervisor.deployment(None).planned.plan.vocab_size
         repeated = int(self._prompt_tokens * _REPEATED_SHARE)
         # Control tokens lie at either end of a vocabulary.
         tokens = self._random.choices(

@@ -52,11 +52,11 @@ class RoleActor(BlockServer):
         node_id = ray.get_runtime_context().get_node_id()
         return ActorInfo(node_id, ray.util.get_node_ip_address(), os.getpid(), gpus)
 
-    async def begin(self, encoded: bytes, settings: RuntimeSettings) -> None:
+    async def begin(self, encoded: bytes) -> None:
         self._loop = asyncio.get_running_loop()
         self._capture_output()
         spec = msgspec.json.decode(encoded, type=ProcessSpec)
-        for_this_node = partial(_for_this_node, settings, self._folder)
+        for_this_node = partial(_for_this_node, spec.cluster, self._folder)
         self._role = asyncio.create_task(run_role(spec, self._terminated, for_this_node))
 
     async def read_output(self) -> tuple[list[bytes], int | None]:

@@ -10,7 +10,6 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from kvferry.launcher.ray.nodes import ActorInfo
 from kvferry.launcher.roles import ProcessSpec
-from kvferry.launcher.settings import RuntimeSettings
 from kvferry.supervisor.process import Process
 
 _CLEAN_UP_WAIT_S = 0.5
@@ -25,13 +24,12 @@ class Actor(Process):
 
     def begin(
         self,
-        settings: RuntimeSettings,
         kill: Callable[[], Awaitable[None]],
         on_silence: Callable[[str], None],
     ) -> None:
         """`kill` ends it, and frees what it was given."""
         self._kill, self._on_silence = kill, on_silence
-        self._following = asyncio.create_task(self._follow(settings))
+        self._following = asyncio.create_task(self._follow())
 
     async def wait(self) -> str:
         return await asyncio.shield(self._following)
@@ -46,9 +44,9 @@ class Actor(Process):
             self._on_silence(self._node_id)
         await self._kill()
 
-    async def _follow(self, settings: RuntimeSettings) -> str:
+    async def _follow(self) -> str:
         try:
-            await self._handle.begin.remote(msgspec.json.encode(self._spec), settings)
+            await self._handle.begin.remote(msgspec.json.encode(self._spec))
             while self.exit_code is None:
                 lines, self.exit_code = await self._handle.read_output.remote()
                 for line in lines:

@@ -22,7 +22,6 @@ from kvferry.launcher.ray.actor import RoleActor
 from kvferry.launcher.ray.nodes import RayNode, bundle_of, describe_lack, emptiest
 from kvferry.launcher.ray.process import Actor, cause_of
 from kvferry.launcher.roles import ProcessSpec
-from kvferry.launcher.settings import RuntimeSettings
 from kvferry.rpc.addresses import is_loopback
 from kvferry.supervisor.process import Location, Process
 
@@ -33,8 +32,7 @@ _SUSPECT_S = 90.0
 
 
 class RayRuntime:
-    def __init__(self, settings: RuntimeSettings) -> None:
-        self._settings = settings
+    def __init__(self) -> None:
         self.host: str = ray.util.get_node_ip_address()
         self.gpus = int(ray.cluster_resources().get("GPU", 0))
         self.machines = len({node.address for node in api.nodes()})
@@ -95,7 +93,7 @@ class RayRuntime:
         only_emptiest: bool,
     ) -> list[Process]:
         """Returns no process if it has to be tried again, on any node."""
-        bundles = [bundle_of(spec.assignment, self._settings) for spec in unit]
+        bundles = [bundle_of(spec.assignment, spec.cluster) for spec in unit]
         nodes = await asyncio.to_thread(api.nodes)
         # Ray would move what is parked on a dead node to a healthy one.
         await self.lift(
@@ -159,9 +157,7 @@ class RayRuntime:
         resources = undo.pop_all()
         kill = cache(lambda: asyncio.create_task(resources.aclose()))
         for actor in actors:
-            actor.begin(
-                self._settings, kill, lambda node: self._silent_at.update({node: time.monotonic()})
-            )
+            actor.begin(kill, lambda node: self._silent_at.update({node: time.monotonic()}))
         return list(actors)
 
     def _note_placement(self, spec: ProcessSpec, node: str, undo: AsyncExitStack) -> None:

@@ -1,0 +1,1 @@
+"""The models of `serve`: planning each, dividing the GPUs, starting them, and rollouts."""
