@@ -19,7 +19,7 @@ def register(commands: Commands) -> None:
     )
     parser.usage = f"kvferry scheduler --listen HOST:PORT {_SECRET}"
     parser = add_with_settings(commands, "gateway", gateway, GatewayRoleSettings, beside=shared)
-    parser.usage = f"kvferry gateway [MODEL] --scheduler HOST:PORT {_SECRET}"
+    parser.usage = f"kvferry gateway [MODEL...] --scheduler HOST:PORT {_SECRET}"
     parser = add_with_settings(commands, "instance", instance, InstanceRoleSettings, beside=shared)
     parser.usage = (
         f"kvferry instance MODEL --scheduler HOST:PORT {_SECRET} [-- flags of the engine]"
@@ -34,7 +34,7 @@ def scheduler(settings: SchedulerRoleSettings) -> None:
 
 
 def gateway(settings: GatewayRoleSettings) -> None:
-    """Run one gateway, for the model that the instances register."""
+    """Run one gateway, for the models that the instances register."""
     from kvferry.launcher.standalone.gateway import run_gateway_alone
 
     run_gateway_alone(settings)

@@ -19,8 +19,9 @@ from kvferry.gateway.api.stored.routes import ResponseRoutes
 from kvferry.gateway.config import GatewayConfig, ModelConfig
 from kvferry.gateway.http.port import bind, url_of
 from kvferry.gateway.http.server import HttpServer
+from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.models.loader import ModelLoader
-from kvferry.gateway.models.registry import ModelRegistry
+from kvferry.gateway.models.registry import ModelRegistry, ModelVersion
 from kvferry.gateway.recorder import Recorder
 from kvferry.gateway.request_admin import handle_request_call
 from kvferry.gateway.request_host import SHUTTING_DOWN, Gateway
@@ -66,10 +67,7 @@ class GatewayServer:
         report = self._report if config.observe else None
         self.gateway = Gateway(rpc, config.requests, recorder, report)
         self.models = ModelRegistry(self.gateway)
-        caches = config.requests.enable_prefix_caching
-        self._loader = ModelLoader(
-            self.models, self._load_model, config.server.token_cache_bytes * caches, self._follow
-        )
+        self._loader = ModelLoader(self.models, self.channel, self._load_version, self._follow)
         self._tokenizers = tokenizers
         keys = ApiKeys(config.server)
         self.gateway.manager.default_tenant = Tenant("") if keys.path else None
@@ -93,6 +91,7 @@ class GatewayServer:
         self._http = HttpServer(app, config.server, report)
         self._url: str | None = None
         self._memberships: dict[str, control.Membership] = {}
+        self._membership = control.Membership()
         self._closed = asyncio.Event()
 
     async def run(self, open_port: Callable[[], socket.socket]) -> None:
@@ -123,29 +122,40 @@ class GatewayServer:
 
     async def _wait_for_links(self) -> None:
         """One that joins a running cluster mustn't take connections only to turn them away."""
-        gateway, models = self.gateway, self.models
+        gateway = self.gateway
         await self._loader.has_tried_all.wait()
-        if models.load_errors and not models.versions:
-            raise UsageError(" ".join(models.load_errors.values()))
+        self._check_models()
         deadline = time.monotonic() + _LINKS_WAIT_S
         while gateway.membership.has_been_ready and time.monotonic() < deadline:
             if gateway.manager.instances.keys() >= gateway.membership.instances.keys():
                 return
             await asyncio.sleep(_POLL_S)
 
-    async def _load_model(self, pool: Pool) -> tuple[ModelConfig, Tokenizer]:
-        reply = await self.channel.call_leader(control.DescribeModel(pool))
-        config = msgspec.convert(reply, ModelConfig)
-        if tokenizer := self._tokenizers.get(pool):
-            return config, tokenizer
+    def _check_models(self) -> None:
+        errors = self.models.load_errors
+        if errors and all(status.pool in errors for status in self._membership.pools):
+            raise UsageError(" ".join(errors.values()))
+
+    async def _load_version(self, pool: Pool, description: Any) -> ModelVersion:
+        config = msgspec.convert(description, ModelConfig)
         plan = config.plan
         if self._config.is_elsewhere:
             plan = await asyncio.to_thread(plan.on_this_node, with_weights=False)
         assert plan.vocabulary
         settings = replace(config.settings, tokenizer=plan.vocabulary.folder)
-        # Freezing takes a collection, which would hold up the streams of a running gateway.
+        return await asyncio.to_thread(
+            self._read_version, pool, ModelConfig(config.names, settings, plan)
+        )
+
+    def _read_version(self, pool: Pool, config: ModelConfig) -> ModelVersion:
+        plan, settings = config.plan, config.settings
+        # What is frozen is never freed, so only the models of the start are.
         with nullcontext() if self._url else gc_frozen_after():
-            return config, await asyncio.to_thread(Tokenizer, plan.model, settings)
+            tokenizer = self._tokenizers.get(pool) or Tokenizer(plan.model, settings)
+        caches = self._config.requests.enable_prefix_caching
+        cache_bytes = self._config.server.token_cache_bytes * caches
+        inputs = InputProcessor(plan, tokenizer, settings, cache_bytes)
+        return ModelVersion(control.PoolStatus(pool), config.names, inputs)
 
     async def _handle(self, peer: str, call: control.Call) -> Any:
         match call:
@@ -172,14 +182,21 @@ class GatewayServer:
 
     def _follow(self) -> None:
         """With no supervisor left, the last word stands."""
-        gateway = self.gateway
         if self._memberships:
-            gateway.follow(control.Membership.of_all(list(self._memberships.values())))
-        self._loader.follow(membership := gateway.membership)
+            leader_first = sorted(self._memberships, key=lambda id: id != self.channel.leader)
+            self._membership = control.Membership.of_all(
+                [self._memberships[id] for id in leader_first]
+            )
+        gateway, membership = self.gateway, self._completed(self._membership)
+        gateway.follow(membership)
+        self._loader.follow(membership)
         # An instance counts as ready once every gateway has a link, so that waits for its model.
         usable = (version.status.instances for version in self.models.versions.values())
         addresses = [membership.instances[id] for ids in usable for id in ids]
         gateway.transport.keep([*self._scheduler_addresses(), *addresses])
+
+    def _completed(self, membership: control.Membership) -> control.Membership:
+        return membership
 
     def _scheduler_addresses(self) -> list[str]:
         return [address] if (address := self.gateway.membership.scheduler) else []

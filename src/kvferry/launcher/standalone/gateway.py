@@ -1,10 +1,14 @@
-"""`kvferry gateway`: it learns the model from the cluster, serves, and leaves gently at SIGTERM."""
+"""`kvferry gateway`: it learns its models from the cluster, serves, and leaves at SIGTERM."""
 
 import asyncio
 import logging
 import os
+import shutil
 import socket
-from dataclasses import fields, replace
+import tempfile
+import time
+import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,11 +19,18 @@ from kvferry.gateway.http.port import bind, url_of
 from kvferry.gateway.http.startup import StartupServer
 from kvferry.gateway.http.tls import tls_context
 from kvferry.gateway.main import GatewayServer
+from kvferry.gateway.models.registry import ModelVersion
 from kvferry.gateway.response_store.location import checked_store
 from kvferry.gateway.response_store.settings import PRIVATE_FOLDER
 from kvferry.gateway.tenants.keys import ApiKeys
-from kvferry.launcher.preparation import load_model, make_temp_folder
-from kvferry.launcher.standalone.model_files import ModelDescription, fetch_files
+from kvferry.launcher.preparation import make_temp_folder
+from kvferry.launcher.standalone.known_models import KnownModels
+from kvferry.launcher.standalone.model_files import (
+    ModelDescription,
+    fetch_files,
+    find_files,
+    find_source,
+)
 from kvferry.launcher.standalone.role import (
     RoleProcess,
     call_until_granted,
@@ -30,12 +41,10 @@ from kvferry.launcher.standalone.role import (
     say_farewell,
 )
 from kvferry.launcher.standalone.settings import GatewayRoleSettings
-from kvferry.models.tokenizer import Tokenizer
 from kvferry.observe.prometheus import Prometheus
 from kvferry.observe.records_file import RecordsFile
 from kvferry.processes import map_link_buffers_apart
 from kvferry.protocol import admin, control
-from kvferry.protocol.block_hashes import fingerprint
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.events import Event
 from kvferry.protocol.types import Pool, ProcessInfo
@@ -44,6 +53,7 @@ from kvferry.supervisor.admin_service import no_metrics
 
 log = logging.getLogger(__name__)
 
+_TICK_S = 1.0
 _LAST_REQUESTS_S = 0.5
 """A client that has just connected gets this long to send its request."""
 
@@ -70,6 +80,8 @@ async def _prepare(
     settings: GatewayRoleSettings, schedulers: tuple[str, ...], process: RoleProcess
 ) -> GatewayConfig:
     id, folder = new_id("gateway"), make_temp_folder(process.cleanup)
+    for name in settings.tokenizers.model:
+        await asyncio.to_thread(find_source, name, settings.tokenizers)
     node = await own_address(schedulers)
     rpc = RpcConfig(id, "", process.links, None, node, folder, schedulers=schedulers)
     channel = rpc.control_channel(lambda *_: asyncio.sleep(0))
@@ -97,7 +109,8 @@ class StandaloneGateway(GatewayServer):
         records: RecordsFile | None,
     ) -> None:
         super().__init__(config)
-        self._model_settings = settings.model
+        self._sources = settings.tokenizers
+        self._known = KnownModels(settings.models.default_model, settings.requests.queue_timeout_s)
         self._lifetime = settings.lifetime
         self._process = process
         self._records = records
@@ -109,39 +122,59 @@ class StandaloneGateway(GatewayServer):
 
         def open_port() -> socket.socket:
             startup.close()
-            log.info(
-                "Serving %s at %s", ", ".join(self.models.listed()), url_of(config.server, listener)
-            )
+            names = ", ".join(self.models.listed()) or "no model yet"
+            log.info("Serving %s at %s", names, url_of(config.server, listener))
             return listener
 
         linking = config.rpc.link_to_supervisors(self.channel)
-        await race(self._leave_when_due(), self.run(open_port), linking, self._watch_schedulers())
+        watching = self._watch_schedulers(), self._keep_time()
+        await race(self._leave_when_due(), self.run(open_port), linking, *watching)
 
     async def _watch_schedulers(self) -> None:
         async for addresses in self._config.rpc.watch_schedulers(PLACEMENT_ROUTE):
             self._schedulers = addresses
             self._follow()
 
-    async def _load_model(self, pool: Pool) -> tuple[ModelConfig, Tokenizer]:
-        """The gateway's own flags override the instance's."""
-        own = self._model_settings
-        given = {f.name: value for f in fields(own) if (value := getattr(own, f.name)) != f.default}
-        reply = await self.channel.call_leader(control.DescribeModel(pool))
-        description = msgspec.convert(reply, ModelDescription)
-        if not own.model:
-            given["model"] = folder = f"{self._config.rpc.folder}/{fingerprint(pool)}"
-            await fetch_files(self.channel, description, Path(folder))
+    async def _keep_time(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self._follow()
+
+    def _completed(self, membership: control.Membership) -> control.Membership:
+        return self._known.complete(membership, self.models.versions.keys(), time.monotonic())
+
+    def _check_models(self) -> None:
+        """It goes on without any, since the next model to register may load."""
+
+    async def _load_version(self, pool: Pool, description: Any) -> ModelVersion:
+        described, sources = msgspec.convert(description, ModelDescription), self._sources
+        if folder := await asyncio.to_thread(find_files, described, sources):
+            return await self._read_from(folder, described, has_code=sources.trust_remote_code)
+        folder = Path(tempfile.mkdtemp(dir=self._config.rpc.make_folder()))
         try:
-            _, tokenizer = await asyncio.to_thread(
-                load_model, replace(description.settings, **given)
-            )
+            await fetch_files(self.channel, described, folder)
+            version = await self._read_from(folder, described, has_code=False)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        weakref.finalize(version.inputs, shutil.rmtree, folder, ignore_errors=True)
+        return version
+
+    async def _read_from(
+        self, folder: Path, described: ModelDescription, *, has_code: bool
+    ) -> ModelVersion:
+        pool, settings = described.pool, replace(described.settings, trust_remote_code=has_code)
+        config = ModelConfig(described.served_names, settings, described.plan(str(folder)))
+        log.info("Loading the tokenizer of %s from %s", pool.model, folder)
+        try:
+            return await asyncio.to_thread(self._read_version, pool, config)
         except UsageError as error:
-            if own.model:
+            if has_code or not described.code:
                 raise
-            way_out = "If it needs its own code, give the gateway MODEL and --trust-remote-code."
-            raise UsageError(f"{error} Its files came from an instance. {way_out}") from None
-        plan = description.plan(tokenizer.vocabulary.folder)
-        return ModelConfig(description.served_names, tokenizer.settings, plan), tokenizer
+            raise UsageError(
+                f"{error} If it needs its own code, give the gateway --trust-remote-code, and a "
+                "MODEL with the same files as the instances'."
+            ) from None
 
     async def _leave_when_due(self) -> None:
         await self._process.terminated.wait()

@@ -52,10 +52,23 @@ class LeaveSettings(ShutdownSettings):
 
 
 @dataclass(frozen=True)
-class OptionalModelSettings(ModelSettings):
-    model: Text | None = None  # type: ignore[assignment]
-    """A Hugging Face name or a local folder to read the tokenizer from. By default, its files come
-    from an instance."""
+class TokenizerSourceSettings:
+    model: tuple[Text, ...] = ()
+    """Hugging Face names or local folders to read tokenizers from. One is used for a model only if
+    its files equal the instances'. Otherwise the files come from an instance."""
+
+    revision: Text | None = None
+    """A branch, tag or commit of those that are Hugging Face names."""
+
+    trust_remote_code: bool = False
+    """Run the tokenizer code that comes with those. Code is never taken from an instance."""
+
+
+@dataclass(frozen=True)
+class DefaultModelSettings:
+    default_model: Text | None = None
+    """The served name of the model for requests that name none. By default it is the first in
+    alphabetical order."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +85,8 @@ class SchedulerRoleSettings:
 @dataclass(frozen=True)
 class GatewayRoleSettings:
     cluster: JoinSettings
-    model: OptionalModelSettings
+    tokenizers: TokenizerSourceSettings
+    models: DefaultModelSettings
     server: GatewaySettings
     lifetime: LeaveSettings
     requests: RequestSettings
@@ -107,3 +121,4 @@ class AnyRoleSettings(ServeSettings):
     address: AdvertiseSettings
     unit: MemberSettings
     leave: LeaveSettings
+    default: DefaultModelSettings
