@@ -1,5 +1,16 @@
-# Required: a Hugging Face name, or a folder under /models in the volume of `weights`.
+# A Hugging Face name, or a folder under /models in the volume of `weights`. Give this, `models` or both.
 model: ""
+# The name that clients ask for, which stays when the weights change. By default, `model` as given.
+name: ""
+# Further names for it.
+aliases: []
+# Its LoRA adapters, each a Hugging Face name or a folder, as in `sql: /models/sql-lora`.
+adapters: {}
+
+# More models, each with a Deployment of its own. An entry needs `name` and `model`. It also takes
+# `aliases`, `adapters`, and any value of `instance`, which has the defaults.
+# A request that names no model gets the first.
+models: []
 
 image:
   # Required: where you pushed the image of deploy/Dockerfile.
@@ -24,6 +35,11 @@ existingSecret: ""
 apiKey:
   secretName: ""
   key: api-key
+
+# A Secret with a tenants file. Only the gateways get it, and an edit reaches them without a restart.
+tenants:
+  secretName: ""
+  key: tenants.yaml
 
 # A Secret with a Hugging Face token, for a gated model. Only the instances get it.
 hubToken:
@@ -70,6 +86,7 @@ scheduler:
   resources:
     requests: {cpu: 500m, memory: 512Mi}
 
+# For the pods of every model.
 instance:
   replicas: 2
   settings: {}
@@ -79,14 +96,24 @@ instance:
   # The size of /dev/shm, through which vLLM's processes talk. What they use counts as memory.
   sharedMemory: 8Gi
   # How long an instance has after SIGTERM to migrate its requests, or else to finish them.
-  shutdownTimeoutSeconds: 120
+  shutdownTimeoutSeconds: 600
   minReadySeconds: 5
   # The Deployment's strategy. By default, one pod is replaced at a time, which needs no spare GPU.
-  # But a pool of only one unit starts its new pods first. To change the model or the unit-size,
-  # use `type: Recreate`.
+  # But a pool of only one unit starts its new pods first. To change the unit-size, use
+  # `type: Recreate`.
   strategy: {}
   resources:
     requests: {cpu: "2", memory: 16Gi}
+  # A HorizontalPodAutoscaler that follows the model's external metric kvferry_desired_instances.
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    # The labels of this release's metric. By default `service`, as the ServiceMonitor sets it.
+    metricLabels: {}
+    # The scheduler already delays scaling in. This window covers a change of scheduler.
+    behavior:
+      scaleDown: {stabilizationWindowSeconds: 120}
 
 # Where the gateways keep the responses of /v1/responses.
 redis:
@@ -125,7 +152,7 @@ securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
 
-# Lets evictions take only one pod of each role at a time.
+# Lets evictions take only one pod of each Deployment at a time.
 podDisruptionBudget:
   enabled: true
 
@@ -141,15 +168,3 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
-
-# A HorizontalPodAutoscaler that follows the external metric kvferry_desired_instances.
-autoscaling:
-  enabled: false
-  minReplicas: 2
-  maxReplicas: 8
-  targetLoad: 0.8
-  # The labels of this release's metric. By default `service`, as the ServiceMonitor sets it.
-  metricLabels: {}
-  # The scheduler already delays scaling in. This window covers a change of scheduler.
-  behavior:
-    scaleDown: {stabilizationWindowSeconds: 120}

@@ -25,16 +25,19 @@
 {{- end }}
 
 {{/*
-A role's pod template. It takes `root`, `role`, `port`, `graceSeconds`, and `own`, which is YAML with
-what only this role has: args, flags, env, volumes, volumeMounts, limits and tolerations.
+A role's pod template. It takes `of`, as for kvferry.selector, the role's `values`, `port`,
+`graceSeconds`, and `own`, which is YAML with what only this role has: args, flags, env, volumes,
+volumeMounts, limits and tolerations.
 */}}
 {{- define "kvferry.pod" -}}
-{{- $all := .root.Values }}
-{{- $values := get $all .role }}
+{{- $root := first .of }}
+{{- $role := index .of 1 }}
+{{- $all := $root.Values }}
+{{- $values := .values }}
 {{- $own := fromYaml .own }}
 {{- with $own.Error }}{{ fail . }}{{ end }}
-{{- $selector := include "kvferry.selector" (list .root .role) }}
-{{- $scheme := eq .role "gateway" | ternary (include "kvferry.gatewayScheme" .root) "http" | upper -}}
+{{- $selector := include "kvferry.selector" .of }}
+{{- $scheme := eq $role "gateway" | ternary (include "kvferry.gatewayScheme" $root) "http" | upper -}}
 metadata:
   labels:
     {{- merge (fromYaml $selector) ($values.podLabels | default dict) | toYaml | nindent 4 }}
@@ -67,15 +70,15 @@ spec:
       labelSelector:
         matchLabels: {{- $selector | nindent 10 }}
   containers:
-    - name: {{ .role }}
-      image: {{ printf "%s:%s" $all.image.repository ($all.image.tag | default .root.Chart.AppVersion | toJson | trimAll "\"") | quote }}
+    - name: {{ $role }}
+      image: {{ printf "%s:%s" $all.image.repository ($all.image.tag | default $root.Chart.AppVersion | toJson | trimAll "\"") | quote }}
       imagePullPolicy: {{ $all.image.pullPolicy }}
-      command: [kvferry, {{ .role }}]
+      command: [kvferry, {{ $role }}]
       args:
         {{- with $own.args }}{{ toYaml . | nindent 8 }}{{ end }}
         - --cluster-secret-file=/etc/kvferry/cluster-secret
-        {{- if ne .role "scheduler" }}
-        - --scheduler={{ include "kvferry.fullname" .root }}-scheduler:7400
+        {{- if ne $role "scheduler" }}
+        - --scheduler={{ include "kvferry.fullname" $root }}-scheduler:7400
         {{- end }}
         {{- include "kvferry.flags" (mergeOverwrite (deepCopy $all.settings) $values.settings $own.flags) | trim | nindent 8 }}
       env:
@@ -96,7 +99,7 @@ spec:
       resources: {{- toYaml $resources | nindent 8 }}
       {{- /* vLLM's libraries compile kernels as they run, into folders of their own choice. */}}
       securityContext:
-        {{- mergeOverwrite (dict "readOnlyRootFilesystem" (ne .role "instance")) $all.securityContext | toYaml | nindent 8 }}
+        {{- mergeOverwrite (dict "readOnlyRootFilesystem" (ne $role "instance")) $all.securityContext | toYaml | nindent 8 }}
       volumeMounts:
         - {name: cluster-secret, mountPath: /etc/kvferry, readOnly: true}
         - {name: tmp, mountPath: /tmp}
@@ -105,7 +108,7 @@ spec:
   volumes:
     - name: cluster-secret
       secret:
-        secretName: {{ include "kvferry.secretName" .root }}
+        secretName: {{ include "kvferry.secretName" $root }}
         items: [{key: cluster-secret, path: cluster-secret}]
     - {name: tmp, emptyDir: {}}
     - {name: home, emptyDir: {}}

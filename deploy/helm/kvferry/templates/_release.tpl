@@ -13,13 +13,16 @@ app.kubernetes.io/name: kvferry
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Takes the root and a component. */}}
+{{/* Takes the root, a component and, for the pods of only one model, that model's suffix. */}}
 {{- define "kvferry.selector" -}}
 {{ include "kvferry.releaseLabels" (first .) }}
-app.kubernetes.io/component: {{ last . }}
+app.kubernetes.io/component: {{ index . 1 }}
+{{- range slice . 2 }}
+kvferry/deployment: {{ . }}
+{{- end }}
 {{- end }}
 
-{{/* Takes the root and a component. */}}
+{{/* Takes the same. */}}
 {{- define "kvferry.metadata" -}}
 {{- $root := first . -}}
 name: {{ include "kvferry.fullname" $root }}-{{ last . }}
@@ -37,13 +40,4 @@ labels:
 
 {{- define "kvferry.gatewayScheme" -}}
 {{- get .Values.gateway.settings "ssl-certfile" | empty | ternary "http" "https" -}}
-{{- end }}
-
-{{- define "kvferry.unitSize" -}}
-{{- get .Values.instance.settings "unit-size" | default 1 | int -}}
-{{- end }}
-
-{{/* The time for an old instance to drain, for a node to pull the image, and for a model to load. */}}
-{{- define "kvferry.progressDeadline" -}}
-{{- add .Values.instance.shutdownTimeoutSeconds 900 (get .Values.instance.settings "startup-timeout-s" | default 1800) -}}
 {{- end }}

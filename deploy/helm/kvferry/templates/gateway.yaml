@@ -5,6 +5,22 @@ flags:
   port: 8000
   shutdown-delay-s: {{ int .Values.gateway.shutdownDelaySeconds }}
   shutdown-timeout-s: {{ int .Values.gateway.shutdownTimeoutSeconds }}
+  {{- $models := include "kvferry.models" . | fromJsonArray }}
+  {{- /* A lone model that has no name changes its served name with its weights. */}}
+  {{- with first $models }}{{ if or .name (rest $models) }}
+  default-model: {{ quote .servedName }}
+  {{- end }}{{ end }}
+  {{- with .Values.tenants }}{{ if .secretName }}
+  tenants: /etc/kvferry-tenants/tenants.yaml
+{{- /* The kubelet updates a Secret's files only if the whole folder is mounted. */}}
+volumeMounts:
+- {name: tenants, mountPath: /etc/kvferry-tenants, readOnly: true}
+volumes:
+- name: tenants
+  secret:
+    secretName: {{ quote .secretName }}
+    items: [{key: {{ quote .key }}, path: tenants.yaml}]
+{{- end }}{{ end }}
 env:
 {{ include "kvferry.secretVariable" (list "KVFERRY_ADMIN_KEY" $secret "admin-key") }}
 {{- with .Values.apiKey }}{{ if .secretName }}
@@ -35,7 +51,7 @@ spec:
   selector:
     matchLabels: {{- include "kvferry.selector" (list . "gateway") | nindent 6 }}
   template:
-    {{- include "kvferry.pod" (dict "root" . "role" "gateway" "port" 8000 "graceSeconds" $grace "own" (include "kvferry.gateway" .)) | nindent 4 }}
+    {{- include "kvferry.pod" (dict "of" (list . "gateway") "values" $values "port" 8000 "graceSeconds" $grace "own" (include "kvferry.gateway" .)) | nindent 4 }}
 ---
 apiVersion: v1
 kind: Service

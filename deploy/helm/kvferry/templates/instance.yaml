@@ -1,10 +1,18 @@
 {{- define "kvferry.instance" }}
-{{- $values := .Values.instance }}
-args: [{{ .Values.model | quote }}]
+{{- $all := .root.Values }}
+{{- $values := .values }}
+args: [{{ $values.model | quote }}]
 flags:
   listen: 0.0.0.0:7400
   advertise-address: $(POD_IP)
   shutdown-timeout-s: {{ int $values.shutdownTimeoutSeconds }}
+  served-model-name: {{ prepend ($values.aliases | default list) $values.servedName | toJson }}
+  {{- with $values.adapters }}
+  lora-modules:
+    {{- range $name, $path := . }}
+    - {{ printf "%s=%s" $name $path | quote }}
+    {{- end }}
+  {{- end }}
   {{- if gt (int $values.gpus) 1 }}
   tensor-parallel-size: {{ $values.gpus }}
   {{- end }}
@@ -13,14 +21,14 @@ env:
   valueFrom:
     fieldRef: {fieldPath: status.podIP}
 - {name: HF_HUB_CACHE, value: /models/hub}
-{{- with .Values.hubToken }}{{ if .secretName }}
+{{- with $all.hubToken }}{{ if .secretName }}
 {{ include "kvferry.secretVariable" (list "HF_TOKEN" .secretName .key) }}
 {{- end }}{{ end }}
 volumeMounts:
 - {name: weights, mountPath: /models}
 - {name: shm, mountPath: /dev/shm}
 volumes:
-- {{ merge (dict "name" "weights") (.Values.weights.volume | default (dict "emptyDir" dict)) | toJson }}
+- {{ merge (dict "name" "weights") ($all.weights.volume | default (dict "emptyDir" dict)) | toJson }}
 - name: shm
   emptyDir: {medium: Memory, sizeLimit: {{ $values.sharedMemory | quote }}}
 {{- if $values.gpus }}
@@ -31,18 +39,20 @@ tolerations:
 {{- end }}
 {{- end }}
 
-{{- $values := .Values.instance }}
-{{- $unit := include "kvferry.unitSize" . | int }}
-{{- $fewest := .Values.autoscaling.enabled | ternary .Values.autoscaling.minReplicas $values.replicas | int }}
+{{- range $values := include "kvferry.models" . | fromJsonArray }}
+{{- $of := list $ "instance" $values.suffix }}
+{{- $unit := int $values.unitSize }}
+{{- $fewest := $values.autoscaling.enabled | ternary $values.autoscaling.minReplicas $values.replicas | int }}
+{{- $own := include "kvferry.instance" (dict "root" $ "values" $values) }}
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "kvferry.metadata" (list . "instance") | nindent 2 }}
+metadata: {{- include "kvferry.metadata" $of | nindent 2 }}
 spec:
-  {{- if not .Values.autoscaling.enabled }}
+  {{- if not $values.autoscaling.enabled }}
   replicas: {{ $values.replicas }}
   {{- end }}
   minReadySeconds: {{ $values.minReadySeconds }}
-  progressDeadlineSeconds: {{ include "kvferry.progressDeadline" . }}
+  progressDeadlineSeconds: {{ include "kvferry.progressDeadline" $ }}
   strategy:
     {{- if $values.strategy }}
     {{- toYaml $values.strategy | nindent 4 }}
@@ -55,10 +65,11 @@ spec:
     rollingUpdate: {maxSurge: {{ $unit }}, maxUnavailable: 0}
     {{- end }}
   selector:
-    matchLabels: {{- include "kvferry.selector" (list . "instance") | nindent 6 }}
+    matchLabels: {{- include "kvferry.selector" $of | nindent 6 }}
   template:
-    {{- include "kvferry.pod" (dict "root" . "role" "instance" "port" 7400 "graceSeconds" (add $values.shutdownTimeoutSeconds 15) "own" (include "kvferry.instance" .)) | nindent 4 }}
+    {{- include "kvferry.pod" (dict "of" $of "values" $values "port" 7400 "graceSeconds" (add $values.shutdownTimeoutSeconds 15) "own" $own) | nindent 4 }}
 ---
+{{- end }}
 {{- /* Only for scraping. The other roles learn an instance's address from the scheduler. */}}
 apiVersion: v1
 kind: Service

@@ -1,14 +1,3 @@
-{{- define "kvferry.scheduler" }}
-flags:
-  listen: 0.0.0.0:7400
-  unit-size: {{ include "kvferry.unitSize" . }}
-  {{- with .Values.autoscaling }}{{ if .enabled }}
-  min-instances: {{ .minReplicas }}
-  max-instances: {{ .maxReplicas }}
-  target-load: {{ .targetLoad }}
-  {{- end }}{{ end }}
-{{- end }}
-
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "kvferry.metadata" (list . "scheduler") | nindent 2 }}
@@ -21,7 +10,7 @@ spec:
   selector:
     matchLabels: {{- include "kvferry.selector" (list . "scheduler") | nindent 6 }}
   template:
-    {{- include "kvferry.pod" (dict "root" . "role" "scheduler" "port" 7400 "graceSeconds" 10 "own" (include "kvferry.scheduler" .)) | nindent 4 }}
+    {{- include "kvferry.pod" (dict "of" (list . "scheduler") "values" .Values.scheduler "port" 7400 "graceSeconds" 10 "own" "flags: {listen: 0.0.0.0:7400}") | nindent 4 }}
 ---
 {{- /* Gateways and instances link to every address of this name. */}}
 apiVersion: v1
