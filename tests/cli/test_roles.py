@@ -15,6 +15,8 @@ JOIN = "--scheduler 127.0.0.1:1"
         ("gateway", "--scheduler is missing"),
         ("gateway --scheduler localhost", "--scheduler must be HOST:PORT"),
         ("gateway --scheduler http://localhost:7400", "--scheduler must be HOST:PORT"),
+        (f"gateway ./absent {JOIN} --port 0", "./absent isn't a folder"),
+        ("scheduler --min-instances 0", "needs `kvferry serve`"),
         ("scheduler --listen 7400", "--listen must be HOST:PORT"),
         ("scheduler --listen 127.0.0.1:TAKEN", "Choose another --listen"),
         ("scheduler --min-instances 3 --max-instances 2", "more than --max-instances"),

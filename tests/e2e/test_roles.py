@@ -1,13 +1,15 @@
 """Schedulers, gateways and instances that are started by hand, and lost one by one."""
 
+import json
 import random
 import signal
+from operator import itemgetter
 
 import httpx
 import pytest
 
 from tests.harness.load import ENDLESS, assert_undisturbed, start_load
-from tests.harness.roles import Roles
+from tests.harness.roles import Roles, copy_smol, save_sim_adapter
 from tests.harness.server import environment_with, wait_for
 from tests.models import SMOL, assert_equal_but_for_a_near_tie, generate, save_tiny
 
@@ -156,33 +158,117 @@ class TestSevenProcesses:
         stream.until(len(stream.tokens) + 3).leave()
 
 
-def test_a_lone_instance_finishes_in_place_and_a_gateway_follows_another_model(tmp_path, sim_flags):
-    with Roles(tmp_path, schedulers=1) as roles:
-        roles.scheduler(0)
-        gateway, old = roles.gateway(), roles.instance(*sim_flags, "--shutdown-timeout-s", 600)
-        roles.wait_until_whole()
+class TestSeveralModels:
+    """Each test goes on from the cluster that the last one left."""
 
-        stream = gateway.stream(prompt="a", max_tokens=200, ignore_eos=True).until(1)
-        old.send(signal.SIGTERM)
-        wait_for(lambda: not gateway.is_ready)
-        assert (stream.finished().finish, old.process.wait()) == ("length", 0)
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls, tmp_path_factory, sim_flags):
+        folder = tmp_path_factory.mktemp("models")
+        old, sql = copy_smol(folder / "old"), save_sim_adapter(folder / "sql", 1)
+        copy_smol(folder / "new", added_token="<new>")
+        models = [
+            {"model": str(old), "served-model-name": "talk", "lora-modules": [f"sql={sql}"]},
+            {"model": SMOL, "served-model-name": "embed", "runner": "pooling", "min-instances": 3},
+        ]
+        config = {"engine": "sim", "profile": str(sim_flags[-1]), "models": models}
+        (folder / "config.yaml").write_text(json.dumps(config))
+        return folder
 
-        roles.instance(*sim_flags, "--block-size", 8, "--served-model-name", "new")
-        wait_for(lambda: gateway.is_ready)
-        assert gateway.complete(**SHORT)["model"] == "new"
+    @pytest.fixture(scope="class")
+    @classmethod
+    def roles(cls, folder):
+        config = "--config", folder / "config.yaml"
+        with Roles(folder, schedulers=1) as roles:
+            roles.scheduler(0, *config)
+            roles.gateway(folder / "old", "--default-model", "talk")
+            roles.instance(*config, model="embed")
+            roles.instance(*config, model="talk")
+            roles.wait_until_whole()
+            yield roles
 
+    def test_each_model_is_served_and_has_advice_of_its_own(self, roles):
+        scheduler, gateway, *_ = roles.all
+        assert gateway.models() == ["talk", "embed", "sql"]
+        assert gateway.complete(**SHORT)["model"] == "talk"
+        assert gateway.tokens(model="sql", **SHORT) != gateway.tokens(**SHORT)
+        assert gateway.http.post("/v1/embeddings", json={"input": "Hi"}).json()["model"] == "embed"
+        names = "desired_instances talk", "desired_instances embed"
+        wait_for(lambda: itemgetter(*names)(scheduler.metrics()) == (1, 3))
+        refused = gateway.post("models/talk/rollout", model=SMOL)
+        assert (refused.status_code, "kvferry serve" in refused.text) == (409, True)
 
-def test_an_instance_that_waits_holds_its_cordon_for_the_next_scheduler(tmp_path, sim_flags):
-    with Roles(tmp_path, schedulers=1) as roles:
-        scheduler, gateway = roles.scheduler(0), roles.gateway()
-        instance = roles.instance(*sim_flags)
-        roles.wait_until_whole()
+    def test_an_instance_that_waits_holds_cordons_and_adapters_for_the_next_scheduler(
+        self, roles, folder
+    ):
+        scheduler, gateway, embed, talk = roles.all
+
+        def load(model, path):
+            body = {"lora_name": "mine", "lora_path": str(path), "model": model}
+            return gateway.http.post("/v1/load_lora_adapter", json=body)
+
+        mine = save_sim_adapter(folder / "mine", 2)
+        for refused, why in (load("embed", mine), "embedding"), (load("talk", folder), "PEFT"):
+            assert (refused.status_code, why in refused.text) == (400, True)
+        assert load("talk", mine).is_success
+        assert gateway.http.post("/v1/unload_lora_adapter", json={"lora_name": "sql"}).is_success
+        assert gateway.models() == ["talk", "embed", "mine"]
+        expected = gateway.tokens(model="mine", **SHORT)
+        assert expected != gateway.tokens(**SHORT)
+
+        embed.kill()
         assert gateway.post("nodes/127.0.0.1/cordon").is_success
-        wait_for(lambda: "127.0.0.1 is cordoned." in instance.log)
+        wait_for(lambda: "127.0.0.1 is cordoned." in talk.log)
         scheduler.kill()
+        waiting = gateway.stream(model="mine", **SHORT)
         scheduler.start()
         wait_for(lambda: gateway.http.get("/admin/instances").json().get("cordons"))
-        assert (gateway.get("instances")["instances"], instance.is_ready) == ([], False)
+        assert (gateway.get("instances")["instances"], talk.is_ready) == ([], False)
+
+        assert gateway.post("nodes/127.0.0.1/uncordon").is_success
+        assert waiting.finished().tokens == expected
+        assert gateway.get("instances")["models"][0]["adapters"] == ["mine"]
+
+    def test_new_weights_take_over_while_the_old_finish_in_place(self, roles, folder, sim_flags):
+        _, gateway, _, old = roles.all
+        (broken := copy_smol(folder / "broken") / "generation_config.json").write_text(
+            '{"eos_token_id": "none"}'
+        )
+        unusable = roles.instance(*sim_flags, model=broken.parent)
+        before, stream = gateway.tokens(**SHORT), gateway.stream(**ENDLESS).until(1)
+        new = roles.instance(*sim_flags, "--served-model-name", "talk", model=folder / "new")
+        wait_for(lambda: new.is_ready)
+
+        old.send(signal.SIGTERM)
+        wait_for(lambda: gateway.instances("draining"))
+        assert gateway.tokens(**SHORT) != before
+        assert gateway.http.post("/tokenize", json={"prompt": "<new>"}).json()["count"] == 1
+        assert len(stream.until(len(stream.tokens) + 10).summary["attempts"]) == 1
+        stream.leave()
+        assert (stream.error, old.process.wait()) == (None, 0)
+
+        wait_for(lambda: "generation_config" in gateway.log)
+        refused = gateway.http.post("/v1/completions", json={"model": str(broken.parent), **SHORT})
+        assert (refused.status_code, "generation_config" in refused.text) == (503, True)
+        assert not unusable.is_ready
+        unusable.kill()
+
+    def test_a_lone_instance_finishes_in_place_and_the_next_brings_other_settings(
+        self, roles, folder, sim_flags
+    ):
+        gateway, old = roles.of("gateway")[0], roles.of("instance")[0]
+        stream = gateway.stream(prompt="a", max_tokens=200, ignore_eos=True).until(1)
+        flags = "--served-model-name", "talk", "alias", "--chat-template", "{{ '<new>' }}"
+        old.send(signal.SIGTERM)
+        wait_for(lambda: not gateway.is_ready)
+        roles.instance(*sim_flags, *flags, "--max-model-len", 99, model=folder / "new")
+        assert (stream.finished().finish, old.process.wait()) == ("length", 0)
+
+        wait_for(lambda: "alias" in gateway.models())
+        chat = {"model": "alias", "messages": [{"role": "user", "content": "Hi"}]}
+        tokenized = gateway.http.post("/tokenize", json=chat).json()
+        assert (tokenized["count"], tokenized["max_model_len"]) == (1, 99)
+        assert gateway.complete(model="alias", **SHORT)["model"] == "talk"
 
 
 def test_a_role_with_another_secret_is_told_so(tmp_path):
@@ -225,5 +311,7 @@ def test_real_ranks_form_units_hand_off_and_form_again_after_a_death(tmp_path):
         assert (moved["reason"], moved["computed_tokens"] <= 32) == ("failover", True)
 
         lost.start()
+        roles.instance("--engine", "sim", "--runner", "pooling")
         roles.wait_until_whole()
-        assert [one["role"] for one in gateway.instances().values()].count("decode") == 2
+        pd_roles = sorted(one["role"] for one in gateway.instances().values())
+        assert pd_roles == ["decode", "decode", "mixed", "prefill", "prefill"]

@@ -1,12 +1,17 @@
 """Real `kvferry scheduler`, `gateway` and `instance` processes, started by hand."""
 
+import json
+import shutil
 import signal
 import socket
 import subprocess
 from contextlib import suppress
 
 import httpx
+import numpy
+from safetensors.numpy import save_file
 
+from kvferry.models.model import find_model
 from tests.harness.server import KVFERRY, Client, wait_for
 from tests.models import SMOL
 
@@ -14,6 +19,29 @@ from tests.models import SMOL
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def copy_smol(folder, added_token=None):
+    """Without weights. One more token changes all that the sim engine says, as new weights would."""
+    without_weights = shutil.ignore_patterns("*.safetensors", "onnx")
+    shutil.copytree(find_model(SMOL).folder, folder, ignore=without_weights)
+    if added_token:
+        tokenizer = json.loads((file := folder / "tokenizer.json").read_bytes())
+        added = {"id": len(tokenizer["model"]["vocab"]), "content": added_token}
+        tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
+        file.write_text(json.dumps(tokenizer))
+    return folder
+
+
+def save_sim_adapter(folder, value):
+    """For SmolLM2 on the sim engine, which only digests it. It needs no torch."""
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 1}))
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
+    shapes = {"A": (1, 576), "B": (576, 1)}
+    tensors = {name.format(x): numpy.full(shape, value, "float32") for x, shape in shapes.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
 
 
 class Role(Client):
@@ -42,6 +70,9 @@ class Role(Client):
         with suppress(httpx.TransportError):
             return self.http.get("/ready").is_success
         return False
+
+    def models(self):
+        return [card["id"] for card in self.http.get("/v1/models").json()["data"]]
 
     def send(self, number):
         self.process.send_signal(number)

@@ -1,7 +1,11 @@
 """`kvferry scheduler`, `gateway` and `instance`. Each imports only its own role."""
 
-from kvferry.cli.commands import Commands
-from kvferry.cli.config.options import add_with_settings
+import argparse
+import os
+from dataclasses import replace
+
+from kvferry.cli.commands import Commands, add_command
+from kvferry.cli.config.options import add_flags, add_with_settings, load, load_each
 from kvferry.launcher.standalone.settings import (
     AnyRoleSettings,
     GatewayRoleSettings,
@@ -14,9 +18,7 @@ _SECRET = "--cluster-secret-file FILE [flags]"
 
 def register(commands: Commands) -> None:
     shared = AnyRoleSettings
-    parser = add_with_settings(
-        commands, "scheduler", scheduler, SchedulerRoleSettings, beside=shared
-    )
+    add_flags(parser := add_command(commands, "scheduler", scheduler), SchedulerRoleSettings)
     parser.usage = f"kvferry scheduler --listen HOST:PORT {_SECRET}"
     parser = add_with_settings(commands, "gateway", gateway, GatewayRoleSettings, beside=shared)
     parser.usage = f"kvferry gateway [MODEL...] --scheduler HOST:PORT {_SECRET}"
@@ -26,11 +28,19 @@ def register(commands: Commands) -> None:
     )
 
 
-def scheduler(settings: SchedulerRoleSettings) -> None:
+def scheduler(args: argparse.Namespace) -> None:
     """Run one scheduler, with which gateways and instances register."""
+    from kvferry.launcher.standalone.advice import check_size
     from kvferry.launcher.standalone.scheduler import run_scheduler_alone
 
-    run_scheduler_alone(settings)
+    def check(entry: SchedulerRoleSettings) -> None:
+        """It may be an embedding model, which is never disaggregated."""
+        check_size(entry.size, replace(entry.scheduling, disaggregate="off"))
+
+    given = SchedulerRoleSettings, args, os.environ
+    each = load_each(*given, beside=AnyRoleSettings, check=check)
+    sizes = {name: entry.size for name, entry in each.items()}
+    run_scheduler_alone(load(*given, beside=AnyRoleSettings), sizes)
 
 
 def gateway(settings: GatewayRoleSettings) -> None:

@@ -7,9 +7,14 @@ from kvferry.launcher.standalone.registry import Registry
 from kvferry.protocol import admin, control
 from kvferry.protocol.errors import CallError
 from kvferry.supervisor.admin_service import AdminService, already_restarting, restart_failed
+from kvferry.supervisor.rolling_restart import RollingRestart
 from kvferry.supervisor.units import UnitState
 
-_LEADERS_CALLS = control.DrainInstance | control.Restart | control.Cordon | control.Uncordon
+_LEADERS_CALLS = (
+    *(control.DrainInstance, control.Restart, control.Cordon, control.Uncordon),
+    *(control.LoadAdapter, control.UnloadAdapter),
+)
+_POLL_S = 0.1
 _RETURN_S = 120.0
 """How long an instance that restarts may take to register again, before it loads."""
 
@@ -29,6 +34,14 @@ class RegistryAdmin(AdminService):
             case control.ScaleTo() | control.AddUpstream():
                 why = "Only `serve` starts instances. Start or stop `kvferry instance` instead."
                 raise CallError(409, why, "not_supported")
+            case control.RollOut():
+                raise CallError(
+                    409,
+                    "A rollout needs `kvferry serve`. Replace the instances one at a time with "
+                    "those of the new weights, under the same --served-model-name, as "
+                    "`helm upgrade` does.",
+                    "not_supported",
+                )
             case control.DrainInstance(id) if found := self._controller.find(id):
                 if not all(self._supervisor.is_linked(member.id) for member in found[0].members):
                     raise CallError(
@@ -37,24 +50,28 @@ class RegistryAdmin(AdminService):
             case control.Restart():
                 return await self._restart()
             case control.DescribeModel(pool) | control.ReadModelFile(pool):
-                members = self._controller.members("instance")
-                if not (
-                    ids := [m.id for unit, m in members if unit.pool == pool and m.is_connected]
-                ):
-                    raise CallError(503, f"No instance has loaded {pool.model} yet.", "not_ready")
-                return await self._supervisor.channel.call(ids[-1], call)
+                return await self._supervisor.call_pool(pool, call)
         return await super().handle(call)
+
+    def drain_cordoned(self) -> None:
+        """A unit may register at a cordoned place, or this scheduler may have just taken over."""
+        for cordon in self._supervisor.cordons if self._supervisor.is_leading() else ():
+            self._drain_at(cordon)
 
     async def _restart(self) -> admin.RestartResult:
         if self._restarting.locked():
             raise already_restarting()
-        replaced = []
+        controller = self._controller
         async with self._restarting:
-            for unit in self._controller.active_units:
-                if unit in self._controller.active_units and unit.is_ready:
-                    replaced += [member.id for member in unit.members]
+            restart = RollingRestart(controller.active_units)
+            while not restart.is_done:
+                if unit := restart.next_to_drain(controller.active_units):
                     await self._restart_unit(unit)
-        return admin.RestartResult(replaced=replaced)
+                elif not restart.is_done:
+                    await asyncio.sleep(_POLL_S)
+        if restart.failed_at:
+            raise restart_failed(restart.failed_at)
+        return admin.RestartResult(replaced=restart.replaced)
 
     async def _restart_unit(self, unit: UnitState) -> None:
         """Its processes start again in place, and so keep their node, pid and upstream."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from dataclasses import replace
 from typing import NoReturn
 
@@ -13,6 +14,7 @@ from kvferry.instance.config import InstanceConfig
 from kvferry.kv.transfer.registry import backend_names, check_backend
 from kvferry.launcher.checks import check_own_engine_flags
 from kvferry.launcher.preparation import checked_kv_store, load_model, make_temp_folder
+from kvferry.launcher.standalone.adapters import checked_lora_modules
 from kvferry.launcher.standalone.member import StandaloneInstance
 from kvferry.launcher.standalone.model_files import ModelFiles
 from kvferry.launcher.standalone.probes import Probes
@@ -62,6 +64,7 @@ class InstanceProcess:
         self._schedulers = checked_schedulers(settings.cluster.scheduler)
         self._upstreams = UpstreamNames(settings.engine.upstream)
         self._metrics = Prometheus()
+        self._started_at = time.time()
         self._instances: dict[str | None, StandaloneInstance] = {}
         """By their upstreams."""
         self._wanted: set[str | None] = set()
@@ -103,6 +106,8 @@ class InstanceProcess:
             port.address = join_address(await own_address(self._schedulers), number)
         self._folder = make_temp_folder(self._process.cleanup)
         self._plan, self._files = await asyncio.to_thread(self._plan_engine)
+        names = self._files.description.served_names
+        self._adapters = await asyncio.to_thread(checked_lora_modules, self._plan, names)
         for name, value in self._plan.assignments[0].environment.items():
             if name == "CUDA_VISIBLE_DEVICES" or name not in os.environ:
                 os.environ[name] = value
@@ -165,6 +170,10 @@ class InstanceProcess:
             assignment.devices,
             assignment.upstream,
             model=pool.model,
+            aliases=files.description.served_names[1:],
+            adapters=self._adapters,
+            started_at=self._started_at,
+            is_embedding=bool(self._plan.pooling),
         )
         rpc = RpcConfig(
             new_id("instance"),

@@ -11,15 +11,16 @@ import msgspec
 
 from kvferry.instance.config import InstanceConfig
 from kvferry.instance.main import InstanceServer
+from kvferry.launcher.standalone.adapters import checked_adapter
 from kvferry.launcher.standalone.model_files import ModelFiles
 from kvferry.launcher.standalone.role import call_until_granted, race, say_farewell
 from kvferry.launcher.standalone.settings import InstanceRoleSettings
 from kvferry.observe.prometheus import Prometheus
 from kvferry.protocol import control
-from kvferry.protocol.errors import EngineError
+from kvferry.protocol.errors import CallError, EngineError, UsageError
 from kvferry.protocol.events import Event
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import Unit
+from kvferry.protocol.types import LoraAdapter, Unit
 from kvferry.rpc.port import Port
 from kvferry.supervisor.controller import GRACE_S
 
@@ -29,7 +30,7 @@ _POLL_S = 0.1
 
 
 class StandaloneInstance(InstanceServer):
-    """It holds what operators decided about it, so that this outlives every scheduler."""
+    """It holds what operators decided, so that this outlives every scheduler."""
 
     def __init__(
         self,
@@ -43,8 +44,9 @@ class StandaloneInstance(InstanceServer):
         self._settings = settings
         self._files = files
         self._metrics = metrics
-        self._is_loaded = self._is_registered = False
+        self._is_loaded = self._is_confirmed = False
         self._cordons = control.HeldCordons()
+        self._adapters = control.HeldAdapters()
         self._draining: control.Draining | None = None
         self._is_draining = asyncio.Event()
         self._deadline = math.inf
@@ -56,7 +58,11 @@ class StandaloneInstance(InstanceServer):
             return f"It is draining, as {self._draining.reason}."
         if not self._is_loaded:
             return "The model is still loading."
-        return None if self._is_registered else "No scheduler can be reached."
+        if self._is_confirmed:
+            return None
+        return (
+            "A gateway can't use it yet." if self.channel.leader else "No scheduler can be reached."
+        )
 
     def drain(self, draining: control.Draining) -> None:
         if draining.grace_s is not None:  # The scheduler gets to act first.
@@ -77,7 +83,8 @@ class StandaloneInstance(InstanceServer):
 
     async def _join_and_load(self) -> None:
         wish, config = self._settings.unit, self.config
-        join = control.JoinUnit(wish.unit_size, None if wish.pd_role == "auto" else wish.pd_role)
+        pd_role = None if wish.pd_role == "auto" else wish.pd_role
+        join = control.JoinUnit(wish.unit_size, "mixed" if config.plan.pooling else pd_role)
         formed = msgspec.convert(await call_until_granted(self.channel, join), control.FormedUnit)
         members, edit = formed.members, msgspec.structs.replace
         assert config.rpc.process
@@ -101,11 +108,17 @@ class StandaloneInstance(InstanceServer):
         async with self.serving():
             self._is_loaded = True
             self._register_again()
-            log.info("%s is ready, at %s", self.config.rpc.id, self.host.transport.hello.address)
+            await race(self._confirm(), self._is_draining.wait())
             await self._is_draining.wait()
             draining = self._draining
             assert draining
             await self.channel.notify_when(self._is_draining, lambda: draining)
+
+    async def _confirm(self) -> None:
+        """A rolling update stops an old instance as soon as this one is ready."""
+        await call_until_granted(self.channel, control.ConfirmReady())
+        self._is_confirmed = True
+        log.info("%s is ready, at %s", self.config.rpc.id, self.host.transport.hello.address)
 
     def _register_again(self) -> None:
         """Its `Hello` has changed, and only a new link carries one."""
@@ -127,8 +140,8 @@ class StandaloneInstance(InstanceServer):
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
         if hello:
-            self._is_registered = self._is_loaded
             self.channel.notify(peer, self._cordons)
+            self.channel.notify(peer, self._adapters)
             if self._draining:
                 self.channel.notify(peer, self._draining)
 
@@ -141,10 +154,21 @@ class StandaloneInstance(InstanceServer):
             case control.HeldCordons(version) if version > self._cordons.version:
                 self._cordons = call
                 self.channel.notify_all(call)
+            case control.HeldAdapters(version) if version > self._adapters.version:
+                self._adapters = call
+                self.channel.notify_all(call)
+            case control.LoadAdapter(name, path):
+                return await asyncio.to_thread(self._find_adapter, name, path)
             case control.DescribeModel():
                 return self._files.description
             case control.ReadModelFile():
-                return await asyncio.to_thread(self._files.read, call)
+                return self._files.read(call)
             case _ if self._is_loaded:
                 return await super()._handle(peer, call)
         return None
+
+    def _find_adapter(self, name: str, path: str) -> LoraAdapter:
+        try:
+            return checked_adapter(self.config.plan, self.config.pool.model, name, path)
+        except UsageError as error:
+            raise CallError(400, str(error)) from None

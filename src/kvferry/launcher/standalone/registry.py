@@ -4,24 +4,31 @@ Every scheduler has one, and each knows the whole cluster. Only that of the lead
 """
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Callable
 from itertools import repeat
 from typing import Any
 
+import msgspec
+
+from kvferry.launcher.standalone.advice import ScalingAdvice
+from kvferry.launcher.standalone.catalog import Catalog
 from kvferry.observe.bus import EventBus
 from kvferry.protocol import control
 from kvferry.protocol.actions import Action
-from kvferry.protocol.errors import CallError, counted
+from kvferry.protocol.errors import CallError, UsageError, counted
 from kvferry.protocol.messages import Hello
-from kvferry.protocol.types import PdRole, Pool, ProcessInfo
+from kvferry.protocol.types import LoraAdapter, PdRole, Pool, ProcessInfo
 from kvferry.rpc.config import RpcConfig
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.supervisor import controller as c
 from kvferry.supervisor.process import Location, Process
 from kvferry.supervisor.supervisor import Supervisor
 from kvferry.supervisor.units import UnitState
+
+log = logging.getLogger(__name__)
 
 _EXIT_S = 3.0
 """A process that is still linked this long after its unit has stopped is taken in again."""
@@ -34,72 +41,115 @@ class Registry(Supervisor):
         bus: EventBus,
         policy: str,
         scheduling: SchedulerSettings,
+        advice: ScalingAdvice,
         is_leading: Callable[[], bool],
     ) -> None:
         super().__init__(rpc, c.Controller(scheduling, repeat("")), bus, policy)
         self.controller.membership = control.Membership(has_been_ready=True)
         self.is_leading = is_leading
-        self.wanted_instances = 0
+        self._advice = advice
+        self._catalog = Catalog()
         self._is_disaggregated = scheduling.disaggregate != "off"
+        self._arriving: dict[str, Hello] = {}
+        """Instances count as linked once they have said what they hold."""
         self._linked: dict[str, tuple[Hello, ProcessInfo]] = {}
-        self._descriptions: dict[UnitState, tuple[Hello, ProcessInfo]] = {}
-        """What a member of each unit said of itself. All of them say the same of their engine."""
         self._joining: dict[str, tuple[control.JoinUnit, Pool]] = {}
         self._stopped_at: dict[str, float] = {}
+        self._usable: frozenset[str] = frozenset()
+        """The instances that every gateway has a link to."""
         self._held_cordons = control.HeldCordons()
+        self._held_adapters = control.HeldAdapters()
 
     def desired_instances(self, model: str) -> int:
-        return self.wanted_instances
+        return self._advice.desired.get(model) or super().desired_instances(model)
+
+    def served_names(self) -> dict[str, str]:
+        return self._catalog.names()
+
+    def pools_of(self, model: str) -> list[Pool]:
+        if not (pools := super().pools_of(model)):
+            raise _not_loaded(model)
+        return pools
 
     def engine_of(self, unit: UnitState) -> tuple[str, str | None]:
-        _, info = self._descriptions[unit]
+        info = self._catalog.units[unit]
         return info.engine, info.upstream
-
-    async def on_cordons_changed(self) -> None:
-        version = max(time.time(), math.nextafter(self._held_cordons.version, math.inf))
-        self._hold(control.HeldCordons(version, tuple(self.cordons)))
 
     def is_linked(self, id: str) -> bool:
         return id in self._linked
 
+    async def call_pool(self, pool: Pool, call: control.Call) -> Any:
+        if not (id := self._catalog.newest_instance(pool)):
+            raise _not_loaded(pool.model)
+        return await self.channel.call(id, call)
+
+    async def find_adapter(self, pool: Pool, name: str, path: str) -> LoraAdapter:
+        try:
+            reply = await self.call_pool(pool, control.LoadAdapter(name, path))
+        except CallError as error:
+            status, message, *_ = error.fields
+            raise UsageError(message) if status == 400 else error from None
+        return msgspec.convert(reply, LoraAdapter)
+
+    def on_adapter_changed(self, name: str) -> None:
+        held, adapter = self._held_adapters, self.controller.adapters.get(name)
+        loaded = [one for one in held.loaded if one.name != name]
+        unloaded = [other for other in held.unloaded if other != name]
+        if adapter:
+            loaded.append(adapter)
+        elif name in self._catalog.lora_modules():
+            unloaded.append(name)
+        self._hold(control.HeldAdapters(_after(held.version), tuple(loaded), tuple(unloaded)))
+
+    async def on_cordons_changed(self) -> None:
+        self._hold(control.HeldCordons(_after(self._held_cordons.version), tuple(self.cordons)))
+
+    def reconcile(self) -> None:
+        self.controller.adapters = self._catalog.adapters(self._held_adapters)
+        super().reconcile()
+
     def tick(self) -> None:
-        """Takes in those whose link has outlived their unit, and empties what is cordoned."""
+        """Takes in those whose link has outlived their unit."""
         now = time.monotonic()
         self._stopped_at = {id: at for id, at in self._stopped_at.items() if now - at < _EXIT_S}
-        for id, (hello, _) in list(self._linked.items()):
-            if not self.controller.find(id):
+        for id, (hello, info) in list(self._linked.items()):
+            if info.members and id not in self._stopped_at and not self.controller.find(id):
                 self._register(id, hello)
         if not (self.is_leading() and self.connected("gateway")):
             # Otherwise an instance is ready once the scheduler says that the gateways reach it.
             for id in self.connected("instance"):
                 self.controller.on_serving(id, now)
-        for unit, member in self.controller.members("instance") if self.is_leading() else ():
-            if cordon := self._cordon_of(member.id):
-                self.controller.drain(unit, f"{cordon} is cordoned", now)
         self.reconcile()
 
     def _on_link(self, peer: str, hello: Hello | None) -> None:
-        if hello and hello.process and hello.process.role != "scheduler":
-            self._linked[peer] = hello, hello.process
-            self._register(peer, hello)
-            return
-        self._linked.pop(peer, None)
-        self._joining.pop(peer, None)
-        if not self.controller.find(peer):
-            self.processes.pop(peer, None)
-            self.urls.pop(peer, None)
-        super()._on_link(peer, hello)
+        match hello:
+            case Hello(process=ProcessInfo(role="instance")):
+                self._arriving[peer] = hello
+            case Hello(process=ProcessInfo(role="gateway")):
+                self._register(peer, hello)
+            case _:
+                self._arriving.pop(peer, None)
+                self._linked.pop(peer, None)
+                self._joining.pop(peer, None)
+                if not self.controller.find(peer):
+                    self.processes.pop(peer, None)
+                    self.urls.pop(peer, None)
+                super()._on_link(peer, hello)
 
     def _register(self, id: str, hello: Hello) -> None:
-        (_, info), controller = self._linked[id], self.controller
+        info, controller = hello.process, self.controller
+        assert info
+        self._linked[id] = hello, info
         self.processes[id] = Process(id, info.node, info.pid, info.devices)
         if info.members and not controller.find(id) and id not in self._stopped_at:
-            if info.role == "instance" and self._is_disaggregated == (info.pd_role == "mixed"):
+            needs_role = self._is_disaggregated and not info.is_embedding
+            if info.role == "instance" and needs_role == (info.pd_role == "mixed"):
                 self.channel.notify(id, control.Exit(restart=True))  # It needs another P/D role.
             elif not any(map(controller.find, info.members)):
                 self._adopt(id, info.members, info.pd_role)
         if info.role == "instance":
             self.channel.notify(id, self._held_cordons)
+            self.channel.notify(id, self._held_adapters)
         if info.role == "instance" and not hello.instance:
             controller.on_loading(id)
             self.reconcile()
@@ -114,7 +164,10 @@ class Registry(Supervisor):
         unit = self.controller.adopt(
             info.role, members, pd_role, now, is_upstream, self._pool_of(id)
         )
-        self._descriptions[unit] = self._linked[id]
+        if info.role == "instance":
+            for name, other in self._catalog.clashes(info).items():
+                log.warning("%s and %s both have the name %r.", other, info.model, name)
+            self._catalog.units[unit] = info
         for member in members:
             self._joining.pop(member, None)
             if member in self._linked:
@@ -123,13 +176,26 @@ class Registry(Supervisor):
 
     async def _handle(self, peer: str, call: control.Call) -> Any:
         match call:
-            case control.JoinUnit():
+            case control.JoinUnit() if peer in self._linked:
                 unit = found[0] if (found := self.controller.find(peer)) else self._join(peer, call)
                 return control.FormedUnit(tuple(m.id for m in unit.members), unit.pd_role)
+            case control.ConfirmReady():
+                if self.connected("gateway") and peer not in self._usable:
+                    why = "A gateway hasn't yet loaded its tokenizer, or can't reach it."
+                    raise CallError(503, why, "not_ready")
+                return None
+            case control.Reachable(by_all):
+                self._usable = by_all
             case control.HeldCordons(version, locations):
                 if version > self._held_cordons.version:
                     self.cordons = set(map(Location._make, locations))
                     self._hold(call)
+                return None
+            case control.HeldAdapters(version):
+                if version > self._held_adapters.version:
+                    self._hold(call)
+                if hello := self._arriving.pop(peer, None):
+                    self._register(peer, hello)
                 return None
         return await super()._handle(peer, call)
 
@@ -147,9 +213,11 @@ class Registry(Supervisor):
         return unit
 
     def _why_refused(self, id: str, join: control.JoinUnit) -> str | None:
-        if cordon := self._cordon_of(id):
-            return f"{cordon} is cordoned."
-        if join.pd_role and not self._is_disaggregated:
+        _, info = self._linked[id]
+        for cordon in self.cordons:
+            if cordon.covers(info.node, info.devices):
+                return f"{cordon} is cordoned."
+        if join.pd_role in ("prefill", "decode") and not self._is_disaggregated:
             return f"--pd-role {join.pd_role} needs --disaggregate on the scheduler."
         return None
 
@@ -157,17 +225,15 @@ class Registry(Supervisor):
         hello, info = self._linked[id]
         return Pool(info.model, hello.fingerprint)
 
-    def _cordon_of(self, id: str) -> Location | None:
-        process = self.processes.get(id)
-        return next(
-            (c for c in self.cordons if process and c.covers(process.node, process.devices)), None
-        )
-
-    def _hold(self, cordons: control.HeldCordons) -> None:
-        self._held_cordons = cordons
+    def _hold(self, held: control.HeldCordons | control.HeldAdapters) -> None:
+        if isinstance(held, control.HeldCordons):
+            self._held_cordons = held
+        else:
+            self._held_adapters = held
         for id, (_, info) in self._linked.items():
             if info.role == "instance":
-                self.channel.notify(id, cordons)
+                self.channel.notify(id, held)
+        self.reconcile()
 
     def _perform(self, action: Action) -> None:
         super()._perform(action)
@@ -197,4 +263,12 @@ class Registry(Supervisor):
 
     def _forget(self, unit: UnitState) -> None:
         self.reconcile()
-        del self._descriptions[unit]
+        self._catalog.units.pop(unit, None)
+
+
+def _after(version: float) -> float:
+    return max(time.time(), math.nextafter(version, math.inf))
+
+
+def _not_loaded(model: str) -> CallError:
+    return CallError(503, f"No instance has loaded {model} yet.", "not_ready")

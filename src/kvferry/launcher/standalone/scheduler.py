@@ -5,14 +5,14 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 import msgspec
 
 from kvferry.launcher.checks import check_observers
 from kvferry.launcher.standalone.admin import RegistryAdmin
+from kvferry.launcher.standalone.advice import ScalingAdvice, check_size
 from kvferry.launcher.standalone.probes import Probes
 from kvferry.launcher.standalone.registry import Registry
 from kvferry.launcher.standalone.role import RoleProcess, checked_address, new_id, race
@@ -21,41 +21,43 @@ from kvferry.observe.bus import EventBus
 from kvferry.observe.prometheus import Prometheus
 from kvferry.processes import gc_frozen_after, map_link_buffers_apart
 from kvferry.protocol import events
-from kvferry.protocol.control import ModelLoad
 from kvferry.protocol.errors import counted
 from kvferry.protocol.types import ProcessInfo
 from kvferry.rpc.addresses import WILDCARDS, split_address
 from kvferry.rpc.config import CONTROL_ROUTE, PLACEMENT_ROUTE, RpcConfig
 from kvferry.rpc.port import Port
-from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler
+from kvferry.scheduler.autoscaler import SAMPLE_S
 from kvferry.scheduler.config import SchedulerConfig
 from kvferry.scheduler.main import SchedulerHost
 from kvferry.scheduler.policies.registry import make_policy
-from kvferry.scheduler.scaling import InstanceCounts
+from kvferry.scheduler.settings import SizeSettings
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_ADDRESS = "127.0.0.1:7400"
-_MOST_UNITS = 1024
-"""The most that it asks for without --max-instances."""
 
 
-def run_scheduler_alone(settings: SchedulerRoleSettings) -> NoReturn:
+def run_scheduler_alone(
+    settings: SchedulerRoleSettings, sizes: Mapping[str, SizeSettings]
+) -> NoReturn:
+    """`sizes` are those of the models that have their own."""
     process = RoleProcess(settings.links, settings.logging)
     map_link_buffers_apart()
-    process.run(StandaloneScheduler(settings, process).run())
+    process.run(StandaloneScheduler(settings, sizes, process).run())
 
 
 class StandaloneScheduler:
-    def __init__(self, settings: SchedulerRoleSettings, process: RoleProcess) -> None:
+    def __init__(
+        self,
+        settings: SchedulerRoleSettings,
+        sizes: Mapping[str, SizeSettings],
+        process: RoleProcess,
+    ) -> None:
         check_observers(settings.observing)
-        self._settings, self._process = settings, process
-        size, policy, scheduling = settings.size, settings.policy.policy, settings.scheduling
-        most = size.max_instances or max(size.min_instances or 0, _MOST_UNITS * size.unit_size)
-        least = size.min_instances or size.unit_size
-        self._sizes = InstanceCounts.of(
-            None, 0, replace(size, min_instances=least, max_instances=most), scheduling
-        )
+        self._process = process
+        policy, scheduling = settings.policy.policy, settings.scheduling
+        check_size(settings.size, scheduling)
+        self._advice = ScalingAdvice(settings.size, sizes, scheduling)
         self._port = Port(checked_address(settings.address.listen or _DEFAULT_ADDRESS, "--listen"))
         host, _ = split_address(self._port.address)
         node = socket.gethostname() if host in WILDCARDS else host
@@ -65,7 +67,9 @@ class StandaloneScheduler:
             config = SchedulerConfig(rpc, policy, scheduling)
             self._scheduler = SchedulerHost(config, make_policy(policy, scheduling))
         bus = EventBus(settings.observing, prometheus=_SchedulerMetrics(self._is_leading))
-        self._registry = registry = Registry(rpc, bus, policy, scheduling, self._is_leading)
+        self._registry = registry = Registry(
+            rpc, bus, policy, scheduling, self._advice, self._is_leading
+        )
         self._admin = RegistryAdmin(registry)
         # Gateways and instances must put the two in the same order among their peers.
         stamp = registry.channel.transport.hello.stamp
@@ -94,33 +98,27 @@ class StandaloneScheduler:
         return self._scheduler.is_leading
 
     async def _keep_time(self) -> NoReturn:
-        registry, autoscaler = self._registry, None
+        registry, was_leading = self._registry, False
         while True:
             await asyncio.sleep(SAMPLE_S)
+            self._admin.drain_cordoned()
             registry.tick()
             status = await self._admin.status()
-            if not self._is_leading():
-                autoscaler = None
-            elif autoscaler:
-                self._advise(autoscaler)
+            if not (is_leading := self._is_leading()):
+                self._advice.forget()
+            elif was_leading:
+                self._advise()
             else:
                 registry.bus.record("lead", self._id, "most of the cluster follows it")
-                autoscaler = Autoscaler(self._sizes, self._settings.size, self._settings.scheduling)
-                instances = registry.controller.num_instances
-                registry.wanted_instances = min(max(instances, self._sizes.least), self._sizes.most)
+            was_leading = is_leading
             registry.bus.note_status(status)
 
-    def _advise(self, autoscaler: Autoscaler) -> None:
-        """It starts nothing itself. Whoever does reads `kvferry_desired_instances`."""
-        registry, now = self._registry, time.monotonic()
-        wanted = registry.wanted_instances
-        startup_s = max(registry.controller.startup_s.values(), default=0.0)
-        loads = next(iter(registry.loads.models.values()), ModelLoad()).pd_roles
-        if scale := autoscaler.decide(loads, wanted, startup_s, now):
-            registry.wanted_instances = scale.instances
-            if self._settings.size.max_instances:
-                wanted_now = counted(scale.instances, "instance")
-                log.info("The cluster should have %s, as %s", wanted_now, scale.reason)
+    def _advise(self) -> None:
+        registry, advice = self._registry, self._advice
+        changes = advice.update(registry.controller, registry.loads, time.monotonic())
+        for model, (instances, reason) in changes.items():
+            if advice.size_of(model).max_instances:
+                log.info("%s should have %s, as %s", model, counted(instances, "instance"), reason)
 
 
 class _SchedulerMetrics(Prometheus):
