@@ -22,14 +22,14 @@ def free_port():
 
 
 def copy_smol(folder, added_token=None):
-    """Without weights. One more token changes all that the sim engine says, as new weights would."""
+    """Without weights. For the sim engine, one more token is as good as other weights."""
     without_weights = shutil.ignore_patterns("*.safetensors", "onnx")
     shutil.copytree(find_model(SMOL).folder, folder, ignore=without_weights)
     if added_token:
-        tokenizer = json.loads((file := folder / "tokenizer.json").read_bytes())
-        added = {"id": len(tokenizer["model"]["vocab"]), "content": added_token}
-        tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
-        file.write_text(json.dumps(tokenizer))
+        config = json.loads((file := folder / "tokenizer_config.json").read_bytes())
+        added = config["added_tokens_decoder"]
+        added[find_model(str(folder)).vocab_size] = added["0"] | {"content": added_token}
+        file.write_text(json.dumps(config))
     return folder
 
 

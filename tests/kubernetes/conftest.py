@@ -1,15 +1,13 @@
 import os
-import shutil
 
 import pytest
 
-from kvferry.models.model import find_model
+from tests.harness.roles import copy_smol, save_sim_adapter
 from tests.harness.server import Server
 from tests.kubernetes.control_plane import ControlPlane
 from tests.kubernetes.images import build_images
 from tests.kubernetes.node.main import NAMESPACE
 from tests.kubernetes.release import Release
-from tests.models import SMOL
 
 _BLOCKS = "kv_blocks: 8192\n"
 
@@ -33,8 +31,10 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="session")
 def installed(cluster):
     weights = cluster.folder / "claims" / "weights"
-    without_weights = shutil.ignore_patterns("*.safetensors", "onnx")
-    shutil.copytree(find_model(SMOL).folder, weights / "smol", ignore=without_weights)
+    copy_smol(weights / "smol")
+    copy_smol(weights / "tuned", added_token="<tuned>")
+    for value, name in enumerate(("sql", "mine")):
+        save_sim_adapter(weights / name, value)
     (weights / "profile.yaml").write_text(f"base_ms: 40\n{_BLOCKS}")
     build_images(cluster.folder)
     cluster.start_node()

@@ -4,6 +4,7 @@ import base64
 import json
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -25,7 +26,7 @@ class Release(Client):
         self.cluster = cluster
 
     def install(self):
-        self.kubectl("create", "secret", "generic", "clients", f"--from-literal=api-key={API_KEY}")
+        self.set_tenant("sk-the-first-key")
         self.kubectl("create", "-f", _VALUES.with_name("volumes.yaml"))
         command = "install", "kvferry", CHART, "-f", _VALUES, "--wait", f"--timeout={WITHIN_S}s"
         installing = self.in_background(self.helm, *command)
@@ -35,8 +36,15 @@ class Release(Client):
         self._connect_to(f"http://{service['clusterIP']}:{service['ports'][0]['port']}")
         self.wait_until_settled()
 
-    def upgrade(self, *settings):
-        self.helm("upgrade", "kvferry", CHART, "--reuse-values", *(f"--set={s}" for s in settings))
+    def set_tenant(self, key):
+        tenants = json.dumps({"tenants": [{"name": "search", "key": key}]})
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "clients"}}
+        secret["stringData"] = {"api-key": API_KEY, "tenants.yaml": tenants}
+        self.cluster.kubectl("-n", NAMESPACE, "apply", "-f", "-", input=json.dumps(secret))
+
+    def upgrade(self, **values):
+        given = (f"--set-json={name}={json.dumps(value)}" for name, value in values.items())
+        self.helm("upgrade", "kvferry", CHART, "--reuse-values", *given)
 
     def helm(self, *arguments):
         return self.cluster.succeed("helm", "-n", NAMESPACE, *arguments)
@@ -51,14 +59,21 @@ class Release(Client):
         data = self.read("secret/kvferry")["data"]
         return {key: base64.b64decode(value).decode() for key, value in data.items()}
 
+    @cached_property
+    def as_admin(self):
+        return {"Authorization": f"Bearer {self.secret()['admin-key']}"}
+
     def get(self, path):
-        headers = {"Authorization": f"Bearer {self.secret()['admin-key']}"}
-        return self.http.get(f"/admin/{path}", headers=headers).raise_for_status().json()
+        return self.http.get(f"/admin/{path}", headers=self.as_admin).raise_for_status().json()
 
     def pods(self, *roles):
         """By name, including those that are terminating."""
         pods = self.cluster.list("api/v1", NAMESPACE, "pods")
         return {pod["metadata"]["name"]: pod for pod in pods if _role(pod) in (roles or ROLES)}
+
+    def staying_pods(self):
+        pods = self.pods().items()
+        return {name for name, pod in pods if "deletionTimestamp" not in pod["metadata"]}
 
     def pod_of(self, stream):
         instance = stream.summary["instance"]
@@ -86,7 +101,9 @@ class Release(Client):
         def is_done(deployment):
             wanted, status = deployment["spec"]["replicas"], deployment["status"]
             counts = [status.get(name) for name in ("updatedReplicas", "availableReplicas")]
-            counts += status.get("replicas"), len(self.pods(_role(deployment)))
+            own = deployment["spec"]["selector"]["matchLabels"].items()
+            pods = [pod for pod in self.pods().values() if own <= pod["metadata"]["labels"].items()]
+            counts += status.get("replicas"), len(pods)
             is_seen = status.get("observedGeneration") == deployment["metadata"]["generation"]
             return is_seen and set(counts) == {wanted}
 

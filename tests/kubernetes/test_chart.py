@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
 import yaml
@@ -15,6 +16,7 @@ from tests.kubernetes.node.main import NAMESPACE
 REQUIRED = {"model": "org/model", "image": {"repository": "registry.example/kvferry"}}
 PROMETHEUS = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]
 
+_SCALED = "instance.autoscaling.enabled=true"
 _SETTINGS = {
     "gateway": roles.GatewayRoleSettings,
     "scheduler": roles.SchedulerRoleSettings,
@@ -55,9 +57,10 @@ def secrets_of(objects, role):
     return {name: (one["name"], one["key"]) for name, one in references.items() if one}
 
 
-def settings_of(objects, role):
+def settings_of(objects, deployment):
     """As the role's own command reads them."""
-    words = spell_out_engine_args([role, *container(objects, role)["args"]])
+    role = deployment.partition("-")[0]
+    words = spell_out_engine_args([role, *container(objects, deployment)["args"]])
     return load(_SETTINGS[role], make_parser(role).parse_args(words), {})
 
 
@@ -87,8 +90,9 @@ def test_each_install_generates_its_own_secrets(render):
 
 def test_settings_of_every_type_reach_their_roles(render):
     engine_args = ["--speculative-config", '{"method": "ngram"}', "--seed", 3]
-    own = {"served-model-name": ["a", "b"], "engine-args": engine_args, "log-level": "debug"}
+    own = {"engine-args": engine_args, "log-level": "debug"}
     objects = render(
+        aliases=["a", "b"],
         settings={"log-level": "warning", "observe": True},
         gateway={"settings": {"max-body-bytes": 1 << 30, "keep-alive-s": 0.5}},
         scheduler={"settings": {"policy": "llumnix", "observe": False}},
@@ -99,7 +103,7 @@ def test_settings_of_every_type_reach_their_roles(render):
     assert (scheduler.policy.policy, scheduler.observing.observe) == ("llumnix", False)
     assert (gateway.logging.log_level, instance.logging.log_level) == ("warning", "debug")
     assert instance.engine.engine_args == tuple(map(str, engine_args))
-    assert instance.names.served_model_name == ("a", "b")
+    assert instance.names.served_model_name == ("org/model", "a", "b")
     assert (instance.model.trust_remote_code, instance.engine.tensor_parallel_size) == (True, 4)
 
 
@@ -107,6 +111,7 @@ def test_your_own_secrets_and_redis_reach_only_the_roles_that_need_them(render):
     objects = render(
         existingSecret="mine",
         hubToken={"secretName": "hub"},
+        tenants={"secretName": "teams"},
         redis={"external": {"secretName": "store"}},
     )
     assert not [key for key in objects if key[0] == "Secret" or key[1] == "redis"]
@@ -116,6 +121,31 @@ def test_your_own_secrets_and_redis_reach_only_the_roles_that_need_them(render):
         "KVFERRY_ADMIN_KEY": ("mine", "admin-key"),
         "KVFERRY_RESPONSE_STORE": ("store", "url"),
     }
+    assert [key for key in objects if "teams" in str(objects[key])] == [("Deployment", "gateway")]
+
+
+def test_each_model_has_its_own_pods_over_the_shared_defaults(render):
+    large = {"name": "large", "model": "org/large", "gpus": 4, "adapters": {"sql": "/models/sql"}}
+    embed = {"name": "Org/E5", "model": "org/e5", "gpus": 0, "settings": {"max-model-len": None}}
+    objects = render(models=[large, embed], instance={"settings": {"max-model-len": 99}})
+    names = [name for kind, name in objects if kind == "Deployment" and "instance" in name]
+    found = [settings_of(objects, name) for name in names]
+    assert [(s.names.served_model_name, s.engine.max_model_len) for s in found] == [
+        (("org/model",), 99),
+        (("large",), 99),
+        (("Org/E5",), None),
+    ]
+    assert [s.engine.lora_modules for s in found] == [(), ("sql=/models/sql",), ()]
+    limits = [container(objects, name)["resources"].get("limits") for name in names]
+    assert limits == [{"nvidia.com/gpu": 1}, {"nvidia.com/gpu": 4}, None]
+    assert settings_of(objects, "gateway").models.default_model == "org/model"
+    labels = {name: pod(objects, name)["metadata"]["labels"] for name in names}
+    for name, kind in product(names, ("Deployment", "PodDisruptionBudget")):
+        assert [
+            n for n in names if selects(objects[kind, name]["spec"]["selector"], labels[n])
+        ] == [name]
+    shared = objects["NetworkPolicy", "instance"]["spec"]["podSelector"]
+    assert all(selects(shared, one) for one in labels.values())
 
 
 def test_the_policies_admit_only_the_links_that_the_roles_make(render):
@@ -144,21 +174,22 @@ def test_the_policies_admit_only_the_links_that_the_roles_make(render):
 
 
 def test_autoscaling_follows_the_metric_that_the_monitor_scrapes_from_the_schedulers(render):
+    autoscaling = {"enabled": True, "minReplicas": 4, "maxReplicas": 12}
+    large = {"name": "large", "model": "m", "autoscaling": autoscaling}
     objects = render(
-        autoscaling={"enabled": True, "minReplicas": 4, "maxReplicas": 12},
+        models=[large | {"settings": {"unit-size": 2}}],
         serviceMonitor={"enabled": True, "labels": {"release": "prometheus"}},
         networkPolicy={"monitoring": PROMETHEUS},
-        instance={"settings": {"unit-size": 2}},
     )
-    size = settings_of(objects, "scheduler").size
-    assert (size.min_instances, size.max_instances, size.unit_size) == (4, 12, 2)
-    autoscaler = objects["HorizontalPodAutoscaler", "instance"]["spec"]
-    deployment = objects["Deployment", "instance"]
+    assert ("HorizontalPodAutoscaler", "instance") not in objects
+    autoscaler = objects["HorizontalPodAutoscaler", "instance-large"]["spec"]
+    deployment = objects["Deployment", "instance-large"]
+    assert (autoscaler["minReplicas"], autoscaler["maxReplicas"]) == (4, 12)
     assert autoscaler["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
     assert "replicas" not in deployment["spec"]
     assert autoscaler["metrics"][0]["external"]["metric"] == {
         "name": "kvferry_desired_instances",
-        "selector": {"matchLabels": {"service": "a-kvferry-scheduler"}},
+        "selector": {"matchLabels": {"service": "a-kvferry-scheduler", "model": "large"}},
     }
     for role in _SETTINGS:
         monitor, service = objects["ServiceMonitor", role], objects["Service", role]
@@ -190,8 +221,8 @@ def test_the_examples_in_the_manual_are_valid(render):
     assert examples
     for example in examples:
         objects = render(**yaml.safe_load(example))
-        for role in _SETTINGS:
-            assert settings_of(objects, role).links.cluster_secret_file
+        for name in (name for kind, name in objects if kind == "Deployment"):
+            assert settings_of(objects, name).links.cluster_secret_file
 
 
 @pytest.mark.parametrize(
@@ -207,7 +238,12 @@ def test_the_examples_in_the_manual_are_valid(render):
         ("settings.unit-size=2", "belongs in instance.settings"),
         ("instance.settings.unit-size=4", "instance.replicas is 2, which isn't a multiple"),
         ("instance.settings.engine=remote", "Set instance.gpus=0"),
-        ("autoscaling.enabled=true,autoscaling.maxReplicas=2", "must be more than"),
+        (f"{_SCALED},instance.autoscaling.maxReplicas=2", "must be more than"),
+        (f"{_SCALED},instance.autoscaling.minReplicas=0", "needs `kvferry serve`"),
+        (_SCALED, "Give the model a name"),
+        ("models[0].model=m", "missing property 'name'"),
+        ("models[0].model=m,models[0].name=a,adapters.a=/a", '"a" is given twice'),
+        ("instance.adapters.a=/a", "belongs at the top level"),
         ("serviceMonitor.enabled=true", "networkPolicy.monitoring"),
     ],
 )

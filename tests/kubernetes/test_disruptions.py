@@ -13,35 +13,43 @@ _SAMPLED = {"temperature": 1, "ignore_eos": True}
 
 
 @contextmanager
-def load(release, undisturbed):
-    """Clients that never retry send stream after stream, and each must be whole and right."""
-    streams, seeds, is_over = [], count(), threading.Event()
+def clients(release, bodies):
+    """Each sends stream after stream, and never retries. Every stream must be whole."""
+    streams, numbers, is_over = [], count(), threading.Event()
 
-    def client():
+    def client(body):
         while not is_over.is_set():
-            n = next(seeds)
-            body = {"prompt": [n % 5] * (n % 7 * 40 + 1), "max_tokens": 10 + n % 9 * 10, "seed": n}
-            streams.append(release.stream(**body, **_SAMPLED).finished())
+            streams.append(release.stream(**body(next(numbers)), **_SAMPLED).finished())
 
-    clients = [release.in_background(client) for _ in range(_CLIENTS)]
+    running = [release.in_background(client, body) for body in bodies]
     try:
-        release.wait_for(lambda: streams or any(one.done() for one in clients))
-        yield
+        release.wait_for(lambda: streams or any(one.done() for one in running))
+        yield streams
     finally:
         is_over.set()
-        for one in clients:
+        for one in running:
             one.result()
     print(f"{len(streams)} requests ran.")
     for stream in streams:
         assert (stream.error, stream.finish) == (None, "length")
+
+
+@contextmanager
+def load(release, undisturbed):
+    def body(n):
+        return {"prompt": [n % 5] * (n % 7 * 40 + 1), "max_tokens": 10 + n % 9 * 10, "seed": n}
+
+    with clients(release, [body] * _CLIENTS) as streams:
+        yield
+    for stream in streams:
         assert stream.tokens == undisturbed.tokens(**stream.body | {"stream": False})
 
 
 @contextmanager
-def long_stream(release, undisturbed, seed=0):
+def long_stream(release, undisturbed, **model):
     """A stream that runs from before the block until after it."""
-    body = {"prompt": "Once upon a time", "seed": seed, **_SAMPLED}
-    stream = release.stream(**body, max_tokens=30_000).until(3)
+    body = {"prompt": "Once upon a time", "seed": 0, **_SAMPLED}
+    stream = release.stream(**body, **model, max_tokens=30_000).until(3)
     try:
         yield stream
         stream.until(len(stream.tokens) + 10)
@@ -95,28 +103,6 @@ def test_deleting_the_leader_a_gateway_and_a_busy_instance_fails_no_request(rele
     assert not release.pods().keys() & doomed
 
 
-def test_scaling_in_migrates_requests_and_fails_none(release, undisturbed):
-    release.upgrade(f"instance.replicas={GPUS}")
-    release.wait_until_settled()
-    with load(release, undisturbed), long_stream(release, undisturbed) as stream:
-        busy = release.pod_of(stream)
-        release.kubectl("annotate", "pod", busy, "controller.kubernetes.io/pod-deletion-cost=-1")
-        release.upgrade("instance.replicas=2")
-        release.wait_until_settled()
-        assert busy not in release.pods()
-        attempts = stream.summary["attempts"]
-        assert [one for one in attempts if one["reason"] == "drain" and one["backend"] == "tcp"]
-
-
-def test_an_upgrade_to_messages_with_one_more_field_fails_no_request(release, undisturbed):
-    """The instances have every GPU, so the rollout must do without a spare one."""
-    release.upgrade(f"instance.replicas={GPUS}")
-    release.wait_until_settled()
-    assert not any(ADDED_FIELD in release.log(pod) for pod in release.pods())
-    replace_every_pod(release, undisturbed, lambda: release.upgrade("image.tag=next"))
-    assert all(ADDED_FIELD in release.log(pod) for pod in release.pods())
-
-
 def test_a_budget_lets_evictions_take_one_instance_at_a_time(release, undisturbed):
     def evict(pod):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
@@ -135,13 +121,68 @@ def test_a_budget_lets_evictions_take_one_instance_at_a_time(release, undisturbe
     release.wait_until_settled()
 
 
-def test_with_recreate_an_upgrade_changes_the_model_under_the_same_gateways(release):
-    """It comes last, as it leaves one instance."""
-    weights = release.cluster.folder / "claims" / "weights"
-    (weights / "other").symlink_to("smol")
+def test_an_edit_of_the_tenants_secret_reaches_the_running_gateways(release):
+    def status(key):
+        return release.http.get(
+            "/v1/models", headers={"Authorization": f"Bearer {key}"}
+        ).status_code
+
     gateways = release.pods("gateway").keys()
-    release.upgrade("model=/models/other", "instance.replicas=1", "instance.strategy.type=Recreate")
-    release.wait_for(lambda: all("/models/other" in release.log(g) for g in gateways))
+    assert [status("sk-the-first-key"), status("sk-the-second-key")] == [200, 401]
+    release.set_tenant("sk-the-second-key")
+    release.wait_for(lambda: all("Reloaded" in release.log(pod) for pod in gateways))
+    assert [status("sk-the-first-key"), status("sk-the-second-key")] == [401, 200]
+
+
+def test_an_upgrade_of_the_image_and_of_one_models_weights_fails_no_request(release, undisturbed):
+    """The instances have every GPU, and in the new image every message has one more field."""
+    other = {"name": "other", "model": "/models/smol", "adapters": {"sql": "/models/sql"}}
+    first_pods = release.pods()
+    release.upgrade(models=[other])
     release.wait_until_settled()
-    assert release.complete(model="/models/other", prompt="a", max_tokens=2)["choices"]
-    assert release.pods("gateway").keys() == gateways
+    assert first_pods.keys() < release.pods().keys()
+    assert len(release.pods("instance")) == GPUS
+    assert not any(ADDED_FIELD in release.log(pod) for pod in release.pods())
+    mine = {"lora_name": "mine", "lora_path": "/models/mine", "model": "other"}
+    release.http.post(
+        "/v1/load_lora_adapter", json=mine, headers=release.as_admin
+    ).raise_for_status()
+
+    def body(n):
+        return {
+            "model": ("other", "sql", "mine")[n % 3],
+            "prompt": "Hi",
+            "max_tokens": 12,
+            "seed": 0,
+        }
+
+    def calm_answers():
+        streams = [release.stream(**body(n), **_SAMPLED) for n in range(3)]
+        return {(stream.body["model"], *stream.finished().tokens) for stream in streams}
+
+    def upgrade():
+        """The last instance of the old weights can hand this stream to nobody."""
+        old = release.pods("instance").keys() - first_pods.keys()
+        with long_stream(release, undisturbed, model="other"):
+            release.upgrade(image={"tag": "next"}, models=[other | {"model": "/models/tuned"}])
+            release.wait_for(lambda: not old & release.staying_pods())
+
+    before = calm_answers()
+    with clients(release, [body] * 2) as streams:
+        replace_every_pod(release, undisturbed, upgrade)
+    after = calm_answers()
+    assert len(before | after) == 6
+    assert {(stream.body["model"], *stream.tokens) for stream in streams} == before | after
+    assert all(ADDED_FIELD in release.log(pod) for pod in release.pods())
+
+
+def test_scaling_in_migrates_requests_and_fails_none(release, undisturbed):
+    """It comes last, as it leaves the first model one instance."""
+    with load(release, undisturbed), long_stream(release, undisturbed) as stream:
+        busy = release.pod_of(stream)
+        release.kubectl("annotate", "pod", busy, "controller.kubernetes.io/pod-deletion-cost=-1")
+        release.upgrade(instance={"replicas": 1})
+        release.wait_until_settled()
+        assert busy not in release.pods()
+        attempts = stream.summary["attempts"]
+        assert [one for one in attempts if one["reason"] == "drain" and one["backend"] == "tcp"]

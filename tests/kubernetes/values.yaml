@@ -1,10 +1,12 @@
 # The release under test: the chart's defaults, but with the sim engine and short waits.
 model: /models/smol
+name: smol
 image: {repository: registry.example/kvferry, tag: current}
 weights:
   volume:
     persistentVolumeClaim: {claimName: weights}
 apiKey: {secretName: clients}
+tenants: {secretName: clients}
 # Timeouts are long, because on a busy machine a slow process isn't a dead one.
 settings: {heartbeat-timeout-s: 60}
 gateway:

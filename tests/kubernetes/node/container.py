@@ -3,7 +3,9 @@
 import base64
 import json
 import re
+import tempfile
 from functools import reduce
+from pathlib import Path
 
 _SYSTEM = "/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/ld.so.cache", "/etc/ssl"
 _RESOLVER = {"nsswitch.conf": "hosts: files\n", "host.conf": "multi on\n"}
@@ -40,9 +42,11 @@ class Container:
         for name, text in _RESOLVER.items():
             (self._own / name).write_text(text)
             sandbox += "--ro-bind", self._own / name, f"/etc/{name}"
+        await self.write_secrets()
         volumes = {volume["name"]: volume for volume in pod["volumes"]}
         for mount in spec["volumeMounts"]:
-            source = await self._volume(volumes[mount["name"]])
+            assert "subPath" not in mount
+            source = self._volume(volumes[mount["name"]])
             sandbox += (
                 "--ro-bind" if mount.get("readOnly") else "--bind",
                 source,
@@ -54,6 +58,18 @@ class Container:
             sandbox += "--remount-ro", "/"
         words = [expand(word, variables) for word in spec["command"] + spec["args"]]
         return [*map(str, sandbox), "--", *words], self._image["env"] | variables
+
+    async def write_secrets(self):
+        """As the kubelet does: each file is a link through `..data`, which is swapped at once."""
+        for volume in (one for one in self._pod["spec"]["volumes"] if "secret" in one):
+            data = await self._secret(volume["secret"]["secretName"])
+            files = Path(tempfile.mkdtemp(prefix="..", dir=(folder := self._volume(volume))))
+            for item in volume["secret"]["items"]:
+                (files / item["path"]).write_bytes(data[item["key"]])
+                if not (link := folder / item["path"]).is_symlink():
+                    link.symlink_to(f"..data/{item['path']}")
+            (folder / "..next").symlink_to(files.name)
+            (folder / "..next").replace(folder / "..data")
 
     async def _variables(self):
         variables = {}
@@ -70,7 +86,7 @@ class Container:
             variables[variable["name"]] = value
         return variables
 
-    async def _volume(self, volume):
+    def _volume(self, volume):
         if claim := volume.get("persistentVolumeClaim"):
             folder = self._folder / "claims" / claim["claimName"]
         elif "emptyDir" in volume or "secret" in volume:
@@ -79,10 +95,6 @@ class Container:
             raise NotImplementedError(volume)
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o2777)  # As the kubelet leaves an emptyDir under an fsGroup.
-        if secret := volume.get("secret"):
-            data = await self._secret(secret["secretName"])
-            for item in secret["items"]:
-                (folder / item["path"]).write_bytes(data[item["key"]])
         return folder
 
     async def _secret(self, name):

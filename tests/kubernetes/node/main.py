@@ -11,7 +11,7 @@ from tests.kubernetes.node.services import Services
 
 NODE = "stand-in"
 NAMESPACE = "serving"
-GPUS = 3
+GPUS = 4
 """They are only counted. With as many instances, a rollout has no spare one."""
 
 
@@ -30,6 +30,7 @@ async def main(folder):
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(services.follow_services())
         tasks.create_task(services.follow_endpoints())
+        tasks.create_task(_follow_secrets(api, runners))
         async for pods in api.watch(f"/api/v1/namespaces/{NAMESPACE}/pods"):
             for uid, pod in pods.items():
                 if uid not in runners and pod["spec"].get("nodeName") == NODE:
@@ -37,6 +38,13 @@ async def main(folder):
                     tasks.create_task(runners[uid].run())
                 if uid in runners and "deletionTimestamp" in pod["metadata"]:
                     runners[uid].delete(pod["metadata"]["deletionGracePeriodSeconds"])
+
+
+async def _follow_secrets(api, runners):
+    """A real kubelet takes up to a minute or two."""
+    async for _ in api.watch(f"/api/v1/namespaces/{NAMESPACE}/secrets?fieldSelector=type=Opaque"):
+        for runner in list(runners.values()):
+            await runner.container.write_secrets()
 
 
 if __name__ == "__main__":

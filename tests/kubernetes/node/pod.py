@@ -22,7 +22,7 @@ class PodRunner:
         self._api, self._folder, self._pod = api, folder, pod
         self._name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
         self._path = f"/api/v1/namespaces/{namespace}/pods/{self._name}"
-        self._container = Container(api, folder, pod)
+        self.container = Container(api, folder, pod)
         self._grace_s = pod["spec"]["terminationGracePeriodSeconds"]
         self._is_deleted = asyncio.Event()
 
@@ -44,7 +44,7 @@ class PodRunner:
         await self._api.call("DELETE", self._path, {"gracePeriodSeconds": 0})
 
     async def _run_container(self, enter):
-        arguments, environment = await self._container.command()
+        arguments, environment = await self.container.command()
         variables = [f"{name}={value}" for name, value in environment.items()]
         with (self._folder / "logs" / self._name).open("ab") as log:
             process = await asyncio.create_subprocess_exec(
@@ -83,7 +83,7 @@ class PodRunner:
 
     async def _verdicts(self, name):
         """True at each success, and False at each failure from the threshold on."""
-        probe, failures = self._container.spec[name], 0
+        probe, failures = self.container.spec[name], 0
         while True:
             failures = 0 if await self._passes(probe) else failures + 1
             if not 0 < failures < probe["failureThreshold"]:
@@ -92,7 +92,7 @@ class PodRunner:
 
     async def _passes(self, probe):
         action = probe.get("httpGet") or probe["tcpSocket"]
-        ports = {port["name"]: port["containerPort"] for port in self._container.spec["ports"]}
+        ports = {port["name"]: port["containerPort"] for port in self.container.spec["ports"]}
         port = ports[action["port"]]
         with suppress(OSError, aiohttp.ClientError):
             async with asyncio.timeout(probe["timeoutSeconds"]):

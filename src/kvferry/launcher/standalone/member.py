@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -49,6 +49,7 @@ class StandaloneInstance(InstanceServer):
         self._adapters = control.HeldAdapters()
         self._draining: control.Draining | None = None
         self._is_draining = asyncio.Event()
+        self._hello_changed = asyncio.Event()
         self._deadline = math.inf
         self._exit: control.Exit | None = None
 
@@ -75,8 +76,7 @@ class StandaloneInstance(InstanceServer):
     async def run(self) -> bool:
         """Returns whether another should start in its place."""
         async with self.engine_cleanup:
-            linking = self.config.rpc.link_to_supervisors(self.channel)
-            await race(self._until_over(), linking, self._serve())
+            await race(self._until_over(), self._keep_links(), self._serve())
         if self._exit:
             return self._exit.restart
         return bool(self._draining and self._draining.restart)
@@ -95,7 +95,7 @@ class StandaloneInstance(InstanceServer):
         )
         self.config = edit(config, rpc=rpc, unit=unit, rank=members.index(rpc.id))
         self.channel.transport.hello = rpc.hello
-        self._register_again()
+        self._hello_changed.set()
         # An upstream is waited for, however long it takes.
         limit_s = None if config.assignment.upstream else self._settings.lifetime.startup_timeout_s
         try:
@@ -107,7 +107,7 @@ class StandaloneInstance(InstanceServer):
         await self._join_and_load()
         async with self.serving():
             self._is_loaded = True
-            self._register_again()
+            self._hello_changed.set()
             await race(self._confirm(), self._is_draining.wait())
             await self._is_draining.wait()
             draining = self._draining
@@ -120,10 +120,13 @@ class StandaloneInstance(InstanceServer):
         self._is_confirmed = True
         log.info("%s is ready, at %s", self.config.rpc.id, self.host.transport.hello.address)
 
-    def _register_again(self) -> None:
-        """Its `Hello` has changed, and only a new link carries one."""
-        for supervisor in list(self.channel.supervisors):
-            self.channel.transport.disconnect(supervisor)
+    async def _keep_links(self) -> NoReturn:
+        """Only a new link carries a new `Hello`, so those that are just opening end too."""
+        while True:
+            self._hello_changed.clear()
+            await race(
+                self._hello_changed.wait(), self.config.rpc.link_to_supervisors(self.channel)
+            )
 
     async def _until_over(self) -> None:
         """With no scheduler to move its requests, they finish here."""
