@@ -96,7 +96,7 @@ def hold(server, name, requests=1):
 
 def release(server, name):
     for request in live(server, name):
-        server.http.delete(f"/admin/requests/{request['id']}")
+        server.post(f"requests/{request['id']}/cancel")
     wait_for(lambda: not live(server, name))
 
 
@@ -196,11 +196,8 @@ def test_the_last_good_file_stays_in_force_and_an_empty_list_admits_no_tenant(se
     assert [complete(server, name).status_code for name in ("a", "late")] == [200, 401]
 
     reload(server, folder, "tenants: []")
-    assert [complete(server, name).status_code for name in ("a", "admin", "flag")] == [
-        401,
-        401,
-        200,
-    ]
+    statuses = [complete(server, name).status_code for name in ("a", "admin", "flag")]
+    assert statuses == [401, 401, 200]
     reload(server, folder, file_of(TENANTS))
     assert call(server, "a", "/admin/requests").status_code == 401
 

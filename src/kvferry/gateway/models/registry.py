@@ -66,6 +66,9 @@ class _Names:
             if one.model in models
         }
 
+    def model_of(self, name: str) -> str:
+        return self.adapters[name].model if name in self.adapters else name
+
     def allows(self, allowed: Allowed, name: str) -> bool:
         if allowed is None or name in allowed:
             return True
@@ -74,13 +77,14 @@ class _Names:
 
     def default(self, allowed: Allowed, is_embedding: bool | None) -> str:
         """The first of that kind, or else of any. One that is loading is taken to generate text."""
-        names = (self.served or self.listed) if allowed is None else allowed
-        for name in names:
-            chosen = self.listed.get(name)
-            embeds = bool(chosen and chosen.version.inputs.is_embedding)
-            if (chosen or name in self.served) and is_embedding in (None, embeds):
-                return name
-        return next(iter(names), "")
+        other_kind = ""
+        for name in (self.served or self.listed) if allowed is None else allowed:
+            versions = self.of_model.get(model := self.model_of(name))
+            if versions or model in self.served:
+                if is_embedding in (None, bool(versions and versions[0].inputs.is_embedding)):
+                    return name
+                other_kind = other_kind or name
+        return other_kind
 
 
 class ModelRegistry:
@@ -111,9 +115,7 @@ class ModelRegistry:
         name = name or names.default(allowed, is_embedding)
         if not names.allows(allowed, name):
             raise self._not_found(name, allowed)
-        adapter = names.adapters.get(name)
-        model = adapter.model if adapter else name
-        versions = names.of_model.get(model, [])
+        versions = names.of_model.get(model := names.model_of(name), [])
         if fingerprint:
             versions = [one for one in versions if one.pool.fingerprint == fingerprint]
         if not versions:
@@ -122,7 +124,7 @@ class ModelRegistry:
         if is_embedding is not None and is_embedding != version.inputs.is_embedding:
             does = "generates text, and has no" if is_embedding else "serves only"
             raise ApiError(400, f"The model {name!r} {does} /v1/embeddings.", param="model")
-        return ChosenModel(version, adapter)
+        return ChosenModel(version, names.adapters.get(name))
 
     def is_superseded(self, version: ModelVersion) -> bool:
         """Whether `resolve` would no longer choose it, for another version of its model."""
@@ -159,10 +161,9 @@ class ModelRegistry:
         for status in statuses:
             if why := status.failure or self.load_errors.get(status.pool):
                 return failed_to_load(name, why)
-        is_loading = statuses or not self.versions
-        return (
-            ApiError(503, "The model is still loading.", code="not_ready") if is_loading else None
-        )
+        if statuses or not self.versions:
+            return ApiError(503, "The model is still loading.", code="not_ready")
+        return None
 
     def _not_found(self, name: str, allowed: Allowed) -> ApiError:
         """A model that the caller may not use looks like one that doesn't exist."""

@@ -1,0 +1,56 @@
+"""Which version of which model a request gets."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.models.registry import ModelRegistry, ModelVersion
+from kvferry.protocol.control import Membership, PoolStatus
+from kvferry.protocol.types import Pool, Reason
+
+OLD, NEW, OTHER = Pool("m", "old"), Pool("m", "new"), Pool("other", "old")
+
+
+def registry_of(statuses, names, leaving=()):
+    """`names` has the pools whose tokenizers are loaded."""
+    instance = SimpleNamespace(capacity=SimpleNamespace(blocks=4, block_size=16))
+    pools = {status.pool: dict.fromkeys(status.instances, instance) for status in statuses}
+    membership = Membership(pools=tuple(statuses), leaving=dict.fromkeys(leaving, Reason.DRAIN))
+    registry = ModelRegistry(
+        SimpleNamespace(membership=membership, manager=SimpleNamespace(pools=pools))
+    )
+    inputs = SimpleNamespace(is_embedding=False)
+    registry.versions = {
+        one.pool: ModelVersion(one, names[one.pool], inputs)
+        for one in statuses
+        if one.pool in names
+    }
+    return registry
+
+
+def test_a_name_that_only_a_leaving_version_has_leads_to_its_successor():
+    statuses = PoolStatus(OLD, frozenset("a")), PoolStatus(NEW, frozenset("b"))
+    registry = registry_of(statuses, {OLD: ("m", "alias"), NEW: ("m",)}, leaving="a")
+    old, new = registry.versions.values()
+    assert registry.resolve("alias", None).version is new
+    assert registry.resolve("alias", None, fingerprint="old").version is old
+    assert (registry.is_superseded(old), registry.is_superseded(new)) == (True, False)
+
+
+def test_at_zero_instances_a_version_that_failed_or_has_gone_gets_nothing():
+    statuses = PoolStatus(OLD), PoolStatus(NEW, failure="It is broken.")
+    registry = registry_of(statuses, {OLD: ("m",), NEW: ("m",)})
+    old, new = registry.versions.values()
+    assert registry.resolve("m", None).version is old
+    registry.versions = {OLD: old}
+    assert registry.is_superseded(new)
+
+
+def test_the_default_model_doesnt_change_while_it_loads():
+    registry = registry_of([PoolStatus(OLD), PoolStatus(OTHER)], {OTHER: ("other",)})
+    with pytest.raises(ApiError, match="still loading"):
+        registry.resolve(None, None, is_embedding=False)
+    assert registry.resolve(None, ["other", "m"], is_embedding=False).name == "other"
+    with pytest.raises(ApiError, match="isn't served here"):
+        registry.resolve("m", ["other"])
