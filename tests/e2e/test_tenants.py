@@ -3,12 +3,13 @@
 import json
 from contextlib import closing
 
+import numpy
 import pytest
+from safetensors.numpy import save_file
 
 from kvferry.gateway.response_store.backend import FIRST_EPOCH
 from kvferry.gateway.response_store.location import open_store
 from kvferry.gateway.response_store.settings import ResponseStoreSettings
-from tests.harness.adapters import save_adapter
 from tests.harness.background import background_body
 from tests.harness.server import Server, kvferry, wait_for
 from tests.models import SMOL
@@ -35,6 +36,15 @@ def file_of(tenants):
     return "tenants:\n" + "".join(f"  - {json.dumps(entry)}\n" for entry in entries)
 
 
+def save_smol_adapter(folder):
+    """PEFT would take many seconds to import, and the sim engine reads no weight."""
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
+    layer, row = "base_model.model.model.layers.0.self_attn.q_proj", numpy.ones((1, 576), "f")
+    tensors = {f"{layer}.lora_A.weight": row, f"{layer}.lora_B.weight": row.reshape(-1, 1)}
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("tenants")
@@ -42,7 +52,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(sim_flags, folder):
-    save_adapter(SMOL, folder / "adapter", target_modules=["q_proj"])
+    save_smol_adapter(folder / "adapter")
     models = [
         {"served-model-name": "large", "lora-modules": [f"tuned={folder / 'adapter'}"]},
         {"served-model-name": ["small", "mini"]},
@@ -64,7 +74,7 @@ def server(sim_flags, folder):
 
 def call(server, name, path, body=None, key=None):
     headers = {"Authorization": f"Bearer {key or key_of(name)}"}
-    return server.http.request("POST" if body else "GET", path, json=body, headers=headers)
+    return server.http.request("GET" if body is None else "POST", path, json=body, headers=headers)
 
 
 def complete(server, name, key=None, **body):
@@ -168,21 +178,20 @@ def test_no_prefix_is_shared_and_usage_adds_up(server):
 
 
 def test_a_response_stays_its_tenants_through_a_takeover_and_a_new_key(server, folder):
-    body = background_body(300)
-    id = call(server, "narrow", "/v1/responses", body).json()["id"]
+    id = call(server, "narrow", "/v1/responses", background_body(4000)).json()["id"]
     wait_for(lambda: any(one["output_tokens"] for one in live(server, "narrow")))
     with closing(open_store(ResponseStoreSettings(f"sqlite:{folder}/db"), "")) as store:
         store.release(id, FIRST_EPOCH)
-    wait_for(lambda: f"Continuing {id}" in server.log)
+    (resumed,) = wait_for(lambda: [one for one in live(server, "narrow") if one["id"] != id])
+    assert (resumed["id"].partition(".")[0], resumed["model"]) == (id, "tuned")
     reload(server, folder, file_of(TENANTS | {"narrow": {"key": "SECRET-new"}}))
 
     def read(name):
         return call(server, name, f"/v1/responses/{id}")
 
     assert [read(name).status_code for name in ("narrow", "a", "flag")] == [401, 404, 404]
-    wait_for(lambda: read("new").json()["status"] == "incomplete")
-    resumed = server.get(f"requests/{id}.{FIRST_EPOCH + 1}")
-    assert (resumed["tenant"], resumed["model"]) == ("narrow", "tuned")
+    assert call(server, "new", f"/v1/responses/{id}/cancel", {}).json()["status"] == "cancelled"
+    wait_for(lambda: not live(server, "narrow"))
     next_turn = {"input": "a", "previous_response_id": id, "max_output_tokens": 16}
     statuses = [call(server, name, "/v1/responses", next_turn).status_code for name in ("a", "new")]
     assert statuses == [400, 200]
