@@ -53,7 +53,9 @@ def test_the_last_unit_of_an_old_version_keeps_its_own_deadline(make_pools):
     world.run_for(4.9)
     assert endless.current
     world.run_until(lambda: not world.instances["a"].is_alive, within_s=1)
+    world.run_until(lambda: endless.end, within_s=31)
     assert places(endless) == ["a"]
+    assert "has been replaced" in endless.end.message
 
 
 def test_another_model_doesnt_keep_a_drained_instance_open(make_pools):

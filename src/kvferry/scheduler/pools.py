@@ -27,7 +27,10 @@ from kvferry.scheduler.tenants.tracker import TenantTracker
 from kvferry.scheduler.view import InstanceView
 
 _ATTEMPTS_PER_POOL = 1 << 36
-_UNUSED_S = 600.0
+_REPLACED_S = 30.0
+"""A version that has been gone for this long, while another serves, isn't just restarting."""
+_REPLACED = Failure("shutting_down", "This request's version of the model has been replaced.")
+_FORGOTTEN_S = 600.0
 """What was learned of a pool's costs and conversations outlasts its instances by this long."""
 
 
@@ -48,7 +51,7 @@ class PoolSchedulers:
         self._pool_of: dict[str, Pool] = {}
         self._follow_another: set[str] = set()
         """The instances that have a link to an earlier scheduler."""
-        self._used_at: dict[Pool, float] = {}
+        self._present_at: dict[Pool, float] = {}
 
     @property
     def instances(self) -> dict[str, InstanceView]:
@@ -86,12 +89,9 @@ class PoolSchedulers:
         return self.tick(now)
 
     def tick(self, now: float) -> list[Action]:
-        self._forget_unused(now)
         self._find_superseded()
+        self._end_absent_pools(now)
         self.tenants.tick(now)
-        for status in self._membership.pools:
-            if status.failure and (failed := self.pools.get(status.pool)):
-                failed.reject_unstarted(Failure("engine_failed", status.failure))
         return [action for one in self.pools.values() for action in one.tick(now)]
 
     def _on_gateway(self, gateway: str, message: Message, now: float) -> list[Action]:
@@ -124,7 +124,7 @@ class PoolSchedulers:
             scheduler = Scheduler(self.settings, policy, first_attempt, lambda: self.is_leading)
             scheduler.state.reach.update(self.reach)
             scheduler.drainer.order(self._membership.leaving, self._membership.grace_s, now)
-            self.pools[pool], self._used_at[pool] = scheduler, now
+            self.pools[pool], self._present_at[pool] = scheduler, now
         return scheduler
 
     def _shares_in(self, pool: Pool, now: float) -> Shares:
@@ -133,14 +133,24 @@ class PoolSchedulers:
     def _find_superseded(self) -> None:
         """A pool remains so even if the version that took its place then loses its instances."""
         staying = {pool for pool, one in self.pools.items() if one.drainer.has_staying_instance}
-        served = {pool.model for pool in staying}
+        versions = staying | {status.pool for status in self._membership.pools}
         for pool, one in self.pools.items():
-            if pool.model in served:
-                one.drainer.is_superseded = pool not in staying
+            if pool in staying:
+                one.drainer.is_superseded = False
+            elif any(other.model == pool.model and other != pool for other in versions):
+                one.drainer.is_superseded = True
 
-    def _forget_unused(self, now: float) -> None:
+    def _end_absent_pools(self, now: float) -> None:
+        """Fail the requests that no instance will come for, and in the end forget their pool."""
+        listed = {status.pool: status for status in self._membership.pools}
         for pool, one in list(self.pools.items()):
-            if one.state.instances or one.state.queued:
-                self._used_at[pool] = now
-            elif now > self._used_at[pool] + _UNUSED_S and pool not in self._pool_of.values():
-                del self.pools[pool], self._used_at[pool]
+            status = listed.get(pool)
+            if status and status.failure:
+                one.reject_queued(Failure("engine_failed", status.failure), spares_streams=True)
+            if status or one.state.instances:
+                self._present_at[pool] = now
+            absent_s = now - self._present_at[pool]
+            if absent_s > _REPLACED_S and one.drainer.is_superseded:
+                one.reject_queued(_REPLACED, spares_streams=False)
+            if absent_s > _FORGOTTEN_S and not (one.state.queued or pool in self._pool_of.values()):
+                del self.pools[pool], self._present_at[pool]

@@ -80,9 +80,9 @@ class Scheduler:
         self.placement.place(now)
         return self._flush()
 
-    def reject_unstarted(self, failure: Failure) -> None:
+    def reject_queued(self, failure: Failure, *, spares_streams: bool) -> None:
         for queued in [one for cluster in self.state.clusters.values() for one in cluster.queue]:
-            if not queued.has_output:
+            if not (spares_streams and queued.has_output):
                 self._reject(queued, failure)
 
     def tick(self, now: float) -> list[Action]:
