@@ -10,9 +10,9 @@ from kvferry.engines.sim.profile import BUILT_IN
 from kvferry.gateway.state.attempts import Request
 from kvferry.gateway.state.settings import RequestSettings
 from kvferry.protocol.types import SamplingParams
-from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.simulator.instance import VirtualInstance
+from kvferry.simulator.models import SimulatedModel
 from kvferry.simulator.store import VirtualStoreSettings
 from kvferry.simulator.supervised import SupervisedWorld
 from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
@@ -86,8 +86,7 @@ class StoryWorld(Story, World):
 class SupervisedStory(Story, SupervisedWorld):
     def __init__(self, instances, startup_s=20, **settings):
         settings = settings_of(**settings)
-        sizes = InstanceCounts.of(instances, 0, settings.size, settings.scheduling)
-        super().__init__(settings, sizes, lambda: startup_s)
+        super().__init__(settings, [SimulatedModel.only(settings, instances)], lambda: startup_s)
 
     def unit_of(self, attempt):
         return self.instances[attempt.instance].hello.instance.unit

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from kvferry.config.files import user_path
 from kvferry.observe.line_writer import write_whole
 from kvferry.observe.records import encode
 from kvferry.protocol.errors import CommandError, UsageError
+from kvferry.simulator.workloads.breakdown import Breakdown
 from kvferry.simulator.workloads.figures import RunMetrics
 from kvferry.simulator.workloads.report import render_report
 from kvferry.simulator.workloads.run import RunResult
@@ -65,12 +66,16 @@ def write(file: str, content: bytes) -> None:
 
 
 def save(
-    settings: ResultSettings, notes: list[str], runs: list[RunResult], figures: list[RunMetrics]
+    settings: ResultSettings,
+    notes: list[str],
+    runs: list[RunResult],
+    figures: list[RunMetrics],
+    breakdowns: Sequence[Breakdown] = (),
 ) -> None:
     if settings.records:
         write(settings.records, encode([record for run in runs for record in run.records]))
     if settings.report:
-        write(settings.report, render_report(notes, runs, figures).encode())
+        write(settings.report, render_report(notes, runs, figures, breakdowns).encode())
 
 
 def first_error(runs: list[RunResult]) -> list[str]:

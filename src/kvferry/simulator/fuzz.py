@@ -20,10 +20,11 @@ from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.events import EventKind
 from kvferry.protocol.messages import Message, Output
-from kvferry.protocol.types import SamplingParams
+from kvferry.protocol.types import Pool, SamplingParams
 from kvferry.scheduler.policies.registry import BUILT_IN
-from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
+from kvferry.simulator.fuzz_mix import RandomMix
+from kvferry.simulator.models import SimulatedModel
 from kvferry.simulator.store import VirtualStoreSettings
 from kvferry.simulator.supervised import SupervisedWorld
 from kvferry.simulator.world import VOCAB_SIZE, WorldSettings
@@ -98,6 +99,7 @@ class _Trial(SupervisedWorld):
         self._states: list[RequestState] = []
         self._cancelled: set[str] = set()
         self._quiet_at = _TROUBLE_S
+        self._was_cut_off = False
         engine = EngineSettings(
             preemption_mode=random.choice(("recompute", "swap")),
             swap_blocks=random.choice((8, 100)),
@@ -151,11 +153,15 @@ class _Trial(SupervisedWorld):
             schedulers=random.choice((1, 2, 2)),
         )
         self._next_turn_share = random.choice((0, 0.5, 0.9))
-        sizes = InstanceCounts.of(units * unit, 0, size, scheduling)
-        super().__init__(settings, sizes, self._duration_s, ("g0", "g1")[: random.randint(1, 2)])
+        model = SimulatedModel.only(settings, units * unit)
+        self._mix = mix = RandomMix(seed, model)
+        super().__init__(
+            settings, mix.models, self._duration_s, ("g0", "g1")[: random.randint(1, 2)]
+        )
         log(f"{settings.policy} on {', '.join(self.instances)}, with {profile}")
-        log(f"{sizes}, and disaggregation {scheduling.disaggregate} at {scheduling.pd_ratio}")
+        log(f"{model.sizes}, and disaggregation {scheduling.disaggregate} at {scheduling.pd_ratio}")
         log(f"{engine.preemption_mode}, and a lookahead of {engine.lookahead_tokens}")
+        log(f"{len(mix.models)} models, and the tenants {mix.tenants}")
 
     def run(self) -> None:
         random, requests = self._random, self._random.randint(3, 14)
@@ -173,6 +179,8 @@ class _Trial(SupervisedWorld):
         faults += [self._slow]
         for event in [self._arrive] * requests + random.choices(faults, k=random.randint(0, 10)):
             self.clock.after(random.uniform(0, _TROUBLE_S), event)
+        for pool, share in self._mix.rollouts():
+            self.clock.after(share * _TROUBLE_S, self._roll_out, pool)
         self.run_for(_TROUBLE_S + 0.1)
         with suppress(TimeoutError):
             self.run_until(self._is_calm, within_s=_STARVED_S)
@@ -185,9 +193,12 @@ class _Trial(SupervisedWorld):
         for state in self._states:
             self._check(state)
         try:
-            self.run_until(lambda: all(unit.is_ready for unit in self.units), within_s=_STARVED_S)
+            self.run_until(self._is_whole, within_s=_STARVED_S)
         except TimeoutError:
-            raise BrokenPromiseError("a unit never came back") from None
+            raise BrokenPromiseError("a unit never came back, or a rollout never ended") from None
+
+    def _is_whole(self) -> bool:
+        return not self.rollouts and all(unit.is_ready for unit in self.units)
 
     def _is_calm(self) -> bool:
         return self.clock.now > self._quiet_at and len(self.endings) == len(self._states)
@@ -198,13 +209,24 @@ class _Trial(SupervisedWorld):
             raise BrokenPromiseError(f"{id} ended {self.endings[id]} times")
         if isinstance(state.end, Failure):
             expected = expected[: len(state.output)]
-            started = [attempt for attempt in state.attempts if attempt.started]
-            if id not in self._cancelled and not (
-                state.end.code == "crashes_instances" and len(started) > 2 and started[-1].is_alone
-            ):
+            if not self._may_fail(state, state.end):
                 raise BrokenPromiseError(f"{id} failed: {state.end.message}")
         if state.output != expected:
             raise BrokenPromiseError(f"{id} differs from an undisturbed run")
+        infos = (self.instances[attempt.instance].hello.instance for attempt in state.attempts)
+        if any(info and info.pool != state.request.pool for info in infos):
+            raise BrokenPromiseError(f"{id} ran on another model or version")
+
+    def _may_fail(self, state: RequestState, failure: Failure) -> bool:
+        request, started = state.request, [one for one in state.attempts if one.started]
+        match failure.code:
+            case "crashes_instances":
+                return len(started) > 2 and started[-1].is_alone
+            case "rate_limited":
+                return self._mix.has_limits(request.tenant) and not state.attempts
+            case "shutting_down":  # No scheduler knew that its version was still needed.
+                return self._was_cut_off and request.pool != self.pools[request.pool.model]
+        return request.id in self._cancelled
 
     def _note(self, what: str) -> None:
         self._log(f"{self.clock.now:7.3f}  {what}")
@@ -234,11 +256,24 @@ class _Trial(SupervisedWorld):
         random = self._random
         sampling = SamplingParams(max_tokens=max_tokens, seed=random.getrandbits(64))
         request = Request(f"r{len(self._states)}", prompt, sampling, random.choice((0, 0, 0, -1)))
-        gateway = random.choice(list(self.gateways))
+        request = self._mix.label(request, self._versions_for_new_requests)
+        gateway, whose = random.choice(list(self.gateways)), request.tenant and request.tenant.name
         self._note(
-            f"{request.id} arrives at {gateway}: {len(prompt)} + {sampling.max_tokens} tokens"
+            f"{request.id} arrives at {gateway}: {len(prompt)} + {sampling.max_tokens} tokens "
+            f"of {request.model!r}, version {request.pool.fingerprint!r}, tenant {whose!r}"
         )
         self._states.append(self.open(request, gateway))
+
+    def _versions_for_new_requests(self, model: str) -> list[Pool]:
+        """As a gateway chooses: those that have a unit which is ready, or else the latest."""
+        units = [unit for unit in self.controller.units_for(model) if unit.is_ready]
+        latest = self.rollouts[model].target if model in self.rollouts else self.pools[model]
+        return [unit.pool for unit in units] or [latest]
+
+    def _roll_out(self, pool: Pool) -> None:
+        if not self.controller.restart:
+            self._note(f"{pool.model!r} is rolled out")
+            self.roll_out(pool)
 
     def _some_request(self) -> RequestState | None:
         return self._random.choice([state for state in self._states if not state.end] or [None])
@@ -301,12 +336,17 @@ class _Trial(SupervisedWorld):
             self.drain(name)
 
     def _scale(self) -> None:
-        least, most = (self.sizes.unit, max(self.sizes.most, 2 * self.sizes.unit))
-        self.scale(self._random.randrange(least, most + 1, self.sizes.unit), "an operator asked")
+        sizes = self.first_model.sizes
+        instances = self._random.randrange(
+            sizes.unit, max(sizes.most, 2 * sizes.unit) + 1, sizes.unit
+        )
+        if not self.rollouts:
+            self.scale(instances, "an operator asked")
 
     def _restart(self) -> None:
-        self._note("every unit is restarted")
-        self.restart()
+        if not self.rollouts:
+            self._note("every unit is restarted")
+            self.restart()
 
     def _freeze(self, name: str | None = None) -> None:
         if (name := name or self._some_instance()) and self._random.random() < 0.75:
@@ -315,6 +355,7 @@ class _Trial(SupervisedWorld):
         else:
             name = self._random.choice(list(self.schedulers))
             self.schedulers[name].freeze()
+            self._was_cut_off = True
             for_s = self._later(self.schedulers[name].wake)
         self._note(f"{name} freezes for {for_s:.1f} s")
 
@@ -340,6 +381,7 @@ class _Trial(SupervisedWorld):
 
     def _partition(self, some: list[str], others: list[str], for_s: float) -> None:
         self._note(f"{', '.join(some)} lose {', '.join(others)} for {for_s:.1f} s")
+        self._was_cut_off = True
         for one, other in product(some, others):
             self.network.cut(self.node(one), self.node(other), for_s)
         self._quiet_at = max(self._quiet_at, self.clock.now + _LONGEST_FAULT_S)

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from kvferry.gateway.recorder import outcome_of
@@ -12,12 +12,13 @@ from kvferry.gateway.state.request_state import RequestState
 from kvferry.observe.records import MIGRATION_REASONS, Arrival, Record
 from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import CommandError
-from kvferry.protocol.types import SamplingParams
-from kvferry.scheduler.scaling import InstanceCounts
+from kvferry.protocol.types import SamplingParams, Tenant
 from kvferry.simulator.instance import VirtualInstance
+from kvferry.simulator.models import SimulatedModel
 from kvferry.simulator.multi_step import MultiStepInstance, MultiStepManager, MultiStepScheduler
 from kvferry.simulator.script import ScriptedEvent
 from kvferry.simulator.supervised import SupervisedWorld, index_of
+from kvferry.simulator.workloads.mix import Mix
 from kvferry.simulator.workloads.run import MigrationMark, RunResult, Sample
 from kvferry.simulator.workloads.sessions import DueTurn, SessionPlayer, SessionWorkload
 from kvferry.simulator.world import WorldSettings
@@ -41,6 +42,9 @@ class Scenario:
     """Played beside the `arrivals`."""
     keeps_hash_ids: bool = True
     """Whether its records can be a trace. An hour of sessions has millions of ids."""
+    models: tuple[SimulatedModel, ...] = ()
+    """Where there are several, or adapters. `instances` is then their sum."""
+    mix: Mix = field(default_factory=Mix)
 
     @property
     def length(self) -> int:
@@ -81,8 +85,12 @@ class _Replay(SupervisedWorld):
         self._last_worked_at = 0.0
         self._marks: list[MigrationMark] = []
         settings = scenario.settings
-        sizes = InstanceCounts.of(scenario.instances, 0, settings.size, settings.scheduling)
-        super().__init__(settings, sizes, lambda: scenario.startup_s, kind=kind)
+        if not (models := scenario.models):
+            models = (SimulatedModel.only(settings, scenario.instances),)
+        super().__init__(settings, models, lambda: scenario.startup_s, kind=kind)
+        self._serving = {n: one for one in models for n in (one.name, *one.adapter_names)}
+        if scenario.mix.tenants is not None:
+            self.gateways["g"].role.default_tenant = Tenant("")
         self._origin = self.clock.now
 
     def play(self) -> RunResult:
@@ -105,7 +113,8 @@ class _Replay(SupervisedWorld):
         return RunResult(records, self._samples, self._marks, self.instance_seconds(), self.events)
 
     def _expect(self, arrival: Arrival) -> int:
-        self._open[number := next(self._numbers)] = arrival
+        number = next(self._numbers)
+        self._open[number] = self._scenario.mix.label(arrival, number)
         self.clock.at(max(self.clock.now, self._origin + arrival.arrival_s), self._arrive, number)
         return number
 
@@ -119,17 +128,28 @@ class _Replay(SupervisedWorld):
             self.clock.after(1, self._count_seconds, left - 1)
 
     def _arrive(self, number: int) -> None:
-        arrival, profile = self._open[number], self.settings.profile
-        limit = min(profile.longest, self._scenario.max_model_len or profile.longest)
+        arrival, mix = self._open[number], self._scenario.mix
+        model, refusal = self._serving[arrival.model or ""], mix.refusal(arrival)
+        limit = min(model.longest, self._scenario.max_model_len or model.longest)
         if (tokens := arrival.prompt_tokens + arrival.output_tokens) > limit:
-            self._record(
-                number, error=f"Its {tokens} tokens can never fit in a context of {limit}."
-            )
+            refusal = f"Its {tokens} tokens can never fit in a context of {limit}."
+        if refusal:
+            self._record(number, error=refusal)
             return
         # Only the instance is told when the request will end. The scheduler never hears of it.
         sampling = SamplingParams(max_tokens=arrival.output_tokens, seed=number)
         prompt = self._turns.get(number, arrival).prompt(number)
-        request = Request(str(number), prompt, sampling, arrival.priority)
+        tenant = entry.tenant if (entry := mix.entry(arrival.tenant)) else None
+        request = Request(
+            str(number),
+            prompt,
+            sampling,
+            arrival.priority,
+            cache_salt=tenant.name if tenant else None,
+            pool=self.pools[model.name],
+            adapter=model.adapter(arrival.model or ""),
+            tenant=tenant,
+        )
         self._states[request.id] = self.open(request)
 
     def _act(self, action: Action) -> None:

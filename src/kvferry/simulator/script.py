@@ -40,9 +40,12 @@ class ScriptedEvent:
         return next((name for name in living if index_of(name) == self.number), None)
 
 
-def read_script(events: tuple[str, ...], sizes: InstanceCounts) -> tuple[ScriptedEvent, ...]:
+def read_script(
+    events: tuple[str, ...], sizes: InstanceCounts, others: int = 0
+) -> tuple[ScriptedEvent, ...]:
+    """`scale` is for the model of these `sizes`. The other models may have so many instances."""
     script = [_read_event(text) for given in events for text in given.split(",") if text]
-    most = max([sizes.most, *(event.number for event in script if event.verb == "scale")])
+    most = others + max([sizes.most, *(event.number for event in script if event.verb == "scale")])
     for event in script:
         if event.verb == "scale":
             sizes.check(event.number)

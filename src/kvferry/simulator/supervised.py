@@ -1,19 +1,23 @@
 """A simulated cluster whose units the production `Controller` starts, fails over and scales."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
+from kvferry.engines.sim.engine import SimEngine
 from kvferry.protocol.actions import Action
+from kvferry.protocol.control import Membership, PoolStatus
 from kvferry.protocol.events import EventKind
+from kvferry.protocol.types import Pool
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler
 from kvferry.scheduler.loads import model_load
-from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.slow.ejector import ReportSpeed
 from kvferry.simulator.instance import VirtualInstance
+from kvferry.simulator.models import SimulatedModel
 from kvferry.simulator.workloads.run import RunEvent
 from kvferry.simulator.world import World, WorldSettings
 from kvferry.supervisor import controller as c
+from kvferry.supervisor.rolling_update import AddUnit, RemoveUnit, RollingUpdate
 from kvferry.supervisor.units import Incarnation, UnitState
 
 
@@ -22,17 +26,25 @@ def index_of(name: str) -> int:
     return int(name[1:].partition("-")[0])
 
 
+def _concerns_scheduler(old: Membership, new: Membership) -> bool:
+    """Here, links are made without it."""
+    return old.leaving != new.leaving or [s.pool for s in old.pools] != [s.pool for s in new.pools]
+
+
 class SupervisedWorld(World):
     def __init__(
         self,
         settings: WorldSettings,
-        sizes: InstanceCounts,
+        models: Sequence[SimulatedModel],
         startup_s: Callable[[], float],
         gateways: Iterable[str] = ("g",),
         kind: type[VirtualInstance] = VirtualInstance,
     ) -> None:
         """The first units are ready at once."""
-        self.sizes = sizes
+        self.models = {model.name: model for model in models}
+        self.pools = {name: model.first_pool for name, model in self.models.items()}
+        """Each model's version, until a rollout is done."""
+        self.rollouts: dict[str, RollingUpdate] = {}
         self.controller = c.Controller(settings.scheduling, map(str, count()))
         self.units = self.controller.units
         self.events: list[RunEvent] = []
@@ -40,15 +52,20 @@ class SupervisedWorld(World):
         self._wake_at = math.inf
         self._instance_seconds = 0.0
         self._counted = (0.0, 0)
-        """Until when they are counted, and how many units there have been since."""
+        """Until when they are counted, and how many instances there have been since."""
         super().__init__(settings, (), gateways, kind)
-        if sizes.autoscales:
-            self._autoscale(Autoscaler(sizes, settings.size, settings.scheduling))
+        for model in self.models.values():
+            if model.sizes.autoscales:
+                self._autoscale(model, Autoscaler(model.sizes, model.size, settings.scheduling), 0)
+
+    @property
+    def first_model(self) -> SimulatedModel:
+        return next(iter(self.models.values()))
 
     def instance_seconds(self) -> float:
         """Starting and draining count too."""
-        since, units = self._counted
-        return self._instance_seconds + (self.clock.now - since) * units * self.sizes.unit
+        since, instances = self._counted
+        return self._instance_seconds + (self.clock.now - since) * instances
 
     def kill(self, name: str) -> None:
         self.controller.on_death(name, "it was killed", self.clock.now)
@@ -72,7 +89,8 @@ class SupervisedWorld(World):
     def slow(self, name: str, factor: float = 10) -> None:
         """From now on its unit's steps take that many times as long as the profile says."""
         for rank in self._ranks_with(name):
-            rank.set_profile(self.settings.profile.slowed(factor))
+            assert rank.hello.instance
+            rank.set_profile(self.models[rank.hello.instance.pool.model].profile.slowed(factor))
 
     def recover(self, name: str) -> None:
         self.slow(name, 1)
@@ -87,29 +105,72 @@ class SupervisedWorld(World):
         self.controller.restart_all()
         self._reconcile()
 
-    def scale(self, instances: int, reason: str) -> None:
-        held = {
-            name: instance.role.pool.held
-            for name, instance in self.instances.items()
-            if instance.is_alive
-        }
-        self.controller.scale(instances, self.sizes.unit, held, reason, self.clock.now)
+    def scale(self, instances: int, reason: str, model: SimulatedModel | None = None) -> None:
+        model = model or self.first_model
+        size, pool = model.sizes.unit, self.pools[model.name]
+        self.controller.scale(instances, size, self._blocks_held(), reason, self.clock.now, pool)
+        self._reconcile()
+
+    def roll_out(self, new: Pool) -> None:
+        old, units = self.pools[new.model], len(self.controller.units_for(new.model))
+        update = RollingUpdate(old, new, units, max(1, units), self.settings.scheduling)
+        self.rollouts[new.model] = update
+        self._declare(new)
         self._reconcile()
 
     def record_event(self, kind: EventKind, reason: str) -> None:
         self.events.append(RunEvent(round(self.clock.now, 1), kind, reason))
 
     def _populate(self, names: Iterable[str]) -> None:
-        for _ in range(self.sizes.first // self.sizes.unit):
-            self.controller.add("instance", self.sizes.unit, "it is the start", self.clock.now)
+        for model in self.models.values():
+            self._declare(model.first_pool)
+            for _ in range(model.sizes.first // model.sizes.unit):
+                self._add_unit(model.first_pool, "it is the start")
         self._reconcile()
 
+    def _engine_for(self, pool: Pool) -> SimEngine:
+        model = self.models[pool.model]
+        return SimEngine(model.profile, self.settings.vocab_size, model.engine)
+
+    def _declare(self, pool: Pool) -> None:
+        is_on_demand = not self.models[pool.model].sizes.least
+        self.controller.pools[pool] = PoolStatus(pool, is_on_demand=is_on_demand)
+        for gateway in self.gateways.values() if is_on_demand else ():
+            gateway.role.on_demand = {*gateway.role.on_demand, pool}
+
+    def _add_unit(self, pool: Pool, reason: str) -> UnitState:
+        size = self.models[pool.model].sizes.unit
+        return self.controller.add("instance", size, reason, self.clock.now, pool=pool)
+
+    def _blocks_held(self) -> dict[str, int]:
+        return {name: one.role.pool.held for name, one in self.instances.items() if one.is_alive}
+
+    def _advance_rollouts(self) -> bool:
+        """Take each one's next step. Returns whether any had one."""
+        has_stepped = False
+        for model, update in list(self.rollouts.items()):
+            units = [unit for unit in self.units if unit.pool.model == model]
+            match step := update.next_step(units, self._blocks_held(), has_room=True):
+                case AddUnit(pool):
+                    update.on_added(self._add_unit(pool, "a rollout runs"))
+                case RemoveUnit(unit, True):
+                    self.controller.let_finish(unit)
+                case RemoveUnit(unit):
+                    self.controller.drain(unit, "a rollout runs", self.clock.now, restart=False)
+            if update.is_done:
+                self.pools[model] = self.rollouts.pop(model).target
+                for pool in [pool for pool in self.controller.pools if pool.model == model]:
+                    if pool != update.target:
+                        del self.controller.pools[pool]
+            has_stepped |= step is not None or update.is_done
+        return has_stepped
+
     def _reconcile(self) -> None:
-        while actions := self.controller.reconcile(self.clock.now):
+        while (actions := self.controller.reconcile(self.clock.now)) or self._advance_rollouts():
             for action in actions:
                 self._perform(action)
         self._instance_seconds = self.instance_seconds()
-        self._counted = self.clock.now, len(self.units)
+        self._counted = self.clock.now, sum(len(unit.members) for unit in self.units)
         if self._wake_at != self.controller.wake_at < math.inf:
             self.clock.at(self.controller.wake_at, self._reconcile)
         self._wake_at = self.controller.wake_at
@@ -139,10 +200,10 @@ class SupervisedWorld(World):
                     rank.stall()
                 self.instances[name].kill()
                 self.record_event("death", f"{name}: {cause}")
-            case c.Publish(membership) if membership.leaving != self._membership.leaving:
+            case c.Publish(membership) if _concerns_scheduler(self._membership, membership):
                 self.publish(membership)
             case c.LogEvent("drain" | "failover" | "scale" as kind, subject, reason):
-                self.record_event(kind, reason if kind == "scale" else f"{subject}: {reason}")
+                self.record_event(kind, reason if subject == "cluster" else f"{subject}: {reason}")
 
     def _finish_loading(self, unit: UnitState, incarnation: Incarnation) -> None:
         if not incarnation.is_gone:
@@ -164,13 +225,17 @@ class SupervisedWorld(World):
         self.controller.on_emptied(name)
         self._reconcile()
 
-    def _autoscale(self, autoscaler: Autoscaler) -> None:
-        loads = model_load(self.scheduler.role, "", self.clock.now).pd_roles
-        if scale := autoscaler.decide(
-            loads, self.controller.num_instances, self._startup_s(), self.clock.now
-        ):
-            self.scale(*scale)
-        self.clock.after(SAMPLE_S, self._autoscale, autoscaler)
+    def _autoscale(self, model: SimulatedModel, autoscaler: Autoscaler, submitted: int) -> None:
+        name, now = model.name, self.clock.now
+        load = model_load(self.scheduler.role, name, now)
+        is_in_use = load.submitted != submitted or bool(load.queued) or any(load.pd_roles.values())
+        if name not in self.rollouts:
+            instances = self.controller.instances_for(name)
+            if scale := autoscaler.decide(
+                load.pd_roles, instances, self._startup_s(), now, is_in_use
+            ):
+                self.scale(*scale, model)
+        self.clock.after(SAMPLE_S, self._autoscale, model, autoscaler, load.submitted)
 
     def _ranks_with(self, name: str) -> list[VirtualInstance]:
         """The instances of its unit, unless that is still loading or has been replaced."""

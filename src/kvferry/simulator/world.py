@@ -105,9 +105,8 @@ class World:
 
     def add_instance(self, name: str, unit: Unit | None = None, pool: Pool = ONLY_POOL) -> None:
         unit = unit or Unit(name)
-        engine = SimEngine(self.settings.profile, self.settings.vocab_size, self.settings.engine)
         instance = self.instances[name] = self._kind(
-            self.network, name, unit, engine, self.instances, self.store, pool
+            self.network, name, unit, self._engine_for(pool), self.instances, self.store, pool
         )
         for peer in (*self.schedulers, *self.gateways):
             self.network.connect(self.node(peer), instance)
@@ -190,6 +189,9 @@ class World:
             **{f"attempts on {i.name}": len(i.role.sequences) for i in living},
         }
         return [f"{amount:d} {what}" for what, amount in amounts.items() if amount]
+
+    def _engine_for(self, pool: Pool) -> SimEngine:
+        return SimEngine(self.settings.profile, self.settings.vocab_size, self.settings.engine)
 
     def _populate(self, names: Iterable[str]) -> None:
         pd_roles: list[PdRole] = []

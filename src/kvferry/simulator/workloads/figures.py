@@ -59,6 +59,7 @@ class RunMetrics:
     """For a first token or a later one."""
     turns_per_s: float | None = None
     """How many of the sessions' turns finished in a second of the window."""
+    output_tokens: int = 0
 
     @classmethod
     def of(
@@ -105,6 +106,7 @@ class RunMetrics:
                 (max(r.ttft_s or 0.0, r.worst_gap_s or 0.0) for r in overlapping), default=0.0
             ),
             turns_per_s=turns_per_s,
+            output_tokens=sum(record.output_tokens for record in served),
         )
 
     def describe_sources(self) -> str:

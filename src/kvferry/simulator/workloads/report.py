@@ -1,7 +1,9 @@
 """A report on some runs: one HTML file that loads nothing else."""
 
+from collections.abc import Sequence
 from html import escape
 
+from kvferry.simulator.workloads.breakdown import Breakdown
 from kvferry.simulator.workloads.charts import COLOURS, tail_chart, timeline
 from kvferry.simulator.workloads.figures import RunMetrics
 from kvferry.simulator.workloads.run import RunResult
@@ -26,7 +28,12 @@ _TAILS = {
 }
 
 
-def render_report(notes: list[str], runs: list[RunResult], figures: list[RunMetrics]) -> str:
+def render_report(
+    notes: list[str],
+    runs: list[RunResult],
+    figures: list[RunMetrics],
+    breakdowns: Sequence[Breakdown] = (),
+) -> str:
     head = "".join(f"<th>{header}</th>" for header in ("", *figures[0].comparison_headers))
     rows = "".join(
         f'<tr><td style="color: {COLOURS[index % len(COLOURS)]}">&#9679;</td>'
@@ -44,10 +51,19 @@ def render_report(notes: list[str], runs: list[RunResult], figures: list[RunMetr
         f"<style>{_STYLE}</style><h1>kvferry report</h1>"
         + "".join(f"<p>{escape(note)}</p>" for note in notes)
         + f"<table><tr>{head}</tr>{rows}</table>"
+        + "".join(map(_breakdown, breakdowns))
         + f'<h2>Latency by percentile</h2><div class="tails">{tails}</div>'
         + _timelines(runs, figures)
         + "</html>"
     )
+
+
+def _breakdown(breakdown: Breakdown) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    rows = "".join(row(cells, "td") for cells in breakdown.rows())
+    return f"<h2>By {breakdown.grouping}</h2><table>{row(breakdown.headers, 'th')}{rows}</table>"
 
 
 def _timelines(runs: list[RunResult], figures: list[RunMetrics]) -> str:

@@ -42,7 +42,7 @@ _FORMATS = (
     _Format("BurstGPT", "Timestamp", "Request tokens", "Response tokens"),
     _Format("Vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens"),
 )
-_OPTIONAL_COLUMNS = "priority", "hash_ids", "hash_block_tokens"
+_OPTIONAL_COLUMNS = "priority", "hash_ids", "hash_block_tokens", "model", "tenant"
 
 
 def read_trace(path: Path) -> list[Arrival]:
@@ -125,6 +125,8 @@ class _Reader:
                 self._cell(row, format.output, _token_count),
                 self._cell(row, "priority", _priority, default=0),
                 *self._hashes(row),
+                model=self._cell(row, "model", _name, default="") or None,
+                tenant=self._cell(row, "tenant", _name, default="") or None,
             )
             for row in self._rows
         ]
@@ -169,6 +171,10 @@ def _block_size(cell: Any) -> int:
     if (size := whole_number(cell)) < 1:
         raise ValueError("a block has at least one token")
     return size
+
+
+def _name(cell: Any) -> str:
+    return str(cell).strip()
 
 
 def _priority(cell: Any) -> int:
