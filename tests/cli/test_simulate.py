@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -137,3 +138,39 @@ def test_simulate_runs_scripted_failures_on_disaggregated_units(tmp_path):
 def test_simulate_refuses_a_script_that_it_cant_run(flags, named):
     result = kvferry("simulate", *CHAT, *flags.split())
     assert (result.returncode, named in result.stderr) == (2, True), result.stderr
+
+
+def test_simulate_gives_figures_by_model_and_tenant(tmp_path):
+    (tenants := tmp_path / "tenants.yaml").write_text(
+        "tenants:\n"
+        "- {name: search, key: a, weight: 3}\n"
+        "- {name: ads, key: b, models: [small], max_concurrent: 2}\n"
+    )
+    (config := tmp_path / "serve.yaml").write_text(
+        f"tenants: {tenants}\nmodels:\n"
+        "- {model: a, served-model-name: large, instances: 2, lora-modules: [sql=./sql]}\n"
+        "- {model: b, served-model-name: small, min-instances: 0, max-instances: 1}\n"
+    )
+    records, report = tmp_path / "records.jsonl", tmp_path / "report.html"
+    cluster = "--config", config, "--startup-s", "5"
+    workload = "--workload", "S-S", "--rate", "3", "--requests", "60"
+    mix = "--model-mix", "large=2,sql=1,small=1"
+    table = succeed("simulate", *cluster, *workload, *mix, "--records", records, "--report", report)
+    assert re.search(r"^sql +ferry +2 ", table, re.MULTILINE)
+    assert "By tenant" in report.read_text()
+    rows = lines(records)
+    assert {row["model"] for row in rows if row["tenant"] == "ads"} == {"small"}
+    assert {row["tenant"] for row in rows if row["error"]} == {"ads"}
+    assert next(row for row in rows if row["model"] == "small")["ttft_s"] > 5
+
+    (run,) = json.loads(succeed("simulate", *cluster, "--trace", records, "--json"))["runs"]
+    assert {name: one["requests"] for name, one in run["models"].items()} == Counter(
+        row["model"] for row in rows if row["output_tokens"]
+    )
+
+    with records.open("a") as file:
+        print(json.dumps(rows[0] | {"model": "huge"}), file=file)
+    refused = kvferry("simulate", *cluster, "--trace", records)
+    assert "names the model 'huge'. The cluster serves 'large', 'small', 'sql'." in refused.stderr
+    (run,) = json.loads(succeed("simulate", "--trace", records, "--json"))["runs"]
+    assert (run["errors"], "models" in run) == (0, False), "one model serves whatever is named"

@@ -12,10 +12,9 @@ from kvferry.gateway.state.settings import RequestSettings
 from kvferry.protocol.types import SamplingParams
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.simulator.instance import VirtualInstance
-from kvferry.simulator.models import SimulatedModel
 from kvferry.simulator.store import VirtualStoreSettings
 from kvferry.simulator.supervised import SupervisedWorld
-from kvferry.simulator.world import VOCAB_SIZE, World, WorldSettings
+from kvferry.simulator.world import VOCAB_SIZE, SimulatedModel, World, WorldSettings
 
 
 def settings_of(

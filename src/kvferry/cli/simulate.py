@@ -23,7 +23,6 @@ from kvferry.protocol.errors import counted
 from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.scaling import InstanceCounts
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
-from kvferry.simulator.models import SimulatedModel
 from kvferry.simulator.parallel import replay_all
 from kvferry.simulator.replay import UNLIMITED, Scenario
 from kvferry.simulator.script import read_script
@@ -33,7 +32,7 @@ from kvferry.simulator.workloads.figures import GOOD_SHARE, RunMetrics
 from kvferry.simulator.workloads.mix import Mix, MixSettings
 from kvferry.simulator.workloads.run import RunResult
 from kvferry.simulator.workloads.settings import GoalSettings, ResultSettings, WorkloadSettings
-from kvferry.simulator.world import WorldSettings
+from kvferry.simulator.world import SimulatedModel, WorldSettings
 
 log = logging.getLogger(__name__)
 

@@ -125,7 +125,7 @@ class Withdraw(Message, frozen=True):
     request: str
 
 
-class Usage(Message, frozen=True):
+class UsageReport(Message, frozen=True):
     """Of tenants' requests: a few times a second, and at once when one ends."""
 
     requests: list[Used]

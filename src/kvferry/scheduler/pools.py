@@ -16,7 +16,7 @@ from kvferry.protocol.messages import (
     Migrate,
     Reject,
     Submit,
-    Usage,
+    UsageReport,
 )
 from kvferry.protocol.types import Pool
 from kvferry.scheduler.policies.base import Policy
@@ -101,7 +101,7 @@ class PoolSchedulers:
                     return [Send(gateway, Reject(request, refusal))]
                 self.submitted[pool.model] += 1
                 return self._scheduler(pool, now).handle(gateway, message, now)
-            case Usage():
+            case UsageReport():
                 self.tenants.on_usage(gateway, message, now)
                 return []
             case EarlierUsage():

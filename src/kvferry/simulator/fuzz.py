@@ -24,10 +24,9 @@ from kvferry.protocol.types import Pool, SamplingParams
 from kvferry.scheduler.policies.registry import BUILT_IN
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.simulator.fuzz_mix import RandomMix
-from kvferry.simulator.models import SimulatedModel
 from kvferry.simulator.store import VirtualStoreSettings
 from kvferry.simulator.supervised import SupervisedWorld
-from kvferry.simulator.world import VOCAB_SIZE, WorldSettings
+from kvferry.simulator.world import VOCAB_SIZE, SimulatedModel, WorldSettings
 
 _TROUBLE_S = 3.0
 """Requests arrive, and faults begin, within this time."""

@@ -7,7 +7,7 @@ from random import Random
 from kvferry.gateway.state.attempts import Request
 from kvferry.protocol.types import Pool, Tenant
 from kvferry.scheduler.scaling import InstanceCounts
-from kvferry.simulator.models import SimulatedModel
+from kvferry.simulator.world import SimulatedModel
 
 _ADAPTERS = "sql", "math", "code"
 

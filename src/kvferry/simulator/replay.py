@@ -14,14 +14,13 @@ from kvferry.protocol.actions import Action
 from kvferry.protocol.errors import CommandError
 from kvferry.protocol.types import SamplingParams, Tenant
 from kvferry.simulator.instance import VirtualInstance
-from kvferry.simulator.models import SimulatedModel
 from kvferry.simulator.multi_step import MultiStepInstance, MultiStepManager, MultiStepScheduler
 from kvferry.simulator.script import ScriptedEvent
 from kvferry.simulator.supervised import SupervisedWorld, index_of
 from kvferry.simulator.workloads.mix import Mix
 from kvferry.simulator.workloads.run import MigrationMark, RunResult, Sample
 from kvferry.simulator.workloads.sessions import DueTurn, SessionPlayer, SessionWorkload
-from kvferry.simulator.world import WorldSettings
+from kvferry.simulator.world import SimulatedModel, WorldSettings
 
 UNLIMITED = 10**9
 """For a limit on the queue's length or time that is never reached."""

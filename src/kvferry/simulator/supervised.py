@@ -13,9 +13,8 @@ from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler
 from kvferry.scheduler.loads import model_load
 from kvferry.scheduler.slow.ejector import ReportSpeed
 from kvferry.simulator.instance import VirtualInstance
-from kvferry.simulator.models import SimulatedModel
 from kvferry.simulator.workloads.run import RunEvent
-from kvferry.simulator.world import World, WorldSettings
+from kvferry.simulator.world import SimulatedModel, World, WorldSettings
 from kvferry.supervisor import controller as c
 from kvferry.supervisor.rolling_update import AddUnit, RemoveUnit, RollingUpdate
 from kvferry.supervisor.units import Incarnation, UnitState

@@ -21,12 +21,12 @@ from kvferry.protocol.block_hashes import blocks_for
 from kvferry.protocol.control import Membership
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import SCHEDULER, VERSION, Hello
-from kvferry.protocol.types import PdRole, Pool, Reason, Unit
+from kvferry.protocol.types import LoraAdapter, PdRole, Pool, Reason, Unit
 from kvferry.rpc.settings import LinkSettings
 from kvferry.scheduler.drain import ReportEmptied
 from kvferry.scheduler.policies.registry import make_policy
 from kvferry.scheduler.pools import PoolSchedulers
-from kvferry.scheduler.scaling import next_pd_role
+from kvferry.scheduler.scaling import InstanceCounts, next_pd_role
 from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 from kvferry.simulator.clock import Clock
 from kvferry.simulator.instance import VirtualInstance
@@ -54,6 +54,33 @@ class WorldSettings:
     size: SizeSettings = field(default_factory=SizeSettings)
     store: VirtualStoreSettings = field(default_factory=VirtualStoreSettings)
     schedulers: int = 1
+
+
+@dataclass(frozen=True)
+class SimulatedModel:
+    name: str
+    profile: Profile
+    engine: EngineSettings
+    size: SizeSettings
+    sizes: InstanceCounts
+    adapter_names: tuple[str, ...] = ()
+
+    @classmethod
+    def only(cls, settings: WorldSettings, instances: int) -> "SimulatedModel":
+        sizes = InstanceCounts.of(instances, 0, settings.size, settings.scheduling)
+        return cls("", settings.profile, settings.engine, settings.size, sizes)
+
+    @property
+    def first_pool(self) -> Pool:
+        return Pool(self.name, self.name)
+
+    @property
+    def longest(self) -> int:
+        return min(self.profile.longest, self.engine.max_model_len or self.profile.longest)
+
+    def adapter(self, name: str) -> LoraAdapter | None:
+        """It has no files, and its name stands for its weights."""
+        return LoraAdapter(name, self.name, "", name) if name in self.adapter_names else None
 
 
 class World:

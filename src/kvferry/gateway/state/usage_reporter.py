@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.protocol.actions import Action, Send
-from kvferry.protocol.messages import SCHEDULER, EarlierUsage, Usage
+from kvferry.protocol.messages import SCHEDULER, EarlierUsage, UsageReport
 from kvferry.protocol.types import Tenant
 from kvferry.protocol.usage import Begun, RecentTokens, Used
 
@@ -57,7 +57,7 @@ class UsageReporter:
 
     def _report(self, states: Iterable[RequestState]) -> list[Action]:
         changed = [used for state in states if (used := self._take_change(state))]
-        return [Send(SCHEDULER, Usage(changed))] if changed else []
+        return [Send(SCHEDULER, UsageReport(changed))] if changed else []
 
     def _take_change(self, state: RequestState) -> Used | None:
         reported = self._open[state]

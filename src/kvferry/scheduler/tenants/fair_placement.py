@@ -6,7 +6,7 @@ from kvferry.protocol.actions import TICK_S
 from kvferry.scheduler.policies.base import Assign, Policy
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.reservations import Reservations
-from kvferry.scheduler.tenants.fair_queue import FairQueue, Turn
+from kvferry.scheduler.tenants.fair_queue import FairQueue, TenantTurn
 from kvferry.scheduler.tenants.preemption import Preemptor
 from kvferry.scheduler.tenants.room import ADMIT_STEPS, AMPLE_STEPS, with_room
 from kvferry.scheduler.tenants.shares import PoolSize, Shares, Standing
@@ -60,7 +60,7 @@ class FairPlacement:
     def _standings(self) -> dict[str, Standing]:
         return self._shares.standings(self._size)
 
-    def _turns(self) -> list[Turn]:
+    def _turns(self) -> list[TenantTurn]:
         return self._queue.turns(self._cluster, self._standings())
 
     def _place_next(self, now: float) -> bool:

@@ -10,7 +10,7 @@ from kvferry.scheduler.tenants.shares import Shares, Standing
 from kvferry.scheduler.view import Cluster
 
 
-class Turn(NamedTuple):
+class TenantTurn(NamedTuple):
     """Lower goes first."""
 
     priority: int
@@ -51,14 +51,14 @@ class FairQueue(Queue):
                 del self.by_tenant[entry.tenant]
         super().remove(request)
 
-    def turns(self, cluster: Cluster, standings: dict[str, Standing]) -> list[Turn]:
+    def turns(self, cluster: Cluster, standings: dict[str, Standing]) -> list[TenantTurn]:
         """A request that no instance could take, however empty, holds nobody up."""
         if not any(cluster.open()):
             return []
         turns = []
         for tenant, own in self.by_tenant.items():
             if first := next((queued for queued in own if _has_instance(queued, cluster)), None):
-                turns.append(Turn(first.priority, standings[tenant], tenant, first))
+                turns.append(TenantTurn(first.priority, standings[tenant], tenant, first))
         return sorted(turns)
 
     def to_shed(self, newcomer: Queued) -> Queued:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from kvferry.protocol.admin import TenantStatus
 from kvferry.protocol.errors import Failure
-from kvferry.protocol.messages import EarlierUsage, Submit, Usage
+from kvferry.protocol.messages import EarlierUsage, Submit, UsageReport
 from kvferry.protocol.types import Pool, Tenant
 from kvferry.protocol.usage import Begun, TokensByAge
 from kvferry.scheduler.tenants.account import Account
@@ -20,7 +20,7 @@ _EXPIRE_EVERY_S = 5.0
 
 
 @dataclass(slots=True)
-class _Tracked:
+class _Admitted:
     account: Account
     shares: Shares
     opened_at: float
@@ -31,7 +31,7 @@ class TenantTracker:
     def __init__(self, shares_in: Callable[[Pool, float], Shares]) -> None:
         self.accounts: dict[str, Account] = {}
         self._shares_in = shares_in
-        self._open = defaultdict[str, dict[str, _Tracked]](dict)
+        self._open = defaultdict[str, dict[str, _Admitted]](dict)
         """By gateway and request."""
         self._expire_at = 0.0
 
@@ -53,7 +53,7 @@ class TenantTracker:
             account.pending_tokens += submit.tokens
         return None
 
-    def on_usage(self, gateway: str, usage: Usage, now: float) -> None:
+    def on_usage(self, gateway: str, usage: UsageReport, now: float) -> None:
         for used in usage.requests:
             if tracked := self._open[gateway].get(used.request):
                 account = tracked.account
@@ -105,9 +105,9 @@ class TenantTracker:
             self.accounts[tenant.name] = Account(tenant)
         return self.accounts[tenant.name]
 
-    def _track(self, gateway: str, one: Submit | Begun, account: Account, now: float) -> _Tracked:
+    def _track(self, gateway: str, one: Submit | Begun, account: Account, now: float) -> _Admitted:
         shares = self._shares_in(one.pool, now)
-        tracked = self._open[gateway][one.request] = _Tracked(account, shares, now)
+        tracked = self._open[gateway][one.request] = _Admitted(account, shares, now)
         account.open(one.request)
         shares.open(account.tenant.name, account.tenant.weight, one.request, one.tokens)
         return tracked
