@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import NDArray
@@ -72,8 +72,9 @@ class EmbeddingEngine:
         assert self._worker
         self._waiting[job] = waiter = _Waiter(on_event, asyncio.Future())
         self._has_work.set()
+        ends: list[asyncio.Future[Any]] = [waiter.vector, self._worker]
         try:
-            await asyncio.wait([waiter.vector, self._worker], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._waiting.pop(job, None)
         await self.probe()
