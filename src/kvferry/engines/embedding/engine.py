@@ -8,16 +8,14 @@ import numpy
 from numpy.typing import NDArray
 
 from kvferry.engines.stream_engine import (
-    BlockSource,
     EngineStats,
     Job,
     JobStarted,
     OnJobEvent,
-    Prefix,
-    Preloaded,
     Produced,
+    WithoutKv,
 )
-from kvferry.protocol.block_hashes import BlockHash, blocks_for
+from kvferry.protocol.block_hashes import blocks_for
 from kvferry.protocol.errors import EngineError, RefusalError
 from kvferry.protocol.types import Ability, Capacity
 
@@ -38,7 +36,7 @@ class _Waiter(NamedTuple):
     vector: asyncio.Future[Vectors]
 
 
-class EmbeddingEngine:
+class EmbeddingEngine(WithoutKv):
     def __init__(
         self, embed: Embed, max_model_len: int, max_sequences: int, max_batch_tokens: int
     ) -> None:
@@ -81,18 +79,6 @@ class EmbeddingEngine:
         if not numpy.isfinite(vector := waiter.vector.result()).all():
             raise RefusalError("The embedding isn't finite. Serve the model with --dtype float32.")
         on_event(Produced([], "stop", embedding=vector.astype("<f4").tobytes()))
-
-    async def pin_blocks(self, hashes: list[BlockHash]) -> list[memoryview]:
-        return []
-
-    def seal_tail(self, job: Job, tokens: int) -> None:
-        pass
-
-    def runs_to_store(self, hashes: list[BlockHash]) -> list[list[BlockHash]]:
-        return []
-
-    async def preload(self, prefix: Prefix, source: BlockSource) -> Preloaded:
-        return Preloaded(0, 0)
 
     async def _work(self) -> None:
         """If a batch fails, the instance ends, and its requests go elsewhere."""
