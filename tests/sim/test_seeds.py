@@ -9,6 +9,7 @@ import pytest
 
 from kvferry.gateway.state.request_state import RequestState
 from kvferry.instance.step_core import StepCore
+from kvferry.scheduler.tenants.tracker import TenantTracker
 from kvferry.simulator.fuzz import check_seed
 
 SEEDS = range(400)
@@ -64,6 +65,14 @@ def test_a_seed_replays_exactly():
             "pass",
             "starved",
             id="a declined placement",
+        ),
+        pytest.param(
+            TenantTracker,
+            "on_usage",
+            "used.is_over",
+            "False",
+            "left over: .*tenants' requests",
+            id="the end of a tenant's request",
         ),
     ],
 )

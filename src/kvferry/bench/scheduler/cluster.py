@@ -25,7 +25,7 @@ from kvferry.protocol.messages import (
 )
 from kvferry.protocol.types import Capacity, InstanceInfo, PrefixTokens
 from kvferry.scheduler.policies.registry import make_policy
-from kvferry.scheduler.scheduler import Scheduler
+from kvferry.scheduler.pools import PoolSchedulers
 from kvferry.scheduler.settings import SchedulerSettings
 
 COSTS = Costs(decode=(0.011, 9e-8), prefill=(3.2e-5, 2.4e-9), fetch=(1e-5, 0.001))
@@ -43,7 +43,7 @@ class TimedCluster:
         self.instances = {str(n): ReportingInstance(capacity, COSTS) for n in range(instances)}
         self.now = self.cpu_s = 0.0
         self.counts = Counter[str]()
-        self._scheduler = Scheduler(settings, make_policy(policy, settings), first_attempt=0)
+        self._scheduler = PoolSchedulers(settings, type(make_policy(policy, settings)), 0)
         self._placements, self._start = placements, start
         self._queued: dict[str, HashedHistory] = {}
         self._exported: dict[int, HashedHistory] = {}

@@ -1,5 +1,6 @@
 """Decides whose request a policy sees next, so that every policy keeps to the tenants' shares."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from kvferry.protocol.actions import TICK_S
@@ -13,6 +14,8 @@ from kvferry.scheduler.tenants.shares import PoolSize, Shares, Standing
 from kvferry.scheduler.view import Cluster, InstanceView
 
 _PREFILL_WAITING_S = 0.4
+_DEMAND_BESIDE_PROMPTS = 0.5
+"""While prompts are what the pool is short of, only so light a tenant is forgiven."""
 _PROMPT = 1024
 """A pool's speed of prefill is that for prompts of this many tokens."""
 
@@ -49,13 +52,22 @@ class FairPlacement:
         tokens = sum(one.blocks * one.block_size for one in capacities)
         self._size = PoolSize(tokens, sum(one.max_sequences for one in capacities))
         if self._cluster.pd_role != "decode":
-            prompts = (
-                len(self._cluster.instances) * TICK_S / self._cluster.costs.prefill_s(0, _PROMPT)
-            )
-            self._shares.forgive(self._standings(), prompts * _PROMPT)
+            self._forgive_light_tenants()
         for assign in self._preemptor.tick(self._standings(), now - self._placed_at, now):
             self._dispatch(assign, now)
             self._placed_at = now
+
+    def _forgive_light_tenants(self) -> None:
+        """Long answers can fill a pool while they produce few tokens.
+
+        A light tenant's prompts would outrun those, although they take little from anyone. So its
+        lead shrinks by its share of what the pool could have prefilled in the time.
+        """
+        instances, standings = self._cluster.instances.values(), self._standings()
+        most_demand = _DEMAND_BESIDE_PROMPTS if any(map(_has_prefill_waiting, instances)) else 1
+        light = [tenant for tenant, one in standings.items() if one.demand <= most_demand]
+        token_s = self._cluster.costs.prefill_s(0, _PROMPT) / _PROMPT
+        self._shares.forgive(light, len(instances) * TICK_S / token_s if token_s else math.inf)
 
     def _standings(self) -> dict[str, Standing]:
         return self._shares.standings(self._size)

@@ -10,7 +10,6 @@ from kvferry.scheduler.queue import Queued
 
 _OUTPUT_WEIGHT = 0.05
 _FIRST_OUTPUT_GUESS = 64.0
-_FORGIVEN_DEMAND = 0.5
 
 
 @dataclass(slots=True)
@@ -123,16 +122,12 @@ class Shares:
             standings[tenant] = Standing(share.charged + coming - ahead, demand)
         return standings
 
-    def forgive(self, standings: dict[str, Standing], prefill_tokens: float) -> None:
-        """A very light tenant's lead shrinks by its share of what the pool could have prefilled.
-
-        Long answers can fill a pool while they produce few tokens. A light tenant's prompts would
-        outrun those, although they take little from anyone.
-        """
-        least, tokens = self._least_waiting, prefill_tokens / self._active_weight
-        for tenant, share in self.by_tenant.items():
-            if standings[tenant].demand <= _FORGIVEN_DEMAND and share.charged > least:
-                share.charged = max(least, share.charged - tokens)
+    def forgive(self, tenants: list[str], tokens: float) -> None:
+        """Shorten each one's lead over those that wait, by its share of so many tokens."""
+        least, each = self._least_waiting, tokens / self._active_weight
+        for share in (self.by_tenant[tenant] for tenant in tenants):
+            if share.charged > least:
+                share.charged = max(least, share.charged - each)
 
     def forget_idle(self) -> None:
         """One that is ahead of a waiting tenant is kept, or a pause would cancel its lead."""
