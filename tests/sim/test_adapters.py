@@ -121,3 +121,14 @@ def test_all_finish_when_slots_and_blocks_are_both_short(make_world, policy, mod
     world.instances["c"].kill()
     world.assert_all_finish_undisturbed(*states)
     assert any(state.preemptions for state in states if state.request.adapter)
+
+
+def test_requests_go_where_their_adapter_is_until_that_instance_is_busy(make_world):
+    world = make_world("abcd")
+    light = [world.running(100, 200, adapter=adapter) for adapter in (A, B, A, B, A, B)]
+    homes = {(state.request.adapter, state.current.instance) for state in light}
+    assert len(homes) == len({instance for _, instance in homes}) == 2
+
+    burst = [world.submit(1500, 5, adapter=A) for _ in range(8)]
+    world.assert_all_finish_undisturbed(*light, *burst)
+    assert {state.attempts[0].instance for state in burst} == set("abcd")

@@ -85,6 +85,8 @@ class Placement:
         queued, to = assign.queued, assign.to
         source = assign.source if assign.source is not to and to.capacity.moves_blocks else None
         self._state.dequeue(queued.request)
+        if queued.adapter:
+            to.adapters |= {queued.adapter}
         cached = max(holder.cached_tokens(queued) for holder in (to, source or to))
         demand = Demand(
             to.unshared_tokens(queued), 1 if queued.is_prefilled else queued.tokens - cached

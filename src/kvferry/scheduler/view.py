@@ -69,6 +69,8 @@ class InstanceView:
         self.load = Load(0, 0, [], [], {})
         self.block_address = info.block_address
         self.cache = InstanceCache(capacity.block_size)
+        self.adapters = frozenset[str]()
+        """The digests of those that it has loaded, or has been sent a request for."""
         self.serving = 0
         """How many prefixes other instances are fetching from it."""
         self.fetching: set[int] = set()
@@ -203,6 +205,8 @@ class InstanceView:
             if prefix:
                 self.cache.note_idle(name, prefix, now)
                 self.cluster.turn_gaps.note_idle(prefix, now)
+        if load.adapters is not None:
+            self.adapters = load.adapters
         if costs := load.costs:
             own = self.own_costs
             self.own_costs = Costs(costs.decode or own.decode, costs.prefill or own.prefill)
@@ -297,6 +301,10 @@ class Cluster:
                 if len(found) >= most:
                     break
         return [i for i in found.values() if i.is_open and i.id in reach]
+
+    def with_adapter(self, queued: Queued) -> Iterator[InstanceView]:
+        """Those of `with_free_slots` that have the request's adapter."""
+        return (i for i in self.with_free_slots(queued.gateway) if queued.adapter in i.adapters)
 
     def longest_cached(self, queued: Queued) -> int:
         """The most of the request's context that any instance has, to within an eighth."""

@@ -7,6 +7,8 @@ from kvferry.scheduler.view import InstanceView
 
 DECODE_STEPS = 10
 """How many of the steps that a request slows down are weighed against its wait."""
+ADAPTER_LOAD_S = 0.25
+"""A guess at reading an adapter of a few hundred megabytes, which also evicts another."""
 EVICTION_WEIGHT = 3
 """Computing a prefix again also stalls a batch, and evicts another prefix."""
 
@@ -39,6 +41,8 @@ def weigh(
             cost_s, start = copy_cost_s, copy
     if to.capacity.host_blocks:
         cost_s += costs.swap_s(local - to.device_tokens(queued))
+    if queued.adapter and queued.adapter not in to.adapters:
+        cost_s += ADAPTER_LOAD_S
     context = to.taken_tokens + to.requests * tokens
     cost_s += to.prefill_s() + DECODE_STEPS * (costs.decode_s(context) - costs.decode_s(0))
     evicted = 0

@@ -151,6 +151,8 @@ class Ferry(Policy):
         have_it = sum(instance.cached_tokens(queued) >= longest for instance in candidates)
         if have_it < CANDIDATES:
             candidates |= dict.fromkeys(cluster.holding_prefix(queued, CANDIDATES))
+        if queued.adapter:
+            candidates |= dict.fromkeys(islice(cluster.with_adapter(queued), CANDIDATES))
 
         def fits(instance: InstanceView) -> bool:
             tokens = instance.unshared_tokens(queued)
