@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sql(stock, folder):
-    return save_adapter(stock, folder / "sql", 1, spread=0.05)
+    return save_adapter(stock, folder / "sql", 1)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_changed_files_fail_their_request_and_nothing_else(server, sql, folder):
 
 
 def test_an_unloaded_adapters_answer_survives_a_migration_and_a_kill(server, stock, sql, folder):
-    law = save_adapter(stock, folder / "law", 2, spread=0.05, r=6)
+    law = save_adapter(stock, folder / "law", 2, r=6)
     call(server, "load", lora_name="law", lora_path=str(folder / "law"))
     stream = server.stream(model="law", **BODY | {"max_tokens": 60}).until(1)
     others = {server.stream(model=name, **BODY): own for name, own in [("sql", sql), (None, stock)]}

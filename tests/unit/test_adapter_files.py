@@ -1,6 +1,7 @@
 """Finding and checking an adapter's files."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -106,6 +107,22 @@ def test_files_may_be_saved_anew_but_not_changed(folder, change):
     save(folder, **change)
     with pytest.raises(UsageError, match="sql have changed"):
         read_adapter(adapter)
+
+
+def test_one_from_the_hub_stays_at_the_commit_that_was_loaded(folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (cached := folder.parent / "models--org--sql" / "refs").mkdir(parents=True)
+    base, found = find_model(str(folder.parent)), []
+    for value, commit in enumerate(["a" * 40, "b" * 40]):
+        save(folder, value=value)
+        shutil.copytree(folder, cached.parent / "snapshots" / commit)
+        (cached / "main").write_text(commit)
+        found.append(find_adapter("sql", "org/sql", base, "base"))
+    assert found[0].path == f"org/sql@{'a' * 40}"
+    assert read_adapter(found[0]).digest != found[1].digest
+    with pytest.raises(UsageError, match="org/other from Hugging Face"):
+        find_adapter("sql", "org/other", base, "base")
 
 
 def test_the_flag_takes_names_and_paths():

@@ -79,6 +79,7 @@ def test_a_draft_has_its_adapter_and_a_later_base_step_does_no_more(tmp_path, lo
     ("edit", "words"),
     [
         (lambda k, t: (k, t + ("base_layer" in k)), "weight for lm_head that isn't the model's"),
+        (lambda k, t: (k, t / 0 if "lora_B" in k else t), "weights that aren't finite"),
         (lambda k, t: (k.replace("self_attn", "mlp.experts.0"), t), "experts.0.o_proj is none"),
     ],
 )

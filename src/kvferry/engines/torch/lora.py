@@ -128,6 +128,8 @@ def _misfit(module: LoraModule, layer: Any) -> str | None:
     shape = list(layer.weight.shape if isinstance(layer, Linear) else layer.weight.T.shape)
     if module.shape != shape:
         return f"its {module.name} has the shape {module.shape}, and the model's has {shape}"
+    if not all(_tensor(factor).isfinite().all() for factor in (module.a, module.b)):
+        return f"its {module.name} has weights that aren't finite, as after training that diverged"
     for name, copy in module.base_copies.items():
         if not _is_same(_tensor(copy), getattr(layer, name, None)):
             return f"it comes with a {name} for {module.name} that isn't the model's own"
