@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import wait
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from kvferry.models.model import find_model
 from tests.harness.adapters import save_adapter
 from tests.harness.embeddings import reference, save_embedding_model
-from tests.harness.server import Server, kvferry, succeed, wait_for
+from tests.harness.server import Server
 from tests.models import SMOL, assert_greedy, save_tiny
 
 PROMPT = list(range(3, 40))
@@ -85,20 +86,20 @@ def test_a_rollout_under_load_gives_each_answer_from_one_version(server):
     def answer():
         return tuple(server.tokens(model="a", prompt=PROMPT, max_tokens=50, ignore_eos=True))
 
-    def roll_out_under_load(run, folder):
-        arguments = "rollout", "a", "--to", server.folder / folder, "--url", server.url
-        rollout = server.in_background(run, *arguments)
-        wait_for(lambda: answers.add(answer()) or rollout.done(), within_s=280)
-        return rollout.result()
+    def roll_out(folder):
+        return server.post("models/a/rollout", model=str(server.folder / folder))
 
     shutil.copytree(server.folder / "a2", broken := server.folder / "broken")
     weights = broken / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:100_000])
     answers, before = {old := answer()}, server.instances().keys()
-    assert "The old version is whole" in roll_out_under_load(kvferry, "broken").stderr
-    assert (answers, server.instances().keys()) == ({old}, before)
+    assert "The old version is whole" in roll_out("broken").text
+    assert (answer(), server.instances().keys()) == (old, before)
 
-    assert "a is at version" in roll_out_under_load(succeed, "a2")
+    rollout = server.in_background(roll_out, "a2")
+    while not wait([rollout], timeout=0.1).done:  # The pauses leave a core to the new unit.
+        answers.add(answer())
+    assert rollout.result().status_code == 200
     answers.add(new := answer())
     assert (answers, new != old) == ({old, new}, True)
     assert_greedy(list(new), PROMPT, server.networks["a2"])

@@ -4,7 +4,9 @@ from itertools import count
 
 import pytest
 
+from kvferry.protocol.control import PoolStatus
 from kvferry.protocol.messages import VERSION, Hello
+from kvferry.protocol.types import Pool
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.supervisor.controller import CloseGateway, Controller, Died, StartUnit, StopUnit
 from kvferry.supervisor.units import RestartPolicy
@@ -130,6 +132,21 @@ def test_an_added_upstream_is_restarted_only_once_it_has_been_ready(was_ready):
     host.load(*[unit] * was_ready)
     host.kill(unit)
     assert (unit in host.controller.units) == was_ready
+
+
+@pytest.mark.parametrize(("failure", "opens_after_s"), [(None, 10), ("It has no weights.", 0)])
+def test_a_model_that_is_ready_waits_briefly_for_a_slow_one_and_not_for_a_failed_one(
+    failure, opens_after_s
+):
+    host, unplanned = Host(units=0), Pool("slow")
+    host.controller.pools[unplanned] = PoolStatus(unplanned, failure=failure)
+    unit = host.controller.add("instance", 1, "", 0, pool=Pool("quick", "v1"))
+    host.wait(50)
+    assert not host.controller.membership.has_been_ready
+    host.load(unit)
+    assert host.controller.membership.has_been_ready == (not opens_after_s)
+    host.wait(opens_after_s)
+    assert host.controller.membership.has_been_ready
 
 
 def test_a_rolling_restart_stops_at_a_replacement_that_fails():

@@ -4,12 +4,19 @@ import random
 from collections import Counter
 from contextlib import suppress
 from fractions import Fraction
+from unittest.mock import Mock
 
 import pytest
 
+from kvferry.__main__ import make_parser
+from kvferry.cli.serve import load_models
+from kvferry.engines import cores
 from kvferry.engines.plan import DeviceAssignment
 from kvferry.launcher.models.gpus import GpuDemand, divide_gpus, packed, shared_by
+from kvferry.launcher.models.planning import plan_model
+from kvferry.launcher.models.shares import divide_machine
 from kvferry.protocol.errors import UsageError
+from tests.models import SMOL, save_tiny
 
 
 def places(gpus, **demands):
@@ -68,6 +75,31 @@ def test_models_at_zero_take_turns_in_room_that_is_left_for_one():
 def test_models_that_cant_fit_are_refused(demands, named):
     with pytest.raises(UsageError, match=f"don't fit on 2 GPUs: .*{named}"):
         divide_gpus(dict(zip("ab", demands, strict=True)), 2)
+
+
+def test_each_models_plan_has_its_share_of_the_gpus_and_the_cores(tmp_path, monkeypatch):
+    save_tiny(tmp_path)
+    (config := tmp_path / "kvferry.yaml").write_text(f"""
+        engine: torch
+        tokenizer: {SMOL}
+        models:
+          - {{model: {tmp_path}, served-model-name: large}}
+          - {{model: {tmp_path}, served-model-name: small, instances: 2}}
+          - {{model: {tmp_path}, served-model-name: host, device: cpu, max-instances: 3}}
+    """)
+    models = load_models(make_parser("serve").parse_args(["serve", "--config", str(config)]), {})
+    shares = divide_machine({one.served_names[0]: one for one in models}, cluster_gpus=2)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 24)
+    large, small, host = versions = [
+        plan_model(settings, lambda: Mock(gpus=2, machines=1), share, is_serving=True)
+        for settings, share in zip(models, shares.values(), strict=True)
+    ]
+    assert [one.sizes.first for one in versions] == [1, 2, 1]
+    assert [(str(one), one.sharers) for one in large.assignments] == [("cuda:0", 1), ("cuda:1", 1)]
+    free = packed(small.assignments, large.plan.assignments)
+    assert [(str(one), one.sharers) for one in free] == [("cuda:1", 2)] * 2
+    assert list(map(str, host.assignments)) == ["cpu"] * 3
+    assert {a.environment["OMP_NUM_THREADS"] for one in versions for a in one.assignments} == {"4"}
 
 
 def test_no_gpu_is_ever_promised_more_than_it_has_and_what_is_freed_can_be_taken():

@@ -153,10 +153,9 @@ class Launcher(Supervisor):
         """That many, or as many as there are. Only upstreams and this machine's GPUs run out."""
         own, like = self.deployments[version.pool.model], version.assignments[0]
         if like.gpus and self.config.settings.cluster.runtime == "local":
-            taken = [a for one in self.deployments.values() for a in self.taken_assignments(one)]
-            taken += [
-                a for one in self.deployments.values() if one is not own for a in one.reserved
-            ]
+            taken = self.taken_assignments(own)
+            for other in set(self.deployments.values()) - {own}:
+                taken += self.taken_assignments(other) + other.reserved
             candidates = [
                 one
                 for one in version.assignments
@@ -250,11 +249,8 @@ class Launcher(Supervisor):
                 "\n".join((f"{member.id} didn't start{where}: {cause}.", *lines[-3:]))
             )
         self.bus.record("death", member.id, cause, exit_code=code, last_lines=lines)
-        last_line = lines[-1:] if code and code > 0 else ()
-        said = (
-            last_line if code == 2 and lines else (f"An instance failed, as {cause}.", *last_line)
-        )
-        self._running[unit].error = self._running[unit].error or " ".join(said)
+        running = self._running[unit]
+        running.error = running.error or _in_a_sentence(cause, code, lines)
 
     def _is_essential(self, unit: UnitState) -> bool:
         """Whether its failure ends the server. One of several models' never does."""
@@ -292,6 +288,13 @@ class Launcher(Supervisor):
         if isinstance(call, control.DescribeModel):
             return self._loaded(call.pool).for_gateway()
         return await super()._handle(peer, call)
+
+
+def _in_a_sentence(cause: str, code: int | None, lines: tuple[str, ...]) -> str:
+    """A process that exits by itself logs why last. Code 2 is for an operator's mistake."""
+    if not (lines and code and code > 0):
+        return f"An instance failed, as {cause}."
+    return lines[-1] if code == 2 else f"An instance failed, as {cause}. {lines[-1]}"
 
 
 async def _log_progress(incarnation: Incarnation) -> None:

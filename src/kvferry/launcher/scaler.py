@@ -1,4 +1,4 @@
-"""Changes each model's number of instances, for an operator, the autoscaler or a request."""
+"""Changes each model's number of instances, for an operator or for its autoscaler."""
 
 import asyncio
 import time
@@ -12,12 +12,11 @@ from kvferry.launcher.models.planning import PlannedModel
 from kvferry.protocol.admin import ScaleResult
 from kvferry.protocol.errors import CallError, UsageError
 from kvferry.scheduler.autoscaler import SAMPLE_S, Autoscaler
-from kvferry.supervisor.units import RestartPolicy, UnitState
+from kvferry.supervisor.units import UnitState
 
 _MOST_ON_ONE_CPU = 64
 """A typing mistake mustn't start thousands of processes."""
 _MOST_ON_RAY = 4096
-_WAKE_POLL_S = 0.1
 
 
 def rolling_out(deployment: Deployment) -> CallError:
@@ -27,9 +26,6 @@ def rolling_out(deployment: Deployment) -> CallError:
 class Scaler:
     def __init__(self, supervisor: Launcher) -> None:
         self._supervisor, self._controller = supervisor, supervisor.controller
-        self._deployments = supervisor.deployments.values()
-        self._lacking_gpus: set[Deployment] = set()
-        """Those at zero for which a request waits, and whose GPUs another model has."""
 
     async def autoscale(self, deployment: Deployment) -> None:
         supervisor, name = self._supervisor, deployment.name
@@ -41,53 +37,14 @@ class Scaler:
             if not await supervisor.update_loads() or deployment.rollout or deployment.failure:
                 continue
             load, instances = supervisor.loads.of(name), self._controller.instances_for(name)
-            is_in_use = load.submitted != submitted or not self._is_idle(deployment)
+            is_in_use = load.submitted != submitted or not self.is_idle(deployment)
             submitted, startup_s = load.submitted, self._controller.startup_s[name]
             scale = autoscaler.decide(
                 load.pd_roles, instances, startup_s, time.monotonic(), is_in_use
             )
-            if scale and instances:  # From zero, `wake` is quicker.
-                self._scale(
-                    deployment, self._within_room(deployment, scale.instances), scale.reason
-                )
-
-    async def start_on_demand(self) -> None:
-        """Watches the queues of the models that have no unit ready."""
-        supervisor = self._supervisor
-
-        def unready() -> list[Deployment]:
-            on_demand = (one for one in self._deployments if one.is_on_demand and one.current)
-            units_of = self._controller.units_of
-            return [d for d in on_demand if not any(u.is_ready for u in units_of(d.status.pool))]
-
-        while True:
-            self._lacking_gpus.intersection_update(unready())
-            await supervisor.until(unready)
-            await asyncio.sleep(_WAKE_POLL_S)
-            if await supervisor.update_loads():
-                for deployment in unready():
-                    self.wake(deployment)
-
-    def wake(self, deployment: Deployment) -> None:
-        """Start a unit of a model that is at zero, if a request waits for one."""
-        supervisor, version = self._supervisor, deployment.current
-        self._lacking_gpus.discard(deployment)
-        if not (version and deployment.is_on_demand) or deployment.failure:
-            return
-        if version.pool not in supervisor.loads.queued_pools:
-            return
-        own = (unit for unit in supervisor.all_units(deployment) if unit.pool == version.pool)
-        units = [unit for unit in own if unit.restart_policy is not RestartPolicy.NEVER]
-        if not units:
-            with suppress(UsageError):
-                instances = self._controller.instances_for(deployment.name) + version.sizes.unit
-                self._scale(deployment, instances, "a request is waiting")
-                return
-        if version.uses_gpus and all(unit.current.waits_for for unit in units):
-            self._lacking_gpus.add(deployment)
-            if deployment.rollout and not deployment.rollout.failure:
-                deployment.rollout.give_up("A request needs its GPU for the old version.")
-            self._free_gpus_for(version)
+            if scale and instances:  # From zero, `OnDemandStarter` is quicker.
+                instances = self._within_room(deployment, scale.instances)
+                self.scale(deployment, instances, scale.reason)
 
     async def follow_upstreams(self, deployment: Deployment) -> None:
         """Adds and removes upstreams as its DNS names' addresses come and go."""
@@ -127,15 +84,15 @@ class Scaler:
         await self._supervisor.update_loads()
         if deployment.rollout:
             raise rolling_out(deployment)
-        if deployment.failure:
+        if deployment.failure and not deployment.has_served:
             raise CallError(409, f"{deployment.name} doesn't load. {deployment.failure}")
         try:
             deployment.planned.sizes.check(instances)
-            return self._scale(deployment, instances, "an operator asked")
+            return self.scale(deployment, instances, "an operator asked")
         except UsageError as error:
             raise CallError(400, str(error), param="instances") from None
 
-    def _scale(self, deployment: Deployment, instances: int, reason: str) -> ScaleResult:
+    def scale(self, deployment: Deployment, instances: int, reason: str) -> ScaleResult:
         supervisor, version = self._supervisor, deployment.planned
         size, before = version.sizes.unit, self._controller.instances_for(deployment.name)
         _check_growth(version, before, instances)
@@ -154,50 +111,20 @@ class Scaler:
         supervisor.reconcile()
         return ScaleResult(instances=instances, starting=_ids(added), draining=_ids(removed))
 
-    def _within_room(self, deployment: Deployment, instances: int) -> int:
-        """A GPU that comes free goes first to a model that has none."""
-        version, before = deployment.planned, self._controller.instances_for(deployment.name)
-        more = 0 if version.uses_gpus and self._lacking_gpus else max(0, instances - before)
-        room = len(self._supervisor.free_assignments(version, more))
-        return min(instances, before + room - room % version.sizes.unit)
-
-    def _free_gpus_for(self, version: PlannedModel) -> None:
-        """Scale in the least loaded model that can spare a unit, unless a unit is leaving."""
-        supervisor, controller = self._supervisor, self._controller
-        usable = {device for one in version.assignments for device in one.devices}
-
-        def is_in_the_way(unit: UnitState) -> bool:
-            return any(usable.intersection(a.devices) for a in supervisor.assignments.get(unit, ()))
-
-        def load_each(one: Deployment) -> float:
-            load = sum(supervisor.loads.of(one.name).pd_roles.values())
-            return load / controller.instances_for(one.name)
-
-        if any(
-            u.restart_policy is RestartPolicy.NEVER for u in filter(is_in_the_way, controller.units)
-        ):
-            return
-        rivals = (
-            d for d in self._deployments if any(map(is_in_the_way, controller.units_for(d.name)))
-        )
-        if rival := min(filter(self._can_spare, rivals), key=load_each, default=None):
-            fewer = controller.instances_for(rival.name) - rival.planned.sizes.unit
-            self._scale(rival, fewer, f"{version.pool.model} needs a GPU")
-
-    def _can_spare(self, deployment: Deployment) -> bool:
-        """Only a model that is idle gives up its last unit."""
-        if deployment.rollout or deployment.failure:
-            return False
-        sizes = deployment.planned.sizes
-        fewest = sizes.least or (0 if self._is_idle(deployment) else sizes.unit)
-        return sizes.autoscales and self._controller.instances_for(deployment.name) > fewest
-
-    def _is_idle(self, deployment: Deployment) -> bool:
+    def is_idle(self, deployment: Deployment) -> bool:
         loads, units = self._supervisor.loads, self._controller.units_for(deployment.name)
         usages = filter(None, map(loads.instances.get, _ids(units)))
         has_requests = any(usage["running"] or usage["waiting"] for usage in usages)
         is_starting = not all(unit.is_ready for unit in units)
         return not (loads.of(deployment.name).queued or has_requests or is_starting)
+
+    def _within_room(self, deployment: Deployment, instances: int) -> int:
+        """A GPU that comes free goes first to a model that has none."""
+        version, before = deployment.planned, self._controller.instances_for(deployment.name)
+        is_awaited = any(one.lacks_gpus for one in self._supervisor.deployments.values())
+        more = 0 if version.uses_gpus and is_awaited else max(0, instances - before)
+        room = len(self._supervisor.free_assignments(version, more))
+        return min(instances, before + room - room % version.sizes.unit)
 
 
 def _check_growth(version: PlannedModel, before: int, instances: int) -> None:

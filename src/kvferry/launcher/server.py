@@ -22,6 +22,7 @@ from kvferry.launcher.launcher import Launcher
 from kvferry.launcher.local import LocalRuntime
 from kvferry.launcher.models.deployer import Deployer
 from kvferry.launcher.models.deployment import Deployment
+from kvferry.launcher.models.on_demand import OnDemandStarter
 from kvferry.launcher.models.rollouts import Rollouts
 from kvferry.launcher.models.shares import divide_machine
 from kvferry.launcher.preparation import (
@@ -168,7 +169,8 @@ class Server:
     async def _serve(self, when_ready: WhenReady | None) -> None:
         supervisor, cluster = self.supervisor, self.supervisor.config.settings.cluster
         scaler, deployments = Scaler(supervisor), supervisor.deployments.values()
-        rollouts = Rollouts(supervisor, self.deployer, scaler)
+        starter = OnDemandStarter(supervisor, scaler)
+        rollouts = Rollouts(supervisor, self.deployer, starter)
         admin = LauncherAdmin(supervisor, scaler, rollouts)
         roles = self._embed_roles() if cluster.gateways == 1 else []
         async with asyncio.TaskGroup() as group:
@@ -176,7 +178,7 @@ class Server:
                 *roles,
                 self.deployer.run(),
                 supervisor.run(admin.handle),
-                scaler.start_on_demand(),  # Requests that were accepted are still answered.
+                starter.run(),  # Even at shutdown, for the requests that have been accepted.
                 self._cut_streams_if_asked(),
             )
             tasks = [group.create_task(work) for work in works]

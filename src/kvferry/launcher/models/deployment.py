@@ -36,6 +36,8 @@ class Deployment:
     rollout: RollingUpdate | None = None
     has_served: bool = False
     failure: str | None = None
+    lacks_gpus: bool = False
+    """It is at zero, a request waits, and other models have its GPUs."""
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held while a version is planned and started."""
 
@@ -86,4 +88,5 @@ class Deployment:
             least = _FAILURES_TOLERATED if self.has_served else 0
             own = (u for u in units if u.pool == self.current.pool and not u.is_retired)
             errors = (unit.start_error for unit in own if unit.failures > least)
-            self.failure = next(filter(None, errors), self.failure)
+            # Until it has served, the cause outlives the units, which each new try replaces.
+            self.failure = next(filter(None, errors), None if self.has_served else self.failure)

@@ -9,8 +9,9 @@ from functools import partial
 from kvferry.launcher.launcher import Launcher
 from kvferry.launcher.models.deployer import Deployer
 from kvferry.launcher.models.deployment import Deployment
+from kvferry.launcher.models.on_demand import OnDemandStarter
 from kvferry.launcher.models.planning import PlannedModel
-from kvferry.launcher.scaler import Scaler, rolling_out
+from kvferry.launcher.scaler import rolling_out
 from kvferry.launcher.settings import ServeSettings
 from kvferry.models.settings import NameSettings
 from kvferry.protocol.admin import RolloutResult
@@ -24,9 +25,9 @@ _LOADS_AGE_S = 0.5
 
 
 class Rollouts:
-    def __init__(self, launcher: Launcher, deployer: Deployer, scaler: Scaler) -> None:
+    def __init__(self, launcher: Launcher, deployer: Deployer, starter: OnDemandStarter) -> None:
         self._launcher, self._controller = launcher, launcher.controller
-        self._deployer, self._scaler = deployer, scaler
+        self._deployer, self._starter = deployer, starter
         self._tasks: dict[Deployment, asyncio.Task[RolloutResult]] = {}
         self._is_closed = False
 
@@ -36,6 +37,8 @@ class Rollouts:
         if deployment.settings.engine.engine == "remote":
             message = f"The weights of {deployment.name} are on its upstreams. Replace them there."
             raise CallError(409, message, "not_supported")
+        if not self._launcher.has_been_ready:
+            raise CallError(503, "The server is still starting.", "not_ready")
         if deployment in self._tasks:
             raise rolling_out(deployment)
         if not self._is_closed:
@@ -115,7 +118,7 @@ class Rollouts:
         try:
             while True:
                 await launcher.update_loads()
-                self._scaler.wake(deployment)  # A request may have come for a version at zero.
+                self._starter.start_if_needed(deployment)  # So that it leaves no request queued.
                 if self._advance(deployment, update):
                     return update
                 with suppress(TimeoutError):
@@ -133,7 +136,7 @@ class Rollouts:
             free = launcher.free_assignments(target, size) if target else []
             units, held = launcher.all_units(deployment), launcher.blocks_held
             step = update.next_step(units, held, has_room=len(free) == size)
-            reason = f"the rollout of {deployment.name} " + ("failed" if update.failure else "runs")
+            reason = f"{deployment.name} is being rolled {'back' if update.failure else 'out'}"
             match step:
                 case AddUnit(pool):
                     version = deployment.versions[pool]
