@@ -32,6 +32,8 @@ class PoolStatus(Struct, frozen=True):
     """It may scale to zero. A request then starts an instance, and waits for that."""
     failure: str | None = None
     """Why its model doesn't load."""
+    adapters: dict[str, LoraAdapter] = {}
+    """By name, those that go with this version's weights, and so with no other's."""
 
 
 class Membership(Call, frozen=True):
