@@ -16,9 +16,11 @@ TEXTS = ["The ferry leaves at nine.", "", "Crème BRÛLÉE [SEP] 日本語 🙂"
 
 @pytest.fixture(scope="module")
 def minilm():
+    """A frozen instance stays a member until it is killed."""
     inherited = "--enable-lora", "--preemption-mode", "swap", "--kv-blocks", 4
-    with InProcessServer("--engine", "torch", "--device", "cpu", *inherited, model=MINILM) as one:
-        yield one
+    flags = "--engine", "torch", "--device", "cpu", "--heartbeat-timeout-s", 200
+    with InProcessServer(*flags, *inherited, model=MINILM) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
