@@ -60,6 +60,9 @@ def find(folder, **options):
         ({"r": 4}, "up_proj lacks an A and a B of rank 4"),
         ({"tensors": shapes() | {"lm_head.weight": (9, 8)}}, "lm_head.weight is no part"),
         ({"tensors": shapes("model.vision_tower.0.fc")}, "no layer that text passes"),
+        ({"lora_alpha": float("nan")}, "aren't finite"),
+        ({"tensors": shapes("model.layers.1.mlp.experts.0.up_proj")}, "routed experts"),
+        ({"tensors": shapes("model.layers.1.mlp.gate")}, "their router"),
         ({"tensors": shapes("model.layers.2.mlp.up_proj")}, "the model has 2 layers"),
         ({"tensors": shapes("model.layers.0.x", inputs=16)}, "hidden size, 8"),
         (
@@ -90,6 +93,12 @@ def test_a_damaged_or_missing_file_is_refused(folder, name, edit, words):
     file.write_bytes(edit(file.read_bytes())) if edit else file.unlink()
     with pytest.raises(UsageError, match=words):
         find(folder)
+
+
+def test_what_only_looks_unsupported_is_taken(folder):
+    shared = shapes("model.layers.1.mlp.shared_experts.gate_proj")
+    save(folder, shared, runtime_config={"ephemeral_gpu_offload": False})
+    assert find(folder)
 
 
 def test_a_rank_over_the_limit_is_refused(folder):

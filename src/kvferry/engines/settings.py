@@ -40,8 +40,8 @@ class EngineSettings:
     max_loras: PositiveInt = field(default=8, metadata=_only("torch", "vllm", "sim"))
     """How many adapters an instance keeps on its device, and so may have in one batch."""
 
-    max_lora_rank: PositiveInt = field(default=64, metadata=_only("vllm"))
-    """The highest rank of any adapter."""
+    max_lora_rank: PositiveInt = field(default=64, metadata=_only("torch", "vllm"))
+    """A GPU's memory is set aside for adapters of up to this rank. vllm refuses a higher one."""
 
     max_model_len: PositiveInt | None = None
     """The maximum tokens in a prompt and its output together. By default the model's limit, unless

@@ -4,18 +4,17 @@ import json
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-import safetensors
 from blake3 import blake3
 
 from kvferry.config.files import read_text, user_path
 from kvferry.models.model import Model
+from kvferry.models.tensors import FLOAT_BYTES, StoredTensor, map_checkpoint, parse_tensors
 from kvferry.protocol.errors import UsageError, blaming_input
 from kvferry.protocol.types import LoraAdapter
 
@@ -24,15 +23,16 @@ log = logging.getLogger(__name__)
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 
-_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+)\."
     r"(?P<part>lora_[AB]\.weight|lora_embedding_[AB]|base_layer\.(?:weight|bias))"
 )
 _ENCODER = re.compile("vision|visual|audio|multi_modal")
 """In a module's name, this says that no text passes through it."""
+_ROUTED = re.compile(r"\.experts(\.|$)|\.(mlp|block_sparse_moe|feed_forward)\.(gate|router)$")
+"""The routed experts of a mixture, and their router."""
 _UNSUPPORTED = re.compile(
-    r"use_(?!rslora).*|(?!eva_).*_config|modules_to_save|lora_bias|layer_replication"
+    r"use_(?!rslora).*|(?!eva_|runtime_).*_config|modules_to_save|lora_bias|layer_replication"
     r"|target_parameters|trainable_token_indices|alora_invocation_tokens"
 )
 """Fields of the config. PEFT names each new variant of LoRA `use_x` or `x_config`."""
@@ -41,13 +41,6 @@ _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
     # The others, such as PiSSA, also change the base model's weights.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    dtype: str
-    shape: tuple[int, ...]
-    data: memoryview
 
 
 @dataclass(frozen=True)
@@ -110,6 +103,8 @@ def find_adapter(
     """`path` is a folder, or a name on the hub that may end in `@REVISION`."""
     folder, lasting_path = _locate(path)
     files = _read(folder, name)
+    for module in files.modules:
+        _check_module(module, name)
     if why := _misfit(files.modules, base):
         origin = f" It was trained on {files.trained_on}." if files.trained_on else ""
         raise UsageError(f"The adapter {name} doesn't fit {base.name}: {why}.{origin}")
@@ -173,29 +168,12 @@ def _read(folder: Path, name: str) -> AdapterFiles:
         config = msgspec.convert(fields, _LoraConfig)
         for pattern in (*config.rank_pattern, *config.alpha_pattern):
             _matches(pattern, "")
-        weights = np.fromfile(folder / WEIGHTS_FILE, np.uint8).data
-        tensors = _tensors(weights)
+        weights = np.fromfile(folder / WEIGHTS_FILE, np.uint8).data  # A mapped file could change.
+        tensors = parse_tensors(weights)
     text = json.dumps(fields, sort_keys=True)  # however its file was encoded and laid out
     digest = blake3(text.encode()).update(weights).hexdigest()
     modules = _modules(tensors, config, name)
     return AdapterFiles(text, weights, digest, modules, config.base_model_name_or_path)
-
-
-def _tensors(file: memoryview) -> dict[str, StoredTensor]:
-    """safetensors would copy them with the GIL held, or map a file that may be overwritten."""
-    start = 8 + int.from_bytes(file[:8], "little")
-    if start > len(file):
-        raise ValueError(f"{WEIGHTS_FILE} has no whole header. Is it a Git LFS pointer?")
-    header, tensors = msgspec.json.decode(file[8:start]), {}
-    for name in sorted(header.keys() - {"__metadata__"}):
-        dtype, shape, (first, end) = itemgetter("dtype", "shape", "data_offsets")(header[name])
-        if dtype not in _ITEM_BYTES:
-            raise ValueError(f"{name} is {dtype}, and none of {', '.join(_ITEM_BYTES)}")
-        data = file[start + first : start + end]
-        if len(data) != math.prod(shape) * _ITEM_BYTES[dtype]:
-            raise ValueError(f"{WEIGHTS_FILE} is cut short")
-        tensors[name] = StoredTensor(dtype, tuple(shape), data)
-    return tensors
 
 
 def _check_fields(fields: dict[str, Any], name: str) -> None:
@@ -217,6 +195,8 @@ def _modules(stored: dict[str, StoredTensor], config: _LoraConfig, name: str) ->
     for key, tensor in stored.items():
         if not (match := _TENSOR.fullmatch(key)):
             raise _refusal(name, f"its tensor {key} is no part of plain LoRA")
+        if tensor.dtype not in FLOAT_BYTES:
+            raise _refusal(name, f"{key} is {tensor.dtype}, and none of {', '.join(FLOAT_BYTES)}")
         if not _ENCODER.search(key):
             parts.setdefault(match["module"], {})[match["part"]] = tensor
     if not parts:
@@ -234,6 +214,19 @@ def _modules(stored: dict[str, StoredTensor], config: _LoraConfig, name: str) ->
     return modules
 
 
+def _check_module(module: LoraModule, name: str) -> None:
+    if _ROUTED.search(module.name):
+        raise _refusal(
+            name,
+            f"it adapts {module.name}, and routed experts and their router aren't supported. "
+            "Merge it into its base model, and serve that",
+        )
+    if not (math.isfinite(module.scale) and module.a.is_finite() and module.b.is_finite()):
+        raise _refusal(
+            name, f"{module.name} has weights that aren't finite, as after training that diverged"
+        )
+
+
 def _for_module(patterns: dict[str, Any], module: str, default: float) -> float:
     return next((value for key, value in patterns.items() if _matches(key, module)), default)
 
@@ -247,25 +240,26 @@ def _misfit(modules: list[LoraModule], base: Model) -> str | None:
     config = base.config | base.config.get("text_config", {})
     layers, width = config.get("num_hidden_layers"), config.get("hidden_size")
     # A quantized checkpoint packs its weights into other shapes.
-    shapes = {} if config.get("quantization_config") else _layer_shapes(Path(base.folder))
+    stored = {} if config.get("quantization_config") else map_checkpoint(Path(base.folder))
+    shapes = {layer_key(key.removesuffix(".weight")): list(t.shape) for key, t in stored.items()}
     for module in modules:
         own = module.shape
         if layers and (index := re.search(r"\.(\d+)\.", module.name)) and int(index[1]) >= layers:
             return f"it adapts {module.name}, and the model has {layers} layers"
         if (shape := shapes.get(layer_key(module.name), own)) not in (own, own[::-1]):
             return f"its {module.name} has the shape {own}, and the model's has {shape}"
+        for part, copy in module.base_copies.items():
+            if stored and not _is_among(copy, stored.values()):
+                return f"it comes with a {part} for {module.name} that isn't the model's own"
     if width and not any(width in module.shape for module in modules):
         return f"none of its layers has the model's hidden size, {width}"
     return None
 
 
-def _layer_shapes(checkpoint: Path) -> dict[str, list[int]]:
-    shapes = {}
-    for file in checkpoint.glob("*.safetensors"):
-        with blaming_input(f"Can't read {file}."), safetensors.safe_open(file, "numpy") as opened:
-            for key in opened.offset_keys():
-                shapes[layer_key(key.removesuffix(".weight"))] = opened.get_slice(key).get_shape()
-    return shapes
+def _is_among(copy: StoredTensor, checkpoint: Iterable[StoredTensor]) -> bool:
+    """Under any name, as a tied weight is stored only once."""
+    alike = (one for one in checkpoint if one.shape == copy.shape)
+    return any(one.dtype not in FLOAT_BYTES or copy.is_same(one) for one in alike)
 
 
 def _refusal(name: str, why: str) -> UsageError:

@@ -5,6 +5,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
+from kvferry.engines.torch.lora import adapter_bytes
 from kvferry.models.adapter import WEIGHTS_FILE, find_adapter
 from kvferry.models.model import find_model
 from kvferry.protocol.errors import UsageError
@@ -75,21 +76,54 @@ def test_a_draft_has_its_adapter_and_a_later_base_step_does_no_more(tmp_path, lo
     assert after.names == before.names
 
 
+def edit_weights(folder, edit):
+    tensors = load_file(folder / WEIGHTS_FILE)
+    save_file(dict(edit(key, t.clone()) for key, t in tensors.items()), folder / WEIGHTS_FILE)
+    return find_adapter(folder.name, str(folder), find_model(str(folder.parent)), "")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_embeddings_may_be_rounded_but_not_changed_and_weights_are_finite(dtype, tmp_path, adapt):
+    adapt(save_tiny(tmp_path, tie_word_embeddings=True), "a", **ENDS)
+    saved = (file := tmp_path / "a" / WEIGHTS_FILE).read_bytes()
+    assert edit_weights(tmp_path / "a", lambda k, t: (k, t.to(dtype)))
+    for part, value, words in [
+        ("lm_head.base_layer", 9, "weight for lm_head that isn't the model's"),
+        ("o_proj.lora_A", torch.nan, "o_proj has weights that aren't finite"),
+        ("lm_head.lora_B", -torch.inf, "lm_head has weights that aren't finite"),
+    ]:
+
+        def spoil(key, tensor, part=part, value=value):
+            if part in key:
+                tensor[-1, -1] = value
+            return key, tensor.to(dtype)
+
+        file.write_bytes(saved)
+        with pytest.raises(UsageError, match=words):
+            edit_weights(tmp_path / "a", spoil)
+
+
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
         (lambda k, t: (k, t + ("base_layer" in k)), "weight for lm_head that isn't the model's"),
-        (lambda k, t: (k, t / 0 if "lora_B" in k else t), "weights that aren't finite"),
-        (lambda k, t: (k.replace("self_attn", "mlp.experts.0"), t), "experts.0.o_proj is none"),
+        (lambda k, t: (k.replace("self_attn", "other"), t), "other.o_proj is none"),
     ],
 )
-def test_what_only_the_engine_can_tell_is_refused(edit, words, tmp_path, load_engine, adapt):
+def test_the_engine_refuses_what_the_files_didnt_show(edit, words, tmp_path, load_engine, adapt):
     adapt(save_tiny(tmp_path), "bad", **ENDS)
-    tensors = load_file(file := tmp_path / "bad" / WEIGHTS_FILE)
-    save_file(dict(edit(key, tensor.clone()) for key, tensor in tensors.items()), file)
-    adapter = find_adapter("bad", str(file.parent), find_model(str(tmp_path)), "")
+    engine = load_engine(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    adapter = edit_weights(tmp_path / "bad", edit)
     with pytest.raises(UsageError, match=words):
-        load_engine(tmp_path).load_adapter(adapter)
+        engine.load_adapter(adapter)
+
+
+def test_the_room_for_an_adapter_is_what_one_of_every_layer_takes(tmp_path, load_engine, adapt):
+    stock = save_tiny(tmp_path)
+    _, adapter = adapt(stock, "all", r=3, target_modules=".*(_proj|embed_tokens|lm_head)")
+    factors = load_engine(tmp_path).load_adapter(adapter).factors.values()
+    assert adapter_bytes(stock, 3) == sum(a.nbytes + b.nbytes for a, b in factors)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3.5"])

@@ -16,6 +16,7 @@ from kvferry.engines.torch.experts import check_experts, share_experts
 from kvferry.engines.torch.grammars import grammar_compiler
 from kvferry.engines.torch.layers.layout import CacheLayout
 from kvferry.engines.torch.linear.layers import speed_up
+from kvferry.engines.torch.lora import adapter_bytes
 from kvferry.engines.torch.memory import KvMemory, block_bytes
 from kvferry.engines.torch.support import is_mxfp4, supported_config, supported_layers
 from kvferry.engines.torch.weights import load_network, map_network
@@ -29,7 +30,7 @@ _KV_LAYOUT = "block, slot, k/v, head, token, dimension; windows by slot; snapsho
 _DEFAULT_BLOCK_SIZE = 16
 _CPU_KV_BYTES = 1 << 30
 _GPU_SHARE = 0.85
-"""The share of a GPU's memory for weights and blocks. The rest is for a step's activations."""
+"""The share of a GPU's memory for weights, adapters and blocks. The rest is for activations."""
 
 
 def plan(
@@ -86,9 +87,15 @@ def load(plan: Plan, assignment: DeviceAssignment, rank: Rank | None = None) -> 
 
     shape = layout.block_shape
     size = block_bytes(shape, dtype)
-    blocks = settings.kv_blocks or (_CPU_KV_BYTES if on_cpu else _gpu_kv_bytes(assignment)) // size
+    set_aside = 0
+    if settings.takes_adapters and not on_cpu:
+        set_aside = settings.max_loras * adapter_bytes(network, settings.max_lora_rank)
+    blocks = settings.kv_blocks or (
+        (_CPU_KV_BYTES if on_cpu else _gpu_kv_bytes(assignment) - set_aside) // size
+    )
     if blocks < 1:
-        raise UsageError(f"{assignment} has no room for a block. Try fewer --instances.")
+        other = ", or a lower --max-loras or --max-lora-rank" if set_aside else ""
+        raise UsageError(f"{assignment} has no room for a block. Try fewer --instances{other}.")
     with _allocating(blocks * size, str(assignment), "--kv-blocks"):
         memory = KvMemory(blocks, shape, dtype, device, shared=True)
     memory.kv.zero_()  # Paging it in during a migration would cost the neighbours several steps.

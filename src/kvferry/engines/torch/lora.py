@@ -17,7 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 from kvferry.engines.step_engine import Chunk
 from kvferry.engines.torch.devices import bind_thread
-from kvferry.models.adapter import LoraModule, StoredTensor, layer_key, read_adapter
+from kvferry.models.adapter import LoraModule, layer_key, read_adapter
+from kvferry.models.tensors import StoredTensor
 from kvferry.protocol.errors import UsageError
 from kvferry.protocol.types import LoraAdapter
 
@@ -30,6 +31,23 @@ _COMPARED_ROWS = 1024
 class LoraWeights:
     factors: dict[Module, tuple[Tensor, Tensor]]
     """For each layer, two matrices. Its input times both is what its output gains."""
+
+
+def adapter_bytes(network: Any, rank: int) -> int:
+    """The most that an adapter of this rank takes on a GPU."""
+    weights: list[Tensor] = [layer.weight for layer in _adaptable(network).values()]
+    return sum(rank * sum(weight.shape) * weight.element_size() for weight in weights)
+
+
+def _adaptable(network: Any) -> dict[str, Any]:
+    """Not a routed expert's layers, which get only some of the tokens."""
+    embedding = network.get_input_embeddings()
+    return {
+        name: layer
+        for name, layer in network.named_modules()
+        if layer is embedding
+        or (isinstance(layer, Linear | Conv1D) and "experts" not in name.split("."))
+    }
 
 
 class LoraLayers:
@@ -48,12 +66,9 @@ class LoraLayers:
             if inputs and isinstance(output, Tensor) and output.numel() == output.shape[-1]:
                 self._layers[layer_key(name)] = layer
 
-        embedding = self._network.get_input_embeddings()
         with ExitStack() as hooks:
-            for name, layer in self._network.named_modules():
-                is_routed = "experts" in name.split(".")  # It gets only some of the tokens.
-                if layer is embedding or (isinstance(layer, Linear | Conv1D) and not is_routed):
-                    hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+            for name, layer in _adaptable(self._network).items():
+                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
             yield
 
     def load(self, adapter: LoraAdapter) -> LoraWeights:
@@ -123,13 +138,12 @@ def _adding(rows: _Rows) -> Callable[[Module, tuple[Tensor, ...], Tensor], Tenso
 
 
 def _misfit(module: LoraModule, layer: Any) -> str | None:
+    """`find_adapter` can't tell all this from a checkpoint that is quantized or pickled."""
     if layer is None:
-        return f"{module.name} is none of the model's linear layers, or is an expert's"
+        return f"{module.name} is none of the model's linear layers"
     shape = list(layer.weight.shape if isinstance(layer, Linear) else layer.weight.T.shape)
     if module.shape != shape:
         return f"its {module.name} has the shape {module.shape}, and the model's has {shape}"
-    if not all(_tensor(factor).isfinite().all() for factor in (module.a, module.b)):
-        return f"its {module.name} has weights that aren't finite, as after training that diverged"
     for name, copy in module.base_copies.items():
         if not _is_same(_tensor(copy), getattr(layer, name, None)):
             return f"it comes with a {name} for {module.name} that isn't the model's own"
