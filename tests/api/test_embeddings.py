@@ -9,6 +9,7 @@ import pytest
 
 from tests.harness.embeddings import MINILM, reference
 from tests.harness.in_process import InProcessServer
+from tests.harness.roles import copy_smol
 from tests.harness.server import raw_post, wait_for
 
 TEXTS = ["The ferry leaves at nine.", "", "Crème BRÛLÉE [SEP] 日本語 🙂", " spaced \n out "]
@@ -85,6 +86,7 @@ def test_a_long_text_is_cut_as_sentence_transformers_cuts_it_if_the_client_asks(
         ("embeddings", {"input": "a", "dimensions": 385}, "only 384"),
         ("embeddings", {"input": "a", "encoding_format": "bytes"}, "encoding_format"),
         ("embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        ("embeddings", {"input": "a", "use_activation": False}, "always scaled"),
         ("completions", {"prompt": "a"}, "serves only /v1/embeddings"),
         ("chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "serves only"),
     ],
@@ -113,6 +115,15 @@ def test_fewer_dimensions_are_the_first_ones_at_unit_length(sim):
     assert_close(short, whole[:8] / numpy.linalg.norm(whole[:8]))
 
 
+@pytest.mark.parametrize("field", ["use_activation", "normalize"])
+def test_a_wish_for_unit_length_has_to_agree_with_the_model(sim, field):
+    def status(**body):
+        return sim.http.post("/v1/embeddings", json={"input": "a", **body}).status_code
+
+    assert (status(**{field: False}), status(**{field: True})) == (200, 400)
+    assert status(**{field: True}, dimensions=8) == 200
+
+
 def test_the_largest_request_keeps_its_order_and_leaves_room_in_the_queue(sim):
     large = sim.in_background(vectors, sim, [[token] for token in range(2048)])
     wait_for(lambda: sim.get("requests")["requests"] or large.done())
@@ -126,3 +137,16 @@ def test_a_client_that_leaves_stops_the_work(sim):
     wait_for(lambda: not sim.get("requests")["requests"], within_s=60)
     sim.wait_until_idle(1)
     assert vectors(sim, "a").shape == (1, 576)
+
+
+def test_through_a_rollout_each_call_is_answered_by_one_version(sim, tmp_path):
+    def embed():
+        return vectors(sim, [[token] * 5 for token in range(200)]).tobytes()
+
+    answers, path = [old := embed()], f"models/{sim.model}/rollout"
+    rollout = sim.in_background(sim.post, path, model=str(copy_smol(tmp_path / "new")))
+    while not rollout.done():
+        answers.append(embed())
+    rollout.result().raise_for_status()
+    assert (new := embed()) != old
+    assert all(answer in (old, new) for answer in answers)

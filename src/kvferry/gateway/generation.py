@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
-from kvferry.gateway.generation_request import GenerationRequest
+from kvferry.gateway.generation_request import EmbeddingRequest, GenerationRequest
 from kvferry.gateway.output_processor import OutputDelta, OutputProcessor
 from kvferry.gateway.request_host import Gateway, Listener
 from kvferry.gateway.state.attempts import Origin, Request
@@ -18,8 +18,8 @@ _MOST_EMBEDDINGS = 64
 _MOST_WAITING_TOKENS = 1 << 16
 """Opening a choice hashes its prompt, on the event loop."""
 _CHOICE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 8 << 10, 100, 400
-_EMBEDDING_COPIES = 11
-"""An embedding's bytes, and five times as many of JSON, which the whole reply then copies."""
+_EMBEDDING_COPIES = {"float": 11, "base64": 4}
+"""An embedding's bytes, and its larger JSON, which the whole reply then copies."""
 
 
 class TokenCounts(NamedTuple):
@@ -60,6 +60,9 @@ class Generation:
         self._fixed_bytes += _CHOICE_BYTES * len(requests)
         logprobs = 0 if sampling.logprobs is None else sampling.logprobs + 1
         self._token_bytes = _TOKEN_BYTES + _LOGPROB_BYTES * logprobs
+        self._embedding_copies = (
+            _EMBEDDING_COPIES[body.encoding_format] if isinstance(body, EmbeddingRequest) else 0
+        )
 
     @property
     def held_bytes(self) -> int:
@@ -69,7 +72,8 @@ class Generation:
     @property
     def output_bytes(self) -> int:
         return sum(
-            self._token_bytes * len(one.state.output) + _EMBEDDING_COPIES * len(one.state.embedding)
+            self._token_bytes * len(one.state.output)
+            + self._embedding_copies * len(one.state.embedding)
             for one in self.processors.values()
         )
 

@@ -122,6 +122,10 @@ class EmbeddingRequest(TextRequest, kw_only=True):
     dimensions: PositiveInt | None = None
     truncate_prompt_tokens: Truncation | None = None
     """How many tokens to keep of a longer prompt. -1 keeps as many as the model takes."""
+    use_activation: bool | None = None
+    """vLLM's word for scaling to unit length. It has to agree with the model."""
+    normalize: bool | None = None
+    """Its earlier name."""
 
     is_embedding: ClassVar[bool] = True
 

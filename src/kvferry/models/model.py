@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _LONGEST_CONTEXT = 1 << 21
-_POSITIONS_FROM_2 = ("camembert", "mpnet", "roberta", "xlm-roberta")
+_POSITIONS_FROM_2 = (
+    *("camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet", "roberta"),
+    *("roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+)
 _WEIGHT_PATTERNS = {
     "model.safetensors": "model*.safetensors",
     "pytorch_model.bin": "pytorch_model*.bin",

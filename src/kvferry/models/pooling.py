@@ -23,7 +23,7 @@ _MODE_FLAGS: dict[str, PoolingMode] = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 """How older files choose modes, in the order in which their results are joined."""
-_NOT_BARE = ("LMHeadModel", "ChatModel", "RewardModel")
+_NOT_BARE = ("LMHeadModel", "ChatModel", "OmniModel", "RewardModel")
 _ONLY_VALUES = {
     "model_type": "SentenceTransformer",
     "transformer_task": "feature-extraction",
@@ -66,19 +66,32 @@ class Pooling(Struct, frozen=True):
 
 def find_pooling(model: Model, runner: Runner) -> Pooling | None:
     """None for a model that generates text."""
-    if runner == "generate":
+    if runner == "generate" or (runner == "auto" and _generates(model)):
         return None
     if modules := model.modules():
         return _described(model, modules)
-    architecture = str(next(iter(model.config.get("architectures") or ()), ""))
-    # A model with its own code may give a generating class any name.
-    is_bare = architecture.endswith("Model") and not architecture.endswith(_NOT_BARE)
-    if runner == "auto" and (not is_bare or "auto_map" in model.config):
-        return None
     if not model.hidden_size:
         raise _refusal(model, "its config.json gives no hidden_size")
-    is_causal = architecture.endswith("ForCausalLM") and model.config.get("is_causal", True)
+    is_causal = _is_causal_lm(model) and model.config.get("is_causal", True)
     return Pooling(("lasttoken" if is_causal else "mean",), model.hidden_size, _max_length(model))
+
+
+def _generates(model: Model) -> bool:
+    if modules := model.modules():
+        # A reranker such as Qwen3's has modules too, but pools nothing, and answers with a token.
+        return _is_causal_lm(model) and not any("Pooling" in one.type for one in modules)
+    architecture = _architecture(model)
+    is_bare = architecture.endswith("Model") and not architecture.endswith(_NOT_BARE)
+    # A generating class may have any name, as ChatGLMModel shows.
+    return not is_bare or "auto_map" in model.config or bool(model.generation_config)
+
+
+def _architecture(model: Model) -> str:
+    return str(next(iter(model.config.get("architectures") or ()), ""))
+
+
+def _is_causal_lm(model: Model) -> bool:
+    return _architecture(model).endswith("ForCausalLM")
 
 
 def _described(model: Model, modules: list[ModuleEntry]) -> Pooling:

@@ -115,6 +115,7 @@ def test_the_fingerprint_covers_the_pooling_and_the_dense_weights(tmp_path):
         ({"architectures": ["BertModel"]}, "generate", None),
         ({"architectures": ["GPT2LMHeadModel"]}, "auto", None),
         ({"architectures": ["ChatGLMModel"], "auto_map": {}}, "auto", None),
+        ({"architectures": ["Qwen2_5OmniModel"]}, "auto", None),
         ({"architectures": ["LlamaForCausalLM"]}, "auto", None),
         ({"architectures": ["LlamaForCausalLM"]}, "pooling", ("lasttoken",)),
         ({}, "auto", None),
@@ -124,6 +125,22 @@ def test_without_modules_the_architecture_and_the_runner_decide(tmp_path, config
     write_json(tmp_path / "config.json", config | {"hidden_size": 8})
     pooling = find_pooling(find_model(str(tmp_path)), runner)
     assert (pooling and pooling.modes) == modes
+
+
+def test_a_model_with_a_generation_config_generates_whatever_its_class_is_named(tmp_path):
+    write_json(tmp_path / "config.json", {"architectures": ["TalkingModel"], "hidden_size": 8})
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": 2})
+    assert not find_pooling(find_model(str(tmp_path)), "auto")
+
+
+def test_a_causal_model_with_modules_generates_unless_they_pool(tmp_path):
+    write_json(tmp_path / "config.json", {"architectures": ["Qwen3ForCausalLM"]})
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": 2})
+    save_modules(tmp_path, "LogitScore")
+    assert not find_pooling(find_model(str(tmp_path)), "auto")
+    save_modules(tmp_path, "Pooling")
+    write_json(tmp_path / "1_Pooling/config.json", {"embedding_dimension": 8})
+    assert find_pooling(find_model(str(tmp_path)), "auto").size == 8
 
 
 @pytest.mark.parametrize(

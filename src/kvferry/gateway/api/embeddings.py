@@ -29,11 +29,15 @@ class EmbeddingBody(Struct):
     dimensions: PositiveInt | None = None
     truncate_prompt_tokens: Truncation | None = None
     add_special_tokens: bool = True
+    use_activation: bool | None = None
+    normalize: bool | None = None
     priority: Priority = 0
     cache_salt: ShortText | None = None
-    # These are vLLM's, with their neutral values. Ignoring another would garble the reply.
+    # These are vLLM's and llama.cpp's, with their neutral values. Another would change the reply.
+    embd_normalize: Literal[2] = 2
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "native"
+    padding: Literal["do_not_pad"] = "do_not_pad"
     truncation_side: Literal["right"] = "right"
 
 

@@ -30,6 +30,7 @@ class EmbeddingInputs:
         """Each has at most `limit` tokens."""
         if request.dimensions:
             self._check_dimensions(request.dimensions)
+        self._check_normalization(request)
         kept = limit if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
         special = self._tokenizer.tokens_around(special_tokens=request.add_special_tokens)
         for index, one in enumerate(_inputs(request.prompt)):
@@ -56,6 +57,16 @@ class EmbeddingInputs:
             if len(tokens) > limit:
                 break
         return tokens
+
+    def _check_normalization(self, request: EmbeddingRequest) -> None:
+        is_shortened = (request.dimensions or self._pooling.size) < self._pooling.size
+        is_normalized = self._pooling.is_normalized or is_shortened
+        given = {"use_activation": request.use_activation, "normalize": request.normalize}
+        for name, wanted in given.items():
+            if wanted not in (None, is_normalized):
+                are = "are always" if is_normalized else "are never"
+                message = f"These embeddings {are} scaled to unit length. Leave {name} out."
+                raise ApiError(400, message, param=name, code="unsupported_parameter")
 
     def _check_dimensions(self, wanted: int) -> None:
         if wanted == (size := self._pooling.size):
