@@ -10,7 +10,6 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kvferry.engines.plan import DeviceAssignment
 from kvferry.engines.sim import kind as sim
@@ -20,19 +19,9 @@ from kvferry.launcher.models.shares import MachineShare
 from kvferry.protocol.errors import UsageError
 from tests.harness.in_process import InProcessServer
 from tests.harness.server import kvferry, succeed, wait_for
+from tests.harness.word_models import save_model
 
 ENDLESS = {"prompt": [1], "max_tokens": 16000, "ignore_eos": True}
-
-
-def save_model(folder, words):
-    """The sim engine's tokens depend on the number of words."""
-    folder.mkdir(exist_ok=True)
-    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(words)}, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w0"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return str(folder)
 
 
 def serve(folder, sim_flags, *entries):
@@ -137,9 +126,6 @@ class TestFourModels:
         def undisturbed():
             return [stream.finished().tokens for stream in [start(n) for n in range(4)]]
 
-        def leaving():
-            return wait_for(lambda: server.instances("draining"))
-
         old, before = undisturbed(), set(instances_of(server, "team/large"))
         tokenizer = weakref.ref(server.supervisor.deployment("large").planned.tokenizer)
         endless = [server.stream(model="large", **ENDLESS).until(1) for _ in range(2)]
@@ -151,28 +137,27 @@ class TestFourModels:
             while not rollout.done():
                 streams.extend(s.finished() for s in [start(next(numbers)) for _ in range(8)])
 
-        def is_at_last_unit():
-            versions = [i["version"] for i in instances_of(server, "team/large").values()]
-            assert len(versions) <= 3
-            return (
-                len(left := before & server.instances("draining").keys()) == 1
-                and (before & instances_of(server, "team/large").keys() == left)
-                and left
-            )
+        def last_old_instance():
+            instances = instances_of(server, "team/large")
+            assert len(instances) <= 3
+            left = [one for id, one in instances.items() if id in before]
+            return [one["state"] for one in left] == ["draining"] and left[0]
 
         load = server.in_background(keep_load)
-        (last,) = wait_for(is_at_last_unit)
-        assert {stream.summary["instance"] for stream in endless} == {last}
+        last = wait_for(last_old_instance)
+        assert {stream.summary["instance"] for stream in endless} == {last["id"]}
         for refused in (
             roll_out(server, "large", folder / "v1"),
             server.post("scale", instances=1, model="large"),
             server.post("restart"),
-            server.post(f"instances/{last}/drain"),
+            server.post(f"instances/{last['id']}/drain"),
         ):
             assert refused.json()["error"]["code"] == "rolling_out"
-        os.kill(leaving()[last]["pid"], signal.SIGKILL)
+        os.kill(last["pid"], signal.SIGKILL)
         wait_for(
-            lambda: {stream.summary["instance"] for stream in endless}.isdisjoint((last, None))
+            lambda: {stream.summary["instance"] for stream in endless}.isdisjoint(
+                (last["id"], None)
+            )
         )
         for stream in endless:
             stream.until(len(stream.tokens) + 5).leave()

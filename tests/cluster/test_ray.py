@@ -1,5 +1,6 @@
 """Two Ray nodes, each with a network of its own."""
 
+import json
 import os
 import signal
 
@@ -10,6 +11,7 @@ from tests.cluster.nodes import ADDRESS, HEAD, WORKER
 from tests.conformance import Conformance
 from tests.harness.load import ENDLESS, assert_undisturbed, start_load
 from tests.harness.server import Server, is_gone, kvferry, wait_for
+from tests.harness.word_models import save_model
 from tests.models import SEEDED, SMOL, assert_equal_but_for_a_near_tie
 
 ON_RAY = "--runtime", "ray", "--ray-address", ADDRESS
@@ -136,6 +138,28 @@ def test_a_unit_is_placed_whole_or_waits_and_a_killed_server_leaves_no_actor(nod
         server.wait_until_idle()
         pids = [instance["pid"] for instance in server.instances().values()]
     wait_for(lambda: all(map(is_gone, pids)) and nodes.leftovers() == "[]")
+
+
+def test_models_reserve_their_own_resources_and_a_rollout_needs_no_spare(
+    nodes, sim_flags, tmp_path
+):
+    old, new = (save_model(tmp_path / str(words), words) for words in (50, 60))
+    entries = [
+        {"model": old, "served-model-name": "large", "cpus-per-instance": 1.2},
+        {"model": old, "served-model-name": "small", "cpus-per-instance": 0.5, "min-instances": 0},
+    ]
+    (config := tmp_path / "kvferry.json").write_text(json.dumps({"models": entries}))
+    with Server(*sim_flags, *ON_RAY, "--config", config, model=None) as server:
+        body = {"prompt": [1], "max_tokens": 20, "ignore_eos": True}
+        before = server.tokens(model="small", **body)
+        rollout = server.in_background(server.post, "models/large/rollout", model=new)
+        answers = set()
+        while not rollout.done():
+            answers.add(tuple(server.tokens(model="large", **body)))
+        assert len(rollout.result().json()["replaced"]) == 2
+        after = server.tokens(model="large", **body)
+        assert answers == {tuple(before), tuple(after)} != {tuple(before)}
+        assert "no node has 1.2 CPU free" in server.log
 
 
 def test_a_node_with_another_secret_is_refused_by_name(nodes, sim_flags):
