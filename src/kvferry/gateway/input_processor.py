@@ -146,7 +146,9 @@ class InputProcessor:
     ) -> list[Request]:
         assert self._embedding_inputs
         requests: list[Request] = []
-        for tokens in self._embedding_inputs.prompts(request, min(self.max_model_len, pool_tokens)):
+        # The scheduler keeps one token of an engine's own limit for output.
+        limit = self.max_model_len if pool_tokens >= self.max_model_len else pool_tokens - 1
+        for tokens in self._embedding_inputs.prompts(request, limit):
             check_not_cancelled(schema_check)
             own_id = f"{id}.{len(requests)}" if requests else id
             prompt = self._compact(tokens, "input")

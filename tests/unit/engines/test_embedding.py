@@ -7,10 +7,12 @@ import numpy
 import pytest
 
 from kvferry.engines.embedding.engine import EmbeddingEngine, next_batch
-from kvferry.engines.plan import engine_kind
+from kvferry.engines.plan import Plan, engine_kind
 from kvferry.engines.settings import EngineSettings
 from kvferry.engines.stream_engine import Job
+from kvferry.gateway.chat.schema_check import SchemaCheck
 from kvferry.gateway.generation_request import EmbeddingRequest
+from kvferry.gateway.input_processor import InputProcessor
 from kvferry.gateway.models.embedding_inputs import EmbeddingInputs
 from kvferry.models.model import find_model
 from kvferry.models.pooling import find_pooling
@@ -19,6 +21,7 @@ from kvferry.models.tokenizer import Tokenizer
 from kvferry.protocol.errors import EngineError, RefusalError, UsageError
 from kvferry.protocol.types import SamplingParams
 from tests.harness.embeddings import reference, save_embedding_model, save_modules, write_json
+from tests.models import SMOL
 
 TEXTS = ["A", " Two [SEP] ÉTÉS<|im_end|> ", "日本語 and 🙂, in a Longer Text", "Cut me. " * 40]
 DENSE = {"in_features": 32, "out_features": 24, "bias": True}
@@ -173,6 +176,16 @@ def test_its_files_read_the_same_however_they_were_saved(tmp_path, encoding):
         text = json.dumps(json.loads(file.read_text()), indent="\t")
         file.write_text(f"{text} \n", encoding, newline="\r\n")
     assert find_pooling(find_model(str(tmp_path)), "auto") == expected
+
+
+@pytest.mark.parametrize(("pool_tokens", "kept"), [(99, 64), (64, 64), (40, 39)])
+def test_an_input_is_cut_to_what_the_scheduler_will_place(tokenizer, pool_tokens, kept):
+    settings = EngineSettings(runner="pooling", max_model_len=64)
+    plan = Plan.of(find_model(SMOL), settings, tokenizer.vocabulary)
+    inputs = InputProcessor(plan, tokenizer, tokenizer.settings)
+    request = EmbeddingRequest(prompt=[7] * 100, truncate_prompt_tokens=-1)
+    (made,), _ = inputs.requests("id", request, pool_tokens, SchemaCheck())
+    assert len(made.prompt) == kept
 
 
 def test_a_batch_has_the_oldest_job_and_little_padding():
