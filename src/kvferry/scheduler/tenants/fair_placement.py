@@ -37,6 +37,8 @@ class FairPlacement:
         self._preemptor = Preemptor(cluster, self._queue, shares, reservations)
         self._placed_at = 0.0
         self._size = PoolSize()
+        self._last_turns: list[TenantTurn] = []
+        self._changes = 0
 
     def place(self, now: float) -> None:
         while self._queue and self._place_next(now):
@@ -48,6 +50,7 @@ class FairPlacement:
             yield turns[0].first
 
     def tick(self, now: float) -> None:
+        self._last_turns = []
         capacities = [instance.capacity for instance in self._cluster.instances.values()]
         tokens = sum(one.blocks * one.block_size for one in capacities)
         self._size = PoolSize(tokens, sum(one.max_sequences for one in capacities))
@@ -73,7 +76,11 @@ class FairPlacement:
         return self._shares.standings(self._size)
 
     def _turns(self) -> list[TenantTurn]:
-        return self._queue.turns(self._cluster, self._standings())
+        """Every load report asks, so the order stands until the queue changes or the next tick."""
+        if not self._last_turns or self._changes != self._queue.changes:
+            self._last_turns = self._queue.turns(self._cluster, self._standings())
+            self._changes = self._queue.changes
+        return self._last_turns
 
     def _place_next(self, now: float) -> bool:
         """A tenant that waits for room keeps its turn, or small requests would take every block."""
