@@ -98,3 +98,7 @@ def test_the_autoscaler_follows_the_load_within_its_bounds(sim_flags):
         assert streams[0].until(len(streams[0].tokens) + 5).error is None
         streams[0].leave()
         assert [event["reason"][:6] for event in events(server, "scale")] == ["1 to 2", "2 to 1"]
+
+        (last,) = server.instances()
+        server.post(f"instances/{last}/drain").raise_for_status()
+        wait_for(lambda: server.instances().keys() - {last})

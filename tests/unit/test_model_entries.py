@@ -20,6 +20,7 @@ models:
     engine: torch
     instances: 1
     min-instances: 0
+    gpus-per-instance: 0.5
   - {model: theirs, engine: remote, upstream: [a, b], max_model_len: 100}
 """
 
@@ -82,6 +83,8 @@ def test_a_command_for_one_model_takes_the_entry_that_it_names(parse):
 
     assert load("l").model.model == load("big").model.model == "big"
     assert load("tiny", "--instances", "2").cluster.instances == 2
+    check_settings(load("tiny"))
+    assert load("tiny", "--runtime", "ray").cluster.gpus_per_instance == 0.5
     for flags in (), ("other",):
         with pytest.raises(UsageError, match="Give its name as MODEL: large, tiny, theirs"):
             load(*flags)

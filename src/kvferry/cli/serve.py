@@ -28,9 +28,12 @@ def serve(args: argparse.Namespace) -> None:
 
 
 def load_models(args: argparse.Namespace, environment: Mapping[str, str]) -> list[ServeSettings]:
-    from kvferry.launcher.checks import check_model  # The clients start faster without it.
+    def check(entry: ServeSettings) -> None:
+        from kvferry.launcher.checks import check_model  # Slow, and only `models:` needs it yet.
 
-    return list(load_each(ServeSettings, args, environment, check=check_model).values())
+        check_model(entry)
+
+    return list(load_each(ServeSettings, args, environment, check=check).values())
 
 
 def make_server(*models: ServeSettings) -> "Server":

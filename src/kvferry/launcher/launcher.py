@@ -120,7 +120,8 @@ class Launcher(Supervisor):
         controller.pools = {one.status.pool: one.status for one in deployments}
         versions = {pool: v for one in deployments for pool, v in one.versions.items()}
         controller.mixed_models = {pool.model for pool, v in versions.items() if v.plan.pooling}
-        self.tokenizers.clear()
+        for pool in self.tokenizers.keys() - versions.keys():  # Not `clear`: a thread reads it.
+            del self.tokenizers[pool]
         self.tokenizers |= {pool: version.tokenizer for pool, version in versions.items()}
         super().reconcile()
 

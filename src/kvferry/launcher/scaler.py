@@ -42,7 +42,7 @@ class Scaler:
             scale = autoscaler.decide(
                 load.pd_roles, instances, startup_s, time.monotonic(), is_in_use
             )
-            if scale and instances:  # From zero, `OnDemandStarter` is quicker.
+            if scale and (instances or sizes.least):  # Otherwise `OnDemandStarter` is quicker.
                 instances = self._within_room(deployment, scale.instances)
                 self.scale(deployment, instances, scale.reason)
 

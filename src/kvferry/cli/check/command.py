@@ -107,6 +107,10 @@ class _Checks:
         settings: TrialSettings,
     ) -> None:
         plan = supervisor.deployment(None).planned.plan
+        if plan.pooling:
+            raise UsageError(
+                f"{plan.model.name} is an embedding model. Only generation is checked."
+            )
         if len(instances) < 2:
             raise UsageError("A move needs two upstreams that answer. Give another --upstream.")
         abilities = set.intersection(*(set(one["abilities"]) for one in instances))

@@ -132,7 +132,10 @@ def load(
         return _build(shape, top, defaults)
     entry = chosen_entry(entries, top.get(_POSITIONAL))
     given.pop(_POSITIONAL, None)
-    return _build(shape, ModelEntry(entry.where, {**entry.values} | given).over(top), defaults)
+    values = ModelEntry(entry.where, {**entry.values} | given).over(top)
+    if not ((runtime := values.get("runtime")) and runtime.text == "ray"):
+        values.pop("gpus_per_instance", None)  # It has no other model to share a GPU with.
+    return _build(shape, values, defaults)
 
 
 def load_each(

@@ -82,11 +82,17 @@ class Deployment:
         if not self.rollout:
             in_use = {unit.pool for unit in units}
             self.others = {pool: one for pool, one in self.others.items() if pool in in_use}
-        if any(unit.is_ready for unit in units):
+        # A version that a rollout is still trying may yet be taken away again.
+        if any(u.is_ready and (self.has_served or u.pool == self.status.pool) for u in units):
             self.has_served, self.failure = True, None
-        elif self.current:
+        elif self.current and not self._keeps_requests_waiting:
             least = _FAILURES_TOLERATED if self.has_served else 0
             own = (u for u in units if u.pool == self.current.pool and not u.is_retired)
             errors = (unit.start_error for unit in own if unit.failures > least)
             # Until it has served, the cause outlives the units, which each new try replaces.
             self.failure = next(filter(None, errors), None if self.has_served else self.failure)
+
+    @property
+    def _keeps_requests_waiting(self) -> bool:
+        """Through any outage, as --queue-timeout-s limits the wait. A lone model does."""
+        return self.has_served and not (self.share or self.is_on_demand)
