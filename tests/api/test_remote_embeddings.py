@@ -12,7 +12,9 @@ from tests.harness.upstream import remote, stand_in
 @pytest.fixture(scope="module")
 def server():
     upstreams = [stand_in("openai"), stand_in("sglang")]
-    with remote(upstreams, "--runner", "pooling", kind=InProcessServer) as server:
+    with remote(
+        upstreams, "--runner", "pooling", "--max-model-len", 2048, kind=InProcessServer
+    ) as server:
         yield server
 
 
@@ -32,6 +34,10 @@ def test_each_upstream_gets_an_input_in_its_own_form(server, tokenizer):
     assert {len(item["embedding"]) for item in items} == {576}
     found = zip(texts, (item["embedding"][0] for item in items), strict=True)
     assert {checksums(text, tokenizer).index(first) for text, first in found} == {0, 1}
+
+
+def test_an_input_may_have_as_many_tokens_as_the_upstream_takes(server):
+    assert [post(server, [7] * length).status_code for length in (2048, 2049)] == [200, 400]
 
 
 def test_a_salt_is_refused_where_an_upstream_might_reuse_a_prefix(server):

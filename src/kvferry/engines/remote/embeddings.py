@@ -5,14 +5,17 @@ import struct
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvferry.engines.http import Http
+from kvferry.engines.plan import Plan
 from kvferry.engines.remote.dialects import Json
 from kvferry.engines.remote.engine import SAMPLE, RemoteEngine
 from kvferry.engines.remote.upstream import TRIAL_ROOT
 from kvferry.engines.stream_engine import Job, JobStarted, OnJobEvent, Produced
+from kvferry.protocol.block_hashes import blocks_for
 from kvferry.protocol.errors import EngineError, RefusalError
-from kvferry.protocol.types import Ability, SamplingParams
+from kvferry.protocol.types import Ability, Capacity, SamplingParams
 
 _FLOAT_BYTES = 4
 _OPENAI_PATH = "/v1/embeddings"
@@ -31,6 +34,11 @@ class _EmbeddingsReply(Struct):
 
 def trial_job(tokens: list[int]) -> Job:
     return Job(TRIAL_ROOT, tokens, len(tokens), SamplingParams(max_tokens=1))
+
+
+def own_limit(plan: Plan, length: int | None) -> int | None:
+    """A capacity's limit keeps a token for output, so it has none if the plan's is enough."""
+    return length if length and length < plan.max_model_len else None
 
 
 def vllm_body(job: Job) -> Json:
@@ -58,6 +66,14 @@ async def embed(
 
 
 class RemoteEmbeddingEngine(RemoteEngine):
+    async def open(self, folder: str) -> Capacity:
+        capacity, plan = await super().open(folder), self._plan
+        if self._kind == "vllm" and not plan.settings.kv_blocks:
+            # An encoder keeps no KV, so vLLM reports a cache of one block.
+            each = blocks_for(plan.max_model_len, capacity.block_size)
+            capacity = replace(capacity, blocks=capacity.max_sequences * each)
+        return replace(capacity, max_length=own_limit(plan, capacity.max_length))
+
     async def _learn(self, kind: str) -> frozenset[Ability]:
         assert self._plan.pooling
         self._kind = kind

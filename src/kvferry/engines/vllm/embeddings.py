@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvferry.engines.http import Http, as_object
 from kvferry.engines.plan import DeviceAssignment, Plan
-from kvferry.engines.remote.embeddings import embed, trial_job, vllm_body
+from kvferry.engines.remote.embeddings import embed, own_limit, trial_job, vllm_body
 from kvferry.engines.stream_engine import EngineStats, Job, OnJobEvent, WithoutKv
 from kvferry.engines.vllm.command import make_command
 from kvferry.engines.vllm.devices import starting_in_turn
@@ -38,15 +38,14 @@ class VllmEmbeddingEngine(WithoutKv):
             # A first step may compile kernels. No request should wait for that.
             await self.generate(trial_job([0]), lambda _: None)
         card = as_object(await self._http.text("/v1/models"))["data"][0]
-        length = min(plan.max_model_len, card["max_model_len"])
         sequences = plan.settings.max_num_seqs or _MAX_SEQUENCES
         return Capacity(
-            blocks=sequences * blocks_for(length, _BLOCK_SIZE),
+            blocks=sequences * blocks_for(plan.max_model_len, _BLOCK_SIZE),
             block_size=_BLOCK_SIZE,
             block_bytes=0,
             max_sequences=sequences,
             max_step_tokens=plan.settings.max_num_batched_tokens or 0,
-            max_length=length,
+            max_length=own_limit(plan, card["max_model_len"]),
             abilities=frozenset({"token_ids", "cache_salt"}),
         )
 
