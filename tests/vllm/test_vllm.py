@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import sysconfig
 import uuid
 from contextlib import contextmanager
@@ -101,10 +102,14 @@ def processes_of(server, instance):
     return watchdog.children(recursive=True)
 
 
+def socket_of(server, instance):
+    (flag,) = (a for a in processes_of(server, instance)[0].cmdline() if a.startswith("--uds="))
+    return flag.removeprefix("--uds=")
+
+
 def metric(server, instance, pattern):
     """From vLLM's own page of metrics."""
-    (socket,) = (a for a in processes_of(server, instance)[0].cmdline() if a.startswith("--uds="))
-    with httpx.Client(transport=httpx.HTTPTransport(uds=socket.removeprefix("--uds="))) as client:
+    with httpx.Client(transport=httpx.HTTPTransport(uds=socket_of(server, instance))) as client:
         return float(re.search(pattern, client.get("http://localhost/metrics").text, re.M)[1])
 
 
@@ -355,6 +360,12 @@ class TestTensorParallel:
         )
         assert (server.sticky_folder / "mixed_adapters").exists()
 
+    def test_no_other_user_can_reach_vllms_route_for_adapters(self, server):
+        for id in server.instances():
+            assert Path(socket_of(server, id)).parent.stat().st_mode & 0o077 == 0
+            ports = processes_of(server, id)[0].net_connections()
+            assert psutil.CONN_LISTEN not in {port.status for port in ports}
+
     def test_an_adapter_whose_files_have_changed_fails_only_its_request(self, server):
         before, folder = server.instances().keys(), server.sticky_folder / "late"
         save_adapter(server.network, folder, seed=7)
@@ -556,7 +567,7 @@ def test_a_vllm_that_someone_else_runs_is_an_upstream(tmp_path, tokenizer):
     command = [PROGRAM, "serve", tmp_path / "model", "--tokenizer", tokenizer.vocabulary.folder]
     upstream = Upstream(
         lambda port: [*command, *flags.split(), "--host", "127.0.0.1", "--port", port],
-        env=ENVIRONMENT | QUIET,
+        env=ENVIRONMENT | QUIET | {"PYTHONPATH": str(HERE / "plugins"), "FORKING_VLLM": "1"},
     )
     with remote([upstream], "--tokenizer", SMOL, model=tmp_path / "model") as server:
         (instance,) = server.instances().values()
@@ -569,11 +580,22 @@ def test_a_vllm_that_someone_else_runs_is_an_upstream(tmp_path, tokenizer):
 
 
 def test_embeddings_are_those_of_sentence_transformers(tmp_path):
+    """The same vLLM then serves as an upstream, which saves a start."""
     dense = {"in_features": 128, "out_features": 24, "bias": True}
     dense["activation_function"] = "torch.nn.modules.activation.Tanh"
     model = save_embedding_model(tmp_path / "model", dense=[dense], hidden_size=128)
     texts = ["A ferry", "Zürich, 渡し船", "sea " * 62, *(f"Ferry {n} " * n for n in range(1, 20))]
+    expected = reference(model).encode(texts)
+
+    def assert_same(server):
+        reply = server.http.post("/v1/embeddings", json={"input": texts})
+        assert reply.status_code == 200, reply.text
+        for item, vector in zip(reply.json()["data"], expected, strict=True):
+            assert item["embedding"] == pytest.approx(vector, abs=1e-5)
+
     with vllm(tmp_path, "--instances", 1, model=model) as server:
-        reply = server.http.post("/v1/embeddings", json={"input": texts}).raise_for_status().json()
-    for item, expected in zip(reply["data"], reference(model).encode(texts), strict=True):
-        assert item["embedding"] == pytest.approx(expected, abs=1e-4)
+        assert_same(server)
+        socket = socket_of(server, *server.instances())
+        relay = Upstream(lambda port: [sys.executable, HERE / "relay.py", port, socket])
+        with remote([relay], model=model) as in_front:
+            assert_same(in_front)
