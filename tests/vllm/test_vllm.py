@@ -66,6 +66,9 @@ def give_vllm_nixl(folder):
 
 
 def tiny(folder, family="llama", **overrides):
+    import torch
+
+    torch.set_num_threads(1)  # More would spin for the cores that vLLM is using.
     sizes = {
         "hidden_size": 256,
         "head_dim": 64,
