@@ -396,6 +396,7 @@ class TestTensorParallel:
         assert first["reused_tokens"] == 0 < resumed["reused_tokens"]
 
     def test_no_process_or_shared_memory_outlives_a_killed_server(self, server):
+        server.wait_until_idle()  # for the instance that was killed
         processes = psutil.Process(server.process.pid).children(recursive=True)
         assert len(processes) >= 8
         mapped = {Path(m.path) for process in processes for m in process.memory_maps()}
