@@ -17,7 +17,7 @@ class Identity:
     salt: str | None = field(default=None, repr=False)
     """Keeps its cached prefixes from all others. None if there are no others."""
     api_key: str | None = field(default=None, repr=False)
-    """Which --api-key it has. A tenant's key is never kept."""
+    """Which --api-key it has. None for a tenant."""
 
     @staticmethod
     def of(entry: TenantEntry) -> "Identity":
