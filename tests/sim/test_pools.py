@@ -58,6 +58,15 @@ def test_the_last_unit_of_an_old_version_keeps_its_own_deadline(make_pools):
     assert "has been replaced" in endless.end.message
 
 
+def test_an_operator_is_told_that_a_request_stays_in_its_pool(make_pools):
+    world = make_pools({"a": OLD, "n": NEW, "x": OTHER})
+    state = world.running(pool=OLD)
+    assert world.migration_answer(state, "n") == "n serves another version of its model"
+    assert world.migration_answer(state, "x") == "x serves another model"
+    assert world.migration_answer(state, "z") == "z isn't an instance that is ready"
+    world.assert_all_finish_undisturbed(state)
+
+
 def test_another_model_doesnt_keep_a_drained_instance_open(make_pools):
     world = make_pools({"a": OLD, "x": OTHER})
     leave(world, a=30)

@@ -7,6 +7,7 @@ from kvferry.protocol.actions import Action, Send
 from kvferry.protocol.control import Membership
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import (
+    CannotMigrate,
     Closed,
     ConnectedTo,
     EarlierUsage,
@@ -106,9 +107,8 @@ class PoolSchedulers:
                 return []
             case EarlierUsage():
                 self.tenants.on_earlier_usage(gateway, message, now)
-            case Migrate(source=source):
-                pool = self._pool_of.get(source, Pool())
-                return self._scheduler(pool, now).handle(gateway, message, now)
+            case Migrate():
+                return self._on_migrate(gateway, message, now)
             case ConnectedTo(instances):
                 self.reach[gateway] = instances
             case Closed() | FollowsAnother(True):  # It submits its queued requests elsewhere.
@@ -117,6 +117,16 @@ class PoolSchedulers:
                 message = Closed()
         # A request or an attempt is known to one of them, and the others ignore it.
         return [a for one in self.pools.values() for a in one.handle(gateway, message, now)]
+
+    def _on_migrate(self, gateway: str, ask: Migrate, now: float) -> list[Action]:
+        if (pool := self._pool_of.get(ask.source)) is None:
+            why = f"its instance, {ask.source}, isn't reporting"
+        elif ask.to and (other := self._pool_of.get(ask.to, pool)) != pool:
+            what = "model" if other.model != pool.model else "version of its model"
+            why = f"{ask.to} serves another {what}"
+        else:
+            return self._scheduler(pool, now).handle(gateway, ask, now)
+        return [Send(gateway, CannotMigrate(ask.request, why))]
 
     def _scheduler(self, pool: Pool, now: float) -> Scheduler:
         if not (scheduler := self.pools.get(pool)):
