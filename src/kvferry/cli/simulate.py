@@ -195,6 +195,8 @@ def _in_each_size(name: str, settings: SimulateSettings) -> list[SimulatedModel]
     settings.engine.check_swap()
     if settings.engine.lookahead_tokens:
         log.warning("--lookahead-tokens is left out: a workload has no text to guess from.")
+    if settings.engine.runner == "pooling":
+        log.warning("--runner pooling is left out: every model is simulated as one that generates.")
     engine, profile = replace(settings.engine, lookahead_tokens=0), choose_profile(settings.engine)
     if clusters.link_gb_per_s:
         profile = msgspec.structs.replace(profile, link_gb_per_s=clusters.link_gb_per_s)

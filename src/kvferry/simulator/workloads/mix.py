@@ -34,8 +34,8 @@ class Mix:
     """Without a file, a tenant is only a label."""
     tenant_parts: Mapping[str, float] = field(default_factory=dict)
     model_parts: Mapping[str, float] = field(default_factory=dict)
-    has_models: bool = False
-    """Otherwise one model serves every request, whichever a trace names."""
+    served: Sequence[str] = ()
+    """The models and adapters, if several. Otherwise one model serves whatever a trace names."""
     seed: int = 0
 
     @classmethod
@@ -61,15 +61,16 @@ class Mix:
             named = [arrival.tenant for arrival in arrivals if arrival.tenant]
             _check_known([*tenant_parts, *named], [*tenants], "tenant", f"{settings.tenants} has")
             tenant_parts = tenant_parts or dict.fromkeys(() if named else tenants, 1)
-        return cls(tenants, tenant_parts, model_parts, has_models, seed)
+        return cls(tenants, tenant_parts, model_parts, served if has_models else (), seed)
 
     def label(self, arrival: Arrival, number: int) -> Arrival:
         """All turns of a session get the same. A tenant asks only for models that it may use."""
-        tenant, model = arrival.tenant, arrival.model if self.has_models else None
+        tenant, model = arrival.tenant, arrival.model if self.served else None
         if self.tenant_parts or self.model_parts:
             random = Random(f"{self.seed} {number if arrival.session is None else arrival.session}")
             tenant = tenant or _draw(self.tenant_parts, random)
             allowed = {n: part for n, part in self.model_parts.items() if self._allows(tenant, n)}
+            allowed = allowed or {name: 1.0 for name in self.served if self._allows(tenant, name)}
             model = model or _draw(allowed or self.model_parts, random)
         return replace(arrival, model=model, tenant=tenant)
 
