@@ -1,15 +1,20 @@
 import random
 from collections import Counter
 from itertools import cycle
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from kvferry.gateway.generation import Generation
+from kvferry.gateway.generation_request import EmbeddingRequest
 from kvferry.gateway.state.attempts import Request
+from kvferry.observe.records import Arrival
 from kvferry.protocol.errors import Failure
 from kvferry.protocol.types import Pool, SamplingParams, Tenant
 from kvferry.scheduler.loads import cluster_loads
 from kvferry.simulator.multi_step import MultiStepInstance
+from kvferry.simulator.workloads.mix import Mix, MixSettings
 
 LIGHT, FLOOD = Tenant("light"), Tenant("flood")
 POLICIES = ["ferry", "round-robin"]
@@ -155,6 +160,33 @@ def test_max_concurrent_counts_across_gateways_pools_and_a_restart(make_world):
     world.assert_all_finish_undisturbed(first)
 
 
+def test_all_choices_of_a_refused_completion_are_refused(world):
+    tenant = Tenant("t", max_concurrent=1)
+    running, first = world.running(tenant=tenant), world.submit(tenant=tenant)
+    choice = Request(f"{first.request.id}.1", [1], SamplingParams(max_tokens=2), tenant=tenant)
+    second = world.open(choice, is_accepted=True)
+    world.assert_all_finish_undisturbed(running)
+    assert (first.end.code, second.end.code, second.attempts) == ("rate_limited",) * 2 + ([],)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_completion_keeps_its_place_between_its_choices(world, restarts):
+    tenant, gateway = Tenant("t", max_concurrent=1), world.node("g")
+    first = world.submit(10, 1, tenant=tenant)
+    gateway.perform(gateway.role.keep_place(first, is_kept=True))
+    world.run_until(lambda: first.end)
+    if restarts:
+        world.restart_scheduler()
+    world.run_for(1)
+    other = world.submit(10, 1, tenant=tenant)
+    world.run_until(lambda: other.end)
+    assert other.end.code == "rate_limited"
+    assert statuses(world)["t"]["tokens_last_minute"] == 11
+
+    gateway.perform(gateway.role.keep_place(first, is_kept=False))
+    world.assert_all_finish_undisturbed(first, world.submit(10, 1, tenant=tenant))
+
+
 @pytest.mark.parametrize("fault", ["none", "restart", "new leader", "reconnect"])
 def test_tokens_per_minute_is_refused_for_just_as_long_as_it_says(make_world, fault):
     world, tenant = make_world("a", "gh", schedulers=2), Tenant("t", tokens_per_minute=1200)
@@ -187,3 +219,44 @@ def test_tokens_per_minute_is_refused_for_just_as_long_as_it_says(make_world, fa
     world.run_for(130)
     assert not statuses(world)
     assert not world.pool_scheduler.placement.shares.by_tenant
+
+
+def embedding_call(world, id, tenant):
+    """A generation of 130 inputs, of which 64 are open at once."""
+    node = world.node("g")
+    gateway = Mock(
+        open=lambda request, *rest: world.open(request, is_accepted=rest[-1]),
+        close=lambda *args: node.perform(node.role.close(*args)),
+        keep_place=lambda *args: node.perform(node.role.keep_place(*args)),
+    )
+    ids, sampling = [id, *(f"{id}.{n}" for n in range(1, 130))], SamplingParams(max_tokens=1)
+    requests = [Request(one, [1], sampling, tenant=tenant) for one in ids]
+
+    def processor(_, state):
+        return Mock(state=state, read=lambda _: False, check=None, finish=None, failure=None)
+
+    generation = Generation(gateway, requests, EmbeddingRequest(prompt=""), processor, Mock(), 0)
+    generation.start(lambda: None)
+    world.run_until(lambda: not node.role.live)
+    return generation
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_call_holds_one_place_until_its_last_input_or_its_client_is_gone(world, is_read):
+    tenant = Tenant("t", max_concurrent=1)
+    call, refused = embedding_call(world, "a", tenant), embedding_call(world, "b", tenant)
+    refused.read()
+    assert (refused.failure.code, len(refused.processors)) == ("rate_limited", 64)
+    refused.end(refused.failure)
+    while is_read and not call.is_over:
+        call.read()
+        world.run_until(lambda: not world.node("g").role.live)
+    if not is_read:
+        call.end(Failure("cancelled", ""))
+    world.assert_all_finish_undisturbed(world.submit(10, 1, tenant=tenant))
+
+
+def test_a_simulated_tenant_asks_for_what_it_may_use_even_outside_the_mix(tmp_path):
+    (file := tmp_path / "tenants.yaml").write_text("tenants: [{name: t, key: k, models: [sql]}]")
+    mix = Mix.of(MixSettings(tenants=str(file)), ["base"], ["sql"], [], seed=0)
+    assert mix.label(Arrival(0.0, 10, 1), 0).model == "sql"

@@ -95,7 +95,7 @@ class Generation:
         self._gateway.notify(self._on_update)
 
     def read(self) -> list[OutputDelta]:
-        if self._unopened and not self.is_over:
+        if self._unopened and not (self.is_over or self.early_failure):
             self._open_more()
         deltas: list[OutputDelta] = []
         for processor in self._unfinished:
@@ -118,6 +118,7 @@ class Generation:
     def end(self, why: Failure) -> None:
         """Clean up after the reply. Any choice that is still running ends for this reason."""
         self._close_choices(why)
+        self._keep_place(False)
         self.is_over = True
         self._gateway.cancel_notify(self._on_update)
         del self._on_update  # It refers to the reply, and that to this.
@@ -163,6 +164,12 @@ class Generation:
             state = self._gateway.open(request, self._on_update, self._origin, leader, index > 0)
             self.processors[index] = processor = self._make_processor(index, state)
             self._unfinished.append(processor)
+        self._keep_place(bool(self._unopened))
+
+    def _keep_place(self, is_kept: bool) -> None:
+        """All open choices may end before the next are opened, and no limit refuses those."""
+        if len(self._requests) > 1 and (first := self.processors.get(0)):
+            self._gateway.keep_place(first.state, is_kept)
 
     def _leader_of(self, index: int) -> RequestState | None:
         """The leader, once it has computed the prompt. If it fails first, the generation fails."""

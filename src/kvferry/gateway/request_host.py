@@ -125,6 +125,9 @@ class Gateway:
     def close(self, request: str, end: FinishReason | Failure) -> None:
         self.transport.perform(self.manager.close(request, end))
 
+    def keep_place(self, state: RequestState, is_kept: bool) -> None:
+        self.transport.perform(self.manager.keep_place(state, is_kept))
+
     async def migrate(self, request: str, to: str | None) -> str | None:
         """Returns once the request has produced a token elsewhere, or with why it hasn't."""
         if request not in self._open:

@@ -81,6 +81,10 @@ class RequestManager:
         state = self.live.get(request)
         return state.close(end) + self._forget_ended([state]) if state else []
 
+    def keep_place(self, state: RequestState, is_kept: bool) -> list[Action]:
+        """While kept, it counts toward its tenant's `max_concurrent` even if it has ended."""
+        return self._usage.keep_place(state, is_kept)
+
     def migrate(self, request: str, to: str | None) -> list[Action]:
         if not self._has_scheduler:
             return [MigrationResult(request, _NO_SCHEDULER)]

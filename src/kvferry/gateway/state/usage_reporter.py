@@ -18,6 +18,7 @@ class _Reported:
     prompt_tokens_left: int
     output_tokens: int
     computed_tokens: int = 0
+    keeps_place: bool = False
 
 
 class UsageReporter:
@@ -35,8 +36,15 @@ class UsageReporter:
         if state not in self._open:
             return []
         actions = self._report([state])
-        del self._open[state]
+        if not self._open[state].keeps_place:
+            del self._open[state]
         return actions
+
+    def keep_place(self, state: RequestState, is_kept: bool) -> list[Action]:
+        if not (reported := self._open.get(state)):
+            return []
+        reported.keeps_place = is_kept and reported.tenant.max_concurrent is not None
+        return self.on_ended(state) if state.end else []
 
     def tick(self, now: float) -> list[Action]:
         if now < self._reported_at + _REPORT_S:
@@ -63,7 +71,8 @@ class UsageReporter:
         reported = self._open[state]
         computed = state.computed_prompt_tokens - reported.computed_tokens
         output = len(state.output) - reported.output_tokens
-        if not (computed or output or state.end):
+        is_over = bool(state.end) and not reported.keeps_place
+        if not (computed or output or is_over):
             return None
         prompt = reported.prompt_tokens_left if computed or output else 0
         reported.prompt_tokens_left -= prompt
@@ -72,4 +81,4 @@ class UsageReporter:
         recent = self._recent.setdefault(reported.tenant, RecentTokens())
         recent.add(prompt + output, self._reported_at)
         can_pause = bool(state.current and state.current.delivered) and not state.is_non_migratable
-        return Used(state.request.id, prompt, computed, output, can_pause, bool(state.end))
+        return Used(state.request.id, prompt, computed, output, can_pause, is_over)

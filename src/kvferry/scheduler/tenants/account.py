@@ -32,7 +32,7 @@ class Account:
         self.tenant = tenant
 
     def refusal(self, request: str, now: float) -> Failure | None:
-        if _completion_of(request) in self._choices:
+        if completion_of(request) in self._choices:
             return None
         name, most = self.tenant.name, self.tenant.max_concurrent
         if (wait_s := self._full_at_with(self.pending_tokens + 1, now) - now - MINUTE_S) > 1e-9:
@@ -46,10 +46,10 @@ class Account:
         return None
 
     def open(self, request: str) -> None:
-        self._choices[_completion_of(request)] += 1
+        self._choices[completion_of(request)] += 1
 
     def close(self, request: str, duration_s: float) -> None:
-        completion = _completion_of(request)
+        completion = completion_of(request)
         self._choices[completion] -= 1
         if not self._choices[completion]:
             del self._choices[completion]
@@ -87,5 +87,5 @@ class Account:
         return max(self._full_at, time) + tokens * MINUTE_S / limit if limit else -math.inf
 
 
-def _completion_of(request: str) -> str:
+def completion_of(request: str) -> str:
     return request.partition(".")[0]

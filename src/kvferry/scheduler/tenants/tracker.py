@@ -13,7 +13,7 @@ from kvferry.protocol.errors import Failure
 from kvferry.protocol.messages import EarlierUsage, Submit, UsageReport
 from kvferry.protocol.types import Pool, Tenant
 from kvferry.protocol.usage import Begun, TokensByAge
-from kvferry.scheduler.tenants.account import Account
+from kvferry.scheduler.tenants.account import Account, completion_of
 from kvferry.scheduler.tenants.shares import Shares
 
 _EXPIRE_EVERY_S = 5.0
@@ -33,6 +33,8 @@ class TenantTracker:
         self._shares_in = shares_in
         self._open = defaultdict[str, dict[str, _Admitted]](dict)
         """By gateway and request."""
+        self._last_refused: dict[str, tuple[str, Failure]] = {}
+        """By gateway. A completion's other choices follow its first, and are refused with it."""
         self._expire_at = 0.0
 
     def __len__(self) -> int:
@@ -42,10 +44,14 @@ class TenantTracker:
         """Only a new request is refused, and only it has the tenant's latest limits."""
         if submit.request in self._open[gateway]:
             return None
+        completion = completion_of(submit.request)
+        if (refused := self._last_refused.get(gateway)) and refused[0] == completion:
+            return refused[1]
         account = self._account(tenant)
         if not submit.already_accepted:
             account.update(tenant, now)
             if refusal := account.refusal(submit.request, now):
+                self._last_refused[gateway] = completion, refusal
                 return refusal
         tracked = self._track(gateway, submit, account, now)
         if not submit.already_accepted:
@@ -77,6 +83,7 @@ class TenantTracker:
         for request in list(self._open[gateway]):
             self._close(gateway, request, now)
         del self._open[gateway]
+        self._last_refused.pop(gateway, None)
 
     def tick(self, now: float) -> None:
         if now >= self._expire_at:
