@@ -61,17 +61,22 @@ class RegistryAdmin(AdminService):
     async def _restart(self) -> admin.RestartResult:
         if self._restarting.locked():
             raise already_restarting()
-        controller = self._controller
         async with self._restarting:
-            restart = RollingRestart(controller.active_units)
+            restart = RollingRestart(self._controller.active_units)
             while not restart.is_done:
-                if unit := restart.next_to_drain(controller.active_units):
+                if unit := restart.next_to_drain(self._serving_units()):
                     await self._restart_unit(unit)
                 elif not restart.is_done:
                     await asyncio.sleep(_POLL_S)
         if restart.failed_at:
             raise restart_failed(restart.failed_at)
         return admin.RestartResult(replaced=restart.replaced)
+
+    def _serving_units(self) -> list[UnitState]:
+        """A version that has yet to serve, and may never, has nothing to lose by a restart."""
+        units = self._controller.active_units
+        pools = {unit.pool for unit in units if unit.current.has_been_ready}
+        return [unit for unit in units if unit.pool in pools]
 
     async def _restart_unit(self, unit: UnitState) -> None:
         """Its processes start again in place, and so keep their node, pid and upstream."""

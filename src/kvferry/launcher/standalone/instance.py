@@ -13,8 +13,12 @@ from kvferry.engines.upstream_names import GONE_FROM_DNS, UpstreamNames
 from kvferry.instance.config import InstanceConfig
 from kvferry.kv.transfer.registry import backend_names, check_backend
 from kvferry.launcher.checks import check_own_engine_flags
-from kvferry.launcher.preparation import checked_kv_store, load_model, make_temp_folder
-from kvferry.launcher.standalone.adapters import checked_lora_modules
+from kvferry.launcher.preparation import (
+    checked_kv_store,
+    checked_lora_modules,
+    load_model,
+    make_temp_folder,
+)
 from kvferry.launcher.standalone.member import StandaloneInstance
 from kvferry.launcher.standalone.model_files import ModelFiles
 from kvferry.launcher.standalone.probes import Probes

@@ -11,7 +11,7 @@ import msgspec
 
 from kvferry.instance.config import InstanceConfig
 from kvferry.instance.main import InstanceServer
-from kvferry.launcher.standalone.adapters import checked_adapter
+from kvferry.launcher.preparation import checked_adapter
 from kvferry.launcher.standalone.model_files import ModelFiles
 from kvferry.launcher.standalone.role import call_until_granted, race, say_farewell
 from kvferry.launcher.standalone.settings import InstanceRoleSettings
