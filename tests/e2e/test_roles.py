@@ -236,12 +236,15 @@ class TestSeveralModels:
         )
         unusable = roles.instance(*sim_flags, model=broken.parent)
         before, stream = gateway.tokens(**SHORT), gateway.stream(**ENDLESS).until(1)
-        new = roles.instance(*sim_flags, "--served-model-name", "talk", model=folder / "new")
+        flags = "--served-model-name", "talk", "--lora-modules", f"own={folder / 'sql'}"
+        new = roles.instance(*sim_flags, *flags, model=folder / "new")
         wait_for(lambda: new.is_ready)
+        with_own_adapter = [gateway.tokens(model="own", **SHORT) for _ in range(10)]
 
         old.send(signal.SIGTERM)
         wait_for(lambda: gateway.instances("draining"))
         assert gateway.tokens(**SHORT) != before
+        assert with_own_adapter == [gateway.tokens(model="own", **SHORT)] * 10
         assert gateway.http.post("/tokenize", json={"prompt": "<new>"}).json()["count"] == 1
         assert len(stream.until(len(stream.tokens) + 10).summary["attempts"]) == 1
         stream.leave()

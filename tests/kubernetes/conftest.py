@@ -33,7 +33,7 @@ def installed(cluster):
     weights = cluster.folder / "claims" / "weights"
     copy_smol(weights / "smol")
     copy_smol(weights / "tuned", added_token="<tuned>")
-    for value, name in enumerate(("sql", "mine")):
+    for value, name in enumerate(("sql", "sql-tuned", "mine")):
         save_sim_adapter(weights / name, value)
     (weights / "profile.yaml").write_text(f"base_ms: 40\n{_BLOCKS}")
     build_images(cluster.folder)

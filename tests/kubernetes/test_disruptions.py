@@ -137,6 +137,7 @@ def test_an_edit_of_the_tenants_secret_reaches_the_running_gateways(release):
 def test_an_upgrade_of_the_image_and_of_one_models_weights_fails_no_request(release, undisturbed):
     """The instances have every GPU, and in the new image every message has one more field."""
     other = {"name": "other", "model": "/models/smol", "adapters": {"sql": "/models/sql"}}
+    tuned = {"model": "/models/tuned", "adapters": {"sql": "/models/sql-tuned"}}
     first_pods = release.pods()
     release.upgrade(models=[other])
     release.wait_until_settled()
@@ -164,7 +165,7 @@ def test_an_upgrade_of_the_image_and_of_one_models_weights_fails_no_request(rele
         """The last instance of the old weights can hand this stream to nobody."""
         old = release.pods("instance").keys() - first_pods.keys()
         with long_stream(release, undisturbed, model="other"):
-            release.upgrade(image={"tag": "next"}, models=[other | {"model": "/models/tuned"}])
+            release.upgrade(image={"tag": "next"}, models=[other | tuned])
             release.wait_for(lambda: not old & release.staying_pods())
 
     before = calm_answers()

@@ -56,6 +56,7 @@ class _Names:
             for name in version.names:
                 self.of_model.setdefault(name, self.of_model[version.pool.model])
         self.adapters = {adapter.name: adapter for adapter in membership.adapters}
+        self.per_version = {name for status in membership.pools for name in status.adapters}
         self.served = dict.fromkeys(status.pool.model for status in membership.pools)
         """The cluster's models, including those that are loading."""
         present = [versions[s.pool] for s in membership.pools if s.pool in versions]
@@ -118,13 +119,16 @@ class ModelRegistry:
         versions = names.of_model.get(model := names.model_of(name), [])
         if fingerprint:
             versions = [one for one in versions if one.pool.fingerprint == fingerprint]
+        if name in names.per_version:
+            usable = (one for one in versions if fingerprint or not self.is_superseded(one))
+            versions = [one for one in usable if name in one.status.adapters]
         if not versions:
             raise self._not_ready(name, model) or self._not_found(name, allowed)
         version = self._choose(versions)
         if is_embedding is not None and is_embedding != version.inputs.is_embedding:
             does = "generates text, and has no" if is_embedding else "serves only"
             raise ApiError(400, f"The model {name!r} {does} /v1/embeddings.", param="model")
-        return ChosenModel(version, names.adapters.get(name))
+        return ChosenModel(version, version.status.adapters.get(name) or names.adapters.get(name))
 
     def is_superseded(self, version: ModelVersion) -> bool:
         """Whether `resolve` would no longer choose it, for another version of its model."""

@@ -1,6 +1,6 @@
 """What the registered instances say that they serve. Where they differ, the newest holds."""
 
-from kvferry.protocol.control import HeldAdapters
+from kvferry.protocol.control import HeldAdapters, PoolStatus
 from kvferry.protocol.types import LoraAdapter, Pool, ProcessInfo
 from kvferry.supervisor.units import UnitState
 
@@ -29,6 +29,17 @@ class Catalog:
         names = self.names()
         found |= {one.name: one for one in held.loaded if one.model in names}
         return {name: found[name] for name in sorted(found) if name not in names}
+
+    def pools(self, held: HeldAdapters) -> dict[Pool, PoolStatus]:
+        """Each version's --lora-modules, which may have been trained for its weights alone."""
+        served = self.adapters(held).keys() - {one.name for one in held.loaded}
+        models = {name: one.model for name, one in self.lora_modules().items() if name in served}
+        own: dict[Pool, dict[str, LoraAdapter]] = {}
+        for unit in self._loaded():
+            for one in self.units[unit].adapters:
+                if models.get(one.name) == one.model:
+                    own.setdefault(unit.pool, {})[one.name] = one
+        return {pool: PoolStatus(pool, adapters=adapters) for pool, adapters in own.items()}
 
     def clashes(self, info: ProcessInfo) -> dict[str, str]:
         """Those of its names that another model has too, each with that model."""

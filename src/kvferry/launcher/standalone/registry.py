@@ -106,6 +106,7 @@ class Registry(Supervisor):
 
     def reconcile(self) -> None:
         self.controller.adapters = self._catalog.adapters(self._held_adapters)
+        self.controller.pools = self._catalog.pools(self._held_adapters)
         super().reconcile()
 
     def tick(self) -> None:
