@@ -28,7 +28,7 @@ _SETTINGS = {
 def render(cluster):
     """Returns the objects by kind and name. A warning, such as Pod Security's, is a failure."""
 
-    def render(name="a", **values):
+    def render(name="a", /, **values):
         arguments = "template", name, CHART, "-n", NAMESPACE, "-f", "-"
         text = cluster.succeed("helm", *arguments, input=json.dumps(REQUIRED | values))
         objects = list(filter(None, yaml.safe_load_all(text)))
