@@ -30,6 +30,7 @@ def test_a_model_and_its_adapters_outlive_its_instances_for_a_while():
 
 def test_the_default_model_stays_first_until_its_next_version_has_loaded():
     known = KnownModels("b", kept_s=300)
+    assert served(known, [A], [], 0) == [Pool("b"), A]  # So that no other model answers for it.
     assert served(known, [A, B], [], 0) == [B, A]
     assert served(known, [A], [A, B], 1) == served(known, [A], [A, B], 9999) == [B, A]
     assert served(known, [A, NEW_B], [A, B], 9999) == [B, NEW_B, A]

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from kvferry.protocol.control import Membership, PoolStatus
 from kvferry.protocol.types import Pool
 
+_NO_DEFAULT = "It is the --default-model, and no instance of it has registered."
+
 
 class KnownModels:
     """A model outlives its last instance, so that its requests wait for the next one."""
@@ -29,6 +31,8 @@ class KnownModels:
             if now - at < self._kept_s or pool.model == self._default or not served
         }
         vacant = [replace(s, instances=frozenset()) for s in self._last.pools if s.pool in kept]
+        if self._default and all(pool.model != self._default for pool in present | kept):
+            vacant.append(PoolStatus(Pool(self._default), failure=_NO_DEFAULT))
         absent = {pool.model for pool in kept} - {pool.model for pool in present}
         adapters = {one.name: one for one in self._last.adapters if one.model in absent}
         adapters |= {one.name: one for one in membership.adapters}

@@ -27,6 +27,7 @@ from kvferry.supervisor.controller import GRACE_S
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.1
+_NOT_CONFIRMED = "A gateway can't use it yet."
 
 
 class StandaloneInstance(InstanceServer):
@@ -61,9 +62,7 @@ class StandaloneInstance(InstanceServer):
             return "The model is still loading."
         if self._is_confirmed:
             return None
-        return (
-            "A gateway can't use it yet." if self.channel.leader else "No scheduler can be reached."
-        )
+        return _NOT_CONFIRMED if self.channel.leader else "No scheduler can be reached."
 
     def drain(self, draining: control.Draining) -> None:
         if draining.grace_s is not None:  # The scheduler gets to act first.
@@ -124,9 +123,8 @@ class StandaloneInstance(InstanceServer):
         """Only a new link carries a new `Hello`, so those that are just opening end too."""
         while True:
             self._hello_changed.clear()
-            await race(
-                self._hello_changed.wait(), self.config.rpc.link_to_supervisors(self.channel)
-            )
+            linking = self.config.rpc.link_to_supervisors(self.channel)
+            await race(self._hello_changed.wait(), linking)
 
     async def _until_over(self) -> None:
         """With no scheduler to move its requests, they finish here."""
