@@ -129,12 +129,18 @@ def test_a_reload_follows_swapped_links_and_outlasts_bad_files(path, caplog):
     assert settle() == [applied, None]
     assert not keys.identify(KEY.encode())
 
-    for spoil in lambda: path.write_text(""), lambda: path.write_text("tenants:"), path.unlink:
+    for spoil in (
+        lambda: path.write_text(""),
+        lambda: path.write_text("tenants:"),
+        path.unlink,
+        lambda: path.symlink_to("x" * 300),  # `stat` fails, as it does in a closed folder.
+    ):
         spoil()
         assert settle() == [refused, refused]
         assert keys.identify(b"sk-new").tenant.name == "a"
-    assert caplog.text.count("The last good tenants file stays in force") == 3
+    assert caplog.text.count("The last good tenants file stays in force") == 4
 
+    path.unlink()
     path.write_text("tenants: []")
     assert settle() == [applied, None]
     assert not keys.identify(b"sk-new")

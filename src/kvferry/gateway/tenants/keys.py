@@ -1,5 +1,7 @@
 """The keys of the inference routes: those of --api-key, and the tenants'."""
 
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 from kvferry.config.files import read_text
@@ -33,8 +35,9 @@ class ApiKeys:
 
     def read(self) -> str:
         assert self.path
-        if self.path.exists() and not self.path.is_file():
-            raise UsageError(f"--tenants {self.path} must be a regular file, to be read again.")
+        with suppress(OSError):  # Reading it gives the same error, with a message.
+            if not stat.S_ISREG(self.path.stat().st_mode):
+                raise UsageError(f"--tenants {self.path} must be a regular file, to be read again.")
         return read_text(self.path)
 
     def apply(self, text: str) -> None:
