@@ -1,12 +1,15 @@
 """Which version of which model a request gets."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
 
 from kvferry.gateway.http.errors import ApiError
+from kvferry.gateway.models import loader
 from kvferry.gateway.models.registry import ModelRegistry, ModelVersion
 from kvferry.protocol.control import Membership, PoolStatus
+from kvferry.protocol.errors import CallError, UsageError
 from kvferry.protocol.types import Pool, Reason
 
 OLD, NEW, OTHER = Pool("m", "old"), Pool("m", "new"), Pool("other", "old")
@@ -45,6 +48,44 @@ def test_at_zero_instances_a_version_that_failed_or_has_gone_gets_nothing():
     assert registry.resolve("m", None).version is old
     registry.versions = {OLD: old}
     assert registry.is_superseded(new)
+
+
+def test_a_gateway_opens_without_a_model_that_it_cant_reach_and_loads_it_later(monkeypatch):
+    for name in "_UNREACHABLE_S", "_RETRY_S", "_RETRY_AFTER_ERROR_S":
+        monkeypatch.setattr(loader, name, 0.001)
+    statuses = PoolStatus(OLD, frozenset("a")), PoolStatus(OTHER, frozenset("b"))
+    registry, errors = registry_of(statuses, {}), {OTHER: CallError(503, "It is cut off.")}
+
+    async def describe(call):
+        if call.pool in errors:
+            raise errors[call.pool]
+        return {}
+
+    async def load(pool, _):
+        return ModelVersion(PoolStatus(pool), (pool.model,), None)
+
+    async def run():
+        def follow():
+            models.follow(Membership(pools=statuses))
+            tried.set()
+
+        async def until(condition):
+            while not condition():
+                tried.clear()
+                await tried.wait()
+
+        tried = asyncio.Event()
+        models = loader.ModelLoader(registry, SimpleNamespace(call_leader=describe), load, follow)
+        follow()
+        await models.has_tried_all.wait()
+        assert list(registry.listed()) == ["m"]
+        errors[OTHER] = UsageError("It is broken.")
+        await until(lambda: registry.load_errors)
+        errors.clear()
+        await until(lambda: OTHER in registry.versions)
+        assert not registry.load_errors
+
+    asyncio.run(asyncio.wait_for(run(), 60))
 
 
 def test_the_default_model_doesnt_change_while_it_loads():

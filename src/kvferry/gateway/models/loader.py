@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,8 @@ LoadVersion = Callable[[Pool, Any], Awaitable[ModelVersion]]
 
 _RETRY_S = 0.25
 _RETRY_AFTER_ERROR_S = 30.0
+_UNREACHABLE_S = 10.0
+"""In a partition, a standby may list a pool of which the leader has no instance to ask."""
 
 
 class ModelLoader:
@@ -30,7 +33,7 @@ class ModelLoader:
         on_tried: Callable[[], None],
     ) -> None:
         self.has_tried_all = asyncio.Event()
-        """Set once each pool of a membership has been loaded, or has failed to."""
+        """Set once each pool of a membership has loaded, has failed to, or is out of reach."""
         self._registry = registry
         self._channel = channel
         self._load = load
@@ -38,6 +41,7 @@ class ModelLoader:
         self._wanted: dict[Pool, PoolStatus] = {}
         self._tasks: dict[Pool, asyncio.Task[None]] = {}
         self._changed: dict[Pool, asyncio.Event] = {}
+        self._unreachable: set[Pool] = set()
 
     def follow(self, membership: Membership) -> None:
         """Running requests hold on to their version, and the last of them frees it."""
@@ -47,6 +51,7 @@ class ModelLoader:
         for pool in before.keys() - wanted.keys():
             self._tasks.pop(pool).cancel()
             del self._changed[pool]
+            self._unreachable.discard(pool)
         for pool, status in wanted.items():
             if pool not in before:
                 self._changed[pool] = asyncio.Event()
@@ -58,7 +63,7 @@ class ModelLoader:
         for pool, version in registry.versions.items():
             version.status = wanted[pool]
         tried = registry.versions.keys() | registry.load_errors.keys()
-        if wanted and wanted.keys() <= tried:
+        if tried and wanted.keys() <= tried | self._unreachable:
             self.has_tried_all.set()
 
     def close(self) -> None:
@@ -68,16 +73,23 @@ class ModelLoader:
     async def _keep_loaded(self, pool: Pool) -> None:
         """New instances of the same weights may bring other names, limits or templates."""
         registry, changed, loaded = self._registry, self._changed[pool], None
+        deadline = time.monotonic() + _UNREACHABLE_S
         while True:
             changed.clear()
             retry_s = None
             try:
                 if (description := await self._channel.call_leader(DescribeModel(pool))) != loaded:
                     version, loaded = await self._load(pool, description), description
+                    version.status = self._wanted[pool]  # A thread may choose it at once.
                     registry.versions = registry.versions | {pool: version}
+                    errors = registry.load_errors
+                    registry.load_errors = {p: why for p, why in errors.items() if p != pool}
                     self._on_tried()
             except CallError:
                 retry_s = _RETRY_S
+                if time.monotonic() >= deadline and pool not in self._unreachable:
+                    self._unreachable.add(pool)
+                    self._on_tried()
             except Exception as error:
                 why = f"The tokenizer of {pool.model} can't be loaded. {error}"
                 log.error("%s", why, exc_info=not isinstance(error, UsageError | CommandError))
