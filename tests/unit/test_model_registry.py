@@ -10,16 +10,17 @@ from kvferry.gateway.models import loader
 from kvferry.gateway.models.registry import ModelRegistry, ModelVersion
 from kvferry.protocol.control import Membership, PoolStatus
 from kvferry.protocol.errors import CallError, UsageError
-from kvferry.protocol.types import Pool, Reason
+from kvferry.protocol.types import LoraAdapter, Pool, Reason
 
 OLD, NEW, OTHER = Pool("m", "old"), Pool("m", "new"), Pool("other", "old")
 
 
-def registry_of(statuses, names, leaving=()):
+def registry_of(statuses, names, leaving=(), adapters=()):
     """`names` has the pools whose tokenizers are loaded."""
     instance = SimpleNamespace(capacity=SimpleNamespace(blocks=4, block_size=16))
     pools = {status.pool: dict.fromkeys(status.instances, instance) for status in statuses}
-    membership = Membership(pools=tuple(statuses), leaving=dict.fromkeys(leaving, Reason.DRAIN))
+    leaving = dict.fromkeys(leaving, Reason.DRAIN)
+    membership = Membership(pools=tuple(statuses), leaving=leaving, adapters=adapters)
     registry = ModelRegistry(
         SimpleNamespace(membership=membership, manager=SimpleNamespace(pools=pools))
     )
@@ -39,6 +40,17 @@ def test_a_name_that_only_a_leaving_version_has_leads_to_its_successor():
     assert registry.resolve("alias", None).version is new
     assert registry.resolve("alias", None, fingerprint="old").version is old
     assert (registry.is_superseded(old), registry.is_superseded(new)) == (True, False)
+
+
+@pytest.mark.parametrize("left", ["", "a"])
+def test_a_name_passes_from_a_model_that_leaves_to_one_that_stays(left):
+    statuses = PoolStatus(OLD, frozenset(left)), PoolStatus(OTHER, frozenset("b"))
+    names = {OLD: ("m", "alias", "own"), OTHER: ("other", "m", "alias")}
+    registry = registry_of(statuses, names, left, (LoraAdapter("sql", "m", "/sql", "digest"),))
+    old, other = registry.versions.values()
+    chosen = [registry.resolve(name, None).version for name in ("m", "alias", "own", "sql")]
+    assert chosen == [other, other, old, old]
+    assert not registry.is_superseded(old)  # Or a request for it would be tokenized for ever.
 
 
 def test_at_zero_instances_a_version_that_failed_or_has_gone_gets_nothing():

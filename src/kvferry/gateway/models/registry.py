@@ -48,13 +48,10 @@ class _Names:
     def __init__(self, membership: Membership, versions: dict[Pool, ModelVersion]) -> None:
         self.membership = membership
         self.versions = versions
-        self.of_model: dict[str, list[ModelVersion]] = {}
-        """A model's versions, by each of its names."""
+        self.by_model: dict[str, list[ModelVersion]] = {}
         for version in versions.values():
-            self.of_model.setdefault(version.pool.model, []).append(version)
-        for version in versions.values():
-            for name in version.names:
-                self.of_model.setdefault(name, self.of_model[version.pool.model])
+            self.by_model.setdefault(version.pool.model, []).append(version)
+        self.by_name = _by_name(self.by_model, membership)
         self.adapters = {adapter.name: adapter for adapter in membership.adapters}
         self.per_version = {name for status in membership.pools for name in status.adapters}
         self.served = dict.fromkeys(status.pool.model for status in membership.pools)
@@ -70,22 +67,40 @@ class _Names:
     def model_of(self, name: str) -> str:
         return self.adapters[name].model if name in self.adapters else name
 
+    def versions_of(self, name: str) -> list[ModelVersion]:
+        if adapter := self.adapters.get(name):
+            return self.by_model.get(adapter.model, [])
+        return self.by_name.get(name, [])
+
     def allows(self, allowed: Allowed, name: str) -> bool:
         if allowed is None or name in allowed:
             return True
-        versions = self.of_model.get(name)
-        return bool(versions) and any(self.of_model.get(one) is versions for one in allowed)
+        versions = self.by_name.get(name)
+        return bool(versions) and any(self.by_name.get(one) is versions for one in allowed)
 
     def default(self, allowed: Allowed, is_embedding: bool | None) -> str:
         """The first of that kind, or else of any. One that is loading is taken to generate text."""
         other_kind = ""
         for name in (self.served or self.listed) if allowed is None else allowed:
-            versions = self.of_model.get(model := self.model_of(name))
-            if versions or model in self.served:
+            versions = self.versions_of(name)
+            if versions or self.model_of(name) in self.served:
                 if is_embedding in (None, bool(versions and versions[0].inputs.is_embedding)):
                     return name
                 other_kind = other_kind or name
         return other_kind
+
+
+def _by_name(
+    by_model: dict[str, list[ModelVersion]], membership: Membership
+) -> dict[str, list[ModelVersion]]:
+    """A name may pass from one model to another, so those with instances that stay come first."""
+    staying = {s.pool.model for s in membership.pools if s.instances - membership.leaving.keys()}
+    found: dict[str, list[ModelVersion]] = {}
+    for stays in True, False:
+        models = {model: own for model, own in by_model.items() if (model in staying) == stays}
+        aliases = {name: own for own in models.values() for one in own for name in one.names}
+        found = aliases | models | found
+    return found
 
 
 class ModelRegistry:
@@ -99,7 +114,7 @@ class ModelRegistry:
         self._last_names = _Names(gateway.membership, self.versions)
 
     def listed(self, allowed: Allowed = None) -> dict[str, ChosenModel]:
-        """Every name, in the cluster's order. Models whose instances have all gone are left out."""
+        """Every name, in the cluster's order."""
         names = self._names()
         return {name: one for name, one in names.listed.items() if names.allows(allowed, name)}
 
@@ -116,7 +131,7 @@ class ModelRegistry:
         name = name or names.default(allowed, is_embedding)
         if not names.allows(allowed, name):
             raise self._not_found(name, allowed)
-        versions = names.of_model.get(model := names.model_of(name), [])
+        model, versions = names.model_of(name), names.versions_of(name)
         if fingerprint:
             versions = [one for one in versions if one.pool.fingerprint == fingerprint]
         if name in names.per_version:
@@ -132,7 +147,7 @@ class ModelRegistry:
 
     def is_superseded(self, version: ModelVersion) -> bool:
         """Whether `resolve` would no longer choose it, for another version of its model."""
-        versions = self._names().of_model.get(version.pool.model, [])
+        versions = self._names().by_model.get(version.pool.model, [])
         if version not in versions:
             return True
         is_idle = len(versions) > 1 and not self._capacity(version)
