@@ -65,9 +65,6 @@ class BlockPool:
             self.unpin([block])
         return twin
 
-    def is_sealed(self, block: int) -> bool:
-        return self._hash_of[block] is not None
-
     def hash_of(self, block: int) -> BlockHash | None:
         return self._hash_of[block]
 

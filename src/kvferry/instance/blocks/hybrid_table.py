@@ -214,7 +214,7 @@ class HybridTable(BlockTable):
             first = group.key(group.needed(computed, size)[0], size)
             for key in sorted(key for key in held if key < first):
                 blocks, end = held.pop(key), group.end(key, size)
-                if not self._pool.is_sealed(blocks[0]):
+                if self._pool.hash_of(blocks[0]) is None:
                     self._blank += blocks
                     continue
                 self._pool.unpin(blocks)
