@@ -266,3 +266,42 @@ def test_a_warm_prefix_moves_to_an_instance_with_room_before_it_is_evicted(make_
     turns = converse(world, sessions=4, duration_s=200)
     assert all(request.cached_tokens > 2900 for _, request in turns if request.arrival > 40)
     assert {home(request) for _, request in turns} == {"a", "b"}
+
+
+def slow_conversation(world, tokens):
+    """Its pauses teach the scheduler that a prefix stays warm for 20 s. Returns its last turn."""
+    last = turn(world, text(0, tokens), 1)
+    for _ in range(10):
+        world.run_for(20)
+        last = turn(world, after(last, 1), 1)
+    return last
+
+
+def test_the_turn_whose_prefix_would_be_evicted_first_goes_first(make_world):
+    world = make_world("a", max_num_seqs=1)
+    stale = slow_conversation(world, 1000)
+    world.run_for(10)
+    fresh = turn(world, text(1, 1000), 1)
+    running = world.running(100, 100)
+    earlier = world.submit(prompt=after(fresh), output_tokens=1)
+    world.run_for(1)
+    later = world.submit(prompt=after(stale), output_tokens=1)
+    world.assert_all_finish_undisturbed(running, earlier, later)
+    assert later.first_token_at < earlier.first_token_at
+
+
+@pytest.mark.parametrize(("warm_elsewhere", "instance"), [(2, "a"), (0, "b")])
+def test_a_turn_waits_for_the_host_memory_that_has_its_prefix_unless_another_has_plenty(
+    make_world, warm_elsewhere, instance
+):
+    world = make_world("a", kv_blocks=400, engine={"preemption_mode": "swap", "swap_blocks": 400})
+    last = slow_conversation(world, 3000)
+    long = world.running(5000, 300)
+    world.add_instance("b")
+    world.run_for(0.1)
+    for seed in range(warm_elsewhere):
+        assert home(turn(world, text(seed + 1, 3000), 1)) == "b"
+    assert not long.end
+    following = turn(world, after(last))
+    assert (home(following), following.cached_tokens) == (instance, 3008)
+    world.assert_all_finish_undisturbed(long, following)

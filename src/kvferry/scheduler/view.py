@@ -57,6 +57,9 @@ class Totals(NamedTuple):
     """Free blocks, and those that migrations under way will free."""
 
 
+_NOT_INDEXED = None, Totals()
+
+
 class InstanceView:
     """An instance's last report, plus what has been decided about it since."""
 
@@ -196,8 +199,7 @@ class InstanceView:
             self.reserved.pop(attempt, None)
         if self.departing:
             self.departing &= {resident.attempt for resident in load.residents}
-        for block_hash, presence in load.prefix_checkpoints.items():
-            self.cluster.note_checkpoint(self, block_hash, presence)
+        self.cluster.note_checkpoints(self, load.prefix_checkpoints)
         for name, prefix in load.idle_prefixes.items():
             self.cache.forget(name)
             if prefix:
@@ -342,34 +344,33 @@ class Cluster:
 
     def remove(self, id: str) -> None:
         if instance := self.instances.pop(id, None):
-            self._unindex(id)
-            for block_hash in list(instance.cache.checkpoints):
-                self.note_checkpoint(instance, block_hash, Presence.EVICTED)
-
-    def reindex(self, instance: InstanceView) -> None:
-        if self.instances.get(instance.id) is instance:  # It may have been removed.
-            self._unindex(instance.id)
-            _, share = self._indexed[instance.id] = instance.room, instance.totals()
-            insort(self._by_room, (-instance.room, instance.id))
-            self.totals = Totals._make(map(add, self.totals, share))
-
-    def _unindex(self, id: str) -> None:
-        if id in self._indexed:
             room, share = self._indexed.pop(id)
             del self._by_room[bisect_left(self._by_room, (-room, id))]
             self.totals = Totals._make(map(sub, self.totals, share))
+            evicted = dict.fromkeys(instance.cache.checkpoints, Presence.EVICTED)
+            self.note_checkpoints(instance, evicted)
 
-    def note_checkpoint(
-        self, instance: InstanceView, block_hash: BlockHash, presence: Presence
-    ) -> None:
-        if not instance.cache.note_checkpoint(block_hash, presence):
-            return
-        if presence:
-            self.holders.setdefault(block_hash, {})[instance.id] = instance
-        else:
-            del self.holders[block_hash][instance.id]
-            if not self.holders[block_hash]:
-                del self.holders[block_hash]
+    def reindex(self, instance: InstanceView) -> None:
+        if self.instances.get(id := instance.id) is not instance:
+            return  # It has been removed.
+        old_room, old_share = self._indexed.get(id, _NOT_INDEXED)
+        room, share = self._indexed[id] = instance.room, instance.totals()
+        if room != old_room:
+            if old_room is not None:
+                del self._by_room[bisect_left(self._by_room, (-old_room, id))]
+            insort(self._by_room, (-room, id))
+        if share != old_share:
+            self.totals = Totals._make(map(add, self.totals, map(sub, share, old_share)))
+
+    def note_checkpoints(self, instance: InstanceView, changes: dict[BlockHash, Presence]) -> None:
+        holders, id = self.holders, instance.id
+        come, gone = instance.cache.note_checkpoints(changes)
+        for block_hash in come:
+            holders.setdefault(block_hash, {})[id] = instance
+        for block_hash in gone:
+            del (others := holders[block_hash])[id]
+            if not others:
+                del holders[block_hash]
 
 
 def _blend(old: Term | None, new: Term | None) -> Term | None:

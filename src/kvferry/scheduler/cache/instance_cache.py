@@ -67,14 +67,21 @@ class InstanceCache:
         last_two = reversed(queued.prefix_checkpoints[max(0, count - 2) : count])
         return next(filter(None, (self._extended_at(one, queued) for one, _ in last_two)), None)
 
-    def note_checkpoint(self, block_hash: BlockHash, presence: Presence) -> bool:
-        """Returns whether it has come or gone."""
-        self._matched, before = None, len(self.checkpoints)
-        if presence:
-            self.checkpoints[block_hash] = presence
-        else:
-            self.checkpoints.pop(block_hash, None)
-        return len(self.checkpoints) != before
+    def note_checkpoints(
+        self, changes: dict[BlockHash, Presence]
+    ) -> tuple[list[BlockHash], list[BlockHash]]:
+        """Returns those that have come, and those that have gone."""
+        here, come, gone = self.checkpoints, [], []
+        for block_hash, presence in changes.items():
+            if presence:
+                if block_hash not in here:
+                    come.append(block_hash)
+                here[block_hash] = presence
+            elif here.pop(block_hash, None):
+                gone.append(block_hash)
+        if changes:
+            self._matched = None
+        return come, gone
 
     def note_idle(self, name: BlockHash, idle: IdlePrefix, now: float) -> None:
         sizes = idle.prompt_tokens, idle.tokens, idle.own_tokens

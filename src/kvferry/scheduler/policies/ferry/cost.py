@@ -30,15 +30,16 @@ def weigh(
     queued: Queued, to: InstanceView, source: InstanceView | None, warm_since: float | None
 ) -> Option:
     """`source` has the longest prefix. Those used since `warm_since` are likely to be needed."""
-    costs, tokens, local = to.costs, queued.tokens, to.cached_tokens(queued)
+    costs, tokens, match = to.costs, queued.tokens, to.cache.match(queued)
+    local = match.cached
     # A prefill holds up the whole batch, and a fetch or a swap only its own request.
     stalled = 1 + to.requests
     cost_s, start = stalled * costs.prefill_s(local, tokens), Start(local)
-    for copy in _copies(queued, to, local, source):
+    for copy in _copies(queued, to, local, source) if source or queued.earlier_tokens else ():
         if (copy_cost_s := copy.copy_s + stalled * costs.prefill_s(copy.cached, tokens)) < cost_s:
             cost_s, start = copy_cost_s, copy
     if to.capacity.host_blocks:
-        cost_s += costs.swap_s(local - to.device_tokens(queued))
+        cost_s += costs.swap_s(local - match.on_device)
     context = to.taken_tokens + to.requests * tokens
     cost_s += to.prefill_s() + DECODE_STEPS * (costs.decode_s(context) - costs.decode_s(0))
     evicted = 0

@@ -38,6 +38,7 @@ class HeldTurns:
         self._held: set[Queued] = set()
         self._awaiting: dict[Queued, InstanceView] = {}
         self._awaits_until: dict[Queued, float] = {}
+        self._source_until: dict[Queued, float] = {}
         self._warm_wait_s = 0.0
         """The longest that warm turns have queued lately."""
         self._recheck_at = 0.0
@@ -54,11 +55,12 @@ class HeldTurns:
         """Those that needn't be looked at yet."""
         if now >= self._recheck_at:
             self._held, self._awaiting, self._recheck_at = set(), {}, now + _RECHECK_S
-            deadlines = self._awaits_until.items()
-            self._awaits_until = {q: until for q, until in deadlines if q.request in cluster.queue}
+            for deadlines in self._awaits_until, self._source_until:
+                for queued in [q for q in deadlines if q.request not in cluster.queue]:
+                    del deadlines[queued]
             # Those that wait so long that they turn cold would otherwise never be counted.
             oldest = islice(cluster.queue, _LOOKED_AT)
-            if warm := next((queued for queued in oldest if _is_warm(queued, cluster)), None):
+            if warm := next((q for q in oldest if is_warm(q, cluster.longest_cached(q))), None):
                 self._warm_wait_s = max(self._warm_wait_s, now - warm.arrival)
         if not self._awaiting:
             return self._held
@@ -69,7 +71,7 @@ class HeldTurns:
         if not self._held or cluster.costs.store:
             return False
         cached = cluster.longest_cached(queued)
-        if is_held := _may_wait(queued, _cold_s(queued, cached, cluster), cluster, now):
+        if is_held := may_wait(queued, _cold_s(queued, cached, cluster), cluster, now):
             self._held.add(queued)
         return is_held
 
@@ -79,14 +81,15 @@ class HeldTurns:
             if not queued.has_output:
                 self._warm_wait_s = max(now - queued.arrival, _WAIT_DECAY * self._warm_wait_s)
             return True
-        if _has_busy_source(queued, cached, cluster) and now - queued.submitted_at < cold_s:
+        has_busy_source = _has_busy_source(queued, cached, cluster)
+        if has_busy_source and now < self._source_until.setdefault(queued, now + cold_s):
             return False
         if min(queued.earlier_tokens, queued.tokens) - cached > COLD_SHARE * queued.tokens:
             self._lost_at = now
         if not option.evicts_warm or now - self._lost_at > warm_s:
             return True
         is_its_turn = not self._held and self._busy_until - now < BURST * warm_s
-        if not is_its_turn and _may_wait(queued, cold_s, cluster, now):
+        if not is_its_turn and may_wait(queued, cold_s, cluster, now):
             self._held.add(queued)
             return False
         rate = TIME_SHARE * len(cluster.instances)
@@ -98,7 +101,7 @@ class HeldTurns:
     ) -> bool:
         """Whether it waits for blocks on that instance, for up to the time that this saves."""
         until = self._awaits_until.setdefault(queued, now + saved_s)
-        if is_waiting := now < until and _may_wait(queued, saved_s, cluster, now):
+        if is_waiting := now < until and may_wait(queued, saved_s, cluster, now):
             self._awaiting[queued] = better.to
         return is_waiting
 
@@ -113,9 +116,8 @@ def _fits(queued: Queued, instance: InstanceView) -> bool:
     return instance.fits(instance.unshared_tokens(queued))
 
 
-def _is_warm(queued: Queued, cluster: Cluster) -> bool:
-    uncached = queued.tokens - cluster.longest_cached(queued)
-    return not queued.has_output and uncached <= COLD_SHARE * queued.tokens
+def is_warm(queued: Queued, cached: int) -> bool:
+    return not queued.has_output and queued.tokens - cached <= COLD_SHARE * queued.tokens
 
 
 def _cold_s(queued: Queued, cached: int, cluster: Cluster) -> float:
@@ -125,7 +127,7 @@ def _cold_s(queued: Queued, cached: int, cluster: Cluster) -> float:
     return prefill_s if is_cold else 0.0
 
 
-def _may_wait(queued: Queued, cold_s: float, cluster: Cluster, now: float) -> bool:
+def may_wait(queued: Queued, cold_s: float, cluster: Cluster, now: float) -> bool:
     crowding = max(1, len(cluster.queue) / (USUAL_QUEUE * max(1, len(cluster.instances))))
     longest_s = crowding * min(HOLD_PER_PREFILL * cold_s, LONGEST_HOLD_S)
     longest_s = min(longest_s, _SHARE_OF_TIMEOUT * queued.timeout_s)

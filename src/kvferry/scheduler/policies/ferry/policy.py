@@ -4,8 +4,8 @@ Memory is counted in steps and ratios, never in bytes, so the constants carry ov
 """
 
 import math
-from collections.abc import Iterator
-from itertools import dropwhile, filterfalse, groupby, islice, takewhile
+from collections.abc import Collection, Iterator
+from itertools import dropwhile, groupby, islice, takewhile
 from operator import attrgetter
 
 from kvferry.protocol.types import Resident
@@ -13,6 +13,8 @@ from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Pol
 from kvferry.scheduler.policies.ferry.cache_balance import balance_cache
 from kvferry.scheduler.policies.ferry.cost import Option, weigh
 from kvferry.scheduler.policies.ferry.held_turns import HeldTurns
+from kvferry.scheduler.policies.ferry.host_lines import HostLines, may_go
+from kvferry.scheduler.policies.ferry.queue_order import BACKLOG_S, QueueOrder
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
 from kvferry.scheduler.view import Cluster, InstanceView, Totals
@@ -29,13 +31,10 @@ CLUSTER_STEPS = 30
 GUARD_STEPS = 33
 """What it leaves an instance that runs a more urgent request."""
 
-SIZE_BIAS = 0.3
-"""The queue is served by wait / size ** this; past BACKLOG_S, a second counts the same for all."""
 PASSING = 2.0
 """A request that fits nowhere is passed by at most this many times its own tokens."""
-BACKLOG_S = 25.0
 BACKLOG_PASSING = 6.0
-"""Once the first in line has waited that long, holding the rest back for every long prompt would
+"""Once the first in line has waited BACKLOG_S, holding the rest back for every long prompt would
 make all of them late. Then only the first is guarded, and may be passed by this much."""
 
 URGENT_WAIT_S = 0.5
@@ -43,8 +42,6 @@ URGENT_WAIT_S = 0.5
 
 CANDIDATES = 8
 """A decision looks at this many of the emptiest instances, and as many that hold the prefix."""
-WINDOW = 256
-"""How much of the queue is looked at."""
 LONG_QUEUE, LOOK_AGAIN_S = 4, 0.5
 """So long a queue is gone through when something has been freed, and otherwise this often."""
 BALANCE_EVERY_S = 0.25
@@ -59,6 +56,8 @@ class Ferry(Policy):
     def __init__(self, settings: SchedulerSettings) -> None:
         super().__init__(settings)
         self._passed: dict[Queued, int] = {}
+        self._order = QueueOrder()
+        self._lines = HostLines()
         self._held_turns = HeldTurns()
         self._balance_at = 0.0
         self._last_seen, self._look_again_at = (0, Totals()), 0.0
@@ -71,19 +70,25 @@ class Ferry(Policy):
         self._look_again_at = now + LOOK_AGAIN_S
         self._passed = {q: n for q, n in self._passed.items() if q.request in cluster.queue}
         self._clearing = None
+        self._lines.start_over(now)
         guarded: list[Queued] = []  # those that fit nowhere, and whose passers are counted
         allowance, is_backlog = math.inf, False
-        for queued in _in_turn(cluster, self._held_turns.still_held(cluster, now), now):
+        for queued in self._order.of(cluster, self._held_turns.still_held(cluster, now), now):
             if self._held_turns.holds_behind_others(queued, cluster, now):
                 continue
-            if queued.tokens <= allowance and (option := self._cheapest(cluster, queued, now)):
-                if option.evicts_warm and self._awaits_better(cluster, queued, option, now):
+            home = self._lines.home(queued, cluster, now)
+            may_pass = queued.tokens <= allowance
+            if may_pass and (option := self._cheapest(cluster, queued, home, now)):
+                if not home and self._awaits_better(cluster, queued, option, now):
                     continue
                 if not self._held_turns.admits(queued, option, cluster, now):
                     continue
                 allowance -= queued.tokens
                 self._passed.update({q: self._passed[q] + queued.tokens for q in guarded})
                 yield Assign(queued, option.to, option.start.source)
+                continue
+            if home:
+                self._lines.join(queued, home)
                 continue
             if not self._clearing:
                 if not (nearest := _nearest_fit(cluster, queued)):
@@ -104,7 +109,8 @@ class Ferry(Policy):
             yield from balance_cache(cluster, warm_since)
         for source in cluster.instances.values():
             room = source.room + source.leaving_blocks
-            if source.requests > 1 and room < _headroom(source, SHED_STEPS):
+            # The blocks of a prefix that it is serving will be free before a migration could end.
+            if source.requests > 1 and room < _headroom(source, SHED_STEPS) and not source.serving:
                 yield from _shed(cluster, source, _headroom(source, DESTINATION_STEPS))
         if not (self._clearing and self._clearing[1].request in cluster.queue):
             return
@@ -127,6 +133,8 @@ class Ferry(Policy):
 
     def _awaits_better(self, cluster: Cluster, queued: Queued, best: Option, now: float) -> bool:
         """Those that are cheaper than the best have no free blocks for it just now."""
+        if not best.evicts_warm:
+            return False
         source, warm_since = cluster.best_source(queued), self._held_turns.warm_since(cluster, now)
         emptiest = islice(cluster.by_room(queued.gateway), CANDIDATES)
         options = (
@@ -138,7 +146,9 @@ class Ferry(Policy):
         saved_s = best.cost_s - better.cost_s
         return saved_s > 0 and self._held_turns.awaits(queued, better, saved_s, cluster, now)
 
-    def _cheapest(self, cluster: Cluster, queued: Queued, now: float) -> Option | None:
+    def _cheapest(
+        self, cluster: Cluster, queued: Queued, home: InstanceView | None, now: float
+    ) -> Option | None:
         totals, kept = cluster.totals, self._clearing[0] if self._clearing else None
         # An urgent request may use the cluster's headroom.
         budget = totals.spare_tokens - totals.requests * CLUSTER_STEPS * (queued.priority >= 0)
@@ -146,13 +156,17 @@ class Ferry(Policy):
         # With less room than this, only an instance that holds some of its prefix could take it.
         roomy = takewhile(lambda one: one.room * one.capacity.block_size >= queued.tokens, emptiest)
         candidates = dict.fromkeys(roomy)
-        # Where all have the prefix, such as a system prompt, its holders are no better than these.
-        longest = cluster.longest_cached(queued)
-        have_it = sum(instance.cached_tokens(queued) >= longest for instance in candidates)
-        if have_it < CANDIDATES:
+        warm_since = self._held_turns.warm_since(cluster, now)
+        is_everywhere = _all_have_prefix(candidates, queued, cluster)
+        if home and warm_since is not None:
+            others = (*candidates, home)
+            candidates = dict.fromkeys(i for i in others if may_go(queued, home, i, warm_since))
+        elif not is_everywhere:
             candidates |= dict.fromkeys(cluster.holding_prefix(queued, CANDIDATES))
 
         def fits(instance: InstanceView) -> bool:
+            if not self._lines.lets_in(queued, instance):
+                return False
             tokens = instance.unshared_tokens(queued)
             is_over_budget = instance.requests and tokens > budget
             if instance is kept or is_over_budget or not instance.can_ever_fit(queued.tokens):
@@ -162,10 +176,18 @@ class Ferry(Policy):
         # Mostly all fit or none does, so past the first that fits only the cheapest are checked.
         if not (rest := list(dropwhile(lambda instance: not fits(instance), candidates))):
             return None
-        source, warm_since = cluster.best_source(queued), self._held_turns.warm_since(cluster, now)
+        source = None if is_everywhere else cluster.best_source(queued)
         options = sorted([weigh(queued, one, source, warm_since) for one in rest], key=_COST)
         _, cheapest = next(groupby((option for option in options if fits(option.to)), _COST))
         return min(cheapest, key=lambda option: _cache_value(option.to, queued))
+
+
+def _all_have_prefix(emptiest: Collection[InstanceView], queued: Queued, cluster: Cluster) -> bool:
+    """As with a system prompt. Then its other holders are no better than these."""
+    if len(emptiest) < CANDIDATES:
+        return False
+    longest = cluster.longest_cached(queued)
+    return all(instance.cached_tokens(queued) >= longest for instance in emptiest)
 
 
 def _cache_value(instance: InstanceView, queued: Queued) -> tuple[int, int, float]:
@@ -197,23 +219,6 @@ def _shortfall(instance: InstanceView, queued: Queued) -> tuple[float, bool]:
     blocks = _room_to_admit(instance, queued) - instance.room - instance.leaving_blocks
     staying = instance.requests - len(instance.departing)
     return max(0, blocks), staying >= instance.capacity.max_sequences
-
-
-def _in_turn(cluster: Cluster, held: set[Queued], now: float) -> list[Queued]:
-    """Interrupted streams go first. A small request gains on a large one, but only so far."""
-    # A request will hold more than its prompt. What the running ones hold is the best guess at it.
-    typical = max(0, cluster.totals.taken_tokens) / max(1, cluster.totals.requests)
-
-    def turn(queued: Queued) -> tuple[int, bool, float]:
-        waited_s = now - queued.arrival
-        discount = 1 - ((typical + 1) / (typical + queued.tokens)) ** SIZE_BIAS
-        return (
-            queued.priority,
-            not queued.has_output,
-            min(waited_s, BACKLOG_S) * discount - waited_s,
-        )
-
-    return sorted(islice(filterfalse(held.__contains__, cluster.queue), WINDOW), key=turn)
 
 
 def _nearest_fit(cluster: Cluster, queued: Queued) -> InstanceView | None:
