@@ -74,6 +74,7 @@ def test_a_file_reads_the_same_however_it_was_saved(path, encoding):
         ("  - {name: b, key: ''}", "printable ASCII"),
         ("  - {name: b, key: $KEY}", "aren't expanded"),
         ("  - {name: b, key: the-flags}", "also an --api-key"),
+        ("  - {name: b, key: the-admins}", "the --admin-key"),
         (f"  - {{name: b, key_sha256: {KEY}}}", "64 hexadecimal"),
         (f"  - {{name: b, key_sha256: {hashlib.sha256().hexdigest()}}}", "an empty key"),
         ("tenants: []", "given twice"),
@@ -82,7 +83,7 @@ def test_a_file_reads_the_same_however_it_was_saved(path, encoding):
 def test_a_mistake_is_refused_by_its_line_without_quoting_it(path, line, cause):
     path.write_text(f"{GOOD}{line}\n")
     with pytest.raises(UsageError) as refusal:
-        ApiKeys(GatewaySettings(tenants=str(path), api_key=("the-flags",)))
+        ApiKeys(GatewaySettings(tenants=str(path), api_key=("the-flags",), admin_key="the-admins"))
     message = str(refusal.value)
     assert message.startswith(str(path))
     assert "line 4" in message

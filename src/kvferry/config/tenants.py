@@ -46,7 +46,7 @@ def read_tenants(path: Path) -> list[TenantEntry]:
 
 
 def parse_tenants(path: Path, text: str, api_keys: Collection[bytes] = ()) -> list[TenantEntry]:
-    """`api_keys` are the digests of --api-key, which no tenant may have too."""
+    """`api_keys` are the digests of --api-key and --admin-key, which no tenant may have too."""
     try:
         return _entries(_list_in(compose(path, text, is_secret=True)), api_keys)
     except _NodeError as error:
@@ -86,7 +86,9 @@ def _entries(nodes: list[yaml.Node], api_keys: Collection[bytes]) -> list[Tenant
         if first := keys.get(entry.key_sha256):
             raise _NodeError(key, f"line {_line(first)} has the same key. Each needs its own.")
         if entry.key_sha256 in api_keys:
-            raise _NodeError(key, "this key is also an --api-key. Give the tenant another.")
+            raise _NodeError(
+                key, "this key is also an --api-key or the --admin-key. Choose another."
+            )
         names[entry.tenant.name], keys[entry.key_sha256] = name, key
     for name in names.values():
         if (digest := key_digest(name.value.encode())) in keys or digest in api_keys:

@@ -26,6 +26,7 @@ class ApiKeys:
             for digest in [key_digest(key.encode())]
         }
         self._by_digest = self.api_keys
+        self._admin_keys = [key_digest(settings.admin_key.encode())] if settings.admin_key else []
         if self.path:
             self.apply(self.read())
 
@@ -43,7 +44,7 @@ class ApiKeys:
     def apply(self, text: str) -> None:
         """A thread may call it, as it only replaces dicts. A mistake changes nothing."""
         assert self.path
-        entries = parse_tenants(self.path, text, self.api_keys)
+        entries = parse_tenants(self.path, text, [*self.api_keys, *self._admin_keys])
         identities = {entry.key_sha256: Identity.of(entry) for entry in entries}
         self.tenants = {entry.tenant.name: identities[entry.key_sha256] for entry in entries}
         self._by_digest = self.api_keys | identities

@@ -125,8 +125,8 @@ class _Reader:
                 self._cell(row, format.output, _token_count),
                 self._cell(row, "priority", _priority, default=0),
                 *self._hashes(row),
-                model=self._cell(row, "model", _name, default="") or None,
-                tenant=self._cell(row, "tenant", _name, default="") or None,
+                model=self._label(row, "model"),
+                tenant=self._label(row, "tenant"),
             )
             for row in self._rows
         ]
@@ -139,6 +139,11 @@ class _Reader:
                     "as a column hash_block_tokens says."
                 )
         return arrivals
+
+    def _label(self, row: Row, column: str) -> str | None:
+        """Another format's column of that name means someone else's models."""
+        name = self._cell(row, column, _name, default="") if self._format is _OURS else ""
+        return name or None
 
     def _hashes(self, row: Row) -> tuple[tuple[int, ...], int]:
         """The ids, and the tokens that each stands for."""
