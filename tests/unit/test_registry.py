@@ -3,6 +3,7 @@
 import asyncio
 
 from kvferry.launcher.standalone import registry as module
+from kvferry.launcher.standalone.advice import ScalingAdvice
 from kvferry.observe.bus import EventBus
 from kvferry.observe.settings import ObserveSettings
 from kvferry.protocol import control
@@ -11,13 +12,14 @@ from kvferry.protocol.types import ProcessInfo
 from kvferry.rpc.auth import Secret
 from kvferry.rpc.config import RpcConfig
 from kvferry.rpc.settings import LinkSettings
-from kvferry.scheduler.settings import SchedulerSettings
+from kvferry.scheduler.settings import SchedulerSettings, SizeSettings
 
 
 def test_a_gateway_that_wakes_just_as_it_is_given_up_is_ready_again(monkeypatch):
     async def story():
         rpc, bus = RpcConfig("s", "", LinkSettings(), Secret()), EventBus(ObserveSettings())
-        registry = module.Registry(rpc, bus, "ferry", SchedulerSettings(), lambda: True)
+        advice = ScalingAdvice(SizeSettings(), {}, scheduling := SchedulerSettings())
+        registry = module.Registry(rpc, bus, "ferry", scheduling, advice, lambda: True)
         running = asyncio.create_task(registry.run(None))
         await asyncio.sleep(0)
         hello = Hello(VERSION, "", "g", process=ProcessInfo("gateway", "n", 1, members=("g",)))

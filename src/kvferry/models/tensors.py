@@ -70,7 +70,7 @@ def map_checkpoint(folder: Path) -> dict[str, StoredTensor]:
     """Only the headers are read, until a tensor's values are used."""
     import numpy as np
 
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for file in folder.glob("*.safetensors"):
         with blaming_input(f"Can't read {file}."):
             tensors |= parse_tensors(np.memmap(file, np.uint8, "r").data)
