@@ -34,6 +34,7 @@ _GRACE_S = 5.0
 _POLL_S = 0.05
 _M_MMAP_THRESHOLD, _MMAP_BYTES = -3, 128 << 10
 """That is glibc's own first value, which it raises unless it is set."""
+_COLLECTION_S = 30.0
 _OBJECTS_PER_COLLECTION = 20_000
 """Python's own 700 is less than one step's messages, which would then all be searched and kept."""
 
@@ -229,6 +230,13 @@ def map_link_buffers_apart() -> None:
     """
     with suppress(AttributeError):  # Only glibc has it.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
+
+
+async def collect_young_garbage() -> NoReturn:
+    """A quiet process takes half an hour to reach the threshold, and grows all the while."""
+    while True:
+        await asyncio.sleep(_COLLECTION_S)
+        gc.collect(1)
 
 
 @contextmanager

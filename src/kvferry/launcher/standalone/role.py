@@ -16,7 +16,7 @@ import uvloop
 from kvferry.launcher.preparation import checked_links, hide_secrets
 from kvferry.observe.logs import drain_log, set_up_logging
 from kvferry.observe.settings import LogSettings
-from kvferry.processes import raise_open_file_limit
+from kvferry.processes import collect_young_garbage, raise_open_file_limit
 from kvferry.protocol import control
 from kvferry.protocol.errors import CallError, CommandError, EngineError, UsageError, first_of
 from kvferry.protocol.types import RoleName
@@ -57,7 +57,7 @@ class RoleProcess:
 
     async def _run(self, work: Coroutine[Any, Any, None]) -> NoReturn:
         """A normal exit would wait for threads, which may be loading or stuck in a step."""
-        task, code = asyncio.create_task(work), 0
+        task, code = asyncio.create_task(race(work, collect_young_garbage())), 0
 
         def on_signal() -> None:
             if self.terminated.is_set():
