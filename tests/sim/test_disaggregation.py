@@ -170,3 +170,15 @@ def test_a_hand_off_is_called_off_if_its_destinations_unit_breaks(make_cluster):
     world.run_until(lambda: not world.instances[reserved].is_alive, within_s=0.3)
     world.assert_all_finish_undisturbed(request)
     assert [attempt.reason for attempt in request.attempts] == ["dispatch", "handoff"]
+
+
+def test_a_prompt_that_hasnt_begun_holds_no_blocks_that_a_prefilled_request_waits_for(make_world):
+    """Otherwise each waits for the other's blocks, one to prefill and one to decode."""
+    world = make_world("pd", policy="llumnix", scheduling=STATIC, kv_blocks=42)
+    decoding = world.running(400, 5)
+    prefilling = world.submit(400, 5)
+    world.run_until(lambda: decoding.end)
+    assert not (prefilling.output or prefilling.migration)
+    last = world.submit(400, 5)
+    world.run_until(lambda: prefilling.end and last.end, within_s=10)
+    world.assert_all_finish_undisturbed(decoding, prefilling, last)

@@ -80,6 +80,7 @@ class Placement:
                         self._reservations.requeue(resident, source, Reason.PREEMPT)
         if "prefill" in self._state.clusters:
             self._free_held_blocks(now)
+            self._free_early_leases(now)
 
     def assign(self, assign: Assign, now: float, is_handoff: bool = False) -> int:
         queued, to = assign.queued, assign.to
@@ -147,6 +148,18 @@ class Placement:
             for resident in source.residents:
                 if resident.phase is Phase.STOPPED and resident.request in prefill.queue:
                     self._reservations.drop_lease(resident, source, now)
+
+    def _free_early_leases(self, now: float) -> None:
+        """Nobody waits to decode behind a prompt that hasn't begun, which may be waiting for it."""
+        prefill, decode = self._state.clusters["prefill"], self._state.clusters["decode"]
+        if not (prefill.totals.waiting and decode.totals.waiting):
+            return
+        residents = (r for instance in prefill.instances.values() for r in instance.residents)
+        unstarted = {resident.request for resident in residents if resident.phase in NOT_ADMITTED}
+        for holder in decode.instances.values():
+            for resident in holder.residents if holder.waiting else ():
+                if resident.phase is Phase.ARRIVING and resident.request in unstarted:
+                    self._reservations.drop_lease(resident, holder, now)
 
 
 def _is_free_to_move(resident: Resident, source: InstanceView, to: InstanceView) -> bool:
