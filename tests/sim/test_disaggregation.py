@@ -178,7 +178,7 @@ def test_a_prompt_that_hasnt_begun_holds_no_blocks_that_a_prefilled_request_wait
     decoding = world.running(400, 5)
     prefilling = world.submit(400, 5)
     world.run_until(lambda: decoding.end)
-    assert not (prefilling.output or prefilling.migration)
+    assert (prefilling.output, prefilling.migration) == ([], None)
     last = world.submit(400, 5)
     world.run_until(lambda: prefilling.end and last.end, within_s=10)
     world.assert_all_finish_undisturbed(decoding, prefilling, last)

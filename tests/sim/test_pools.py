@@ -58,6 +58,23 @@ def test_the_last_unit_of_an_old_version_keeps_its_own_deadline(make_pools):
     assert "has been replaced" in endless.end.message
 
 
+def test_a_new_scheduler_stops_an_idle_last_unit(make_pools):
+    world = make_pools({"a": OLD, "n": NEW})
+    leave(world, a=math.inf)
+    world.restart_scheduler()
+    world.run_until(lambda: not world.instances["a"].is_alive, within_s=3)
+
+
+def test_a_last_unit_that_comes_back_gets_a_moment_for_requests_too(make_pools):
+    world = make_pools({"a": OLD, "n": NEW})
+    world.instances["a"].kill()
+    world.run_for(10)
+    leave(world, b=math.inf)
+    world.add_instance("b", pool=OLD)
+    world.run_for(1)
+    world.assert_all_finish_undisturbed(world.submit(pool=OLD))
+
+
 def test_an_operator_is_told_that_a_request_stays_in_its_pool(make_pools):
     world = make_pools({"a": OLD, "n": NEW, "x": OTHER})
     state = world.running(pool=OLD)

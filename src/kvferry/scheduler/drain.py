@@ -48,7 +48,7 @@ class Drainer:
         """How many requests each unit has been sent, of the failovers under way."""
         self._finishing: list[InstanceView] = []
         """The last unit of a superseded pool. It serves on as if it weren't leaving."""
-        self._needed_at = math.inf
+        self._idle_since = math.inf
 
     @property
     def has_staying_instance(self) -> bool:
@@ -102,9 +102,11 @@ class Drainer:
         for instance in self._finishing:
             self.mark(instance)
         self._finishing, instances = [], self._state.instances.values()
-        if not self.is_superseded or self._state.queued or not all(i.is_empty for i in instances):
-            self._needed_at = now
-        if not self.is_superseded or now > self._needed_at + _IN_FLIGHT_S:
+        is_idle = instances and not self._state.queued and all(i.is_empty for i in instances)
+        self._idle_since = (
+            min(self._idle_since, now) if is_idle and self.is_superseded else math.inf
+        )
+        if not self.is_superseded or now > self._idle_since + _IN_FLIGHT_S:
             return
         able = [
             (i.departure.deadline, i.id, i)
