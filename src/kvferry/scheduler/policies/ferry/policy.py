@@ -13,7 +13,7 @@ from kvferry.scheduler.policies.base import Assign, Evict, Move, MovePrefix, Pol
 from kvferry.scheduler.policies.ferry.cache_balance import balance_cache
 from kvferry.scheduler.policies.ferry.cost import Option, weigh
 from kvferry.scheduler.policies.ferry.held_turns import HeldTurns
-from kvferry.scheduler.policies.ferry.host_lines import HostLines, may_go
+from kvferry.scheduler.policies.ferry.host_affinity import HostAffinity, may_go
 from kvferry.scheduler.policies.ferry.queue_order import BACKLOG_S, QueueOrder
 from kvferry.scheduler.queue import Queued
 from kvferry.scheduler.settings import SchedulerSettings
@@ -57,7 +57,7 @@ class Ferry(Policy):
         super().__init__(settings)
         self._passed: dict[Queued, int] = {}
         self._order = QueueOrder()
-        self._lines = HostLines()
+        self._affinity = HostAffinity()
         self._held_turns = HeldTurns()
         self._balance_at = 0.0
         self._last_seen, self._look_again_at = (0, Totals()), 0.0
@@ -70,13 +70,13 @@ class Ferry(Policy):
         self._look_again_at = now + LOOK_AGAIN_S
         self._passed = {q: n for q, n in self._passed.items() if q.request in cluster.queue}
         self._clearing = None
-        self._lines.start_over(now)
+        self._affinity.start_over(now)
         guarded: list[Queued] = []  # those that fit nowhere, and whose passers are counted
         allowance, is_backlog = math.inf, False
         for queued in self._order.of(cluster, self._held_turns.still_held(cluster, now), now):
             if self._held_turns.holds_behind_others(queued, cluster, now):
                 continue
-            home = self._lines.home(queued, cluster, now)
+            home = self._affinity.home(queued, cluster, now)
             may_pass = queued.tokens <= allowance
             if may_pass and (option := self._cheapest(cluster, queued, home, now)):
                 if not home and self._awaits_better(cluster, queued, option, now):
@@ -88,7 +88,7 @@ class Ferry(Policy):
                 yield Assign(queued, option.to, option.start.source)
                 continue
             if home:
-                self._lines.join(queued, home)
+                self._affinity.join(queued, home)
                 continue
             if not self._clearing:
                 if not (nearest := _nearest_fit(cluster, queued)):
@@ -167,7 +167,7 @@ class Ferry(Policy):
             candidates |= dict.fromkeys(islice(cluster.with_adapter(queued), CANDIDATES))
 
         def fits(instance: InstanceView) -> bool:
-            if not self._lines.lets_in(queued, instance):
+            if not self._affinity.lets_in(queued, instance):
                 return False
             tokens = instance.unshared_tokens(queued)
             is_over_budget = instance.requests and tokens > budget

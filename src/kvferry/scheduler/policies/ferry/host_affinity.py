@@ -15,7 +15,7 @@ _HOLDERS = 4
 _RECHECK_S = 1.0
 
 
-class HostLines:
+class HostAffinity:
     def __init__(self) -> None:
         self._first: dict[InstanceView, Queued] = {}
         self._homes: dict[Queued, InstanceView | None] = {}
