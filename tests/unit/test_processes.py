@@ -113,3 +113,16 @@ def test_a_lack_of_threads_is_an_os_error_and_leaves_no_child(monkeypatch):
     with pytest.raises(OSError, match="new thread"):
         start_module("this", on_line=print)
     assert set(psutil.Process().children()) <= before
+
+
+def test_the_startup_servers_thread_ends_before_python_does():
+    """An early error exit used to crash now and then, in that thread."""
+    program = """
+import atexit, socket, threading
+atexit.register(lambda: print(threading.active_count()))
+from kvferry.gateway.http.startup import StartupServer
+from kvferry.gateway.settings import GatewaySettings
+StartupServer(GatewaySettings(), socket.create_server(("127.0.0.1", 0))).close()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert done.stdout == b"1\n"

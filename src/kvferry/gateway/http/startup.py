@@ -1,6 +1,7 @@
 """Answers on the port until a gateway can, so that probes pass while a model is fetched."""
 
 import asyncio
+import atexit
 import socket
 import threading
 
@@ -12,6 +13,7 @@ from kvferry.gateway.http.server import HttpServer
 from kvferry.gateway.settings import GatewaySettings
 
 _PROBES = {"/health": {"status": "ok"}, "/is_ready": False}
+_EXIT_WAIT_S = 5.0
 
 
 class StartupServer:
@@ -21,12 +23,19 @@ class StartupServer:
         self._http = HttpServer(_still_loading, settings)
         self._loop = uvloop.new_event_loop()
         self._closed = asyncio.Event()
-        threading.Thread(target=self._run, args=(listener.dup(),), daemon=True).start()
+        self._thread = threading.Thread(target=self._run, args=(listener.dup(),), daemon=True)
+        self._thread.start()
+        atexit.register(self._end)
 
     def close(self) -> None:
         """Clients that have connected already are still answered."""
         if not self._closed.is_set():
             self._loop.call_soon_threadsafe(self._closed.set)
+
+    def _end(self) -> None:
+        """If uvloop still runs in another thread as Python exits, the process may crash."""
+        self.close()
+        self._thread.join(_EXIT_WAIT_S)
 
     def _run(self, listener: socket.socket) -> None:
         async def serve() -> None:
