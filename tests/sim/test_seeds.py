@@ -23,6 +23,12 @@ def test_hundreds_of_seeds_pass():
     assert first_failure() is None, "`kvferry fuzz --seed N` replays it"
 
 
+def test_a_hand_off_never_waits_for_the_adapter_slot_of_a_prompt_that_waits_for_it():
+    story = []
+    assert check_seed(9316, log=story.append) is None
+    assert "disaggregation adaptive" in "".join(story), "the seed no longer tells that story"
+
+
 def test_a_seed_replays_exactly():
     first, second = [], []
     check_seed(5, log=first.append), check_seed(5, log=second.append)

@@ -152,12 +152,17 @@ class Placement:
     def _free_early_leases(self, now: float) -> None:
         """Nobody waits to decode behind a prompt that hasn't begun, which may be waiting for it."""
         prefill, decode = self._state.clusters["prefill"], self._state.clusters["decode"]
-        if not (prefill.totals.waiting and decode.totals.waiting):
+        if not prefill.totals.waiting:
             return
-        residents = (r for instance in prefill.instances.values() for r in instance.residents)
+        residents = [r for instance in prefill.instances.values() for r in instance.residents]
         unstarted = {resident.request for resident in residents if resident.phase in NOT_ADMITTED}
+        prefilled = {resident.request for resident in residents if resident.phase is Phase.STOPPED}
         for holder in decode.instances.values():
-            for resident in holder.residents if holder.waiting else ():
+            # A lease also holds a slot for its adapter, and a wait for one of those isn't reported.
+            may_lack_slot = holder.adapters and any(
+                r.request in prefilled for r in holder.residents
+            )
+            for resident in holder.residents if holder.waiting or may_lack_slot else ():
                 if resident.phase is Phase.ARRIVING and resident.request in unstarted:
                     self._reservations.drop_lease(resident, holder, now)
 
