@@ -28,16 +28,19 @@ def checksums(text, tokenizer):
     return [crc32(str(form).encode()) % 10**6 for form in forms]
 
 
+def test_an_input_may_have_as_many_tokens_as_the_upstream_takes():
+    """The other server has an SGLang, which refuses an input as long as its context."""
+    flags = "--runner", "pooling", "--max-model-len", 2048
+    with remote([stand_in("openai")], *flags, kind=InProcessServer) as server:
+        assert [post(server, [700] * length).status_code for length in (2048, 2049)] == [200, 400]
+
+
 def test_each_upstream_gets_an_input_in_its_own_form(server, tokenizer):
     texts = [f"Ferry {n} to Zürich" for n in range(12)]
     items = post(server, texts).json()["data"]
     assert {len(item["embedding"]) for item in items} == {576}
     found = zip(texts, (item["embedding"][0] for item in items), strict=True)
     assert {checksums(text, tokenizer).index(first) for text, first in found} == {0, 1}
-
-
-def test_an_input_may_have_as_many_tokens_as_the_upstream_takes(server):
-    assert [post(server, [7] * length).status_code for length in (2048, 2049)] == [200, 400]
 
 
 def test_a_salt_is_refused_where_an_upstream_might_reuse_a_prefix(server):
